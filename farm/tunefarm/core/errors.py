@@ -1,0 +1,31 @@
+"""Errors that a user can act on. Each message is one line that names the cause and the next step."""
+
+
+class TunefarmError(Exception):
+    """The job or command failed."""
+
+    exit_status = 1
+
+
+class InputError(TunefarmError, ValueError):
+    """A workload, option or file is not acceptable."""
+
+    exit_status = 2
+
+
+class CacheMissError(TunefarmError, LookupError):
+    """No schedule of the kind asked for is known."""
+
+    exit_status = 3
+
+
+class UnreachableError(TunefarmError):
+    """The tracker does not answer."""
+
+    exit_status = 4
+
+
+class AccessDeniedError(TunefarmError):
+    """The token is missing, or the tracker refused it."""
+
+    exit_status = 4

@@ -1,0 +1,16 @@
+"""Canonical JSON and the digests made from it. Stored data depends on these bytes, so golden tests pin them."""
+
+import hashlib
+import json
+
+
+def canonical_json(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def digest_json(value: object) -> str:
+    return digest_bytes(canonical_json(value).encode())

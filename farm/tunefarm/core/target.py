@@ -1,0 +1,83 @@
+"""Targets (devices whose timings compare), devices, and the problem of tuning a workload for a target."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tunefarm.core.keys import digest_json
+from tunefarm.core.workload import Workload
+
+FAMILIES = ("cpu", "v100", "t4", "rtx2080ti", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
+KEY_VERSION = 1
+
+# Best first, with the features spelt as in /proc/cpuinfo.
+ISA_FEATURES = {
+    "avx512": ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "neon": ("asimd",),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    properties: Mapping[str, Any]
+    """All that sets this target apart. A CPU has vendor, family, model, isa, l1_bytes, l2_bytes and l3_bytes."""
+
+    def to_spec(self) -> dict[str, Any]:
+        return {"backend": self.backend, "properties": dict(self.properties)}
+
+    @cached_property
+    def name(self) -> str:
+        """Readable, safe in a file name, and unique through its digest."""
+        words = [str(self.properties.get(word, "")) for word in ("vendor", "family", "model", "isa")]
+        return "-".join([*re.findall("[a-z0-9]+", " ".join(words).lower())[:6], digest_json(self.to_spec())[:6]])
+
+    @property
+    def family(self) -> str:
+        return self.backend
+
+    def answers_to(self, name: str) -> bool:
+        return name.lower() in (self.name, self.family)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+@dataclass(frozen=True)
+class Device:
+    """One GPU, or one set of a host's cores. `id` and `host` are opaque text."""
+
+    id: str
+    host: str
+    target: Target
+    cores: int
+    memory_bytes: int
+
+    def refusal(self, workload: Workload) -> str | None:
+        """Why the workload cannot be measured here, if it cannot."""
+        if workload.threads > self.cores:
+            return f"{workload.threads} threads are more than the device's {self.cores} cores; lower --threads"
+        if workload.check_bytes > self.memory_bytes:
+            return (
+                f"verifying this problem takes {workload.check_bytes / 2**30:,.1f} GiB, more than the device's "
+                f"{self.memory_bytes / 2**30:,.1f} GiB of memory; use smaller sizes"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A workload on a target: what a job tunes and a cache entry answers."""
+
+    workload: Workload
+    target: Target
+    timing: str = "warm"
+    """The timing method. `warm` repeats the call on the same buffers."""
+
+    @cached_property
+    def key(self) -> str:
+        workload, target = self.workload.simplified().to_spec(), self.target.to_spec()
+        return digest_json({"version": KEY_VERSION, "workload": workload, "target": target, "timing": self.timing})

@@ -1,0 +1,94 @@
+"""What every operator provides, so that the tracker, the agent and the search need not know any of them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.keys import digest_json
+
+Array = NDArray[Any]
+
+ITEM_BYTES = {"float32": 4, "float16": 2}
+
+
+def dtype_name(dtype: object) -> str:
+    """Our name for a dtype given as text, or as numpy's or PyTorch's object."""
+    name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
+    if name not in ITEM_BYTES:
+        raise InputError(f"unknown dtype {name!r}; use {' or '.join(ITEM_BYTES)}")
+    return name
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One row-major buffer that a kernel reads or writes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    role: Literal["in", "out"] = "in"
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class Workload(ABC):
+    """What to compute. Frozen; `str()` gives the words that the command line takes."""
+
+    threads: int
+
+    @abstractmethod
+    def to_spec(self) -> dict[str, Any]:
+        """JSON data with an `operator` field. Options at their default are left out, so new ones change no key."""
+
+    @abstractmethod
+    def simplified(self) -> Self:
+        """The one spelling shared by all workloads that read and write the same bytes in the same way."""
+
+    @property
+    @abstractmethod
+    def arguments(self) -> tuple[Argument, ...]:
+        """The inputs in calling order, then the output."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def extents(self) -> tuple[int, ...]:
+        """The sizes by which two workloads of one operator are near or far."""
+
+    @abstractmethod
+    def make_inputs(self, rng: np.random.Generator) -> list[Array]:
+        """Random inputs on which any skipped work shows in the output."""
+
+    @abstractmethod
+    def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        """The float64 result, and how far from it each element may be before rounding to the output's dtype."""
+
+    @abstractmethod
+    def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
+        """The same computation as a numpy user would run it, to time beside a kernel."""
+
+    @property
+    def variant(self) -> str:
+        """Equal for workloads that differ in their sizes alone."""
+        return digest_json({**self.simplified().to_spec(), "sizes": None})
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_json(self.simplified().to_spec())
+
+    @property
+    def check_bytes(self) -> int:
+        """Memory needed to verify a kernel: the buffers, their copies, the float64 reference and its temporaries."""
+        return sum(math.prod(argument.shape) * (48 if argument.role == "out" else 24) for argument in self.arguments)
