@@ -1,0 +1,1 @@
+"""Kernel templates and their compilers, with one folder for each backend."""

@@ -1,0 +1,64 @@
+"""Activation functions on vectors, with no call to libm."""
+
+import math
+
+from tunefarm.kernels.cpu.vectors import Vectors
+
+# erfc(z) ≈ t·P(t)·exp(-z²) with t = 1 / (1 + p·z), to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
+_ERFC_P = 0.3275911
+_ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def activation(vectors: Vectors, name: str, lanes: int, value: str) -> str:
+    body = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}[name](vectors, lanes)
+    vector = vectors.type(lanes)
+    return f"{vectors.inline(vector, f'{name}{lanes}', f'{vector} x', body)}({value})"
+
+
+def _relu(vectors: Vectors, lanes: int) -> list[str]:
+    return [f"return ({vectors.type(lanes)})(({vectors.type(lanes, 'i32')})x & ~(x < 0.0f));"]
+
+
+def _gelu(vectors: Vectors, lanes: int) -> list[str]:
+    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+    halved = [term / 2 for term in _ERFC_TERMS]
+    return [
+        f"{vector} t = 1.0f / (1.0f + {_ERFC_P * math.sqrt(0.5):.9g}f * ({vector})(({bits})x & 0x7fffffff));",
+        f"{vector} tail = t * ({_polynomial('t', halved)}) * {_exp(vectors, lanes)}(-0.5f * x * x);",
+        f"return x * {_select(vectors, lanes)}(x < 0.0f, tail, 1.0f - tail);",
+    ]
+
+
+def _gelu_tanh(vectors: Vectors, lanes: int) -> list[str]:
+    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return [
+        f"{vector} u = x * ({slope:.9g}f + {slope * 0.044715:.9g}f * x * x);",
+        f"{vector} e = {_exp(vectors, lanes)}(-({vector})(({bits})u & 0x7fffffff));",
+        f"return x * {_select(vectors, lanes)}(x < 0.0f, e, {vectors.splat(lanes, '1.0f')}) / (1.0f + e);",
+    ]
+
+
+def _exp(vectors: Vectors, lanes: int) -> str:
+    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+    body = [
+        f"{bits} vanishes = x < -69.0f;",
+        f"x = ({vector})(({bits})x & ~vanishes);",
+        f"{vector} shifted = x * {math.log2(math.e):.9g}f + 12583039.0f; /* Its low bits hold round(x / ln 2) + 127. */",
+        f"{vector} r = x - (shifted - 12583039.0f) * {math.log(2):.9g}f;",
+        f"{vector} power = ({vector})(((({bits})shifted & 0xff) << 23) & ~vanishes);",
+        f"return power * ({_polynomial('r', [1 / math.factorial(n) for n in range(7)])});",
+    ]
+    comment = "exp(x) for x <= 0. Results under 1e-30 become 0, so that no slow subnormal follows from them."
+    return vectors.inline(vector, f"exp_negative{lanes}", f"{vector} x", body, comment)
+
+
+def _select(vectors: Vectors, lanes: int) -> str:
+    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+    body = [f"return ({vector})((mask & ({bits})yes) | (~mask & ({bits})no));"]
+    return vectors.inline(vector, f"select{lanes}", f"{bits} mask, {vector} yes, {vector} no", body)
+
+
+def _polynomial(variable: str, terms: list[float]) -> str:
+    first = f"{terms[0]:#.9g}f"
+    return first if len(terms) == 1 else f"{first} + {variable} * ({_polynomial(variable, terms[1:])})"

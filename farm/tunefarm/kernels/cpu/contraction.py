@@ -1,0 +1,213 @@
+"""The CPU contraction template: its knobs, limits, default and features."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from tunefarm.core.contraction import Contraction
+from tunefarm.core.epilogue import GELU_STEPS
+from tunefarm.core.schedule import Config, Value
+from tunefarm.core.target import Target
+from tunefarm.kernels.cpu.estimate import Caches, cycle_costs
+from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cpu.loops import render_contraction
+from tunefarm.kernels.cpu.plan import STRETCH, Plan, even_block
+from tunefarm.kernels.space import Knob, Source, Space
+from tunefarm.kernels.text import ceil_div
+from tunefarm.kernels.view import View, matrix_view
+
+_BLOCKS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)
+_SWITCH = (False, True)
+
+
+class CpuContraction(Space):
+    template = "cpu.contraction"
+    version = 1
+
+    def __init__(self, workload: Contraction, target: Target) -> None:
+        self.workload, self.isa = workload.simplified(), isa_of(target)
+        self.caches = Caches(int(target.properties["l1_bytes"]), int(target.properties["l2_bytes"]))
+        self.views = self._useful_views()
+        threads = workload.threads
+        splits = tuple(count for count in range(1, threads + 1) if threads % count == 0)
+        self.knobs = (
+            Knob("vectorise", tuple(self.views)),  # The axis that vectors run along.
+            Knob("tile_rows", (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)),
+            Knob("tile_vectors", (1, 2, 3, 4, 5, 6, 7, 8)),
+            Knob("block_rows", _BLOCKS),  # Upper bounds: an axis is cut into equal blocks of whole tiles.
+            Knob("block_columns", _BLOCKS),
+            Knob("block_depth", _BLOCKS),
+            Knob("order", ("nkm", "mkn")),  # The block loops, outermost first.
+            Knob("sweep", ("down", "across")),  # Where the next tile of a block lies.
+            Knob("pack_left", _SWITCH),
+            Knob("pack_right", _SWITCH),
+            Knob("unroll", (1, 2, 4)),
+            Knob("prefetch_left", _SWITCH),
+            Knob("prefetch_right", ("none", "near", "far", "across")),
+            Knob("prefetch_block", _SWITCH),
+            Knob("prefetch_out", ("none", "this", "next")),
+            Knob("split_rows", splits),  # Threads share the batch, with each matrix cut into this many parts.
+            Knob("split_columns", splits),
+        )
+
+    def _useful_views(self) -> dict[str, View]:
+        """Other axes than the columns are offered where the columns are few, or scattered in some tensor."""
+        plain = matrix_view(self.workload)
+        views, extents, lanes = {"columns": plain}, plain.extents, self.isa.lanes
+        narrow = extents["column"] < 4 * lanes
+        awkward = narrow or plain.right.walks["column"].step != 1 or plain.out.walks["column"].step != 1
+        if awkward and extents["row"] > 1:
+            views["rows"] = matrix_view(self.workload, swapped=True)
+        if extents["depth"] > 1 and (narrow or (awkward and extents["row"] < 4 * lanes)):
+            views["depth"] = plain
+        if extents["batch"] > 1 and (
+            extents["column"] < 4 or any(tensor.walks["batch"].step == 1 for tensor in plain.tensors.values())
+        ):
+            views["batch"] = matrix_view(self.workload, batch_as_columns=True)
+        return views
+
+    def plan(self, config: Config) -> Plan:
+        return Plan(self.workload, self.views[str(config["vectorise"])], self.isa, config)
+
+    def render(self, config: Config) -> Source:
+        return render_contraction(self.plan(config))
+
+    def repair(self, config: Config) -> Config:
+        fixed = dict(config)
+        self._fit_tile(fixed)
+        self._fit_packing(fixed)
+        plan = self.plan(fixed)
+        self._fit_blocks(fixed, plan)
+        self._fit_prefetches(fixed, plan)
+        return fixed
+
+    def _fit_tile(self, config: dict[str, Value]) -> None:
+        """Shrinks the tile to the matrix, and until its accumulators and one step's operands fit the registers."""
+        extents, dot = self.views[str(config["vectorise"])].extents, config["vectorise"] == "depth"
+        rows = min(int(config["tile_rows"]), extents["row"])
+        vectors = min(int(config["tile_vectors"]), ceil_div(extents["column"], 1 if dot else self.isa.lanes))
+        while rows * vectors + (rows if dot else vectors) + 1 > self.isa.registers:
+            rows, vectors = (rows - 1, vectors) if rows > 1.5 * vectors else (rows, vectors - 1)
+        config.update(tile_rows=rows - (rows > 10 and rows % 2), tile_vectors=vectors)
+
+    def _fit_packing(self, config: dict[str, Value]) -> None:
+        view = self.views[str(config["vectorise"])]
+        if config["vectorise"] == "batch":
+            config["pack_left"] = False
+        elif view.left.dtype != "float32" and config["vectorise"] != "depth":
+            config["pack_left"] = True  # Converting one float16 for each broadcast would cost more than the FMAs.
+
+    def _fit_blocks(self, config: dict[str, Value], plan: Plan) -> None:
+        """Of the values that give the same blocks, takes the smallest."""
+        for name, extent, multiple in (
+            ("block_rows", plan.part_rows, plan.tile_rows),
+            ("block_columns", plan.part_columns, plan.tile_columns),
+            ("block_depth", plan.depth, plan.depth_multiple),
+        ):
+            config[name] = _least_equal_block(extent, int(config[name]), multiple)
+        if plan.row_parts == 1:
+            config["split_rows"] = 1
+        if plan.column_parts == 1:
+            config["split_columns"] = 1
+        if plan.block_rows == plan.tile_rows or plan.block_columns == plan.tile_columns:
+            config["sweep"] = "down" if plan.block_columns == plan.tile_columns else "across"
+
+    def _fit_prefetches(self, config: dict[str, Value], plan: Plan) -> None:
+        view, short = plan.view, plan.dot or plan.block_depth < STRETCH
+        if short or plan.pack_left or view.left.walks["depth"].step != 1 or plan.rows == plan.tile_rows:
+            config["prefetch_left"] = False
+        if short or not plan.ahead_lines:
+            config["prefetch_block"] = False
+        scattered = not plan.pack_right and view.right.walks["column"].step != 1
+        if plan.dot or scattered or (plan.pack_right and config["prefetch_right"] == "across"):
+            config["prefetch_right"] = "none"
+        if plan.dot or view.out.walks["column"].step != 1:
+            config["prefetch_out"] = "none"
+        elif short and config["prefetch_out"] == "next":
+            config["prefetch_out"] = "this"
+
+    def default(self) -> Config:
+        return self._default
+
+    @functools.cached_property
+    def _default(self) -> Config:
+        """The analytic policy's choice: the best of a few classic layouts, then improved one knob at a time."""
+        starts = sorted(self._classic_layouts(), key=self.estimate, reverse=True)
+        return max(map(self._climb, starts[:3]), key=self.estimate)
+
+    def _classic_layouts(self) -> Iterator[Config]:
+        threads = self.workload.threads
+        rows, vectors = (6, 4) if self.isa.registers == 32 else (6, 2)
+        layouts = (
+            {"pack_right": True, "block_columns": 128, "block_depth": 512, "prefetch_block": True},
+            {"pack_right": True, "pack_left": True, "order": "mkn", "block_rows": 192, "block_columns": 128,
+             "block_depth": 512},
+            {"block_columns": 8192, "block_depth": 16, "tile_rows": 8, "tile_vectors": vectors * 3 // 4},
+            {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4},
+        )  # fmt: skip
+        common = {"tile_rows": rows, "tile_vectors": vectors, "block_rows": 8192, "sweep": "across", "unroll": 2}
+        for axis, layout, split in itertools.product(self.views, layouts, ("", "split_rows", "split_columns")):
+            yield self.adapt({**common, **layout, "vectorise": axis, split: threads})
+
+    def _climb(self, config: Config) -> Config:
+        for knob in [knob for knob in self.knobs if not knob.name.startswith(("prefetch", "unroll"))] * 2:
+            changed = max((self.repair({**config, knob.name: value}) for value in knob.values), key=self.estimate)
+            # The policy is rough, so it leaves a classic layout only for a clear gain.
+            if self.estimate(changed) > 1.02 * self.estimate(config):
+                config = changed
+        return config
+
+    def estimate(self, config: Config) -> float:
+        return self._ideal_cycles / sum(cycle_costs(self.plan(config), self.caches).values())
+
+    @functools.cached_property
+    def _ideal_cycles(self) -> float:
+        return self.workload.flops / (4 * self.isa.lanes * self.workload.threads)
+
+    def features(self, config: Config) -> dict[str, float]:
+        plan = self.plan(config)
+        costs = cycle_costs(plan, self.caches)
+        total, view = sum(costs.values()), plan.view
+        sizes = {
+            "batch": plan.batch,
+            "rows": plan.rows,
+            "columns": plan.columns,
+            "depth": plan.depth,
+            "block_rows": plan.block_rows,
+            "block_columns": plan.block_columns,
+            "block_depth": plan.block_depth,
+            "row_blocks": plan.part_rows / plan.block_rows,
+            "column_blocks": plan.part_columns / plan.block_columns,
+            "depth_blocks": plan.depth_blocks,
+            "panel_in_l1": 4 * plan.block_depth * plan.tile_columns / self.caches.l1_bytes,
+            "left_block_in_l2": 4 * plan.block_depth * plan.block_rows / self.caches.l2_bytes,
+            "right_block_in_l2": 4 * plan.block_depth * plan.block_columns / self.caches.l2_bytes,
+            "left_depth_step": 1 + view.left.walks["depth"].step,
+            "right_depth_step": 1 + view.right.walks["depth"].step,
+            "out_row_step": 1 + view.out.walks["row"].step,
+        }
+        return {
+            **{
+                f"{name}={value}" if isinstance(value, str) else name: 1.0 if isinstance(value, str) else float(value)
+                for name, value in config.items()
+                if not name.startswith("block")
+            },
+            **{f"log_{name}": math.log2(size) for name, size in sizes.items()},
+            **{f"{cause}_share": cycles / total for cause, cycles in costs.items()},
+            "estimate": self._ideal_cycles / total,
+            "accumulators": plan.tile_rows * plan.tile_vectors,
+            "loads_per_fma": 1 / plan.tile_rows + 1 / plan.tile_vectors,
+            "edge_rows": plan.rows % plan.tile_rows / plan.rows,
+            "edge_columns": plan.columns % plan.tile_columns / plan.columns,
+            "lanes": self.isa.lanes,
+            "threads": plan.threads,
+            "item_bytes": view.left.item_bytes,
+            "gelu": any(step.name in GELU_STEPS for step in self.workload.epilogue),
+        }
+
+
+@functools.lru_cache(maxsize=4096)
+def _least_equal_block(extent: int, most: int, multiple: int) -> int:
+    size = even_block(extent, most, multiple)
+    return next(value for value in _BLOCKS if even_block(extent, value, multiple) == size)

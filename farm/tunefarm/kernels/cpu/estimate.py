@@ -1,0 +1,171 @@
+"""The analytic policy for CPU contractions: rough cycle counts for arithmetic, packing, stores and cache misses."""
+
+import math
+from dataclasses import dataclass
+
+from tunefarm.kernels.cpu.plan import Plan
+from tunefarm.kernels.text import ceil_div
+from tunefarm.kernels.view import Tensor
+
+_FMA_LATENCY = 4
+_TILE_CALL = 25
+_TASK = 12
+_THREAD_START = 6000
+_GATHERED_ELEMENT = 2.5
+_L2_BYTES_A_CYCLE = 28
+_L3_BYTES_A_CYCLE = 12
+
+
+@dataclass(frozen=True)
+class Caches:
+    l1_bytes: int
+    l2_bytes: int
+
+
+def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
+    """Cycles by cause, for the thread with the most tasks, on a core that starts two FMAs and two loads a cycle."""
+    costs = {
+        "multiply": _multiply(plan, caches),
+        "store": _store(plan),
+        "pack": _pack(plan),
+        "miss": _misses(plan, caches),
+        "start": _TASK * plan.row_parts * plan.column_parts,
+    }
+    busiest = ceil_div(plan.tasks, plan.threads) * plan.part_rows * plan.part_columns
+    matrices = busiest / (min(plan.rows, plan.part_rows) * min(plan.columns, plan.part_columns))
+    matrices *= min(1, plan.part_rows / plan.rows) * min(1, plan.part_columns / plan.columns)
+    matrices = min(plan.batch, matrices)
+    costs = {cause: cycles * matrices for cause, cycles in costs.items()}
+    costs["start"] += _THREAD_START * (plan.threads > 1)
+    return costs
+
+
+def _spans(extent: int, tile: int) -> list[tuple[int, int]]:
+    return [(size, count) for size, count in ((tile, extent // tile), (extent % tile, 1)) if size and count]
+
+
+def _vector_access(plan: Plan, tensor: Tensor, axis: str) -> float:
+    """How many plain loads or stores one vector along the axis is worth."""
+    walk, lanes = tensor.walks[axis], min(plan.isa.lanes, plan.view.extents[axis])
+    if walk.step <= 1 and walk.linear:
+        return 1 if tensor.dtype == "float32" else 1.5
+    whole = walk.step == 1 and walk.run >= lanes
+    straddling = (0 if walk.run % lanes == 0 else lanes / walk.run) if whole else 1
+    return 2 + 2 * _GATHERED_ELEMENT * lanes * straddling
+
+
+def _multiply(plan: Plan, caches: Caches) -> float:
+    view, lanes = plan.view, plan.isa.lanes
+    axis = "depth" if plan.dot else "column"
+    right = 1.0 if plan.pack_right else 1.3 * _vector_access(plan, view.right, axis)
+    if plan.pack_left:
+        left = 1.0
+    elif plan.dot or plan.elementwise:
+        left = _vector_access(plan, view.left, axis)
+    else:
+        left = 1.0 if view.left.dtype == "float32" else 6.0
+    direct = [tensor for tensor, packed in ((view.left, plan.pack_left), (view.right, plan.pack_right)) if not packed]
+    indexing = 4 * sum(not tensor.walks["depth"].linear for tensor in direct) + _aliasing(plan)
+    # A panel of the right operand stays in L1 only while tiles sweep down beside it.
+    resident = plan.config["sweep"] == "down" and 4 * plan.tile_columns * plan.block_depth <= caches.l1_bytes * 0.6
+    cycles = 0.0
+    for rows, row_tiles in _spans(plan.rows, plan.tile_rows):
+        for columns, column_tiles in _spans(plan.columns, plan.tile_columns):
+            vectors = columns if plan.dot else ceil_div(columns, lanes)
+            loads = vectors * right + rows * left * (vectors if plan.elementwise else 1)
+            streamed = 0 if resident else vectors * lanes * 4 / _L2_BYTES_A_CYCLE
+            step = max(rows * vectors / 2, loads / 2, streamed, _FMA_LATENCY) + 0.08 * loads + indexing
+            step += 0.3 / int(plan.config["unroll"])
+            steps = ceil_div(plan.depth, lanes) if plan.dot else plan.depth
+            ending = _TILE_CALL + (5 * rows * vectors if plan.dot else 0)
+            cycles += row_tiles * column_tiles * (steps * step + plan.depth_blocks * ending)
+    return cycles
+
+
+def _aliasing(plan: Plan) -> float:
+    """Cycles in each step lost to unpacked rows that share an L1 set or lie on pages of their own."""
+    cycles = 0.0
+    left, right = plan.view.left, plan.view.right
+    if not plan.pack_left:
+        cycles += (
+            0.5
+            * max(0, plan.tile_rows - 7)
+            * (0 < left.walks["row"].step * left.item_bytes and (left.walks["row"].step * left.item_bytes % 4096 == 0))
+        )
+        cycles += min(3, left.walks["depth"].step * left.item_bytes / 512) * (plan.block_depth > 32)
+    if not plan.pack_right:
+        cycles += min(6, right.walks["depth"].step * right.item_bytes / 256) * (plan.block_depth > 32)
+    return cycles
+
+
+def _store(plan: Plan) -> float:
+    vectors = plan.rows * ceil_div(plan.columns, plan.tile_columns if plan.dot else plan.isa.lanes)
+    return vectors * (1.5 * _vector_access(plan, plan.view.out, "column") + 3 * (plan.depth_blocks - 1))
+
+
+def _passes(plan: Plan) -> tuple[int, int]:
+    """How often each element of the left and of the right operand is fetched into a block."""
+    if plan.columns_outermost:
+        return ceil_div(plan.columns, plan.block_columns), plan.row_parts
+    return plan.column_parts, ceil_div(plan.rows, plan.block_rows)
+
+
+def _pack(plan: Plan) -> float:
+    def per_element(tensor: Tensor, inner: str, outer: str) -> float:
+        lanes, across = plan.isa.lanes, tensor.walks[outer]
+        if across.step == 1 and across.run >= lanes:
+            return (2 + math.log2(lanes)) / min(lanes, plan.view.extents[inner])
+        return (1 + _vector_access(plan, tensor, inner)) / min(lanes, plan.view.extents[inner])
+
+    left_passes, right_passes = _passes(plan)
+    cycles = 0.0
+    if plan.pack_left:
+        cycles += left_passes * plan.rows * plan.depth * per_element(plan.view.left, "depth", "row")
+    if plan.pack_right:
+        axes = ("depth", "column") if plan.dot else ("column", "depth")
+        cycles += right_passes * plan.columns * plan.depth * per_element(plan.view.right, *axes)
+    return cycles
+
+
+def _misses(plan: Plan, caches: Caches) -> float:
+    """Cycles spent waiting for what is not in L2. Long runs and prefetches hide most of the wait."""
+    view, config, room = plan.view, plan.config, caches.l2_bytes * 0.55
+    left_bytes = plan.rows * plan.depth * view.left.item_bytes
+    right_bytes = plan.columns * plan.depth * view.right.item_bytes
+    out_bytes = plan.rows * plan.columns * view.out.item_bytes
+    if plan.batch * (left_bytes + right_bytes + out_bytes) <= room:
+        return 0.0
+    left_passes, right_passes = _passes(plan)
+    left_block, right_block = (4 * plan.block_depth * size for size in (plan.block_rows, plan.block_columns))
+    column_tiles, row_tiles = ceil_div(plan.columns, plan.tile_columns), ceil_div(plan.rows, plan.tile_rows)
+    if config["sweep"] == "down":
+        left_passes = column_tiles if left_block > room else left_passes
+        right_passes = row_tiles if 4 * plan.block_depth * plan.tile_columns > room else right_passes
+    elif right_block > room:
+        right_passes = row_tiles
+    if plan.columns_outermost and right_block > room:
+        right_passes = max(right_passes, ceil_div(plan.rows, plan.block_rows))
+    if not plan.columns_outermost and left_block > room:
+        left_passes = max(left_passes, ceil_div(plan.columns, plan.block_columns))
+    kept_out = 4 * (plan.rows * plan.block_columns if plan.columns_outermost else plan.block_rows * plan.columns)
+    out_passes = plan.depth_blocks if kept_out > room else 1
+
+    def exposed(run_bytes: float, prefetched: object) -> float:
+        return (0.25 + 256 / (256 + run_bytes)) * (0.4 if prefetched else 1)
+
+    across = config["sweep"] == "across"
+    right_run = plan.block_columns if plan.pack_right or (across and plan.block_depth <= 32) else plan.tile_columns
+    right_run = plan.block_depth if view.right.walks["depth"].step == 1 else right_run
+    right_prefetched = config["prefetch_block"] or (config["prefetch_right"] != "none" and not plan.pack_right)
+    missed = (
+        left_bytes
+        * (left_passes if left_bytes > room else 1)
+        * 0.4
+        * exposed(4 * plan.block_depth, config["prefetch_left"])
+        + right_bytes * (right_passes if right_bytes > room else 1) * exposed(4 * right_run, right_prefetched)
+        + out_bytes
+        * out_passes
+        * 0.5
+        * exposed(4 * (plan.block_columns if across else plan.tile_columns), config["prefetch_out"] != "none")
+    )
+    return missed / _L3_BYTES_A_CYCLE

@@ -1,0 +1,104 @@
+"""The sizes and layouts that follow from a contraction and a config. The source and the estimate both read them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tunefarm.core.contraction import Contraction
+from tunefarm.core.schedule import Config
+from tunefarm.kernels.cpu.isa import Isa
+from tunefarm.kernels.text import ceil_div, round_up
+from tunefarm.kernels.view import Tensor, View
+
+LINE_BYTES = 64
+STRETCH = 16
+"""Reduction steps between a tile's prefetches: one cache line of a row of floats."""
+
+
+def even_block(extent: int, most: int, multiple: int) -> int:
+    """The size, a multiple of `multiple`, that cuts `extent` into equal blocks of about `most` or less."""
+    return round_up(ceil_div(extent, ceil_div(extent, max(multiple, most - most % multiple))), multiple)
+
+
+@dataclass
+class Plan:
+    workload: Contraction
+    view: View
+    isa: Isa
+    config: Config
+
+    def __post_init__(self) -> None:
+        config, extents = self.config, self.view.extents
+        self.batch, self.rows, self.columns, self.depth = extents.values()
+        self.dot = config["vectorise"] == "depth"
+        """Vectors run along the reduction, and each accumulator ends as one output."""
+        self.elementwise = config["vectorise"] == "batch"
+        """Both operands are loaded as vectors along the columns."""
+        self.pack_left, self.pack_right = bool(config["pack_left"]), bool(config["pack_right"])
+        self.tile_rows, self.tile_vectors = int(config["tile_rows"]), int(config["tile_vectors"])
+        self.tile_columns = self.tile_vectors * (1 if self.dot else self.isa.lanes)
+        self.part_rows = round_up(ceil_div(self.rows, int(config["split_rows"])), self.tile_rows)
+        self.part_columns = round_up(ceil_div(self.columns, int(config["split_columns"])), self.tile_columns)
+        self.row_parts = ceil_div(self.rows, self.part_rows)
+        self.column_parts = ceil_div(self.columns, self.part_columns)
+        self.tasks = self.batch * self.row_parts * self.column_parts
+        self.threads = min(self.workload.threads, self.tasks)
+        self.depth_multiple = self.isa.lanes if self.dot or self.pack_left else 8
+        self.block_rows = even_block(self.part_rows, int(config["block_rows"]), self.tile_rows)
+        self.block_columns = even_block(self.part_columns, int(config["block_columns"]), self.tile_columns)
+        self.block_depth = min(self.depth, even_block(self.depth, int(config["block_depth"]), self.depth_multiple))
+        self.depth_blocks = ceil_div(self.depth, self.block_depth)
+        self.columns_outermost = config["order"] == "nkm"
+
+    @property
+    def packed_stride(self) -> int:
+        """Floats in a packed row that runs along the depth: an odd number of lines, to spread over cache sets."""
+        return (ceil_div(self.block_depth, 16) | 1) * 16
+
+    @cached_property
+    def sums_in_output(self) -> bool:
+        """Whether partial sums can wait in the output between depth blocks."""
+        walk = self.view.out.walks["column"]
+        return self.view.out.dtype == "float32" and walk.step <= 1 and walk.linear
+
+    @property
+    def sums_stride(self) -> int:
+        return round_up(self.block_columns if self.columns_outermost else self.part_columns, 16)
+
+    @cached_property
+    def ahead_lines(self) -> int:
+        """At most how many cache lines one block of the right operand lies in."""
+        along = contiguous_axis(self.view.right, ("column", "depth"))
+        sizes = {"column": self.block_columns, "depth": self.block_depth}
+        if along is None:
+            return 0
+        length = sizes.pop(along)
+        return sizes.popitem()[1] * (ceil_div(length * self.view.right.item_bytes, LINE_BYTES) + 1)
+
+    @property
+    def ahead_rate(self) -> int:
+        """Lines of the next block to prefetch in each stretch, so that this block's tiles get through them all."""
+        rows = self.part_rows if self.columns_outermost else self.block_rows
+        tiles = rows // self.tile_rows * (self.block_columns // self.tile_columns)
+        return min(STRETCH, ceil_div(self.ahead_lines, tiles * max(1, self.block_depth // STRETCH)))
+
+    @cached_property
+    def scratch_bytes(self) -> dict[str, int]:
+        """The buffers in one thread's share of the workspace."""
+        sizes = {}
+        if self.pack_left:
+            sizes["packed_left"] = 4 * self.block_rows * self.packed_stride
+        if self.pack_right:
+            sizes["packed_right"] = 4 * self.block_columns * (self.packed_stride if self.dot else self.block_depth)
+        if self.depth_blocks > 1 and not self.sums_in_output:
+            sizes["sums"] = 4 * self.sums_stride * (self.part_rows if self.columns_outermost else self.block_rows)
+        if self.config["prefetch_block"]:
+            sizes["lines"] = 8 * (self.ahead_lines + self.ahead_rate * (self.block_depth // STRETCH))
+        return {name: round_up(size, LINE_BYTES) for name, size in sizes.items()}
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.threads * sum(self.scratch_bytes.values())
+
+
+def contiguous_axis(tensor: Tensor, axes: tuple[str, ...]) -> str | None:
+    return next((axis for axis in axes if tensor.walks[axis].step == 1), None)

@@ -1,0 +1,215 @@
+"""The micro-kernel: multiply one register tile over one depth block, then finish and store it."""
+
+from tunefarm.core.epilogue import GELU_STEPS, OPERAND_STEPS
+from tunefarm.kernels.cpu.activations import activation
+from tunefarm.kernels.cpu.cursor import Cursor
+from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
+from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
+from tunefarm.kernels.text import Lines, block, ceil_div, function, times
+from tunefarm.kernels.view import Tensor, Walk
+
+
+class Tile:
+    """One function for each tile size, so that edges cost no test and no wasted row."""
+
+    def __init__(self, plan: Plan, vectors: Vectors, rows: int, columns: int) -> None:
+        self.plan, self.vectors, self.rows, self.columns = plan, vectors, rows, columns
+        self.name = f"tile_{rows}x{columns}"
+        self.pieces = pieces(plan.isa, columns)
+        self.left, self.right = self._left(), self._right()
+        self.out = self._output(plan.view.out)
+        self.next_out = self._cursor("next_out", plan.view.out, {"row": "next_m", "column": "next_n"})
+        minor = (rows < plan.tile_rows and plan.rows > 8 * rows) or (
+            columns < plan.tile_columns and plan.columns > 8 * columns
+        )
+        self.unroll = 1 if minor else int(plan.config["unroll"])
+
+    def render(self) -> Lines:
+        plan = self.plan
+        depth = "t->depth" if plan.depth % plan.block_depth else plan.block_depth
+        body = [f"const long depth = {depth};", self.left.declare(), self.right.declare()]
+        body += [self.out.declare(writable=True), *self._prefetch_output()]
+        body += self._dot_products() if plan.dot else self._outer_products()
+        body += [*self._carry_sums(), *self._finish()]
+        signature = f"static __attribute__((noinline)) void {self.name}(struct task *t, long m, long n)"
+        return function(f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, body)
+
+    def _left(self) -> Cursor:
+        plan = self.plan
+        if plan.pack_left:
+            return self._scratch("left", "t->packed_left", row=("m - t->m0", plan.packed_stride), depth=("0", 1))
+        return self._operand("left", plan.view.left, {"row": "m", "column": "n"})
+
+    def _right(self) -> Cursor:
+        plan = self.plan
+        if not plan.pack_right:
+            return self._operand("right", plan.view.right, {"column": "n"})
+        if plan.dot:
+            return self._scratch("right", "t->packed_right", column=("n - t->n0", plan.packed_stride), depth=("0", 1))
+        panel = f"t->packed_right + (n - t->n0) * {plan.block_depth}"
+        return self._scratch("right", panel, column=("0", 1), depth=("0", plan.tile_columns))
+
+    def _operand(self, name: str, tensor: Tensor, corner: dict[str, str]) -> Cursor:
+        depth = "t->k0" if tensor.walks["depth"].linear else "t->k0 + k"
+        return self._cursor(name, tensor, {**corner, "depth": depth})
+
+    def _output(self, tensor: Tensor) -> Cursor:
+        return self._cursor(tensor.name, tensor, {"row": "m", "column": "n"})
+
+    def _cursor(self, name: str, tensor: Tensor, corner: dict[str, str]) -> Cursor:
+        spans = {"row": self.plan.tile_rows, "column": self.plan.tile_columns}
+        return Cursor(self.vectors, name, tensor, f"t->{tensor.name}", corner, spans)
+
+    def _scratch(self, name: str, base: str, **axes: tuple[str, int]) -> Cursor:
+        tensor = Tensor(name, "float32", {axis: Walk(((1, stride),)) for axis, (_, stride) in axes.items()})
+        return Cursor(self.vectors, name, tensor, base, {axis: corner for axis, (corner, _) in axes.items()}, {})
+
+    def _outer_products(self) -> Lines:
+        plan = self.plan
+        lines = [
+            " ".join(f"{self.vectors.type(piece.lanes)} c{i}_{j} = {{0}};" for j, piece in enumerate(self.pieces))
+            for i in range(self.rows)
+        ]
+        step, prefetches = self._outer_step(), self._prefetch_stretch()
+        unroll = f"#pragma GCC unroll {self.unroll}"
+        if not prefetches:
+            return [*lines, unroll, *block("for (long k = 0; k < depth; k++)", step)]
+        lines += ["const char **line = t->next_line;"] if plan.config["prefetch_block"] else []
+        stretch = [*prefetches, unroll, *block(f"for (int step = 0; step < {STRETCH}; step++, k++)", step)]
+        lines += ["long k = 0;", *block(f"while (k + {STRETCH} <= depth)", stretch)]
+        if plan.block_depth % STRETCH or plan.depth % STRETCH:
+            lines += ["#pragma GCC unroll 1", *block("for (; k < depth; k++)", step)]
+        if plan.config["prefetch_block"]:
+            lines.append("t->next_line = line < t->last_line ? line : t->last_line;")
+        return lines
+
+    def _outer_step(self) -> Lines:
+        plan, lines = self.plan, self._prefetch_right()
+        for j, piece in enumerate(self.pieces):
+            padded = Piece(piece.start, piece.lanes, piece.lanes) if plan.pack_right else piece
+            lines.append(f"{self.vectors.type(piece.lanes)} r{j} = {self.right.load('column', padded, {})};")
+        for i in range(self.rows):
+            if plan.elementwise:
+                loads = [self.left.load("column", piece, {"row": i}) for piece in self.pieces]
+                lines += [f"c{i}_{j} += {load} * r{j};" for j, load in enumerate(loads)]
+            else:
+                products = " ".join(f"c{i}_{j} += l{i} * r{j};" for j in range(len(self.pieces)))
+                lines.append(f"float l{i} = {self.left.scalar({'row': i})}; {products}")
+        return [*lines, *self.left.advance("depth", 1), *self.right.advance("depth", 1)]
+
+    def _dot_products(self) -> Lines:
+        plan, vectors = self.plan, self.vectors
+        lanes = plan.isa.narrowest(plan.depth)
+        rows, columns = range(self.rows), range(self.columns)
+
+        def step(count: int) -> Lines:
+            piece, vector = Piece(0, lanes, count), vectors.type(lanes)
+            lines = [f"{vector} l{i} = {self.left.load('depth', piece, {'row': i})};" for i in rows]
+            for j in columns:
+                products = " ".join(f"d{i}_{j} += l{i} * r{j};" for i in rows)
+                lines.append(f"{vector} r{j} = {self.right.load('depth', piece, {'column': j})}; {products}")
+            return lines
+
+        lines = [f"{vectors.type(lanes)} {', '.join(f'd{i}_{j} = {{0}}' for j in columns)};" for i in rows]
+        whole = [*step(lanes), *self.left.advance("depth", lanes), *self.right.advance("depth", lanes)]
+        lines += ["long k = 0;", f"#pragma GCC unroll {self.unroll}"]
+        lines += block(f"for (; k + {lanes} <= depth; k += {lanes})", whole)
+        if plan.depth % lanes:
+            lines += block("if (k < depth)", step(plan.depth % lanes))
+        for i in rows:
+            for j, piece in enumerate(self.pieces):
+                totals = [vectors.total(lanes, f"d{i}_{piece.start + lane}") for lane in range(piece.count)]
+                lines.append(f"{vectors.type(piece.lanes)} c{i}_{j} = {{{', '.join(totals)}}};")
+        return lines
+
+    def _prefetch_output(self) -> Lines:
+        """Prefetches this tile's outputs at once, or sets out to prefetch the next tile's as the stretches pass."""
+        plan, choice = self.plan, self.plan.config["prefetch_out"]
+        if choice == "this":
+            return block(f"for (long i = 0; i < {self.rows}; i++)", self._prefetch_row(self.out, self.columns))
+        if choice == "none":
+            return []
+        if plan.config["sweep"] == "across":
+            stays = f"n + {plan.tile_columns} < t->n0 + t->columns"
+            corner = f"next_m = stays ? m : m + {plan.tile_rows}, next_n = stays ? n + {plan.tile_columns} : t->n0"
+        else:
+            stays = f"m + {plan.tile_rows} < t->m0 + t->rows"
+            corner = f"next_m = stays ? m + {plan.tile_rows} : t->m0, next_n = stays ? n : n + {plan.tile_columns}"
+        return [f"const long stays = {stays}, {corner};", self.next_out.declare()]
+
+    @staticmethod
+    def _prefetch_row(cursor: Cursor, columns: int) -> Lines:
+        starts = sorted({*range(0, columns, LINE_BYTES // cursor.tensor.item_bytes), columns - 1})
+        return [f"__builtin_prefetch({cursor.address({'row': 'i', 'column': start})}, 1);" for start in starts]
+
+    def _prefetch_right(self) -> Lines:
+        """Prefetches the right operand some steps down, or in the next tile across."""
+        choice = self.plan.config["prefetch_right"]
+        if choice == "none":
+            return []
+        down, across = {"near": (6, 0), "far": (16, 0), "across": (0, self.plan.tile_columns)}[str(choice)]
+        item_bytes = self.right.tensor.item_bytes
+        places = [{"depth": down, "column": across + start} for start in range(0, self.columns, 64 // item_bytes)]
+        return [f"__builtin_prefetch({self.right.address(place)});" for place in places]
+
+    def _prefetch_stretch(self) -> Lines:
+        """Prefetches the left operand's next rows, and a few lines of the right operand's next block."""
+        plan, lines = self.plan, []
+        if plan.config["prefetch_left"]:
+            addresses = [self.left.address({"row": plan.tile_rows + i}) for i in range(self.rows)]
+            lines += [f"__builtin_prefetch({address}, 0, 2);" for address in addresses]
+        if plan.config["prefetch_block"]:
+            lines += [f"__builtin_prefetch(line[{index}], 0, 2);" for index in range(plan.ahead_rate)]
+            lines.append(f"line += {plan.ahead_rate};")
+        if plan.config["prefetch_out"] == "next":
+            each = ceil_div(plan.tile_rows, plan.block_depth // STRETCH)
+            first = times(f"k / {STRETCH}", each)
+            head = f"for (long i = {first}; i < least({first} + {each}, {plan.tile_rows}); i++)"
+            lines += block(head, self._prefetch_row(self.next_out, plan.tile_columns))
+        return lines
+
+    def _carry_sums(self) -> Lines:
+        """Adds the earlier depth blocks' sums, and stops there unless this block is the last."""
+        plan, lines = self.plan, []
+        if plan.depth_blocks == 1:
+            return []
+        sums = self.out
+        if not plan.sums_in_output:
+            row, column = ("m - t->m_begin", "n - t->n0") if plan.columns_outermost else ("m - t->m0", "n - t->n_begin")
+            sums = self._scratch("sums", "t->sums", row=(row, plan.sums_stride), column=(column, 1))
+            lines.append(sums.declare(writable=True))
+        cells = [(f"c{i}_{j}", piece, {"row": i}) for i in range(self.rows) for j, piece in enumerate(self.pieces)]
+        lines += block("if (t->k0 > 0)", [f"{c} += {sums.load('column', piece, at)};" for c, piece, at in cells])
+        if plan.workload.epilogue or not plan.sums_in_output:
+            stores = [sums.store("column", piece, at, c) for c, piece, at in cells]
+            lines += block(f"if (t->k0 + depth < {plan.depth})", [*stores, "return;"])
+        return lines
+
+    def _finish(self) -> Lines:
+        steps, tensors = self.plan.workload.epilogue, self.plan.view.tensors
+        operands = {name: self._output(tensors[name]) for name in OPERAND_STEPS if name in tensors}
+        lines = [cursor.declare() for cursor in operands.values()]
+        simple = self.out.even("column") and self.out.tensor.walks["column"].step <= 1
+        if self.rows == 1 or (simple and not any(step.name in GELU_STEPS for step in steps)):
+            for i in range(self.rows):
+                for j, piece in enumerate(self.pieces):
+                    lines += self._finish_vector(f"c{i}_{j}", piece, i, operands)
+            return lines
+        # Long code is written once, in a loop over rows, which keeps the compile short and the code in cache.
+        row = []
+        for j, piece in enumerate(self.pieces):
+            vector, cells = self.vectors.type(piece.lanes), ", ".join(f"c{i}_{j}" for i in range(self.rows))
+            lines.append(f"const {vector} column{j}[] = {{{cells}}};")
+            row += [f"{vector} v{j} = column{j}[i];", *self._finish_vector(f"v{j}", piece, "i", operands)]
+        return [*lines, "#pragma GCC unroll 1", *block(f"for (long i = 0; i < {self.rows}; i++)", row)]
+
+    def _finish_vector(self, name: str, piece: Piece, row: int | str, operands: dict[str, Cursor]) -> Lines:
+        lines = []
+        for step in self.plan.workload.epilogue:
+            if step.name in operands:
+                lines.append(f"{name} += {operands[step.name].load('column', piece, {'row': row})};")
+            elif step.name == "scale":
+                lines.append(f"{name} *= {step.factor:#.9g}f;")
+            else:
+                lines.append(f"{name} = {activation(self.vectors, step.name, piece.lanes, name)};")
+        return [*lines, self.out.store("column", piece, {"row": row}, name)]

@@ -1,0 +1,1 @@
+"""Loading and calling built kernels, for agents and for users."""

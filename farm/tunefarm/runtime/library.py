@@ -1,0 +1,77 @@
+"""Loads a CPU kernel's shared library from memory, so that no folder need be writable."""
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Entrypoint
+from tunefarm.core.workload import Array
+from tunefarm.runtime.host import cpu_features
+
+WORKSPACE_ALIGNMENT = 64
+
+
+def aligned_bytes(size: int) -> Array:
+    raw = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % WORKSPACE_ALIGNMENT
+    return raw[start : start + size]
+
+
+def missing_features(entrypoint: Entrypoint) -> list[str]:
+    return sorted(set(entrypoint.requires) - cpu_features())
+
+
+class Library:
+    """Stays loaded for as long as this object lives."""
+
+    def __init__(self, binary: bytes, entrypoint: Entrypoint) -> None:
+        if missing := missing_features(entrypoint):
+            raise TunefarmError(f"this kernel needs {', '.join(missing)}, which this host lacks; tune for this host")
+        descriptor = os.memfd_create("tunefarm-kernel")
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(binary)
+        try:
+            library = ctypes.CDLL(_path(descriptor))
+        except OSError as error:
+            os.close(descriptor)
+            reason = str(error).removeprefix(f"{_path(descriptor)}: ")
+            raise TunefarmError(f"cannot load the kernel: {reason}") from None
+        # An OpenMP runtime keeps threads running, so it must outlive the kernel that brought it in.
+        for name in ("libgomp.so.1", "libomp.so.5", "libomp.so"):
+            _retain(name)
+        weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
+        try:
+            self._function = library[entrypoint.symbol]
+        except AttributeError:
+            raise TunefarmError(f"the kernel's binary has no function {entrypoint.symbol!r}") from None
+        self._function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+
+    def bind(self, arguments: Sequence[Array], workspace: Array) -> Callable[[], int]:
+        """A call on these buffers, which the caller must keep alive, as it must this library."""
+        pointers = (ctypes.c_void_p * len(arguments))(*[array.ctypes.data for array in arguments])
+        return functools.partial(self._function, pointers, workspace.ctypes.data)
+
+
+def _path(descriptor: int) -> str:
+    return f"/proc/self/fd/{descriptor}"
+
+
+def _retain(name: str) -> bool:
+    """Whether a library is loaded. If it is, it now stays so."""
+    try:
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def _unload(handle: int, descriptor: int) -> None:
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
+    # The loader knows libraries by path. If this one stays loaded, its number must never name another.
+    if not _retain(_path(descriptor)):
+        os.close(descriptor)
