@@ -54,7 +54,7 @@ class Indices:
             raise InputError(f"no size for {', '.join(missing)}; give each index one, as in {missing[0]}=64")
         if unused := [name for name in sizes if name not in letters]:
             raise InputError(f"{unused[0]!r} is not an index of {equation!r}; remove its size")
-        checked = {letter: positive_int(f"size {letter}", sizes[letter]) for letter in letters}
+        checked = {letter: positive_int(f"size {letter}", sizes[letter]) for letter in sizes}
         if math.prod(checked.values()) > _MOST_PRODUCTS:
             raise InputError("the problem is larger than any device's memory; use smaller sizes")
         return cls(a, b, out, checked)

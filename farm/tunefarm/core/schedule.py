@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefarm.core.keys import digest_json
+from tunefarm.core.keys import digest_bytes, digest_json
 
 Value = int | float | bool | str
 Config = Mapping[str, Value]
@@ -34,8 +34,17 @@ class Entrypoint:
 
 
 @dataclass(frozen=True)
-class Build:
+class Binary:
     entrypoint: Entrypoint
+    content: bytes
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_bytes(self.content)
+
+
+@dataclass(frozen=True)
+class Build:
+    binary: Binary
     source: str
-    binary: bytes
     compiler: str

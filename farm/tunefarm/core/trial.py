@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.schedule import Config
 from tunefarm.core.workload import Workload
 
 
@@ -45,6 +46,14 @@ class Measurement:
     @property
     def latency_us(self) -> float | None:
         return statistics.median(self.samples_us) if self.samples_us else None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """As much of a trial as the search and the model need. A failure has no latency."""
+
+    config: Config
+    latency_us: float | None
 
 
 def run_limit_s(workload: Workload) -> float:

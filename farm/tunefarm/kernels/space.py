@@ -55,7 +55,7 @@ class Space(ABC):
 
     @abstractmethod
     def features(self, config: Config) -> dict[str, float]:
-        """What the cost model sees of the schedule, the workload and the target."""
+        """What the cost model sees of the schedule, the workload and the target. One of them is `estimate`."""
 
     @abstractmethod
     def render(self, config: Config) -> Source: ...

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.schedule import Entrypoint
+from tunefarm.core.schedule import Binary, Entrypoint
 from tunefarm.core.workload import Array
 from tunefarm.runtime.host import cpu_features
 
@@ -29,12 +29,13 @@ def missing_features(entrypoint: Entrypoint) -> list[str]:
 class Library:
     """Stays loaded for as long as this object lives."""
 
-    def __init__(self, binary: bytes, entrypoint: Entrypoint) -> None:
+    def __init__(self, binary: Binary) -> None:
+        entrypoint = binary.entrypoint
         if missing := missing_features(entrypoint):
             raise TunefarmError(f"this kernel needs {', '.join(missing)}, which this host lacks; tune for this host")
         descriptor = os.memfd_create("tunefarm-kernel")
         with os.fdopen(descriptor, "wb", closefd=False) as file:
-            file.write(binary)
+            file.write(binary.content)
         try:
             library = ctypes.CDLL(_path(descriptor))
         except OSError as error:

@@ -44,7 +44,7 @@ def _exp(vectors: Vectors, lanes: int) -> str:
     body = [
         f"{bits} vanishes = x < -69.0f;",
         f"x = ({vector})(({bits})x & ~vanishes);",
-        f"{vector} shifted = x * {math.log2(math.e):.9g}f + 12583039.0f; /* Its low bits hold round(x / ln 2) + 127. */",
+        f"{vector} shifted = x * {math.log2(math.e):.9g}f + 12583039.0f; /* Low bits: round(x / ln 2) + 127. */",
         f"{vector} r = x - (shifted - 12583039.0f) * {math.log(2):.9g}f;",
         f"{vector} power = ({vector})(((({bits})shifted & 0xff) << 23) & ~vanishes);",
         f"return power * ({_polynomial('r', [1 / math.factorial(n) for n in range(7)])});",

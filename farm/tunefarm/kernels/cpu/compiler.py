@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.schedule import Build
+from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.space import Source
@@ -81,4 +81,4 @@ def compile_source(source: Source, isa: Isa, limit_s: float = COMPILE_LIMIT_S) -
         if process.returncode != 0 or not library.exists():
             message = log.strip()[:4000] or f"the compiler ended with status {process.returncode} and no output"
             return Measurement(Outcome.COMPILE_ERROR, message=message)
-        return Build(source.entrypoint, source.text, library.read_bytes(), compiler.version)
+        return Build(Binary(source.entrypoint, library.read_bytes()), source.text, compiler.version)

@@ -139,14 +139,20 @@ class CpuContraction(Space):
     def _classic_layouts(self) -> Iterator[Config]:
         threads = self.workload.threads
         rows, vectors = (6, 4) if self.isa.registers == 32 else (6, 2)
-        layouts = (
+        layouts: tuple[Config, ...] = (
             {"pack_right": True, "block_columns": 128, "block_depth": 512, "prefetch_block": True},
             {"pack_right": True, "pack_left": True, "order": "mkn", "block_rows": 192, "block_columns": 128,
              "block_depth": 512},
             {"block_columns": 8192, "block_depth": 16, "tile_rows": 8, "tile_vectors": vectors * 3 // 4},
             {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4},
         )  # fmt: skip
-        common = {"tile_rows": rows, "tile_vectors": vectors, "block_rows": 8192, "sweep": "across", "unroll": 2}
+        common: Config = {
+            "tile_rows": rows,
+            "tile_vectors": vectors,
+            "block_rows": 8192,
+            "sweep": "across",
+            "unroll": 2,
+        }
         for axis, layout, split in itertools.product(self.views, layouts, ("", "split_rows", "split_columns")):
             yield self.adapt({**common, **layout, "vectorise": axis, split: threads})
 

@@ -90,7 +90,7 @@ def _aliasing(plan: Plan) -> float:
         cycles += (
             0.5
             * max(0, plan.tile_rows - 7)
-            * (0 < left.walks["row"].step * left.item_bytes and (left.walks["row"].step * left.item_bytes % 4096 == 0))
+            * (left.walks["row"].step * left.item_bytes > 0 and (left.walks["row"].step * left.item_bytes % 4096 == 0))
         )
         cycles += min(3, left.walks["depth"].step * left.item_bytes / 512) * (plan.block_depth > 32)
     if not plan.pack_right:

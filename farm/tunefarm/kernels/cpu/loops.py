@@ -17,7 +17,8 @@ def render_contraction(plan: Plan) -> Source:
         for rows in _tile_sizes(plan.rows, plan.tile_rows)
         for columns in _tile_sizes(plan.columns, plan.tile_columns)
     ]
-    functions = [line for part in (*packers(plan, vectors), *tiles) for line in part.render()]
+    functions = [line for packer in packers(plan, vectors) for line in packer.render()]
+    functions += [line for tile in tiles for line in tile.render()]
     if plan.config["prefetch_block"]:
         functions += line_lister(plan, vectors)
     functions += [*_multiply_block(plan, tiles), *_run_tasks(plan, vectors), *_entry(plan, symbol)]

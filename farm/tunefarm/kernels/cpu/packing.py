@@ -124,7 +124,8 @@ def line_lister(plan: Plan, vectors: Vectors) -> Lines:
         f"*line++ = (const char *)(row + {vectors.offset(right, inner, f'{end[inner]} - 1')});",
     ]
     body = [
-        f"const long n1 = least(n0 + {plan.block_columns}, t->n_end), k1 = least(k0 + {plan.block_depth}, {plan.depth});",
+        f"const long n1 = least(n0 + {plan.block_columns}, t->n_end);",
+        f"const long k1 = least(k0 + {plan.block_depth}, {plan.depth});",
         "const char **line = t->next_line = t->lines;",
         *block(f"for (long o = {start[outer]}; o < {end[outer]}; o++)", row),
         "t->last_line = line; /* Tiles that find the list used up prefetch this harmless padding. */",

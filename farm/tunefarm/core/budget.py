@@ -1,0 +1,45 @@
+"""How much a job may spend, and its other options."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.indices import positive_int
+
+DEFAULT_TRIALS = 128
+_MOST = 10**9
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The job ends at whichever of `trials` and `seconds` comes first."""
+
+    trials: int | None = None
+    seconds: float | None = None
+    seed: int | None = None
+    run_timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.trials is not None and positive_int("--trials", self.trials) > _MOST:
+            raise InputError(f"--trials is {self.trials}; give at most {_MOST:,}")
+        for name, value in (("--seconds", self.seconds), ("--run-timeout", self.run_timeout_s)):
+            if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) <= _MOST):
+                raise InputError(f"{name} is {value!r}; give a number of seconds above 0 and at most {_MOST:,}")
+        if self.seed is not None and not (isinstance(self.seed, numbers.Integral) and abs(int(self.seed)) < 2**63):
+            raise InputError(f"--seed is {self.seed!r}; give a whole number of at most 18 digits")
+
+    @property
+    def given(self) -> bool:
+        """Whether the user asked for tuning, rather than for an answer that the cache may have."""
+        return self.trials is not None or self.seconds is not None
+
+    @property
+    def most_trials(self) -> int | None:
+        return self.trials if self.given else DEFAULT_TRIALS
+
+    def trials_left(self, trials: int, spent_s: float) -> int:
+        """The first trial, which is the default schedule's, is made however late."""
+        if spent_s >= (self.seconds or math.inf):
+            return int(trials == 0)
+        return (self.most_trials or _MOST) - trials

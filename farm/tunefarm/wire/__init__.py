@@ -1,0 +1,1 @@
+"""Core values to protobuf and back, and the channel that carries them."""

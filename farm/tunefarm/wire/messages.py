@@ -1,0 +1,149 @@
+"""Converts between core values and protobuf messages. What arrives is checked here."""
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from google.protobuf.message import Message
+
+from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TrialInfo
+from tunefarm.core.schedule import Binary, Entrypoint
+from tunefarm.core.target import Device, Target
+from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.workload import Workload
+from tunefarm_api.v1 import common_pb2, fleet_pb2, jobs_pb2
+
+_MOST_JSON = 1 << 16
+_MOST_NAME = 255
+_MOST_MESSAGE = 4000
+_MOST_SAMPLES = 10_000
+
+
+def _read_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text) if len(text) <= _MOST_JSON else None
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InputError(f"the {what} is not a JSON object of at most {_MOST_JSON} characters")
+    return value
+
+
+def write_workload(workload: Workload) -> str:
+    if not isinstance(workload, Workload):
+        raise InputError(f"{workload!r} is not a workload; make one with tunefarm.matmul(), bmm() or einsum()")
+    return json.dumps(workload.to_spec())
+
+
+def read_workload(text: str) -> Workload:
+    return workload_from_spec(_read_object(text, "workload"))
+
+
+def write_target(target: Target) -> str:
+    return json.dumps(target.to_spec())
+
+
+def read_target(text: str) -> Target:
+    spec = _read_object(text, "target")
+    backend, properties = spec.get("backend"), spec.get("properties")
+    plain = isinstance(properties, dict) and all(isinstance(value, str | int) for value in properties.values())
+    if not (isinstance(backend, str) and plain):
+        raise InputError("a target needs a backend, and properties that are text or whole numbers")
+    return Target(backend, spec["properties"])
+
+
+def write_registration(device: Device) -> fleet_pb2.RegisterRequest:
+    return fleet_pb2.RegisterRequest(
+        id=device.id,
+        host=device.host,
+        target_json=write_target(device.target),
+        cores=device.cores,
+        memory_bytes=device.memory_bytes,
+    )
+
+
+def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
+    if not request.id or max(len(request.id), len(request.host)) > _MOST_NAME:
+        raise InputError(f"a device needs an id, and its id and host name may have at most {_MOST_NAME} characters")
+    if not (0 < request.cores < 2**31 and 0 < request.memory_bytes < 2**63):
+        raise InputError("a device must report its cores and its memory")
+    return Device(request.id, request.host, read_target(request.target_json), request.cores, request.memory_bytes)
+
+
+def write_binary(binary: Binary) -> common_pb2.Kernel:
+    return common_pb2.Kernel(
+        binary=binary.content,
+        sha256=binary.digest,
+        symbol=binary.entrypoint.symbol,
+        workspace_bytes=binary.entrypoint.workspace_bytes,
+        requires=binary.entrypoint.requires,
+    )
+
+
+def read_binary(kernel: common_pb2.Kernel) -> Binary:
+    binary = Binary(Entrypoint(kernel.symbol, kernel.workspace_bytes, tuple(kernel.requires)), kernel.binary)
+    if binary.digest != kernel.sha256:
+        raise TunefarmError("a kernel's binary was damaged on its way here; try again")
+    return binary
+
+
+def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
+    return fleet_pb2.Measurement(
+        outcome=measurement.outcome, samples_us=measurement.samples_us, message=measurement.message
+    )
+
+
+def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
+    if message.outcome not in tuple(Outcome):
+        raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
+    if len(message.samples_us) > _MOST_SAMPLES:
+        raise InputError(f"a measurement may have at most {_MOST_SAMPLES} samples")
+    return Measurement(Outcome(message.outcome), tuple(message.samples_us), message.message[:_MOST_MESSAGE])
+
+
+def write_schedule(info: ScheduleInfo) -> common_pb2.Schedule:
+    plain = {field.name: getattr(info, field.name) for field in fields(info) if field.name != "config"}
+    return common_pb2.Schedule(config_json=json.dumps(dict(info.config)), **plain)
+
+
+def read_schedule(message: common_pb2.Schedule) -> ScheduleInfo:
+    return ScheduleInfo(**_fields(message, ScheduleInfo, config=json.loads(message.config_json)))
+
+
+def write_job(info: JobInfo) -> jobs_pb2.Job:
+    plain = {field.name: getattr(info, field.name) for field in fields(info) if field.name not in ("job", "best")}
+    return jobs_pb2.Job(id=info.job or "", best=write_schedule(info.best) if info.best else None, **plain)
+
+
+def read_job(message: jobs_pb2.Job) -> JobInfo:
+    best = read_schedule(message.best) if message.HasField("best") else None
+    outcomes, target = dict(sorted(message.outcomes.items())), message.target or None
+    return JobInfo(**_fields(message, JobInfo, job=message.id or None, best=best, outcomes=outcomes, target=target))
+
+
+def write_trial(info: TrialInfo) -> jobs_pb2.Trial:
+    plain = {field.name: getattr(info, field.name) for field in fields(info) if field.name != "config"}
+    return jobs_pb2.Trial(config_json=json.dumps(dict(info.config)), **plain)
+
+
+def read_trial(message: jobs_pb2.Trial) -> TrialInfo:
+    config = json.loads(message.config_json)
+    return TrialInfo(**_fields(message, TrialInfo, config=config, samples_us=tuple(message.samples_us)))
+
+
+def read_device(message: fleet_pb2.Device) -> DeviceInfo:
+    return DeviceInfo(**_fields(message, DeviceInfo))
+
+
+def _fields(message: Message, kind: type, **converted: object) -> dict[str, Any]:
+    """The dataclass's fields from the message's fields of the same names, with None for those that are unset."""
+
+    def value(name: str) -> object:
+        unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+        return None if unset else getattr(message, name)
+
+    return {
+        field.name: converted[field.name] if field.name in converted else value(field.name) for field in fields(kind)
+    }

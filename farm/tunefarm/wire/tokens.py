@@ -1,0 +1,54 @@
+"""Finds and makes the token that every call carries."""
+
+import contextlib
+import os
+import re
+import secrets
+import tempfile
+from pathlib import Path
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.home import state_folder
+
+_MOST_BYTES = 1024
+
+
+def given_token(token_file: Path | None = None) -> str | None:
+    """The token that the user named, by file or in the environment."""
+    if token_file is not None:
+        return read_token(token_file)
+    text = os.environ.get("TUNEFARM_TOKEN", "")
+    return checked_token(text, "TUNEFARM_TOKEN") if text.strip() else None
+
+
+def stored_token() -> str | None:
+    path = state_folder() / "token"
+    return read_token(path) if path.exists() else None
+
+
+def ensure_token(folder: Path) -> str:
+    """The state folder's token, which is made on first use and which only its owner can read."""
+    path = folder / "token"
+    if not path.exists():
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".token-") as file:
+            print(secrets.token_hex(24), file=file, flush=True)
+            os.fsync(file.fileno())
+            with contextlib.suppress(FileExistsError):
+                os.link(file.name, path)
+    return read_token(path)
+
+
+def read_token(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the token file {path} ({error.strerror}); check its path and mode") from None
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return checked_token("" if len(content) > _MOST_BYTES else content.decode(encoding, "replace"), str(path))
+
+
+def checked_token(text: str, source: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text.strip()):
+        raise InputError(f"{source} does not hold a token; copy the one word in the tracker's token file")
+    return text.strip()
