@@ -1,0 +1,1 @@
+"""Chooses which schedules to measure."""
