@@ -1,0 +1,122 @@
+"""The lease loop: join a tracker, then trade results for work until told to stop."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from tunefarm.core.errors import AccessDeniedError, UnreachableError
+from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel, SessionOverError
+from tunefarm.wire.messages import write_registration, write_target
+from tunefarm_agent.cpu import CpuDevice
+from tunefarm_agent.sandbox import AbandonedError, Sandbox
+from tunefarm_agent.trials import TrialRunner
+from tunefarm_api.v1 import fleet_pb2
+from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
+
+log = logging.getLogger(__name__)
+Reply = TypeVar("Reply")
+
+_POLL_S = 5.0
+_RETRY_S = 0.5
+_BUILD_TIMEOUT_S = 90.0
+_FAREWELL_TIMEOUT_S = 2.0
+
+
+class Agent:
+    def __init__(self, address: str, find_token: Callable[[], str | None], device: CpuDevice) -> None:
+        """`find_token` is asked until it has one, since a tracker that starts later may be the one to make it."""
+        self._channel, self._find_token, self._device = Channel(address, find_token()), find_token, device
+        self.joined = threading.Event()
+        self._stopping, self._lease_unwanted = threading.Event(), threading.Event()
+        self._session, self._lease_token, self._heartbeat_s = "", "", _RETRY_S
+        self._complaint = ""
+
+    def run(self) -> None:
+        """Returns after `stop`. It outlasts a tracker that is away, and raises for what waiting cannot mend."""
+        ended = threading.Event()
+        pulse = threading.Thread(target=self._beat, args=(ended,), name="heartbeat", daemon=True)
+        pulse.start()
+        try:
+            with contextlib.closing(Sandbox()) as sandbox:
+                while not self._stopping.is_set():
+                    with contextlib.suppress(SessionOverError, AbandonedError):
+                        self._serve(self._join(sandbox))
+        finally:
+            ended.set()
+            pulse.join()
+            self._channel.close()
+
+    def stop(self) -> None:
+        """Safe from any thread. Finished trials are reported, and the rest of the lease goes back."""
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._channel.interrupt()
+
+    def _join(self, sandbox: Sandbox) -> TrialRunner:
+        device = self._device.description
+        self._lease_unwanted.clear()
+        request = fleet_pb2.GetSelfTestRequest(target_json=write_target(device.target))
+        self_test = self._persist(
+            "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
+        )
+        runner = TrialRunner(
+            sandbox, self._device.cores, self_test, lambda: self._stopping.is_set() or self._lease_unwanted.is_set()
+        )
+        runner.check_device()
+        reply = self._persist(
+            "registering", lambda: self._channel.call(FleetStub, "Register", write_registration(device))
+        )
+        self._session, self._heartbeat_s = reply.session, reply.heartbeat_s
+        log.info("passed the self-test and joined %s as %s (%s)", self._channel.address, device.id, device.target.name)
+        self.joined.set()
+        return runner
+
+    def _serve(self, runner: TrialRunner) -> None:
+        request = fleet_pb2.SyncRequest(session=self._session, wait_s=_POLL_S)
+        try:
+            while True:
+                lease = self._persist(
+                    "asking for work",
+                    lambda: self._channel.call(FleetStub, "Sync", request, timeout_s=_POLL_S + CALL_TIMEOUT_S),
+                ).lease
+                request.report.CopyFrom(fleet_pb2.Report(lease_token=lease.token))
+                if lease.token:
+                    self._lease_unwanted.clear()
+                    self._lease_token = lease.token
+                    runner.run(lease, request.report)
+                    self._lease_token = ""
+        finally:
+            self._session = self._lease_token = ""
+            request.leaving = True
+            with contextlib.suppress(UnreachableError, SessionOverError, AccessDeniedError):
+                self._channel.call(FleetStub, "Sync", request, timeout_s=_FAREWELL_TIMEOUT_S)
+
+    def _persist(self, step: str, call: Callable[[], Reply]) -> Reply:
+        while not self._stopping.is_set():
+            try:
+                reply = call()
+            except UnreachableError as error:
+                if step != self._complaint and not self._stopping.is_set():
+                    log.warning("%s: %s. Retrying until it answers.", step, error)
+                self._complaint = step
+                self._stopping.wait(_RETRY_S)
+            except AccessDeniedError as error:
+                if self._channel.token or not (token := self._find_token()):
+                    raise AccessDeniedError(f"{step}: {error}") from None
+                self._channel.token = token
+            else:
+                self._complaint = ""
+                return reply
+        raise AbandonedError
+
+    def _beat(self, ended: threading.Event) -> None:
+        while not ended.wait(self._heartbeat_s):
+            if not (token := self._lease_token):
+                continue  # An agent with no lease is waiting in Sync, which shows as well that it lives.
+            request = fleet_pb2.HeartbeatRequest(session=self._session)
+            with contextlib.suppress(UnreachableError, AccessDeniedError):
+                reply = self._channel.call(FleetStub, "Heartbeat", request, timeout_s=2 * self._heartbeat_s)
+                if reply.wanted_lease != token == self._lease_token:
+                    self._lease_unwanted.set()

@@ -1,0 +1,105 @@
+"""Runs one lease in the sandbox, and decides whose fault a failure is."""
+
+from collections.abc import Callable, Sequence
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.trial import Measurement, Outcome, setup_limit_s
+from tunefarm.runtime.cores import quiet_cores
+from tunefarm.wire.messages import read_measurement, read_workload, write_measurement
+from tunefarm_agent.sandbox import AbandonedError, ChildDiedError, ChildHungError, ChildKilledError, Sandbox
+from tunefarm_api.v1.fleet_pb2 import Candidate, Lease, Report
+
+
+class DeviceFaultError(TunefarmError):
+    """A known-good kernel fails here."""
+
+
+class _UnfinishedError(Exception):
+    """The rest of the lease cannot be run, for a reason that is no candidate's fault."""
+
+
+class TrialRunner:
+    def __init__(self, sandbox: Sandbox, cores: Sequence[int], self_test: Lease, abandon: Callable[[], bool]) -> None:
+        self._sandbox, self._cores, self._self_test, self._abandon = sandbox, cores, self_test, abandon
+
+    def check_device(self) -> None:
+        test, cores = self._self_test, self._cores[:1]
+        try:
+            self._prepare(test, cores)
+            result = self._try(test, test.candidates[0], cores)
+        except _UnfinishedError as error:
+            raise DeviceFaultError(f"the self-test could not run: {error}") from None
+        if result.outcome is not Outcome.OK:
+            raise DeviceFaultError(
+                f"a known-good kernel fails on this device ({result.outcome}: {result.message}); check the host"
+            )
+
+    def run(self, lease: Lease, report: Report) -> None:
+        """Adds to the report as it goes, so that the caller has what finished even if this raises."""
+        try:
+            cores = self._cores[: read_workload(lease.workload_json).threads]
+            with quiet_cores(cores):
+                if lease.HasField("peak_probe"):
+                    report.MergeFrom(self._final_round(lease, cores))
+                    return
+                for candidate in lease.candidates:
+                    report.results[candidate.id].CopyFrom(write_measurement(self._judge(lease, candidate, cores)))
+        except AbandonedError:
+            pass
+        except DeviceFaultError:
+            raise
+        except (_UnfinishedError, TunefarmError) as error:
+            report.failure = str(error)
+
+    def _final_round(self, lease: Lease, cores: Sequence[int]) -> Report:
+        checks = {candidate.id: self._judge(lease, candidate, cores) for candidate in lease.candidates}
+        race = _part_of(lease, [one for one in lease.candidates if checks[one.id].outcome is Outcome.OK])
+        race.peak_probe.CopyFrom(lease.peak_probe)
+        limit_s = lease.run_limit_s * (len(lease.candidates) + 2)
+        report = self._expect(race, cores, limit_s + setup_limit_s(read_workload(lease.workload_json)), "final round")
+        for key, check in checks.items():
+            if check.outcome is not Outcome.OK:
+                report.results[key].CopyFrom(write_measurement(check))
+        return report
+
+    def _judge(self, lease: Lease, candidate: Candidate, cores: Sequence[int]) -> Measurement:
+        if self._abandon():
+            raise AbandonedError
+        self._prepare(lease, cores)
+        result = self._try(lease, candidate, cores)
+        if result.outcome is not Outcome.OK:
+            self._sandbox.close()  # The kernel may have damaged any of the child's memory.
+            self.check_device()
+        return result
+
+    def _prepare(self, lease: Lease, cores: Sequence[int]) -> None:
+        self._expect(_part_of(lease, []), cores, setup_limit_s(read_workload(lease.workload_json)), "set-up")
+
+    def _try(self, lease: Lease, candidate: Candidate, cores: Sequence[int]) -> Measurement:
+        try:
+            report = self._sandbox.ask(_part_of(lease, [candidate]), cores, lease.run_limit_s, self._abandon)
+        except ChildKilledError as error:
+            raise _UnfinishedError(f"the trial's process died: {error}") from None
+        except ChildDiedError as error:
+            return Measurement(Outcome.CRASHED, message=f"the kernel ended its process: {error}")
+        except ChildHungError:
+            message = f"the trial passed its limit of {lease.run_limit_s:.3g} s; raise it with --run-timeout"
+            return Measurement(Outcome.RUN_TIMEOUT, message=message)
+        if report.failure:
+            raise _UnfinishedError(report.failure)
+        return read_measurement(report.results[candidate.id])
+
+    def _expect(self, request: Lease, cores: Sequence[int], limit_s: float, step: str) -> Report:
+        try:
+            report = self._sandbox.ask(request, cores, limit_s, self._abandon)
+        except ChildDiedError as error:
+            raise _UnfinishedError(f"the {step}'s process died: {error}") from None
+        except ChildHungError:
+            raise _UnfinishedError(f"the {step} took over {limit_s:.0f} s") from None
+        if report.failure:
+            raise _UnfinishedError(report.failure)
+        return report
+
+
+def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:
+    return Lease(workload_json=lease.workload_json, best_us=lease.best_us, candidates=candidates)
