@@ -1,0 +1,109 @@
+"""Answers queries: an exact entry, else a tuned neighbour's schedule, else a prediction."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunefarm.core.errors import CacheMissError
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.schedule import Binary, Build, Config
+from tunefarm.core.target import Problem, Target
+from tunefarm.core.trial import Origin
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.space import Source
+from tunefarm_tracker import tasks
+from tunefarm_tracker.learner import Learner
+from tunefarm_tracker.store import artifacts, entries
+from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_NEAR = 2.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    schedule: ScheduleInfo
+    build: Build | None
+
+
+def distance(one: Workload, other: Workload) -> float:
+    """Doublings between two workloads' sizes. The first is the batch, which changes a schedule least."""
+    steps = [abs(math.log2(ours / theirs)) for ours, theirs in zip(one.extents, other.extents, strict=True)]
+    return sum(steps) - 0.75 * steps[0]
+
+
+class Cache:
+    def __init__(self, database: Database, workers: Workers, learner: Learner) -> None:
+        self._database, self._workers, self._learner = database, workers, learner
+
+    async def query(
+        self, workload: Workload, targets: Sequence[Target], exact: bool, with_build: bool, warnings: list[str]
+    ) -> Answer:
+        """The best kind of match that any of the targets has, from the first that has it."""
+        problems = [Problem(workload, target) for target in targets]
+        for problem in problems:
+            entry = await self._database.read(entries.find, problem)
+            build = await self.build_of(entry, warnings) if entry and with_build else None
+            if entry and (build or not with_build):
+                return Answer(entry.describe(workload), build)
+        if exact:
+            miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}`"
+            raise CacheMissError("; ".join([*warnings, miss]))
+        for problem in problems:
+            for neighbour, config in await self.neighbours(problem, 1):
+                if distance(workload, neighbour) <= _NEAR:
+                    return await self._guess(problem, config, neighbour, with_build)
+        model = await self._learner.model(tasks.space_of(problems[0]), warnings)
+        config = await self._workers.run(tasks.predict, problems[0], model)
+        return await self._guess(problems[0], config, None, with_build)
+
+    async def neighbours(self, problem: Problem, count: int) -> list[tuple[Workload, Config]]:
+        """The nearest tuned workloads, with their schedules made legal for this one."""
+        space = tasks.space_of(problem)
+        found = [entry for entry in await self._database.read(entries.relatives, problem) if space.owns(entry.schedule)]
+        found.sort(key=lambda entry: distance(problem.workload, entry.problem.workload))
+        return [(entry.problem.workload, space.adapt(entry.schedule.config)) for entry in found[:count]]
+
+    async def build_of(self, entry: Entry, warnings: list[str]) -> Build | None:
+        """The entry's own kernel. A damaged one is rebuilt if that gives the same bytes, and is otherwise dropped."""
+        source = await self._database.read(artifacts.load, entry.source_digest)
+        content = await self._database.read(artifacts.load, entry.binary_digest)
+        if source and content:
+            return Build(Binary(entry.entrypoint, content), source.decode(), entry.compiler)
+        problem, space = entry.problem, tasks.space_of(entry.problem)
+        build = None
+        if space.owns(entry.schedule):
+            text = source.decode() if source else space.render(entry.schedule.config).text
+            again = Source(text, entry.entrypoint, space.render(entry.schedule.config).threads)
+            build = await self._workers.run(tasks.build_source, problem.target, again)
+        if build and build.binary.digest == entry.binary_digest:
+            await self._database.write(entries.mend, entry, build)
+            warnings.append(f"the stored kernel for {problem.workload} was damaged, and has been rebuilt")
+        else:
+            build = None
+            await self._database.write(entries.remove, entry)
+            warnings.append(f"the stored kernel for {problem.workload} was damaged, and has left the cache")
+        log.warning("%s", warnings[-1])
+        return build
+
+    async def _guess(self, problem: Problem, config: Config, neighbour: Workload | None, with_build: bool) -> Answer:
+        space = tasks.space_of(problem)
+        schedule = ScheduleInfo(
+            match="nearest" if neighbour else "predicted",
+            verified=False,
+            latency_us=None,
+            origin=Origin.PREDICTED,
+            template=space.template,
+            config=config,
+            workload=str(problem.workload),
+            target=problem.target.name,
+            neighbour=str(neighbour) if neighbour else None,
+        )
+        build = (
+            await self._workers.run(tasks.build_source, problem.target, space.render(config)) if with_build else None
+        )
+        return Answer(schedule, build)

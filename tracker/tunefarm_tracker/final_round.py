@@ -1,0 +1,78 @@
+"""Ends a job: the fastest trials, the default and the cached incumbent are timed again, in turns, on one device."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Build, Schedule
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Observation, run_limit_s
+from tunefarm.kernels.backends import peak_probe
+from tunefarm.search.finals import choose_winner
+from tunefarm_tracker import tasks
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.scheduler import Queue, Work
+from tunefarm_tracker.store import entries, jobs
+from tunefarm_tracker.store.jobs import Order
+
+_FINALISTS = 8
+
+
+async def run_final_round(
+    parts: Parts, order: Order, problem: Problem, history: Sequence[Observation], notes: list[str]
+) -> None:
+    """Puts the winner in the cache and marks the job done, in one transaction."""
+    space = tasks.space_of(problem)
+    default = space.schedule(space.default())
+    timed = sorted((trial for trial in history if trial.latency_us), key=lambda trial: trial.latency_us or 0)
+    schedules = list(dict.fromkeys([default, *(space.schedule(trial.config) for trial in timed[:_FINALISTS])]))
+    builds = await asyncio.gather(*(parts.workers.run(tasks.build, problem, one.config) for one in schedules))
+    contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
+    entry = await parts.database.read(entries.find, problem)
+    kept = await parts.cache.build_of(entry, notes) if entry else None
+    if entry and kept:
+        contenders.insert(0, (entry.schedule, kept))
+    # Equal binaries run once, under the number of the first.
+    digests = [build.binary.digest for _, build in contenders]
+    binaries = {digests.index(build.binary.digest): build.binary for _, build in contenders}
+    probe_source, probe_flops = peak_probe(problem)
+    probe = await parts.workers.run(tasks.build_source, problem.target, probe_source)
+    queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload))
+    try:
+        finished = await parts.fleet.run(queue, Work(binaries, probe.binary))
+    finally:
+        parts.fleet.scheduler.withdraw(queue)
+    assert finished and finished.report.peak_probe and finished.report.library
+    report, results = finished.report, {number: finished.report.results[number] for number in binaries}
+    samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
+    if not samples_us:
+        reason = next((f"{one.outcome}: {tasks.summary(one.message)}" for one in results.values()), "none compiled")
+        raise TunefarmError(f"no finalist passed the final round ({reason})")
+    winner = choose_winner(samples_us, 0 if kept else None)
+    baseline = next((results[digests.index(build.binary.digest)] for one, build in contenders if one == default), None)
+    figures = {
+        "latency_us": results[winner].latency_us,
+        "default_latency_us": baseline.latency_us if baseline else None,
+        "library_latency_us": finished.report.library.latency_us,
+        "library": report.library_name[:80],
+        "peak_gflops": probe_flops / (finished.report.peak_probe.latency_us or 1) / 1e3,
+    }
+    if kept and winner == 0:
+        notes.append("no new schedule beat the cached one by more than the noise")
+    await parts.database.write(_crown, order, problem, *contenders[winner], finished.device, figures, "; ".join(notes))
+
+
+def _crown(
+    connection: Connection,
+    order: Order,
+    problem: Problem,
+    schedule: Schedule,
+    build: Build,
+    device: str,
+    figures: Mapping[str, object],
+    message: str,
+) -> None:
+    entry = entries.save(connection, problem, schedule, build, device, figures)
+    jobs.finish(connection, order.id, entry.describe(order.workload), message)

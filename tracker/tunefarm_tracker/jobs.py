@@ -1,0 +1,217 @@
+"""The life of a job: accepted, given a target, run after any equal job, and ended."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tunefarm.core.budget import Budget
+from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.reports import ENDED_STATES, JobInfo
+from tunefarm.core.target import Device, Problem, Target
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.backends import check_toolchain
+from tunefarm_tracker import targets
+from tunefarm_tracker.final_round import run_final_round
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.pipeline import Pipeline
+from tunefarm_tracker.store import entries, jobs, problems, trials
+from tunefarm_tracker.store.jobs import Order
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """An embedded farm's one device. No other can come."""
+
+    device: Device
+    start_agent: Callable[[], None]
+    """Returns once the agent has joined, or raises why it cannot."""
+
+
+@dataclass
+class _Run:
+    order: Order
+    problem: Problem | None = None
+    doing: str = ""
+
+
+class Jobs:
+    def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
+        self._parts, self._database, self._embedding = parts, parts.database, embedding
+        self.running: dict[str, tuple[_Run, asyncio.Task[None]]] = {}
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._resumed, self._starting = False, asyncio.Lock()
+
+    async def known_targets(self, asked: str, own: str = "") -> list[Target]:
+        """Those that the name allows, with the caller's own or the embedded farm's first."""
+        known = set(await self._database.read(problems.all_targets))
+        if self._embedding:
+            local = self._embedding.device.target
+            known, asked, own = known | {local}, asked or local.name, local.name
+        return sorted(targets.matching(asked, known), key=lambda target: target.name != own)
+
+    async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget) -> JobInfo:
+        if earlier := await self._database.read(jobs.find_request, request_id):
+            return await self.describe(earlier, resume=True)
+        allowed = await self.known_targets(asked)
+        for target in [] if budget.given else allowed:
+            if entry := await self._database.read(entries.find, Problem(workload, target)):
+                return _cache_hit(entry, workload)
+        await self._check(workload, asked, allowed)
+        await self.resume()
+        order = Order(secrets.token_hex(4), workload, asked or (allowed[0].family if allowed else ""), budget)
+        # Shielded, so that a job that is stored also starts if its caller has hung up.
+        return await self.describe(await asyncio.shield(self._accept(request_id, order)))
+
+    async def resume(self) -> None:
+        async with self._starting:
+            if not self._resumed:
+                for order in await self._database.read(jobs.unfinished):
+                    self._start(order)
+                self._resumed = True
+
+    async def describe(self, job: str, wait_s: float = 0.0, resume: bool = False) -> JobInfo:
+        if resume and not self._resumed and (await self._database.read(jobs.describe, job)).state not in ENDED_STATES:
+            await self.resume()
+        if wait_s > 0 and job in self.running:
+            await asyncio.wait([self.running[job][1]], timeout=wait_s)
+        return self.annotate(await self._database.read(jobs.describe, job))
+
+    def annotate(self, info: JobInfo) -> JobInfo:
+        """Adds what a job is doing or waiting for, which is not stored."""
+        if info.state in ENDED_STATES or (self._resumed and info.job not in self.running):
+            return info
+        if info.job not in self.running:
+            return replace(info, message=f"paused; `tunefarm watch {info.job}` resumes it")
+        run = self.running[info.job][0]
+        if run.problem and self._parts.fleet.scheduler.takers(run.problem):
+            return replace(info, message=run.doing)
+        if self._embedding:
+            return replace(info, message="starting the agent")
+        return replace(info, message=f"waiting for a device: {self._lack(run)}")
+
+    async def cancel(self, job: str) -> JobInfo:
+        async with self._starting:
+            task = self.running[job][1] if job in self.running else None
+            if task and not task.cancelling():
+                task.cancel()
+            ended = self._database.write(jobs.update, job, state="cancelled", message="its finished trials are kept")
+        await ended
+        if task:
+            await asyncio.wait([task])
+        return await self.describe(job)
+
+    async def close(self) -> None:
+        """Stops the jobs and leaves them unfinished, for the next tracker to resume."""
+        running = [task for _, task in self.running.values()]
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+    async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> None:
+        devices = [member.device for member in self._parts.fleet.scheduler.members.values()]
+        if self._embedding:
+            devices = [self._embedding.device]
+            if devices[0].target not in allowed:
+                raise TunefarmError(
+                    f"this host has no {asked} device, only {devices[0].target.name}; start `tunefarm tracker`, "
+                    "run `tunefarm agent` on a host that has one, and pass --tracker"
+                )
+        devices = [device for device in devices if device.target in allowed]
+        able = [device for device in devices if not device.refusal(workload)]
+        if devices and not able:
+            raise InputError(devices[0].refusal(workload))
+        if able:
+            await asyncio.to_thread(check_toolchain, able[0].target)
+
+    async def _accept(self, request_id: str, order: Order) -> str:
+        job = await self._database.write(jobs.create, request_id, order)
+        if job == order.id:
+            self._start(order)
+        return job
+
+    def _start(self, order: Order) -> None:
+        run = _Run(order)
+        task = asyncio.create_task(self._run(run))
+        task.add_done_callback(lambda _: self.running.pop(order.id))
+        self.running[order.id] = run, task
+
+    async def _run(self, run: _Run) -> None:
+        job = run.order.id
+        log.info("job %s: tuning %s", job, run.order.workload)
+        try:
+            await self._tune(run)
+            log.info("job %s: done", job)
+            return
+        except TunefarmError as error:
+            message = str(error)
+            log.warning("job %s: failed: %s", job, message)
+        except Exception as error:
+            message = f"the tracker met a bug ({type(error).__name__}); please report it, with the tracker's log"
+            log.exception("job %s: failed", job)
+        with contextlib.suppress(TunefarmError):
+            await self._database.write(jobs.update, job, state="failed", message=message)
+
+    async def _tune(self, run: _Run) -> None:
+        order, parts = run.order, self._parts
+        if self._embedding:
+            await self._check(order.workload, order.target, await self.known_targets(order.target))
+            await asyncio.to_thread(self._embedding.start_agent)
+        problem = run.problem = await self._await_device(order)
+        await self._database.write(jobs.settle_on, order.id, problem)
+        run.doing = "waiting for an equal job, whose trials it will build on"
+        async with self._turns.setdefault(problem.key, asyncio.Lock()):
+            past = await self._database.write(trials.reopen, order.id, problem)
+            entry = await self._database.read(entries.find, problem)
+            if entry and not order.budget.given:
+                await self._database.write(jobs.finish, order.id, entry.describe(order.workload), "an equal job did it")
+                return
+            run.doing = "starting Ray"
+            await self._database.write(jobs.update, order.id, state="running")
+            await parts.workers.start()
+            run.doing = ""
+            pipeline = Pipeline(parts, order, problem, past)
+            await pipeline.run()
+            run.doing = "timing the finalists again"
+            notes = pipeline.warnings + ["no untried schedule was left"] * pipeline.exhausted
+            await run_final_round(parts, order, problem, pipeline.history, notes)
+
+    async def _await_device(self, order: Order) -> Problem:
+        """The problem on the allowed target that has the most devices able to take it."""
+        while True:
+            online = self._online(order.target)
+            able = [device.target for device in online if not device.refusal(order.workload)]
+            if able:
+                return Problem(order.workload, max(able, key=able.count))
+            await asyncio.sleep(0.2)
+
+    def _online(self, asked: str = "") -> list[Device]:
+        devices = (member.device for member in self._parts.fleet.scheduler.members.values() if member.session)
+        return [device for device in devices if not asked or device.target.answers_to(asked)]
+
+    def _lack(self, run: _Run) -> str:
+        asked = run.problem.target.name if run.problem else run.order.target
+        refusals = (device.refusal(run.order.workload) for device in self._online(asked))
+        return next(filter(None, refusals), f"{targets.absence(asked, self._online())}; `tunefarm agent` adds one")
+
+
+def _cache_hit(entry: entries.Entry, workload: Workload) -> JobInfo:
+    return JobInfo(
+        job=None,
+        state="done",
+        outcomes={},
+        best=entry.describe(workload),
+        message="answered from the cache; --trials or --seconds tunes further",
+        workload=str(workload),
+        target=entry.problem.target.name,
+        trials=None,
+        seconds=None,
+        spent_s=0.0,
+        created_unix_s=time.time(),
+    )

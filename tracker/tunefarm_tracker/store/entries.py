@@ -1,0 +1,105 @@
+"""The schedule cache: the best verified kernel for each problem."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.schedule import Build, Entrypoint, Schedule
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Origin
+from tunefarm.core.workload import Workload
+from tunefarm_tracker.store import artifacts
+from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, put, read_problem
+from tunefarm_tracker.store.schema import entries, problems
+
+_ENTRIES = select(entries, *PROBLEM_COLUMNS).select_from(WITH_TARGETS.join(entries))
+
+
+@dataclass(frozen=True)
+class Entry:
+    problem: Problem
+    schedule: Schedule
+    entrypoint: Entrypoint
+    source_digest: str
+    binary_digest: str
+    compiler: str
+    origin: str
+    figures: Mapping[str, Any]
+    """The latency and what was timed beside it, under the names that `ScheduleInfo` has for them."""
+
+    def describe(self, workload: Workload | None = None) -> ScheduleInfo:
+        """As an exact hit, in the words of the workload that was asked for."""
+        workload = workload or self.problem.workload
+        return ScheduleInfo(
+            match="exact",
+            verified=True,
+            origin=self.origin,
+            template=self.schedule.template,
+            config=self.schedule.config,
+            workload=str(workload),
+            target=self.problem.target.name,
+            gflops=workload.flops / self.figures["latency_us"] / 1e3,
+            **self.figures,
+        )
+
+
+def save(
+    connection: Connection, problem: Problem, schedule: Schedule, build: Build, device: str, figures: Mapping[str, Any]
+) -> Entry:
+    put(
+        connection,
+        entries,
+        problem=problem.key,
+        template=schedule.template,
+        version=schedule.version,
+        config=dict(schedule.config),
+        entrypoint=asdict(build.binary.entrypoint),
+        source=artifacts.save(connection, build.source.encode()),
+        binary=artifacts.save(connection, build.binary.content),
+        compiler=build.compiler,
+        origin=Origin.MEASURED,
+        device=device,
+        figures=dict(figures),
+        updated_unix_s=time.time(),
+    )
+    return _read(connection.execute(_ENTRIES.where(entries.c.problem == problem.key)).one())
+
+
+def find(connection: Connection, problem: Problem) -> Entry | None:
+    row = connection.execute(_ENTRIES.where(entries.c.problem == problem.key)).first()
+    return _read(row) if row else None
+
+
+def relatives(connection: Connection, problem: Problem) -> list[Entry]:
+    """The entries for the same target whose workloads differ from this one in their sizes alone."""
+    alike = {"variant": problem.workload.variant, "target": problem.target.name, "timing": problem.timing}
+    query = _ENTRIES.where(*(problems.c[name] == value for name, value in alike.items()))
+    return [_read(row) for row in connection.execute(query.where(entries.c.problem != problem.key))]
+
+
+def mend(connection: Connection, entry: Entry, build: Build) -> None:
+    artifacts.save(connection, build.binary.content)
+    source = artifacts.save(connection, build.source.encode())
+    own = (entries.c.problem == entry.problem.key) & (entries.c.binary == build.binary.digest)
+    connection.execute(entries.update().where(own).values(source=source))
+
+
+def remove(connection: Connection, entry: Entry) -> None:
+    connection.execute(
+        entries.delete().where(entries.c.problem == entry.problem.key, entries.c.binary == entry.binary_digest)
+    )
+
+
+def page(connection: Connection, after: str, size: int) -> list[tuple[str, ScheduleInfo]]:
+    rows = connection.execute(_ENTRIES.where(entries.c.problem > after).order_by(entries.c.problem).limit(size))
+    return [(row.problem, _read(row).describe()) for row in rows]
+
+
+def _read(row: Row[Any]) -> Entry:
+    entrypoint = Entrypoint(**{**row.entrypoint, "requires": tuple(row.entrypoint["requires"])})
+    schedule = Schedule(row.template, row.version, row.config)
+    return Entry(read_problem(row), schedule, entrypoint, row.source, row.binary, row.compiler, row.origin, row.figures)

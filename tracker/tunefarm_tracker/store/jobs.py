@@ -1,0 +1,119 @@
+"""Jobs."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, select
+
+from tunefarm.core.budget import Budget
+from tunefarm.core.errors import InputError
+from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.reports import ENDED_STATES, JobInfo, ScheduleInfo
+from tunefarm.core.target import Problem
+from tunefarm.core.workload import Workload
+from tunefarm_tracker.store.problems import save_problem
+from tunefarm_tracker.store.schema import jobs, trials
+
+_OPEN = jobs.c.state.not_in(ENDED_STATES)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a job is to do."""
+
+    id: str
+    workload: Workload
+    target: str
+    budget: Budget
+    spent_s: float = 0.0
+
+
+def create(connection: Connection, request_id: str, order: Order) -> str:
+    """The job's id, which is an earlier job's if the request is a repeat."""
+    if earlier := find_request(connection, request_id):
+        return earlier
+    budget = {name: value for name, value in asdict(order.budget).items() if value is not None}
+    asked = {"request_id": request_id, "workload": order.workload.to_spec(), "target": order.target, "budget": budget}
+    fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}
+    connection.execute(jobs.insert().values(id=order.id, **asked, **fresh))
+    return order.id
+
+
+def find_request(connection: Connection, request_id: str) -> str | None:
+    found: str | None = connection.scalar(select(jobs.c.id).where(jobs.c.request_id == request_id))
+    return found
+
+
+def unfinished(connection: Connection) -> list[Order]:
+    rows = connection.execute(select(jobs).where(_OPEN).order_by(jobs.c.number))
+    return [
+        Order(row.id, workload_from_spec(row.workload), row.target, Budget(**row.budget), row.spent_s) for row in rows
+    ]
+
+
+def settle_on(connection: Connection, job: str, problem: Problem) -> None:
+    save_problem(connection, problem)
+    update(connection, job, problem=problem.key, target=problem.target.name)
+
+
+def update(connection: Connection, /, job: str, **values: object) -> bool:
+    """Whether the job changed. One that has ended never does."""
+    return bool(connection.execute(jobs.update().where(jobs.c.id == job, _OPEN).values(**values)).rowcount)
+
+
+def finish(connection: Connection, job: str, best: ScheduleInfo, message: str) -> bool:
+    return update(connection, job, state="done", best=asdict(best), message=message)
+
+
+def require(connection: Connection, job: str) -> Row[Any]:
+    row = connection.execute(select(jobs).where(jobs.c.id == job)).first()
+    if row is None:
+        raise InputError(f"there is no job {job[:80]!r}; `tunefarm jobs` lists them")
+    return row
+
+
+def describe(connection: Connection, job: str) -> JobInfo:
+    return _describe(connection, require(connection, job))
+
+
+def page(connection: Connection, before: int | None, size: int) -> list[tuple[int, JobInfo]]:
+    query = select(jobs).order_by(jobs.c.number.desc()).limit(size)
+    rows = connection.execute(query if before is None else query.where(jobs.c.number < before)).all()
+    return [(row.number, _describe(connection, row)) for row in rows]
+
+
+def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
+    workload, budget = workload_from_spec(row.workload), Budget(**row.budget)
+    counts = select(trials.c.outcome, func.count()).where(trials.c.job == row.id, trials.c.outcome.is_not(None))
+    return JobInfo(
+        job=row.id,
+        state=row.state,
+        outcomes=dict(connection.execute(counts.group_by(trials.c.outcome)).tuples().all()),
+        best=ScheduleInfo(**row.best) if row.best else _fastest_trial(connection, row, workload),
+        message=row.message,
+        workload=str(workload),
+        target=row.target or None,
+        trials=budget.most_trials,
+        seconds=budget.seconds,
+        spent_s=row.spent_s,
+        created_unix_s=row.created_unix_s,
+    )
+
+
+def _fastest_trial(connection: Connection, job: Row[Any], workload: Workload) -> ScheduleInfo | None:
+    timed = select(trials).where(trials.c.job == job.id, trials.c.outcome == "ok")
+    trial = connection.execute(timed.order_by(trials.c.latency_us).limit(1)).first()
+    if trial is None:
+        return None
+    return ScheduleInfo(
+        match="exact",
+        verified=True,
+        latency_us=trial.latency_us,
+        origin=trial.origin,
+        template=trial.template,
+        config=trial.config,
+        workload=str(workload),
+        target=job.target,
+        gflops=workload.flops / trial.latency_us / 1e3,
+    )

@@ -1,0 +1,47 @@
+"""Targets, devices and problems: what the other tables refer to."""
+
+from typing import Any
+
+from sqlalchemy import Connection, Table, select
+
+from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.target import Device, Problem, Target
+from tunefarm_tracker.store.schema import devices, problems, targets
+
+WITH_TARGETS = problems.join(targets)
+PROBLEM_COLUMNS = (problems.c.workload, problems.c.timing, targets.c.spec)
+
+
+def put(connection: Connection, table: Table, **values: Any) -> None:
+    """Inserts a row, or replaces the one with its key. There is one writer, so the two steps cannot race."""
+    (key,) = table.primary_key
+    if not connection.execute(table.update().where(key == values[key.name]), values).rowcount:
+        connection.execute(table.insert(), values)
+
+
+def save_device(connection: Connection, device: Device) -> None:
+    put(connection, targets, name=device.target.name, spec=device.target.to_spec())
+    sizes = {"cores": device.cores, "memory_bytes": device.memory_bytes}
+    put(connection, devices, id=device.id, host=device.host, target=device.target.name, **sizes)
+
+
+def all_devices(connection: Connection) -> list[Device]:
+    rows = connection.execute(select(devices, targets.c.spec).join(targets))
+    return [Device(row.id, row.host, Target(**row.spec), row.cores, row.memory_bytes) for row in rows]
+
+
+def all_targets(connection: Connection) -> list[Target]:
+    return [Target(**spec) for spec in connection.scalars(select(targets.c.spec))]
+
+
+def save_problem(connection: Connection, problem: Problem) -> None:
+    if connection.scalar(select(problems.c.key).where(problems.c.key == problem.key)):
+        return
+    workload, target = problem.workload, problem.target
+    put(connection, targets, name=target.name, spec=target.to_spec())
+    values = {"workload": workload.to_spec(), "variant": workload.variant, "timing": problem.timing}
+    connection.execute(problems.insert().values(key=problem.key, target=target.name, **values))
+
+
+def read_problem(row: Any) -> Problem:
+    return Problem(workload_from_spec(row.workload), Target(**row.spec), row.timing)

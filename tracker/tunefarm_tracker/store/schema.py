@@ -1,0 +1,128 @@
+"""The tables. A change here needs a migration, and `REVISION` then names it."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+REVISION = "0001"
+
+metadata = MetaData()
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+targets = Table(
+    "targets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("spec", JSON, nullable=False),
+)
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("host", Text, nullable=False),
+    Column("target", Text, ForeignKey("targets.name"), nullable=False),
+    Column("cores", Integer, nullable=False),
+    Column("memory_bytes", BigInteger, nullable=False),
+)
+
+problems = Table(
+    "problems",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("workload", JSON, nullable=False),  # As it was first spelt.
+    Column("variant", Text, nullable=False),
+    Column("target", Text, ForeignKey("targets.name"), nullable=False),
+    Column("timing", Text, nullable=False),
+    Index("problems_by_variant", "variant", "target"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", _Serial, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("request_id", Text, nullable=False),
+    Column("workload", JSON, nullable=False),
+    Column("target", Text, nullable=False),  # As asked, and then as chosen.
+    Column("problem", Text, ForeignKey("problems.key")),
+    Column("budget", JSON, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("spent_s", Double, nullable=False),
+    Column("best", JSON(none_as_null=True)),
+    Column("created_unix_s", Double, nullable=False),
+    UniqueConstraint("id", name="one_job_an_id"),
+    UniqueConstraint("request_id", name="one_job_a_request"),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("job", Text, ForeignKey("jobs.id")),
+    Column("problem", Text, ForeignKey("problems.key"), nullable=False),
+    Column("schedule", Text, nullable=False),
+    Column("template", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("config", JSON, nullable=False),
+    Column("binary", Text),
+    Column("lease", Text),
+    Column("outcome", Text),  # Null until there is a result.
+    Column("latency_us", Double),
+    Column("samples_us", JSON(none_as_null=True)),
+    Column("message", Text),
+    Column("origin", Text),
+    Column("device", Text),
+    UniqueConstraint("job", "schedule", name="one_trial_a_schedule"),
+    Index("trials_by_problem", "problem"),
+    Index("trials_by_outcome", "job", "outcome", "latency_us"),
+    sqlite_autoincrement=True,
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+entries = Table(
+    "entries",
+    metadata,
+    Column("problem", Text, ForeignKey("problems.key"), primary_key=True),
+    Column("template", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("config", JSON, nullable=False),
+    Column("entrypoint", JSON, nullable=False),
+    Column("source", Text, nullable=False),  # An artifact's digest, as is the binary.
+    Column("binary", Text, nullable=False),
+    Column("compiler", Text, nullable=False),
+    Column("origin", Text, nullable=False),
+    Column("device", Text, nullable=False),
+    Column("figures", JSON, nullable=False),
+    Column("updated_unix_s", Double, nullable=False),
+)
+
+models = Table(
+    "models",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("template", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("artifact", Text, nullable=False),
+    Column("trials", Integer, nullable=False),
+    Column("created_unix_s", Double, nullable=False),
+    sqlite_autoincrement=True,
+)

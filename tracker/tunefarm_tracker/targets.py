@@ -1,0 +1,26 @@
+"""Works out which target a name means."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.target import FAMILIES, Device, Target
+
+
+def matching(asked: str, known: Collection[Target]) -> list[Target]:
+    """The known targets that a name or a family allows, which for a family may be none yet."""
+    families = sorted({target.family for target in known})
+    if not asked and len(families) > 1:
+        raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(families)}")
+    found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
+    if asked and not found and asked.lower() not in FAMILIES:
+        choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
+        raise InputError(f"unknown target {asked[:80]!r}; use one of {choices}")
+    return found
+
+
+def absence(asked: str, online: Iterable[Device]) -> str:
+    """Says that no device of the kind asked for is online, and what is."""
+    counts = Counter(device.target.name for device in online)
+    fleet = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+    return f"no {asked + ' ' if asked else ''}device is online" + (f"; the fleet has {fleet}" if fleet else "")
