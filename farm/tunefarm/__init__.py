@@ -1,0 +1,59 @@
+"""tunefarm: tune a kernel on a farm of devices, or load one that is tuned already. See docs/python.md."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tunefarm.client.farm import Farm, Job, connect
+    from tunefarm.core.contraction import bmm, einsum, matmul
+    from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
+    from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
+    from tunefarm.core.workload import Workload
+    from tunefarm.formats.bundle import Bundle, load
+    from tunefarm.runtime.kernel import Kernel
+
+__all__ = [
+    "AccessDeniedError",
+    "Bundle",
+    "CacheMissError",
+    "DeviceInfo",
+    "Farm",
+    "InputError",
+    "Job",
+    "JobFailedError",
+    "JobInfo",
+    "Kernel",
+    "ScheduleInfo",
+    "TrialInfo",
+    "TunefarmError",
+    "UnreachableError",
+    "Workload",
+    "bmm",
+    "connect",
+    "einsum",
+    "load",
+    "matmul",
+]
+
+# Names are imported on first use, so that `--help` loads no numpy and an export loads no gRPC.
+_MODULES = {
+    "client.farm": ("Farm", "Job", "connect"),
+    "core.contraction": ("bmm", "einsum", "matmul"),
+    "core.errors": ("AccessDeniedError", "CacheMissError", "InputError", "TunefarmError", "UnreachableError"),
+    "core.reports": ("DeviceInfo", "JobFailedError", "JobInfo", "ScheduleInfo", "TrialInfo"),
+    "core.workload": ("Workload",),
+    "formats.bundle": ("Bundle", "load"),
+    "runtime.kernel": ("Kernel",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"tunefarm.{module}"), name)
+        raise AttributeError(f"module 'tunefarm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from tunefarm.cli.main import main
+
+main()

@@ -1,0 +1,91 @@
+"""Results as text or as JSON, on standard output."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tunefarm.core.reports import JobInfo, ScheduleInfo
+from tunefarm.core.schedule import Config
+
+
+def say(message: str) -> None:
+    """Progress and messages go to standard error."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Names and messages come from other hosts, so their control characters must not reach a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps({"items": list(map(asdict, value))} if isinstance(value, list) else asdict(value), indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> None:
+    cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    if not cells:
+        say(if_empty)
+        return
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    for row in (headings, *cells):
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def duration(latency_us: float | None) -> str | None:
+    if latency_us is None:
+        return None
+    value, unit = next((latency_us / scale, unit) for scale, unit in _UNITS if latency_us >= scale or scale == 1)
+    return f"{value:.{3 if value < 10 else 2 if value < 100 else 1}f} {unit}"
+
+
+_UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
+
+
+def knobs(config: Config) -> str:
+    return " ".join(f"{name}={str(value).lower()}" for name, value in config.items())
+
+
+def tally(outcomes: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"
+
+
+def print_schedule(schedule: ScheduleInfo, **more: str) -> None:
+    kinds = {
+        "exact": "exact: measured and verified on this target",
+        "nearest": f"nearest: adapted from {schedule.neighbour}; neither measured nor verified",
+        "predicted": "predicted: neither measured nor verified",
+    }
+    lines = {"workload": schedule.workload, "target": schedule.target}
+    lines["match"] = kinds.get(schedule.match, schedule.match)
+    if schedule.latency_us and schedule.gflops:
+        lines |= {"time": f"{duration(schedule.latency_us)}", "speed": f"{schedule.gflops:.4g} GFLOP/s"}
+        if schedule.peak_gflops:
+            share = schedule.gflops / schedule.peak_gflops
+            lines["speed"] += f", {share:.0%} of this device's measured peak ({schedule.peak_gflops:.4g} GFLOP/s)"
+        if other_us := schedule.library_latency_us:
+            lines["library"] = (
+                f"{other_us / schedule.latency_us:.2f}× the speed of {schedule.library}"
+                f" ({duration(other_us)} on the same device and threads)"
+            )
+        if other_us := schedule.default_latency_us:
+            lines["default"] = f"{other_us / schedule.latency_us:.2f}× the speed of the default ({duration(other_us)})"
+    _print_fields({**lines, "schedule": f"{schedule.template}: {knobs(schedule.config)}", **more})
+
+
+def print_job(info: JobInfo, as_json: bool) -> None:
+    if as_json:
+        print_json(info)
+    elif info.state == "done" and info.best:
+        more = {"job": f"{info.job}: {tally(info.outcomes)} in {info.spent_s:.1f} s"} if info.job else {}
+        print_schedule(info.best, **more, **({"note": info.message} if info.message else {}))
+    elif info.state != "failed":
+        best = {"fastest": f"{duration(info.best.latency_us)}"} if info.best else {}
+        _print_fields({"job": f"{info.job}", "state": info.state, "trials": tally(info.outcomes), **best})
+
+
+def _print_fields(lines: Mapping[str, str]) -> None:
+    for name, text in lines.items():
+        print(f"{name:<10}{printable(text)}")

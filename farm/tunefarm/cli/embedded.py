@@ -1,0 +1,94 @@
+"""The embedded farm's process: a tracker and one agent, which exit once they have had no client and no job for a while.
+
+If it cannot start, it says why on standard output, for the client that started it.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TextIO
+
+from tunefarm.cli.serving import STOP_SIGNALS, prepare_daemon
+from tunefarm.client.embedded import CLIENTS_LOCK
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.home import database_in, make_state_folder, try_lock
+from tunefarm.wire.tokens import ensure_token
+from tunefarm_agent.agent import Agent
+from tunefarm_agent.cpu import CpuDevice, claim_cpu
+from tunefarm_tracker.jobs import Embedding
+from tunefarm_tracker.server import Settings, Tracker, serve
+from tunefarm_tracker.workers import Workers
+
+_LINGER_S = 1.5
+
+
+class LocalAgent:
+    """Starts when a job or `devices` first needs it, so that a query pays for no self-test."""
+
+    def __init__(self, device: CpuDevice, token: str) -> None:
+        self.address, self._device, self._token = "", device, token
+        self._thread, self._starting = ThreadPoolExecutor(1, "agent"), threading.Lock()
+        self._running: tuple[Agent, Future[None]] | None = None
+
+    def start(self) -> None:
+        with self._starting:
+            if self._running is None or self._running[1].done():
+                agent = Agent(self.address, lambda: self._token, self._device)
+                self._running = agent, self._thread.submit(agent.run)
+            agent, ended = self._running
+        while not agent.joined.wait(0.02):
+            if ended.done():
+                raise ended.exception() or TunefarmError("the embedded farm is stopping; try again")
+
+    def stop(self) -> None:
+        if self._running:
+            self._running[0].stop()
+        self._thread.shutdown()
+
+
+async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
+    """Returns holding the clients' lock, or on a signal."""
+    stop, used = asyncio.Event(), time.monotonic()
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    while not stop.is_set():
+        await asyncio.sleep(0.1)
+        if tracker.busy or not try_lock(clients, fcntl.LOCK_EX):
+            used = time.monotonic()
+        elif time.monotonic() - used > _LINGER_S:
+            return
+        else:
+            fcntl.flock(clients, fcntl.LOCK_UN)
+
+
+async def _run(workers: Workers) -> None:
+    folder = make_state_folder()
+    token = ensure_token(folder)
+    with (folder / CLIENTS_LOCK).open("a") as clients, claim_cpu() as cpu:
+        agent = LocalAgent(cpu, token)
+        settings = Settings(database_in(folder), [token], embedding=Embedding(cpu.description, agent.start))
+        async with serve(settings, workers) as tracker:
+            agent.address = tracker.address
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+            await _until_idle(tracker, clients)
+            await tracker.jobs.close()
+            await asyncio.to_thread(agent.stop)
+
+
+def main() -> None:
+    prepare_daemon()
+    try:
+        with contextlib.closing(Workers()) as workers:
+            asyncio.run(_run(workers))
+    except TunefarmError as error:
+        print(error)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Arguments and options that several commands share. Heavy imports wait until a command runs, so help is quick."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from tunefarm.client.farm import Farm
+    from tunefarm.core.workload import Workload
+
+# With this, a size such as -1 reaches the workload's parser, which has the better message for it.
+TAKES_WORKLOAD = {"ignore_unknown_options": True}
+
+Words = Annotated[
+    list[str],
+    Argument(
+        metavar="WORKLOAD",
+        help="matmul M N K, bmm B M N K, or einsum 'mk,kn->mn' m=64 n=64 k=64",
+        show_default=False,
+    ),
+]
+JobId = Annotated[str, Argument(metavar="JOB", help="A job's id, as `tunefarm jobs` lists it.", show_default=False)]
+
+Dtype = Annotated[str, Option(help="The operands' type: float32 or float16. Sums are float32.")]
+OutDtype = Annotated[str | None, Option(help="The output's type, if it is not the operands'.")]
+Epilogue = Annotated[str, Option(help="Steps in order, from bias, relu, gelu, gelu_tanh, residual and scale=V.")]
+Threads = Annotated[int, Option(help="Threads that the kernel runs on.")]
+TargetName = Annotated[str | None, Option(help="A name that `tunefarm devices` prints, or a family such as cpu.")]
+
+Trials = Annotated[int | None, Option(help="Measure this many new schedules. With no budget given, 128.")]
+Seconds = Annotated[float | None, Option(help="Search for this long, not counting start-up or waiting for a device.")]
+Seed = Annotated[int | None, Option(help="Seeds the search.")]
+RunTimeout = Annotated[float | None, Option(help="Seconds that one trial may take. The default grows with the size.")]
+
+TrackerAddress = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="The tracker. Default: TUNEFARM_TRACKER, else an embedded farm.")
+]
+TokenFile = Annotated[Path | None, Option(help="Holds the token. Default: TUNEFARM_TOKEN, else the state folder's.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+
+def read_workload(words: list[str], dtype: str, out_dtype: str | None, epilogue: str, threads: int) -> "Workload":
+    from tunefarm.core.errors import InputError
+    from tunefarm.core.operators import workload_from_words
+
+    if strays := [word for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
+        raise InputError(f"no such option: {strays[0]}; see --help")
+    return workload_from_words(words, dtype=dtype, out_dtype=out_dtype, epilogue=epilogue, threads=threads)
+
+
+def open_farm(tracker: str | None, token_file: Path | None) -> "Farm":
+    from tunefarm.client.farm import connect
+    from tunefarm.wire.tokens import read_token
+
+    return connect(tracker, token=read_token(token_file) if token_file else None)

@@ -1,0 +1,96 @@
+"""The commands that run a tracker or an agent until they are stopped."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tunefarm.cli import options as o
+from tunefarm.client.embedded import DAEMON_ENVIRONMENT
+from tunefarm.core.errors import InputError
+from tunefarm.core.home import database_in, find_owner, make_state_folder, state_folder
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def prepare_daemon() -> None:
+    os.environ.update(DAEMON_ENVIRONMENT)  # gRPC and numpy read it as they are imported.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for name in ("tunefarm", "tunefarm_tracker", "tunefarm_agent"):
+        logging.getLogger(name).setLevel(logging.INFO)
+
+
+def tracker(
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="Port 0 takes any free one.")] = "127.0.0.1:7470",
+    db: Annotated[str | None, Option(metavar="URL", help="sqlite:///PATH. Default: in the state folder.")] = None,
+    insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback, without encryption.")] = False,
+    token_file: Annotated[
+        Path | None, Option(help="A token to accept beside the state folder's, as is TUNEFARM_TOKEN.")
+    ] = None,
+) -> None:
+    """Run a tracker for agents and clients to join."""
+    prepare_daemon()
+    import asyncio
+
+    from tunefarm.wire.tokens import ensure_token, given_token
+    from tunefarm_tracker.server import Settings, serve
+    from tunefarm_tracker.store.database import database_path
+    from tunefarm_tracker.workers import Workers
+
+    folder = make_state_folder()
+    tokens = list(filter(None, (given_token(token_file), ensure_token(folder))))
+    settings = Settings(database_in(folder) if db is None else database_path(db), tokens, listen, insecure)
+
+    async def run(workers: Workers) -> None:
+        stop = asyncio.Event()
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with serve(settings, workers) as served:
+            logging.getLogger(__name__).info("listening on %s; the token is in %s", served.address, folder / "token")
+            await stop.wait()
+
+    with contextlib.closing(Workers()) as workers:
+        asyncio.run(run(workers))
+
+
+def agent(
+    tracker: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Default: TUNEFARM_TRACKER, else the state folder's tracker.")
+    ] = None,
+    device: Annotated[str, Option(help="What to register: cpu.")] = "cpu",
+    cores: Annotated[
+        str | None, Option(help="The cores to time on, as in 0-3,8. Default: all that it may use.")
+    ] = None,
+    isa: Annotated[str | None, Option(help="avx512, avx2 or neon. Default: the best that this host has.")] = None,
+    name: Annotated[str | None, Option(help="The name to show for this host.")] = None,
+    token_file: o.TokenFile = None,
+) -> None:
+    """Register this host with a tracker, and measure the kernels that it sends."""
+    prepare_daemon()
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tunefarm.runtime.host import parse_cores
+    from tunefarm.wire.tokens import given_token, stored_token
+    from tunefarm_agent.agent import Agent
+    from tunefarm_agent.cpu import claim_cpu
+
+    if device.lower() != "cpu":
+        raise InputError(f"this agent cannot run the device {device!r}; use cpu")
+    address = tracker or os.environ.get("TUNEFARM_TRACKER") or _local_tracker()
+    with claim_cpu(name, parse_cores(cores) if cores else (), isa) as cpu, ThreadPoolExecutor(1) as thread:
+        worker = Agent(address, lambda: given_token(token_file) or stored_token(), cpu)
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: threading.Thread(target=worker.stop).start())
+        thread.submit(worker.run).result()
+
+
+def _local_tracker() -> str:
+    owner = find_owner(database_in(state_folder()))
+    if not owner or owner.embedded or not owner.address:
+        raise InputError("no tracker is named, and none runs on this state folder; pass --tracker HOST:PORT")
+    return owner.address

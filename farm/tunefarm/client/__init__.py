@@ -1,0 +1,1 @@
+"""Talking to a farm, which may be embedded."""

@@ -1,0 +1,87 @@
+"""Finds the state folder's tracker, or starts an embedded farm as a process of its own.
+
+A client holds a shared lock on `clients.lock` for as long as it is attached. An embedded farm exits only while it
+holds that lock alone, so it never leaves a client, and a client that comes during its exit waits and starts another.
+"""
+
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from tunefarm.core.errors import TunefarmError, UnreachableError
+from tunefarm.core.home import database_in, find_owner, make_state_folder
+from tunefarm.wire.tokens import ensure_token
+
+CLIENTS_LOCK = "clients.lock"
+# A daemon's children only exec, so gRPC's handlers for a fork would be all cost. Nor does it multiply matrices.
+DAEMON_ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "OPENBLAS_NUM_THREADS": "1"}
+_START_LIMIT_S = 60.0
+_MOST_LOG_BYTES = 1 << 20
+
+
+class Attachment:
+    def __init__(self) -> None:
+        self._folder = make_state_folder()
+        self.token = ensure_token(self._folder)
+        self._presence = (self._folder / CLIENTS_LOCK).open("a")
+        fcntl.flock(self._presence, fcntl.LOCK_SH)
+
+    def address(self) -> str:
+        """Where the folder's tracker listens, once there is one."""
+        with (self._folder / "start.lock").open("a") as starting:
+            fcntl.flock(starting, fcntl.LOCK_EX)
+            farm, give_up = None, time.monotonic() + _START_LIMIT_S
+            while time.monotonic() < give_up:
+                owner = find_owner(database_in(self._folder))
+                if owner and owner.host not in ("", socket.gethostname()):
+                    raise UnreachableError(
+                        f"the state folder {self._folder} is in use on the host {owner.host}; set TUNEFARM_HOME to a "
+                        "local folder, or run `tunefarm tracker` there and pass --tracker"
+                    )
+                if owner and owner.address:
+                    if farm and farm.stdout:
+                        farm.stdout.close()
+                        threading.Thread(target=farm.wait, name="tunefarm-reaper", daemon=True).start()
+                    return owner.address
+                if owner is None and farm is None:
+                    farm = self._start()
+                elif owner is None and farm and farm.poll() is not None:
+                    reason = farm.communicate()[0].strip()
+                    raise TunefarmError(reason or f"the embedded farm did not start; see {self._folder / 'farm.log'}")
+                time.sleep(0.01)
+        raise UnreachableError(f"the tracker for {self._folder} did not start in time; see {self._folder / 'farm.log'}")
+
+    def close(self) -> None:
+        self._presence.close()
+
+    def _start(self) -> subprocess.Popen[str]:
+        log = self._folder / "farm.log"
+        if log.exists() and log.stat().st_size > _MOST_LOG_BYTES:
+            log.replace(log.with_suffix(".log.old"))
+        with log.open("a") as errors:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "tunefarm.cli.embedded"],
+                env={
+                    **os.environ,
+                    **DAEMON_ENVIRONMENT,
+                    "TUNEFARM_HOME": str(self._folder),
+                    "PYTHONPATH": _import_path(),
+                },
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                start_new_session=True,  # It outlives `submit`, and Ctrl-C is for the client.
+            )
+
+
+def _import_path() -> str:
+    """PYTHONPATH, made to mean the same in another working folder."""
+    parts = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(str(Path(part).absolute()) for part in parts if part)

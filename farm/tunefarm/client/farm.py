@@ -1,0 +1,191 @@
+"""The Python interface to a farm."""
+
+import contextlib
+import secrets
+import time
+import warnings
+from collections.abc import Callable
+from typing import Self, TypedDict, Unpack
+
+from tunefarm.client.session import Session
+from tunefarm.core.budget import Budget
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.reports import ENDED_STATES, DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
+from tunefarm.core.workload import Workload
+from tunefarm.formats.export import ExportedKernel, StrPath, write_export
+from tunefarm.runtime.host import cpu_target
+from tunefarm.runtime.kernel import Kernel
+from tunefarm.wire import messages
+from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2
+from tunefarm_api.v1.cache_pb2_grpc import CacheStub
+from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
+from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
+
+Progress = Callable[[JobInfo], object]
+
+_PROGRESS_S = 0.25
+_LONG_POLL_S = 10.0
+_BUILD_S = 90.0
+
+
+class JobOptions(TypedDict, total=False):
+    target: str | None
+    trials: int | None
+    seconds: float | None
+    seed: int | None
+    run_timeout: float | None
+
+
+class Job:
+    """A job on the farm. `id` is None if the cache had the answer."""
+
+    def __init__(self, session: Session, info: JobInfo) -> None:
+        self.id, self._session, self._info = info.job, session, info
+
+    def info(self) -> JobInfo:
+        return self._refresh(0)
+
+    def wait(self, timeout: float | None = None, progress: Progress | None = None) -> JobInfo:
+        """The job once it has ended. Raises `JobFailedError`, or `TimeoutError` while the job goes on."""
+        give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self._info.state not in ENDED_STATES:
+            if progress:
+                progress(self._info)
+            left_s = give_up - time.monotonic()
+            self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)))
+            if left_s <= 0 and self._info.state not in ENDED_STATES:
+                raise TimeoutError(f"job {self.id} is still {self._info.state}")
+        if self._info.state == "failed":
+            raise JobFailedError(self._info)
+        return self._info
+
+    def cancel(self) -> JobInfo:
+        if self.id:
+            self._info = messages.read_job(
+                self._session.call(JobsStub, "CancelJob", jobs_pb2.CancelJobRequest(id=self.id))
+            )
+        return self._info
+
+    def trials(self) -> list[TrialInfo]:
+        pages = self._session.pages(JobsStub, "ListTrials", jobs_pb2.ListTrialsRequest(job=self.id or ""))
+        return list(map(messages.read_trial, pages)) if self.id else []
+
+    def _refresh(self, wait_s: float) -> JobInfo:
+        if self._info.state not in ENDED_STATES:
+            request = jobs_pb2.GetJobRequest(id=self.id or "", wait_s=wait_s)
+            self._info = messages.read_job(self._session.call(JobsStub, "GetJob", request, wait_s, patient=wait_s > 0))
+        return self._info
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {self._info.workload}>"
+
+
+class Farm:
+    """A connection to a farm, from `connect`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def submit(self, workload: Workload, **options: Unpack[JobOptions]) -> Job:
+        """Starts a job, which goes on after this connection closes."""
+        return self._submit(_job_request(workload, **options))
+
+    def tune(self, workload: Workload, *, progress: Progress | None = None, **options: Unpack[JobOptions]) -> JobInfo:
+        """Submits and waits. A `KeyboardInterrupt` cancels the job, and its finished trials are kept."""
+        request = _job_request(workload, **options)
+        try:
+            return self._submit(request).wait(progress=progress)
+        except KeyboardInterrupt:
+            # Repeating the request finds the job even if the interrupt came before its id did.
+            with contextlib.suppress(TunefarmError):
+                info = self._submit(request).cancel()
+                if progress:
+                    progress(info)
+            raise
+
+    def job(self, job_id: str) -> Job:
+        request = jobs_pb2.GetJobRequest(id=job_id)
+        return Job(self._session, messages.read_job(self._session.call(JobsStub, "GetJob", request)))
+
+    def jobs(self) -> list[JobInfo]:
+        """Newest first."""
+        return list(map(messages.read_job, self._session.pages(JobsStub, "ListJobs", jobs_pb2.ListJobsRequest())))
+
+    def devices(self) -> list[DeviceInfo]:
+        pages = self._session.pages(FleetStub, "ListDevices", fleet_pb2.ListDevicesRequest())
+        return list(map(messages.read_device, pages))
+
+    def cache(self) -> list[ScheduleInfo]:
+        pages = self._session.pages(CacheStub, "ListEntries", cache_pb2.ListEntriesRequest())
+        return sorted(map(messages.read_schedule, pages), key=lambda entry: (entry.workload, entry.target))
+
+    def query(self, workload: Workload, *, target: str | None = None, exact: bool = False) -> ScheduleInfo:
+        """The best schedule known. With `exact`, anything but a verified one raises `CacheMissError`."""
+        return messages.read_schedule(self._query(workload, target, exact, with_kernel=False).schedule)
+
+    def load(self, workload: Workload, *, target: str | None = None, allow_unverified: bool = False) -> Kernel:
+        """The tuned kernel, ready to call on this host."""
+        response = self._query(workload, target, not allow_unverified, with_kernel=True)
+        return Kernel(workload, messages.read_binary(response.kernel), messages.read_schedule(response.schedule))
+
+    def export(
+        self,
+        workload: Workload,
+        folder: StrPath,
+        *,
+        target: str | list[str] | None = None,
+        allow_unverified: bool = False,
+    ) -> list[ScheduleInfo]:
+        """Writes files that work without tunefarm, for one target or several. An earlier export there is added to."""
+        kernels = {}
+        for name in [target] if isinstance(target, str) or not target else target:
+            response = self._query(workload, str(name or ""), not allow_unverified, with_kernel=True)
+            schedule, binary = messages.read_schedule(response.schedule), messages.read_binary(response.kernel)
+            kernels[schedule.target] = ExportedKernel(workload, schedule, binary, response.source, response.compiler)
+        write_export(folder, list(kernels.values()))
+        return [kernel.schedule for kernel in kernels.values()]
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, request: jobs_pb2.SubmitJobRequest) -> Job:
+        return Job(self._session, messages.read_job(self._session.call(JobsStub, "SubmitJob", request)))
+
+    def _query(self, workload: Workload, target: str | None, exact: bool, with_kernel: bool) -> cache_pb2.QueryResponse:
+        request = cache_pb2.QueryRequest(
+            workload_json=messages.write_workload(workload), target=target or "", exact=exact, with_kernel=with_kernel
+        )
+        with contextlib.suppress(TunefarmError):  # A host that runs no kernels can still ask about others.
+            request.own_target = cpu_target().name
+        response: cache_pb2.QueryResponse = self._session.call(CacheStub, "Query", request, _BUILD_S * with_kernel)
+        for warning in response.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return response
+
+
+def connect(address: str | None = None, *, token: str | None = None) -> Farm:
+    """Connects to the tracker at `host:port`, else to the one in TUNEFARM_TRACKER, else to an embedded farm."""
+    return Farm(Session(address, token))
+
+
+def _job_request(
+    workload: Workload,
+    *,
+    target: str | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    seed: int | None = None,
+    run_timeout: float | None = None,
+) -> jobs_pb2.SubmitJobRequest:
+    return jobs_pb2.SubmitJobRequest(
+        request_id=secrets.token_hex(16),
+        workload_json=messages.write_workload(workload),
+        target=target or "",
+        **vars(Budget(trials, seconds, seed, run_timeout)),
+    )

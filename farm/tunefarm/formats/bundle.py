@@ -1,0 +1,71 @@
+"""Loads the kernels of an export. It needs no tracker, compiler or writable folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tunefarm.core.errors import CacheMissError, InputError, TunefarmError
+from tunefarm.core.schedule import Binary
+from tunefarm.core.workload import Workload
+from tunefarm.formats.manifest import MANIFEST, Listing, read_manifest
+from tunefarm.runtime.host import cpu_target
+from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.library import missing_features
+
+
+class _NotExportedError(CacheMissError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Bundle(Mapping[Workload, Kernel]):
+    """An export's kernels by workload. Of those for several targets, it gives the best that this host can run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._listings: dict[str, list[Listing]] = {}
+        self._loaded: dict[Workload, Kernel] = {}
+        for listing in read_manifest(folder):
+            self._listings.setdefault(listing.workload.digest, []).append(listing)
+
+    def __getitem__(self, workload: Workload) -> Kernel:
+        if workload not in self:
+            held = "; ".join(str(own) for own in list(self)[:5]) or "nothing"
+            raise _NotExportedError(f"{self._folder} has no kernel for {workload}; it has {held}")
+        if workload not in self._loaded:
+            listing = max(self._listings[workload.digest], key=_fit)
+            self._loaded[workload] = Kernel(workload, self._read_binary(listing), listing.schedule)
+        return self._loaded[workload]
+
+    def __contains__(self, workload: object) -> bool:
+        return isinstance(workload, Workload) and workload.digest in self._listings
+
+    def __iter__(self) -> Iterator[Workload]:
+        return (listings[0].workload for listings in self._listings.values())
+
+    def __len__(self) -> int:
+        return len(self._listings)
+
+    def _read_binary(self, listing: Listing) -> Binary:
+        path = self._folder / listing.binary
+        try:
+            binary = Binary(listing.entrypoint, path.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path} ({error.strerror}); copy the whole export, or export again") from None
+        if binary.digest != listing.sha256:
+            raise InputError(f"{path} does not match its sha256 in {MANIFEST}; copy it again, or export again")
+        return binary
+
+
+def _fit(listing: Listing) -> tuple[bool, bool, bool, int]:
+    own = False
+    with contextlib.suppress(TunefarmError):
+        own = listing.schedule.target == cpu_target().name
+    runs = not missing_features(listing.entrypoint)
+    return runs, bool(listing.schedule.verified), own, len(listing.entrypoint.requires)
+
+
+def load(folder: str | os.PathLike[str]) -> Bundle:
+    """Opens a folder that `tunefarm export` wrote: `load("exported/")[workload]` is a kernel."""
+    return Bundle(Path(folder).absolute())

@@ -1,0 +1,91 @@
+"""Writes an export: sources, binaries, a header, an example and the manifest."""
+
+import fcntl
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.schedule import Binary
+from tunefarm.core.workload import ITEM_BYTES, Workload
+from tunefarm.formats.c_interface import EXAMPLE, HEADER, render_example, render_header
+from tunefarm.formats.manifest import FORMAT, MANIFEST, Listing, read_listing, read_manifest
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class ExportedKernel:
+    workload: Workload
+    schedule: ScheduleInfo
+    binary: Binary
+    source: str
+    compiler: str
+
+
+def write_export(folder: StrPath, kernels: Sequence[ExportedKernel]) -> None:
+    """Adds to an earlier export in the folder, and replaces no file that an export did not write."""
+    path = Path(folder)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            for name, content in _files(path, kernels).items():
+                _replace(path / name, content)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot export to {path} ({reason}); choose another folder") from None
+
+
+def _files(folder: Path, kernels: Sequence[ExportedKernel]) -> dict[str, bytes]:
+    """The manifest comes last, so that it never names a file that is not there yet."""
+    earlier = read_manifest(folder) if (folder / MANIFEST).exists() else []
+    if foreign := [name for name in (HEADER, EXAMPLE) if not earlier and (folder / name).exists()]:
+        raise InputError(
+            f"{folder / foreign[0]} is not part of an export, and would be replaced; choose another folder"
+        )
+    files: dict[str, bytes] = {}
+    added = [_listing(kernel) for kernel in kernels]
+    for kernel, listing in zip(kernels, added, strict=True):
+        files |= {listing.data["source"]: kernel.source.encode(), listing.binary: kernel.binary.content}
+    listings = list({listing.binary: listing for listing in (*earlier, *added)}.values())
+    manifest = json.dumps({"format": FORMAT, "kernels": [listing.data for listing in listings]}, indent=2) + "\n"
+    texts = {HEADER: render_header(listings), EXAMPLE: render_example(listings[0]), MANIFEST: manifest}
+    return files | {name: text.encode() for name, text in texts.items()}
+
+
+def _listing(kernel: ExportedKernel) -> Listing:
+    entrypoint = kernel.binary.entrypoint
+    stem = f"{entrypoint.symbol}-{kernel.schedule.target}"
+    return read_listing(
+        {
+            "schedule": asdict(kernel.schedule),
+            "workload": kernel.workload.to_spec(),
+            "requires": list(entrypoint.requires),
+            "source": f"{stem}.c",
+            "binary": f"{stem}.so",
+            "sha256": kernel.binary.digest,
+            "compiler": kernel.compiler,
+            "symbol": entrypoint.symbol,
+            "arguments": [
+                {**asdict(argument), "alignment": ITEM_BYTES[argument.dtype]} for argument in kernel.workload.arguments
+            ],
+            "workspace_bytes": entrypoint.workspace_bytes,
+        }
+    )
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A program that has the old file loaded keeps it whole."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
