@@ -4,6 +4,7 @@ A lease with no candidate only prepares its workload, and one with a peak probe 
 """
 
 import ctypes
+import os
 import resource
 import signal
 import sys
@@ -54,8 +55,14 @@ def answer(lease: Lease, benches: Benches) -> Report:
         results=dict(zip(binaries, results, strict=True)),
         peak_probe=peak,
         library=library,
-        library_name=f"numpy {np.__version__}",
+        library_name=_library_name(),
     )
+
+
+def _library_name() -> str:
+    """A forced kernel choice can halve numpy's speed, so a ratio to it must say so."""
+    forced = os.environ.get("OPENBLAS_CORETYPE")
+    return f"numpy {np.__version__}" + (f" with OPENBLAS_CORETYPE={forced}" if forced else "")
 
 
 def main() -> None:

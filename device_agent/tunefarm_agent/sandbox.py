@@ -70,12 +70,10 @@ class Sandbox:
     def _start(self, cores: Sequence[int]) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = multiprocessing.Pipe()
         threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), str(len(cores)))
-        # A forced kernel choice would make numpy, which is the baseline, slower than its users find it.
-        unforced = {name: value for name, value in self._environment.items() if not name.startswith("OPENBLAS_")}
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tunefarm_agent.child", str(theirs.fileno())],
-                env={**unforced, **threads, "OMP_PROC_BIND": "true"},
+                env={**self._environment, **threads, "OMP_PROC_BIND": "true"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the agent.

@@ -1,0 +1,24 @@
+import pytest
+
+pytest_plugins = ["tests.support.farms"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail any test that skips, unless it needs a GPU.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip here: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test sees the user's state folder, tracker or token."""
+    monkeypatch.setenv("TUNEFARM_HOME", str(tmp_path / "home"))
+    for name in ("TUNEFARM_TRACKER", "TUNEFARM_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"

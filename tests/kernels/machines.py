@@ -1,0 +1,63 @@
+"""Runs a kernel for any instruction set on this host: natively, under qemu-user, or lowered to plain C."""
+
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.programs import need
+from tunefarm.core.schedule import Build
+from tunefarm.kernels.cpu.compiler import compile_source
+from tunefarm.kernels.cpu.isa import ISAS
+from tunefarm.runtime.host import cpu_features
+
+_MASKS = "".join(
+    f"#define __builtin_ia32_loadups{bits}_mask(p, zero, mask) "
+    "({ __auto_type w = zero; __builtin_memcpy(&w, p, 4 * __builtin_popcount(mask)); w; })\n"
+    f"#define __builtin_ia32_storeups{bits}_mask(p, v, mask) __builtin_memcpy(p, &v, 4 * __builtin_popcount(mask))\n"
+    for bits in (128, 256, 512)
+)
+_HALF = "union half { unsigned short bits; _Float16 value; };\n"
+_CONVERSIONS = {
+    r'__asm__\("vcvtph2ps.*': "for (int i = 0; i < sizeof wide / 4; i++) wide[i] = (union half){v[i]}.value;",
+    r'__asm__\("vcvtps2ph.*': "for (int i = 0; i < sizeof v / 4; i++) h[i] = (union half){.value = v[i]}.bits;",
+}
+
+
+class Machine:
+    def __init__(self, isa, folder, lowered=False):
+        """qemu has no AVX-512, so on a host without it that code is lowered: its few builtins become plain C."""
+        self.isa, self._folder = ISAS[isa], folder
+        native = cpu_features().issuperset(self.isa.requires)
+        self._lowered = lowered or (isa == "avx512" and not native)
+        machine = platform.machine() if self._lowered else self.isa.machine
+        foreign = machine != platform.machine()
+        self._launcher = [] if native or self._lowered else [need(f"qemu-{machine}"), "-cpu", "max"]
+        self._launcher += ["-L", f"/usr/{machine}-linux-gnu"] if foreign else []
+        compiler = need(f"{machine}-linux-gnu-gcc" if foreign else "cc")
+        subprocess.run([compiler, Path(__file__).with_name("driver.c"), "-o", folder / "driver", "-ldl"], check=True)
+
+    def run(self, source, workload, inputs):
+        library, out = self._folder / "kernel.so", workload.arguments[-1]
+        self._build(source, library)
+        files = [self._folder / argument.name for argument in workload.arguments]
+        for file, values in zip(files, [*inputs, np.full(out.shape, np.nan, out.dtype)], strict=True):
+            file.write_bytes(values.tobytes())
+        entrypoint = source.entrypoint
+        words = [self._folder / "driver", library, entrypoint.symbol, str(entrypoint.workspace_bytes), *files]
+        subprocess.run([*self._launcher, *words], check=True, timeout=120)
+        return np.fromfile(files[-1], out.dtype).reshape(out.shape)
+
+    def _build(self, source, library):
+        if not self._lowered:
+            build = compile_source(source, self.isa)
+            assert isinstance(build, Build), build.message
+            library.write_bytes(build.binary.content)
+            return
+        text = source.text
+        for assembly, plain in _CONVERSIONS.items():
+            text = re.sub(assembly, plain, text)
+        command = [need("gcc"), "-w", "-Wno-psabi", "-shared", "-fPIC", "-fopenmp", "-xc", "-", "-o", library]
+        subprocess.run(command, input=_MASKS + _HALF + text, text=True, check=True)

@@ -1,0 +1,54 @@
+"""Random contractions, and their results by a route that shares nothing with the product's reference."""
+
+import math
+
+import numpy as np
+
+import tunefarm
+
+_SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31, 32, 33, 48, 64, 67, 97, 130, 200)
+_STEPS = ("bias", "relu", "gelu", "gelu_tanh", "residual", "scale=0.125", "scale=-3")
+
+
+def random_contraction(rng):
+    letters = iter("abcdefghijklmnop")
+    batch, rows, columns, summed = ([next(letters) for _ in range(rng.choice((0, 1, 1, 1, 1, 2)))] for _ in range(4))
+    a, b, out = batch + rows + summed, batch + summed + columns, batch + rows + columns
+    if rng.random() < 0.1:  # An index that one operand sums by itself, or a diagonal.
+        rng.choice((a, b)).append(rng.choice(a + b + [next(letters)]))
+    for term in (a, b, out):
+        if rng.random() < 0.5:
+            rng.shuffle(term)
+    sizes = {letter: rng.choice(_SIZES) for letter in a + b}
+    while max(math.prod(sizes.values()) / 15, *(math.prod(map(sizes.get, term)) for term in (a, b, out))) > 1e5:
+        letter = rng.choice(list(sizes))
+        sizes[letter] = -(-sizes[letter] // 2)
+    return tunefarm.einsum(
+        f"{''.join(a)},{''.join(b)}->{''.join(out)}",
+        sizes,
+        dtype=rng.choice(("float32", "float32", "float16")),
+        out_dtype=rng.choice((None, None, "float32", "float16")),
+        epilogue=rng.sample(_STEPS, rng.choice((0, 0, 1, 2, 3))),
+        threads=rng.choice((1, 1, 1, 2, 3, 4)),
+    )
+
+
+def by_numpy(workload, inputs):
+    given = {argument.name: np.float64(values) for argument, values in zip(workload.arguments, inputs, strict=False)}
+    x = np.einsum(workload.indices.equation, given["a"], given["b"])
+    for step in workload.epilogue:
+        x = {
+            "bias": lambda x: x + given["bias"],
+            "residual": lambda x: x + given["residual"],
+            "relu": lambda x: np.maximum(x, 0),
+            "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+            "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+            "scale": lambda x, factor=step.factor: x * factor,
+        }[step.name](x)
+    return x
+
+
+def assert_right(workload, inputs, out, note=""):
+    rtol = 1e-3 if workload.out_dtype == "float16" else 1e-5
+    atol = 1e-6 * (workload.extents[-1] + 32)
+    np.testing.assert_allclose(out, by_numpy(workload, inputs), rtol=rtol, atol=atol, err_msg=f"{workload} {note}")
