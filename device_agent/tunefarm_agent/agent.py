@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from tunefarm.core.errors import AccessDeniedError, UnreachableError
+from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
 from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel, SessionOverError
 from tunefarm.wire.messages import write_registration, write_target
 from tunefarm_agent.cpu import CpuDevice
@@ -50,9 +50,8 @@ class Agent:
 
     def stop(self) -> None:
         """Safe from any thread. Finished trials are reported, and the rest of the lease goes back."""
-        if not self._stopping.is_set():
-            self._stopping.set()
-            self._channel.interrupt()
+        self._stopping.set()
+        self._channel.interrupt()
 
     def _join(self, sandbox: Sandbox) -> TrialRunner:
         device = self._device.description
@@ -90,8 +89,9 @@ class Agent:
         finally:
             self._session = self._lease_token = ""
             request.leaving = True
-            with contextlib.suppress(UnreachableError, SessionOverError, AccessDeniedError):
-                self._channel.call(FleetStub, "Sync", request, timeout_s=_FAREWELL_TIMEOUT_S)
+            farewell = Channel(self._channel.address, self._channel.token)  # Ours may have been interrupted.
+            with contextlib.closing(farewell), contextlib.suppress(TunefarmError):
+                farewell.call(FleetStub, "Sync", request, timeout_s=_FAREWELL_TIMEOUT_S)
 
     def _persist(self, step: str, call: Callable[[], Reply]) -> Reply:
         while not self._stopping.is_set():

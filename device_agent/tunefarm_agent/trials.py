@@ -43,7 +43,8 @@ class TrialRunner:
                     report.MergeFrom(self._final_round(lease, cores))
                     return
                 for candidate in lease.candidates:
-                    report.results[candidate.id].CopyFrom(write_measurement(self._judge(lease, candidate, cores)))
+                    result = self._judge(lease, candidate, cores)
+                    report.results[candidate.id].CopyFrom(write_measurement(result))
         except AbandonedError:
             pass
         except DeviceFaultError:

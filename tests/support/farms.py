@@ -1,1 +1,138 @@
+"""A real tracker and real agents on loopback, in threads of the test's process."""
 
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tunefarm
+from tests.support.kernels import made_up_target
+from tests.support.programs import until
+from tunefarm.core.target import Device
+from tunefarm.wire import messages
+from tunefarm.wire.channel import Channel
+from tunefarm_agent.agent import Agent
+from tunefarm_agent.cpu import claim_cpu
+from tunefarm_api.v1 import fleet_pb2
+from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
+from tunefarm_tracker.server import Settings, serve
+from tunefarm_tracker.workers import Workers
+
+TOKEN = "a-token-for-tests"
+
+
+class ThreadWorkers(Workers):
+    """Never starts Ray, so tasks run in threads, where a test can plant faults in them."""
+
+    starts = 0
+
+    async def start(self):
+        self.starts += 1
+
+
+class Rig:
+    def __init__(self, database):
+        self.database, self.workers, self.now, self.address = database, ThreadWorkers(), 0.0, "127.0.0.1:0"
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._cleanup = contextlib.ExitStack()
+        self.start()
+        self.farm = self._cleanup.enter_context(tunefarm.connect(self.address, token=TOKEN))
+
+    def start(self):
+        """The tracker's clock stands still unless a test moves `now`."""
+        self._serving = serve(Settings(self.database, [TOKEN], self.address), self.workers, lambda: self.now)
+        self.tracker = self._run(self._serving.__aenter__())
+        self.address = self.tracker.address
+
+    def stop(self):
+        self._run(self._serving.__aexit__(None, None, None))
+
+    def restart(self):
+        self.stop()
+        self.start()
+        until(self._answers)
+
+    def add_agent(self, address=None, token=TOKEN, **options):
+        agent = Agent(address or self.address, lambda: token, self._cleanup.enter_context(claim_cpu(**options)))
+        agent.ended = self._cleanup.enter_context(ThreadPoolExecutor(1)).submit(agent.run)
+        self._cleanup.callback(agent.stop)
+        return agent
+
+    def add_puppet(self, name="puppet", **options):
+        puppet = Puppet(self.address, name, **options)
+        self._cleanup.callback(puppet.close)
+        return puppet
+
+    def close(self):
+        self._cleanup.close()
+        self.stop()
+        self._run(self._loop.shutdown_default_executor())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _answers(self):
+        with contextlib.suppress(tunefarm.UnreachableError):
+            return self.farm.jobs() is not None
+
+    def _run(self, step):
+        return asyncio.run_coroutine_threadsafe(step, self._loop).result(60)
+
+
+class Puppet:
+    """An agent whose every call the test makes. It runs nothing, and its times are made up."""
+
+    def __init__(self, address, name, target=None, cores=4):
+        self.channel, self.device = (
+            Channel(address, TOKEN),
+            Device(name, name, target or made_up_target(), cores, 1 << 34),
+        )
+        self.session = self.call("Register", messages.write_registration(self.device)).session
+        self.latency_us, self.seen = lambda candidate, lease: 100.0, []
+        self._stop, self._thread = threading.Event(), threading.Thread(target=self._serve)
+
+    def call(self, method, request):
+        return self.channel.call(FleetStub, method, request)
+
+    def sync(self, report=None, wait_s=0.0, **more):
+        return self.call(
+            "Sync", fleet_pb2.SyncRequest(session=self.session, report=report, wait_s=wait_s, **more)
+        ).lease
+
+    def take(self):
+        return until(lambda: (lease := self.sync(wait_s=1)).token and lease)
+
+    def report(self, lease):
+        def timed(latency_us):
+            return fleet_pb2.Measurement(outcome="ok", samples_us=[latency_us] * 5)
+
+        results = {one.id: timed(self.latency_us(one, lease)) for one in lease.candidates}
+        extra = {"peak_probe": timed(500), "library": timed(150)} if lease.HasField("peak_probe") else {}
+        return fleet_pb2.Report(lease_token=lease.token, results=results, **extra)
+
+    def serve(self):
+        self._thread.start()
+        return self
+
+    def close(self):
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        self.channel.close()
+
+    def _serve(self):
+        report = None
+        while not self._stop.is_set():
+            with contextlib.suppress(tunefarm.TunefarmError):
+                lease = self.sync(report, wait_s=0.1)
+                self.seen += [] if lease.HasField("peak_probe") else [one.kernel.sha256 for one in lease.candidates]
+                report = self.report(lease)
+                continue
+            self._stop.wait(0.1)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with contextlib.closing(Rig(tmp_path / "farm.db")) as rig:
+        yield rig

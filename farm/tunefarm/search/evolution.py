@@ -56,7 +56,8 @@ def predict(space: Space, rank: Rank) -> Config:
     """The best guess with no trial: the default, unless another schedule ranks clearly higher."""
     pool, rng = _Pool(space, rank, ()), random.Random(0)
     (default,) = pool.add([space.default()])
-    for _ in range(_GENERATIONS):
+    pool.add(space.sample(rng) for _ in range(_OFFSPRING))
+    for _ in range(2 * _GENERATIONS):
         parents = [pool.configs[digest] for digest in pool.best(_PARENTS)]
         pool.add(_breed(space, parents, rng) for _ in range(_OFFSPRING))
     (best,) = pool.best(1)

@@ -57,6 +57,7 @@ class Channel:
         )
         self._stubs: dict[Callable[[grpc.Channel], object], object] = {}
         self._calls: set[Any] = set()
+        self._interrupted = False
 
     def call(
         self,
@@ -75,6 +76,8 @@ class Channel:
         while True:
             call = getattr(self._stubs[service], method).future(request, timeout=timeout_s, metadata=metadata)
             self._calls.add(call)
+            if self._interrupted:
+                call.cancel()
             try:
                 return call.result()
             except grpc.FutureCancelledError:
@@ -88,7 +91,8 @@ class Channel:
             time.sleep(0.1)
 
     def interrupt(self) -> None:
-        """Makes the calls that other threads are waiting in raise `UnreachableError`."""
+        """Makes the calls that other threads are waiting in, and all later ones, raise `UnreachableError`."""
+        self._interrupted = True
         for call in tuple(self._calls):
             call.cancel()
 

@@ -39,6 +39,9 @@ class Database:
         try:
             with self._engine.begin() as connection:
                 _migrate(connection, path)
+            # This changes the file for good, so it waits until the file is known to be ours.
+            with contextlib.closing(self._engine.raw_connection()) as raw:
+                raw.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
         except DBAPIError as error:
             self._engine.dispose()
             raise TunefarmError(
@@ -113,7 +116,7 @@ def _sqlite_engine(path: Path) -> Engine:
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.isolation_level = None  # The driver's own transactions leave out reads and schema changes.
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        for pragma in ("synchronous = FULL", "foreign_keys = ON"):
             connection.execute(f"PRAGMA {pragma}")
 
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))

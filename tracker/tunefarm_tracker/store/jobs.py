@@ -89,7 +89,7 @@ def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
     return JobInfo(
         job=row.id,
         state=row.state,
-        outcomes=dict(connection.execute(counts.group_by(trials.c.outcome)).tuples().all()),
+        outcomes={tally[0]: tally[1] for tally in connection.execute(counts.group_by(trials.c.outcome))},
         best=ScheduleInfo(**row.best) if row.best else _fastest_trial(connection, row, workload),
         message=row.message,
         workload=str(workload),

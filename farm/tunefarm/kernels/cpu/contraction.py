@@ -9,7 +9,7 @@ from tunefarm.core.contraction import Contraction
 from tunefarm.core.epilogue import GELU_STEPS
 from tunefarm.core.schedule import Config, Value
 from tunefarm.core.target import Target
-from tunefarm.kernels.cpu.estimate import Caches, cycle_costs
+from tunefarm.kernels.cpu.estimate import caches_of, cycle_costs
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.loops import render_contraction
 from tunefarm.kernels.cpu.plan import STRETCH, Plan, even_block
@@ -27,7 +27,7 @@ class CpuContraction(Space):
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.workload, self.isa = workload.simplified(), isa_of(target)
-        self.caches = Caches(int(target.properties["l1_bytes"]), int(target.properties["l2_bytes"]))
+        self.caches = caches_of(target)
         self.views = self._useful_views()
         threads = workload.threads
         splits = tuple(count for count in range(1, threads + 1) if threads % count == 0)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tunefarm.core.errors import InputError
+from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.plan import Plan
 from tunefarm.kernels.text import ceil_div
 from tunefarm.kernels.view import Tensor
@@ -20,6 +22,13 @@ _L3_BYTES_A_CYCLE = 12
 class Caches:
     l1_bytes: int
     l2_bytes: int
+
+
+def caches_of(target: Target) -> Caches:
+    sizes = [target.properties.get(name) for name in ("l1_bytes", "l2_bytes")]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise InputError("a CPU target needs l1_bytes and l2_bytes, both above 0")
+    return Caches(target.properties["l1_bytes"], target.properties["l2_bytes"])
 
 
 def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:

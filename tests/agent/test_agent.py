@@ -1,0 +1,98 @@
+"""The real agent against the real tracker."""
+
+import contextlib
+import shutil
+import socket
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tunefarm
+from tests.support.kernels import planted
+from tests.support.programs import until
+from tunefarm_tracker import tasks
+
+WORKLOAD = tunefarm.matmul(48, 80, 40)
+
+
+def states(rig):
+    return [device.state for device in rig.farm.devices()]
+
+
+def test_an_agent_that_starts_first_names_the_step_and_joins_later(rig, caplog):
+    rig.stop()
+    agent = rig.add_agent()
+    until(lambda: "connecting: cannot reach the tracker" in caplog.text)
+    rig.start()
+    assert agent.joined.wait(60)
+
+
+def test_an_agent_with_a_wrong_token_exits_and_names_the_step(rig):
+    with pytest.raises(tunefarm.AccessDeniedError, match=r"connecting: .* refused the token"):
+        rig.add_agent(token="wrong").ended.result(60)
+    assert rig.farm.devices() == []
+
+
+def test_an_agent_that_fails_its_self_test_never_joins(rig, monkeypatch):
+    monkeypatch.setattr(tasks, "build_self_test", lambda target: planted(""))
+    with pytest.raises(tunefarm.TunefarmError, match="known-good kernel fails"):
+        rig.add_agent().ended.result(60)
+    assert rig.farm.devices() == []
+
+
+@contextlib.contextmanager
+def forwarder(address):
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection(address.split(":"))
+                for pair in (ends, ends[::-1]):
+                    sockets.enter_context(pair[0])
+                    threading.Thread(target=pump, args=pair, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as sockets:
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def test_an_agent_behind_a_port_forwarder_works(rig):
+    with forwarder(rig.address) as address:
+        rig.add_agent(address)
+        assert rig.farm.tune(WORKLOAD, trials=2).outcomes == {"ok": 2}
+
+
+def test_deleting_the_scratch_folder_mid_job_blames_no_candidate(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    rig.add_agent()
+    with ThreadPoolExecutor(1) as thread:
+        result, deleted = thread.submit(rig.farm.tune, WORKLOAD, trials=12), 0
+        while not threading.Event().wait(0.1) and not result.done():
+            for folder in tmp_path.glob("tunefarm-[0-9]*"):
+                shutil.rmtree(folder, ignore_errors=True)
+                deleted += 1
+    assert deleted > 1
+    assert result.result().outcomes == {"ok": 12}
+
+
+def test_agents_on_one_host_get_their_own_ids_and_leave_cleanly(rig):
+    agents = [rig.add_agent(), rig.add_agent()]
+    until(lambda: states(rig) == ["idle", "idle"])
+    for agent in agents:
+        agent.stop()
+        agent.ended.result(60)
+    assert states(rig) == ["offline", "offline"]
+
+
+def test_an_agent_joins_again_after_the_tracker_restarts(rig):
+    rig.add_agent()
+    until(lambda: states(rig) == ["idle"])
+    rig.restart()
+    assert rig.farm.tune(WORKLOAD, trials=1).state == "done"
+    assert len(rig.farm.devices()) == 1

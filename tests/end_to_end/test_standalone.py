@@ -1,0 +1,61 @@
+"""`tunefarm tracker` and `tunefarm agent` as processes of their own."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+
+import psutil
+import pytest
+
+import tunefarm
+from tests.support.commands import family_of, living, read_until, run, run_json, start
+from tests.support.programs import until
+
+
+@pytest.fixture
+def daemon():
+    with contextlib.ExitStack() as cleanup:
+
+        def daemon(*words):
+            process = cleanup.enter_context(start(*words))
+            cleanup.callback(process.terminate)
+            return process
+
+        yield daemon
+
+
+def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    agents = [daemon("agent", "--tracker", address, "--name", name) for name in ("one", "größe")]
+    read_until(agents[0].stderr, "connecting: cannot reach")  # There is not even a token yet.
+    assert "cannot reach" in run("jobs", "--tracker", address, status=4).stderr
+    tracker = daemon("tracker", "--listen", address)
+    read_until(tracker.stderr, "listening on")
+    assert re.search("in use by another tracker", run("tracker", "--listen", "127.0.0.1:0", status=1).stderr)
+    wrong = {**os.environ, "TUNEFARM_TOKEN": "wrong"}
+    for command in ("jobs", "agent"):
+        assert "refused the token" in run(command, "--tracker", address, status=4, env=wrong).stderr
+
+    tuning = daemon("tune", "matmul", 48, 80, 40, "--trials", 30, "--tracker", address, "--json")
+    with tunefarm.connect(address) as farm:
+        until(lambda: any(job.outcomes.get("ok", 0) >= 10 for job in farm.jobs()))
+    processes = family_of(psutil.Process(tracker.pid))
+    tracker.kill()
+    until(lambda: not living(processes))
+    tracker = daemon("tracker", "--listen", address)
+    result = json.loads(tuning.communicate(timeout=600)[0])
+    assert (result["state"], result["outcomes"]) == ("done", {"ok": 30})
+    # With no address, a command finds the state folder's tracker.
+    assert len({str(trial["config"]) for trial in run_json("trials", result["job"])["items"]}) == 30
+    assert sorted(device["host"] for device in run_json("devices")["items"]) == ["größe", "one"]
+
+    for process in (*agents, tracker):
+        processes = family_of(psutil.Process(process.pid))
+        process.terminate()
+        log = process.communicate(timeout=120)[1]
+        assert (process.returncode, "Traceback" in log) == (0, False), log
+        assert (home / "token").read_text().strip() not in log
+        until(lambda processes=processes: not living(processes))
