@@ -1,0 +1,143 @@
+"""Tunes each shape, then times its exported kernel beside the libraries, the default schedule and random search.
+
+python -m benchmarks.kernels [--threads 2] [--shape 4 100 200 300] [--state FOLDER]
+"""
+
+import argparse
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import tunefarm
+from benchmarks.peers import LIBRARIES, library_calls, set_threads
+from tunefarm.core.home import database_in, find_owner
+from tunefarm.core.target import Problem
+from tunefarm.kernels.backends import compile_for, peak_probe, space_for
+from tunefarm.runtime.host import cpu_target
+from tunefarm.runtime.library import Library
+from tunefarm.search.finals import choose_winner
+from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.timing import Timer, await_quiet
+
+SHAPES = [
+    (16, 384, 384, 64),
+    (16, 384, 64, 384),
+    (1, 384, 1024, 1024),
+    (1, 384, 4096, 1024),
+    (1, 128, 768, 3072),
+    (12, 128, 128, 64),
+    (1, 8, 768, 768),
+    (3, 197, 197, 64),
+]
+NEAR_PEAK = 0.9
+
+
+def tune_all(workloads, trials, state):
+    """In order, on one farm, so each job has the earlier ones' trials to learn from. A tuned shape is kept."""
+    os.environ["TUNEFARM_HOME"] = str(state)
+    with tunefarm.connect() as farm:
+        for workload in workloads:
+            print(f"tuning {workload}", file=sys.stderr)
+            if farm.query(workload).match != "exact":
+                farm.tune(workload, trials=trials, seed=0)
+            farm.export(workload, state / "export")
+    while find_owner(database_in(state)):
+        time.sleep(0.1)
+    time.sleep(3)  # For Ray's processes to end.
+    return tunefarm.load(state / "export")
+
+
+def random_search(space, workload, trials):
+    """Uniform samples, measured by the agent's own code, with the same final round as a job has."""
+    rng, bench, timed = random.Random(0), CpuBench(workload, Timer()), {}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        sources = [space.render(space.sample(rng)) for _ in range(trials)]
+        builds = list(threads.map(lambda source: compile_for(cpu_target(), source), sources))
+    for build in builds:
+        timed[build.binary] = bench.measure(build.binary, min(timed.values(), default=None)).latency_us
+    finalists = sorted(timed, key=timed.get)[:8]
+    return finalists[choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists)[:-1])))]
+
+
+def compare(workload, tuned, trials, seconds):
+    """GFLOP/s by name, from one interleaved run on the same buffers."""
+    problem = Problem(workload, cpu_target())
+    space, (probe_source, probe_flops) = space_for(problem), peak_probe(problem)
+    kernels = {"default": compile_for(problem.target, space.render(space.default())).binary}
+    if trials:
+        kernels["random"] = random_search(space, workload, trials)
+    kernels = {"tuned": tuned} | {name: tunefarm.Kernel(workload, binary, None) for name, binary in kernels.items()}
+    a, b = workload.make_inputs(np.random.default_rng(0))
+    expected = workload.reference([a, b])[0]
+    out = np.empty(expected.shape, np.float32)
+    calls = [(name, lambda kernel=kernel: kernel(a, b, out=out)) for name, kernel in kernels.items()]
+    calls += library_calls(workload, a, b, out)
+    for name, call in calls:
+        out.fill(np.nan)
+        call()
+        np.testing.assert_allclose(out, expected, atol=1e-6 * workload.extents[-1], err_msg=name)
+    probe = Library(compile_for(problem.target, probe_source).binary)
+    calls.append(("peak", probe.bind([], out)))
+    settle = await_quiet if workload.threads > 1 else lambda: None
+    speeds = {}
+    for (name, _), samples in zip(calls, Timer().race([call for _, call in calls], seconds, settle), strict=True):
+        flops = probe_flops if name == "peak" else workload.flops
+        speeds[name] = max(speeds.get(name, 0), flops / statistics.median(samples) / 1e3)
+    return speeds
+
+
+def label(workload):
+    sizes = " ".join(map(str, workload.extents))
+    return sizes if str(workload).startswith("bmm") else f"{sizes}, `{workload.indices.equation}`"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--trials", type=int, default=128)
+    parser.add_argument("--seconds", type=float, default=10, help="of timing for each shape")
+    parser.add_argument("--shape", type=int, nargs=4, action="append", metavar=("B", "M", "N", "K"))
+    parser.add_argument("--state", type=Path, help="a state folder to keep, so that a second run tunes nothing")
+    parser.add_argument("--no-random", action="store_true")
+    options = parser.parse_args()
+    if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
+        parser.error(f"unset {' and '.join(forced)}, so that numpy is as fast as it can be")
+    workloads = [tunefarm.bmm(*shape, threads=options.threads) for shape in options.shape or SHAPES]
+    if not options.shape:
+        workloads.append(tunefarm.einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64, threads=options.threads))
+    set_threads(options.threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = tune_all(workloads, options.trials, (options.state or Path(scratch)).absolute())
+        trials = 0 if options.no_random else options.trials
+        report(workloads, (compare(workload, bundle[workload], trials, options.seconds) for workload in workloads))
+
+
+def report(workloads, results):
+    columns = (*LIBRARIES, "default", "random", "tuned", "peak")
+    print(f"GFLOP/s on {cpu_target().name}, {workloads[0].threads} thread(s)\n")
+    print(f"| B M N K | {' | '.join(columns)} | tuned / peak | tuned / fastest library |")
+    print("|---" + "|--:" * (len(columns) + 2) + "|")
+    ratios = []
+    for workload, speeds in zip(workloads, results, strict=True):
+        bar = max(speeds[name] for name in LIBRARIES)
+        near_peak = bar > NEAR_PEAK * speeds["peak"]
+        ratios.append((near_peak, {name: speed / bar for name, speed in speeds.items()}))
+        cells = [f"{speeds[name]:.0f}" if name in speeds else "-" for name in columns]
+        cells += [f"{speeds['tuned'] / speeds['peak']:.0%}", f"{speeds['tuned'] / bar:.2f}×{' †' * near_peak}"]
+        print(f"| {label(workload)} | {' | '.join(cells)} |", flush=True)
+    print(f"\n† marks a library above {NEAR_PEAK:.0%} of peak. Geometric means over the fastest library:")
+    for title, rows in (("all", [row for _, row in ratios]), ("unmarked", [row for near, row in ratios if not near])):
+        names = [name for name in ("default", "random", "tuned") if rows and name in rows[0]]
+        means = (f"{name} {statistics.geometric_mean(row[name] for row in rows):.2f}×" for name in names)
+        print(f"{title} shapes ({len(rows)}): {', '.join(means)}")
+
+
+if __name__ == "__main__":
+    main()
