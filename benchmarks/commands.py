@@ -66,7 +66,9 @@ def watch_memory(trials):
             used = Counter(tracker=tracker.memory_info().rss)
             for child in tracker.children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    used["agent's child" if "tunefarm_agent.child" in child.cmdline() else "Ray"] += child.memory_info().rss
+                    used["agent's child" if "tunefarm_agent.child" in child.cmdline() else "Ray"] += (
+                        child.memory_info().rss
+                    )
             print(f"{mark} trials:", ", ".join(f"{name} {size >> 20} MiB" for name, size in used.items()), flush=True)
         job.wait()
 

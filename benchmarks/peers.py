@@ -38,7 +38,10 @@ def _pytorch(a, b, product):
 def _onnx_runtime(a, b, out, order, threads):
     nodes = [helper.make_node("MatMul", ["a", "b"], ["out"])]
     if order != sorted(order):
-        nodes = [helper.make_node("MatMul", ["a", "b"], ["c"]), helper.make_node("Transpose", ["c"], ["out"], perm=order)]
+        nodes = [
+            helper.make_node("MatMul", ["a", "b"], ["c"]),
+            helper.make_node("Transpose", ["c"], ["out"], perm=order),
+        ]
     *inputs, output = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape)
         for name, array in (("a", a), ("b", b), ("out", out))

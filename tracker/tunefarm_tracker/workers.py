@@ -29,7 +29,12 @@ _QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-_LEAN = {"OPENBLAS_NUM_THREADS": "1", "RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_LEAN = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # Or two of Ray's helpers outlive a killed tracker by a minute.
+}
 _OBJECT_STORE_BYTES = 100 << 20
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
 

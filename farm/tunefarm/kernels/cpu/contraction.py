@@ -41,7 +41,7 @@ class CpuContraction(Space):
             Knob("order", ("nkm", "mkn")),  # The block loops, outermost first.
             Knob("sweep", ("down", "across")),  # Where the next tile of a block lies.
             Knob("pack_left", _SWITCH),
-            Knob("pack_right", _SWITCH),
+            Knob("pack_right", ("none", "ahead", "fused")),  # In a pass of its own, or by the first tiles.
             Knob("unroll", (1, 2, 4)),
             Knob("prefetch_left", _SWITCH),
             Knob("prefetch_right", ("none", "near", "far", "across")),
@@ -93,6 +93,8 @@ class CpuContraction(Space):
 
     def _fit_packing(self, config: dict[str, Value]) -> None:
         view = self.views[str(config["vectorise"])]
+        if config["pack_right"] == "fused" and (config["vectorise"] == "depth" or view.right.walks["column"].step != 1):
+            config["pack_right"] = "ahead"
         if config["vectorise"] == "batch":
             config["pack_left"] = False
         elif view.left.dtype != "float32" and config["vectorise"] != "depth":
@@ -120,7 +122,7 @@ class CpuContraction(Space):
         if short or not plan.ahead_lines:
             config["prefetch_block"] = False
         scattered = not plan.pack_right and view.right.walks["column"].step != 1
-        if plan.dot or scattered or (plan.pack_right and config["prefetch_right"] == "across"):
+        if plan.dot or scattered or (config["pack_right"] == "ahead" and config["prefetch_right"] == "across"):
             config["prefetch_right"] = "none"
         if plan.dot or view.out.walks["column"].step != 1:
             config["prefetch_out"] = "none"
@@ -137,22 +139,22 @@ class CpuContraction(Space):
         return max(map(self._climb, starts[:3]), key=self.estimate)
 
     def _classic_layouts(self) -> Iterator[Config]:
-        threads = self.workload.threads
-        rows, vectors = (6, 4) if self.isa.registers == 32 else (6, 2)
+        threads, vectors = self.workload.threads, 4 if self.isa.registers == 32 else 2
+        loops: Config = {"tile_rows": 6, "tile_vectors": vectors, "block_rows": 8192, "sweep": "across", "unroll": 2}
+        common: Config = {**loops, "block_depth": 512, "prefetch_left": True, "prefetch_out": "next"}
+        panels: Config = {"pack_right": "fused", "block_columns": 128}
+        few_rows: Config = {"block_columns": 8192, "tile_rows": 8, "tile_vectors": vectors * 3 // 4}
         layouts: tuple[Config, ...] = (
-            {"pack_right": True, "block_columns": 128, "block_depth": 512, "prefetch_block": True},
-            {"pack_right": True, "pack_left": True, "order": "mkn", "block_rows": 192, "block_columns": 128,
-             "block_depth": 512},
-            {"block_columns": 8192, "block_depth": 16, "tile_rows": 8, "tile_vectors": vectors * 3 // 4},
+            panels,
+            {**panels, "prefetch_block": True, "prefetch_right": "near"},
+            {**panels, "block_columns": 8},
+            {**panels, "pack_left": True, "order": "mkn", "block_rows": 192},
+            {**few_rows, "block_depth": 8},
+            {**few_rows, "block_depth": 32},
+            {**few_rows, "block_depth": 8192},
             {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4},
-        )  # fmt: skip
-        common: Config = {
-            "tile_rows": rows,
-            "tile_vectors": vectors,
-            "block_rows": 8192,
-            "sweep": "across",
-            "unroll": 2,
-        }
+            {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4, "tile_vectors": 8},
+        )
         for axis, layout, split in itertools.product(self.views, layouts, ("", "split_rows", "split_columns")):
             yield self.adapt({**common, **layout, "vectorise": axis, split: threads})
 

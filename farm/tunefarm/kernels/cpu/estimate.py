@@ -1,21 +1,32 @@
-"""The analytic policy for CPU contractions: rough cycle counts for arithmetic, packing, stores and cache misses."""
+"""The analytic policy for CPU contractions: rough cycle counts for arithmetic, packing, stores and cache misses.
+
+Its constants are round figures from x86 servers. It need only rank well enough to give the search a good start.
+"""
 
 import math
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.target import Target
-from tunefarm.kernels.cpu.plan import Plan
+from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
 from tunefarm.kernels.text import ceil_div
 from tunefarm.kernels.view import Tensor
 
 _FMA_LATENCY = 4
-_TILE_CALL = 25
+_TILE_CALL = 40
 _TASK = 12
 _THREAD_START = 6000
 _GATHERED_ELEMENT = 2.5
 _L2_BYTES_A_CYCLE = 28
 _L3_BYTES_A_CYCLE = 12
+_UNALIGNED_LOAD = 1.3
+_STRIDED_REUSE = 1.5
+_PAGE_WALK = 6
+_LISTED_LINE = 6
+_ASKED_LINE = 0.7
+_FUSED_SHARE = 0.3
+_SHORT_RUN_BYTES = 256
+_LEFT_AFTER_PREFETCH = 0.28
 
 
 @dataclass(frozen=True)
@@ -36,14 +47,12 @@ def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
     costs = {
         "multiply": _multiply(plan, caches),
         "store": _store(plan),
-        "pack": _pack(plan),
+        "pack": _pack(plan) + _prefetches(plan),
         "miss": _misses(plan, caches),
         "start": _TASK * plan.row_parts * plan.column_parts,
     }
-    busiest = ceil_div(plan.tasks, plan.threads) * plan.part_rows * plan.part_columns
-    matrices = busiest / (min(plan.rows, plan.part_rows) * min(plan.columns, plan.part_columns))
-    matrices *= min(1, plan.part_rows / plan.rows) * min(1, plan.part_columns / plan.columns)
-    matrices = min(plan.batch, matrices)
+    part = min(1, plan.part_rows / plan.rows) * min(1, plan.part_columns / plan.columns)
+    matrices = min(plan.batch, ceil_div(plan.tasks, plan.threads) * part)
     costs = {cause: cycles * matrices for cause, cycles in costs.items()}
     costs["start"] += _THREAD_START * (plan.threads > 1)
     return costs
@@ -66,7 +75,7 @@ def _vector_access(plan: Plan, tensor: Tensor, axis: str) -> float:
 def _multiply(plan: Plan, caches: Caches) -> float:
     view, lanes = plan.view, plan.isa.lanes
     axis = "depth" if plan.dot else "column"
-    right = 1.0 if plan.pack_right else 1.3 * _vector_access(plan, view.right, axis)
+    right = 1.0 if plan.pack_right else _UNALIGNED_LOAD * _vector_access(plan, view.right, axis)
     if plan.pack_left:
         left = 1.0
     elif plan.dot or plan.elementwise:
@@ -74,7 +83,7 @@ def _multiply(plan: Plan, caches: Caches) -> float:
     else:
         left = 1.0 if view.left.dtype == "float32" else 6.0
     direct = [tensor for tensor, packed in ((view.left, plan.pack_left), (view.right, plan.pack_right)) if not packed]
-    indexing = 4 * sum(not tensor.walks["depth"].linear for tensor in direct) + _aliasing(plan)
+    indexing = 4 * sum(not tensor.walks["depth"].linear for tensor in direct) + _aliasing(plan, caches)
     # A panel of the right operand stays in L1 only while tiles sweep down beside it.
     resident = plan.config["sweep"] == "down" and 4 * plan.tile_columns * plan.block_depth <= caches.l1_bytes * 0.6
     cycles = 0.0
@@ -91,20 +100,25 @@ def _multiply(plan: Plan, caches: Caches) -> float:
     return cycles
 
 
-def _aliasing(plan: Plan) -> float:
-    """Cycles in each step lost to unpacked rows that share an L1 set or lie on pages of their own."""
-    cycles = 0.0
-    left, right = plan.view.left, plan.view.right
+def _aliasing(plan: Plan, caches: Caches) -> float:
+    """Cycles in each step lost to unpacked rows that share cache sets, or that lie on more pages than the TLB holds."""
+    cycles, left, right = 0.0, plan.view.left, plan.view.right
+    deep, row_bytes = plan.block_depth > 32, left.walks["row"].step * left.item_bytes
     if not plan.pack_left:
-        cycles += (
-            0.5
-            * max(0, plan.tile_rows - 7)
-            * (left.walks["row"].step * left.item_bytes > 0 and (left.walks["row"].step * left.item_bytes % 4096 == 0))
-        )
-        cycles += min(3, left.walks["depth"].step * left.item_bytes / 512) * (plan.block_depth > 32)
-    if not plan.pack_right:
-        cycles += min(6, right.walks["depth"].step * right.item_bytes / 256) * (plan.block_depth > 32)
+        cycles += 0.5 * max(0, plan.tile_rows - 7) * (row_bytes > 0 and row_bytes % 4096 == 0)
+        cycles += min(3, left.walks["depth"].step * left.item_bytes / 512) * deep
+    if not plan.pack_right and deep:
+        step_bytes, reused = right.walks["depth"].step * right.item_bytes, plan.rows > plan.tile_rows
+        cycles += _STRIDED_REUSE * min(1, step_bytes / 2048) * reused
+        cycles += _PAGE_WALK * (step_bytes * plan.block_depth > 16 * caches.l2_bytes)
     return cycles
+
+
+def _prefetches(plan: Plan) -> float:
+    """What asking ahead costs. `_misses` counts what it saves."""
+    lines = _passes(plan)[1] * plan.columns * plan.depth * plan.view.right.item_bytes / LINE_BYTES
+    asks_in_loop = plan.config["prefetch_right"] != "none"
+    return lines * (_LISTED_LINE * bool(plan.config["prefetch_block"]) + _ASKED_LINE * asks_in_loop)
 
 
 def _store(plan: Plan) -> float:
@@ -132,7 +146,8 @@ def _pack(plan: Plan) -> float:
         cycles += left_passes * plan.rows * plan.depth * per_element(plan.view.left, "depth", "row")
     if plan.pack_right:
         axes = ("depth", "column") if plan.dot else ("column", "depth")
-        cycles += right_passes * plan.columns * plan.depth * per_element(plan.view.right, *axes)
+        unhidden = _FUSED_SHARE if plan.fused_packing else 1
+        cycles += unhidden * right_passes * plan.columns * plan.depth * per_element(plan.view.right, *axes)
     return cycles
 
 
@@ -160,12 +175,12 @@ def _misses(plan: Plan, caches: Caches) -> float:
     out_passes = plan.depth_blocks if kept_out > room else 1
 
     def exposed(run_bytes: float, prefetched: object) -> float:
-        return (0.25 + 256 / (256 + run_bytes)) * (0.4 if prefetched else 1)
+        return (0.25 + _SHORT_RUN_BYTES / (_SHORT_RUN_BYTES + run_bytes)) * (_LEFT_AFTER_PREFETCH if prefetched else 1)
 
     across = config["sweep"] == "across"
     right_run = plan.block_columns if plan.pack_right or (across and plan.block_depth <= 32) else plan.tile_columns
     right_run = plan.block_depth if view.right.walks["depth"].step == 1 else right_run
-    right_prefetched = config["prefetch_block"] or (config["prefetch_right"] != "none" and not plan.pack_right)
+    right_prefetched = config["prefetch_block"] and (plan.rows >= 8 * plan.tile_rows or right_bytes > 16 * room)
     missed = (
         left_bytes
         * (left_passes if left_bytes > room else 1)

@@ -17,11 +17,16 @@ def render_contraction(plan: Plan) -> Source:
         for rows in _tile_sizes(plan.rows, plan.tile_rows)
         for columns in _tile_sizes(plan.columns, plan.tile_columns)
     ]
+    packing = [
+        Tile(plan, vectors, tile.rows, tile.columns, packs=True)
+        for tile in tiles
+        if plan.fused_packing and (tile.rows == plan.tile_rows or plan.edge_row_packs)
+    ]
     functions = [line for packer in packers(plan, vectors) for line in packer.render()]
-    functions += [line for tile in tiles for line in tile.render()]
+    functions += [line for tile in (*tiles, *packing) for line in tile.render()]
     if plan.config["prefetch_block"]:
         functions += line_lister(plan, vectors)
-    functions += [*_multiply_block(plan, tiles), *_run_tasks(plan, vectors), *_entry(plan, symbol)]
+    functions += [*_multiply_block(plan, tiles, packing), *_run_tasks(plan, vectors), *_entry(plan, symbol)]
     lines = [*_heading(plan), *vectors.definitions(), *_task(plan), *functions]
     return Source("\n".join(lines), Entrypoint(symbol, plan.workspace_bytes, plan.isa.requires), plan.threads)
 
@@ -65,13 +70,21 @@ def _task(plan: Plan) -> Lines:
     return [*block("struct task", fields)[:-1], "};", "", least, ""]
 
 
-def _multiply_block(plan: Plan, tiles: list[Tile]) -> Lines:
+def _choose_tile(plan: Plan, tiles: list[Tile]) -> Lines:
     choice = []
     for index, tile in enumerate(tiles):
         tests = [f"m + {tile.rows} <= {plan.rows}"] * (tile.rows > tiles[-1].rows)
         tests += [f"n + {tile.columns} <= {plan.columns}"] * (tile.columns > tiles[-1].columns)
         condition = f"if ({' && '.join(tests)}) " if tests else ""
         choice.append(f"{'else ' if index else ''}{condition}{tile.name}(t, m, n);")
+    return choice
+
+
+def _multiply_block(plan: Plan, tiles: list[Tile], packing: list[Tile]) -> Lines:
+    choice = _choose_tile(plan, tiles)
+    if packing:
+        first = "t->m_begin" if plan.columns_outermost else "t->m0"
+        choice = [*block(f"if (m == {first})", _choose_tile(plan, packing))[:-1], *block("} else", choice)]
     down = f"for (long m = t->m0; m < t->m0 + t->rows; m += {plan.tile_rows})"
     across = f"for (long n = t->n0; n < t->n0 + t->columns; n += {plan.tile_columns})"
     outer, inner = (across, down) if plan.config["sweep"] == "down" else (down, across)
@@ -92,7 +105,7 @@ def _blocks(plan: Plan) -> Lines:
         return block(head, [f"t->depth = least({plan.block_depth}, {plan.depth} - t->k0);", *body])
 
     left = ["pack_left(t);"] if plan.pack_left else []
-    right = (["pack_right(t);"] if plan.pack_right else []) + _list_next_block(plan)
+    right = (["pack_right(t);"] if plan.pack_right and not plan.fused_packing else []) + _list_next_block(plan)
     if plan.columns_outermost:
         return over_columns(over_depth([*right, *over_rows([*left, "multiply_block(t);"])]))
     return over_rows(over_depth([*left, *over_columns([*right, "multiply_block(t);"])]))

@@ -105,7 +105,7 @@ def packers(plan: Plan, vectors: Vectors) -> list[Packer]:
         found.append(Packer(plan, vectors, "left", plan.view.left, "row", *along_depth))
     if plan.pack_right and plan.dot:
         found.append(Packer(plan, vectors, "right", plan.view.right, "column", *along_depth))
-    elif plan.pack_right:
+    elif plan.pack_right and not plan.fused_packing:
         panels = (plan.tile_columns, plan.tile_columns, plan.block_depth)
         found.append(Packer(plan, vectors, "right", plan.view.right, "depth", "column", *panels))
     return found

@@ -33,7 +33,9 @@ class Plan:
         """Vectors run along the reduction, and each accumulator ends as one output."""
         self.elementwise = config["vectorise"] == "batch"
         """Both operands are loaded as vectors along the columns."""
-        self.pack_left, self.pack_right = bool(config["pack_left"]), bool(config["pack_right"])
+        self.pack_left, self.pack_right = bool(config["pack_left"]), config["pack_right"] != "none"
+        self.fused_packing = config["pack_right"] == "fused"
+        """The first tile to use a panel of the right operand also packs it, so the copy hides behind arithmetic."""
         self.tile_rows, self.tile_vectors = int(config["tile_rows"]), int(config["tile_vectors"])
         self.tile_columns = self.tile_vectors * (1 if self.dot else self.isa.lanes)
         self.part_rows = round_up(ceil_div(self.rows, int(config["split_rows"])), self.tile_rows)
@@ -48,6 +50,12 @@ class Plan:
         self.block_depth = min(self.depth, even_block(self.depth, int(config["block_depth"]), self.depth_multiple))
         self.depth_blocks = ceil_div(self.depth, self.block_depth)
         self.columns_outermost = config["order"] == "nkm"
+
+    @property
+    def edge_row_packs(self) -> bool:
+        """Whether the short tile at the last rows is ever the first to use a panel."""
+        in_part = (self.rows - self.rows % self.tile_rows) % self.part_rows
+        return in_part == 0 or (not self.columns_outermost and in_part % self.block_rows == 0)
 
     @property
     def packed_stride(self) -> int:

@@ -12,22 +12,24 @@ from tunefarm.kernels.view import Tensor, Walk
 class Tile:
     """One function for each tile size, so that edges cost no test and no wasted row."""
 
-    def __init__(self, plan: Plan, vectors: Vectors, rows: int, columns: int) -> None:
+    def __init__(self, plan: Plan, vectors: Vectors, rows: int, columns: int, packs: bool = False) -> None:
         self.plan, self.vectors, self.rows, self.columns = plan, vectors, rows, columns
-        self.name = f"tile_{rows}x{columns}"
+        self.name, self.packs = f"{'pack_and_' * packs}tile_{rows}x{columns}", packs
         self.pieces = pieces(plan.isa, columns)
         self.left, self.right = self._left(), self._right()
+        self.copy = self._panel("copy")
         self.out = self._output(plan.view.out)
         self.next_out = self._cursor("next_out", plan.view.out, {"row": "next_m", "column": "next_n"})
         minor = (rows < plan.tile_rows and plan.rows > 8 * rows) or (
             columns < plan.tile_columns and plan.columns > 8 * columns
         )
-        self.unroll = 1 if minor else int(plan.config["unroll"])
+        self.unroll = 1 if minor or packs else int(plan.config["unroll"])
 
     def render(self) -> Lines:
         plan = self.plan
         depth = "t->depth" if plan.depth % plan.block_depth else plan.block_depth
         body = [f"const long depth = {depth};", self.left.declare(), self.right.declare()]
+        body += [self.copy.declare(writable=True)] if self.packs else []
         body += [self.out.declare(writable=True), *self._prefetch_output()]
         body += self._dot_products() if plan.dot else self._outer_products()
         body += [*self._carry_sums(), *self._finish()]
@@ -42,12 +44,15 @@ class Tile:
 
     def _right(self) -> Cursor:
         plan = self.plan
-        if not plan.pack_right:
+        if self.packs or not plan.pack_right:
             return self._operand("right", plan.view.right, {"column": "n"})
         if plan.dot:
             return self._scratch("right", "t->packed_right", column=("n - t->n0", plan.packed_stride), depth=("0", 1))
-        panel = f"t->packed_right + (n - t->n0) * {plan.block_depth}"
-        return self._scratch("right", panel, column=("0", 1), depth=("0", plan.tile_columns))
+        return self._panel("right")
+
+    def _panel(self, name: str) -> Cursor:
+        start = f"t->packed_right + (n - t->n0) * {self.plan.block_depth}"
+        return self._scratch(name, start, column=("0", 1), depth=("0", self.plan.tile_columns))
 
     def _operand(self, name: str, tensor: Tensor, corner: dict[str, str]) -> Cursor:
         depth = "t->k0" if tensor.walks["depth"].linear else "t->k0 + k"
@@ -86,8 +91,11 @@ class Tile:
     def _outer_step(self) -> Lines:
         plan, lines = self.plan, self._prefetch_right()
         for j, piece in enumerate(self.pieces):
-            padded = Piece(piece.start, piece.lanes, piece.lanes) if plan.pack_right else piece
-            lines.append(f"{self.vectors.type(piece.lanes)} r{j} = {self.right.load('column', padded, {})};")
+            padded = Piece(piece.start, piece.lanes, piece.lanes)
+            loaded = self.right.load("column", padded if plan.pack_right and not self.packs else piece, {})
+            lines.append(f"{self.vectors.type(piece.lanes)} r{j} = {loaded};")
+            lines += [self.copy.store("column", padded, {}, f"r{j}")] if self.packs else []
+        lines += self.copy.advance("depth", 1) if self.packs else []
         for i in range(self.rows):
             if plan.elementwise:
                 loads = [self.left.load("column", piece, {"row": i}) for piece in self.pieces]
@@ -145,7 +153,7 @@ class Tile:
     def _prefetch_right(self) -> Lines:
         """Prefetches the right operand some steps down, or in the next tile across."""
         choice = self.plan.config["prefetch_right"]
-        if choice == "none":
+        if choice == "none" or (self.plan.fused_packing and not self.packs):
             return []
         down, across = {"near": (6, 0), "far": (16, 0), "across": (0, self.plan.tile_columns)}[str(choice)]
         item_bytes = self.right.tensor.item_bytes
