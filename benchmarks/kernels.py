@@ -24,7 +24,7 @@ from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.library import Library
 from tunefarm.search.finals import choose_winner
 from tunefarm_agent.cpu import CpuBench
-from tunefarm_agent.timing import Timer, await_quiet
+from tunefarm_agent.timing import Timer, await_quiet, on_host
 
 SHAPES = [
     (16, 384, 384, 64),
@@ -54,14 +54,15 @@ def tune_all(workloads, trials, state):
     return tunefarm.load(state / "export")
 
 
-def random_search(space, workload, trials):
+def random_search(space, workload, yardstick, trials):
     """Uniform samples, measured by the agent's own code, with the same final round as a job has."""
     rng, bench, timed = random.Random(0), CpuBench(workload, Timer()), {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         sources = [space.render(space.sample(rng)) for _ in range(trials)]
         builds = list(threads.map(lambda source: compile_for(cpu_target(), source), sources))
     for build in builds:
-        timed[build.binary] = bench.measure(build.binary, min(timed.values(), default=None)).latency_us
+        result = bench.measure(build.binary, yardstick, min(timed.values(), default=None))
+        timed[build.binary] = result.latency_us / result.yardstick_us
     finalists = sorted(timed, key=timed.get)[:8]
     return finalists[choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists)[:-1])))]
 
@@ -72,7 +73,7 @@ def compare(workload, tuned, trials, seconds):
     space, (probe_source, probe_flops) = space_for(problem), peak_probe(problem)
     kernels = {"default": compile_for(problem.target, space.render(space.default())).binary}
     if trials:
-        kernels["random"] = random_search(space, workload, trials)
+        kernels["random"] = random_search(space, workload, kernels["default"], trials)
     kernels = {"tuned": tuned} | {name: tunefarm.Kernel(workload, binary, None) for name, binary in kernels.items()}
     a, b = workload.make_inputs(np.random.default_rng(0))
     expected = workload.reference([a, b])[0]
@@ -85,11 +86,15 @@ def compare(workload, tuned, trials, seconds):
         np.testing.assert_allclose(out, expected, atol=1e-6 * workload.extents[-1], err_msg=name)
     probe = Library(compile_for(problem.target, probe_source).binary)
     calls.append(("peak", probe.bind([], out)))
-    settle = await_quiet if workload.threads > 1 else lambda: None
+    settle = await_quiet if workload.threads > 1 else None
     speeds = {}
-    for (name, _), samples in zip(calls, Timer().race([call for _, call in calls], seconds, settle), strict=True):
+    results = Timer().race([on_host(call) for _, call in calls], seconds, settle)
+    rounds = np.log([result.samples_us for result in results])
+    # Each time is taken relative to its round's mean, which removes what slowed the whole round.
+    times_us = np.exp(np.median(rounds - rounds.mean(axis=0), axis=1) + np.median(rounds.mean(axis=0)))
+    for (name, _), latency_us in zip(calls, times_us, strict=True):
         flops = probe_flops if name == "peak" else workload.flops
-        speeds[name] = max(speeds.get(name, 0), flops / statistics.median(samples) / 1e3)
+        speeds[name] = max(speeds.get(name, 0), flops / latency_us / 1e3)
     return speeds
 
 
@@ -127,7 +132,7 @@ def report(workloads, results):
     ratios = []
     for workload, speeds in zip(workloads, results, strict=True):
         bar = max(speeds[name] for name in LIBRARIES)
-        near_peak = bar > NEAR_PEAK * speeds["peak"]
+        near_peak = bool(bar > NEAR_PEAK * speeds["peak"])
         ratios.append((near_peak, {name: speed / bar for name, speed in speeds.items()}))
         cells = [f"{speeds[name]:.0f}" if name in speeds else "-" for name in columns]
         cells += [f"{speeds['tuned'] / speeds['peak']:.0%}", f"{speeds['tuned'] / bar:.2f}×{' †' * near_peak}"]

@@ -48,8 +48,8 @@ def answer(lease: Lease, benches: Benches) -> Report:
     bench = benches.get(lease.workload_json)
     binaries = {candidate.id: read_binary(candidate.kernel) for candidate in lease.candidates}
     if not lease.HasField("peak_probe"):
-        best_us = lease.best_us or None
-        return Report(results={key: write_measurement(bench.measure(one, best_us)) for key, one in binaries.items()})
+        beside = read_binary(lease.yardstick) if lease.HasField("yardstick") else None, lease.best_ratio or None
+        return Report(results={key: write_measurement(bench.measure(one, *beside)) for key, one in binaries.items()})
     *results, peak, library = map(write_measurement, bench.race([*binaries.values(), read_binary(lease.peak_probe)]))
     return Report(
         results=dict(zip(binaries, results, strict=True)),

@@ -15,10 +15,8 @@ from tunefarm.core.workload import Workload
 from tunefarm.runtime.cores import claim_slot
 from tunefarm.runtime.host import cpu_target, machine_id, memory_bytes, siblings
 from tunefarm.runtime.library import Library
-from tunefarm_agent.timing import Timer, await_quiet
+from tunefarm_agent.timing import FINAL_ROUND_S, Timer, await_quiet, on_host
 from tunefarm_agent.verifying import Guarded, Verifier
-
-_FINAL_ROUND_S = 1.5
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class CpuBench:
     def __init__(self, workload: Workload, timer: Timer) -> None:
         self.workload, self._timer, self._verifier = workload, timer, Verifier(workload)
 
-    def measure(self, binary: Binary, best_us: float | None) -> Measurement:
+    def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
         try:
             kernel = _Loaded(binary, self._verifier)
         except TunefarmError as error:
@@ -66,21 +64,21 @@ class CpuBench:
             return Measurement(Outcome.LAUNCH_ERROR, message=f"the kernel returned {status}")
         if fault := self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        samples_us = self._timer.measure(kernel.call, best_us)
+        beside = _Loaded(yardstick, self._verifier) if yardstick else None
+        result = self._timer.measure(on_host(kernel.call), on_host(beside.call) if beside else None, best_ratio)
+        self._verifier.poison_output()
+        kernel.call()
         if fault := self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
-        return Measurement(Outcome.OK, tuple(samples_us))
+        return result
 
     def race(self, binaries: Sequence[Binary]) -> list[Measurement]:
         """Times verified kernels in turns, and numpy last."""
         kernels = [_Loaded(binary, self._verifier) for binary in binaries]
         *inputs, out = self._verifier.arrays
         calls = [*(kernel.call for kernel in kernels), self.workload.numpy_call(inputs, out)]
-        if self.workload.threads == 1:
-            samples = self._timer.race(calls, _FINAL_ROUND_S)
-        else:
-            samples = self._timer.race(calls, _FINAL_ROUND_S, await_quiet)
-        return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
+        settle = await_quiet if self.workload.threads > 1 else None
+        return self._timer.race([on_host(call) for call in calls], FINAL_ROUND_S, settle)
 
     def _fault(self, kernel: _Loaded) -> str | None:
         return self._verifier.fault() if kernel.workspace.intact() else "it wrote outside its workspace"

@@ -1,29 +1,45 @@
 """Timing as a measurement: warm up, sample until stable or clearly slower, and keep the samples."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
-Call = Callable[[], object]
+from tunefarm.core.trial import Measurement, Outcome
+
+Sampler = Callable[[int], float]
+"""Runs a kernel so many times, and gives the microseconds for each."""
 
 WARM_UP_S = 0.25
+FINAL_ROUND_S = 2.5
 _COLD_AFTER_S = 1.0
-_SAMPLE_S = 2e-4
+_SAMPLE_S = 5e-4
 _TURN_S = 4e-3
-_LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
+_LEAST_ROUNDS, _MOST_ROUNDS = 7, 500
 
 
-def enough(samples_us: Sequence[float], spent_s: float, best_us: float | None) -> bool:
-    count = len(samples_us)
-    if best_us and min(samples_us) > 1.25 * best_us and (count >= 3 or spent_s > 0.05):
+def enough(samples: Sequence[float], spent_s: float, best: float | None) -> bool:
+    """Whether to stop sampling. The samples and the best so far are times, or are ratios to one yardstick."""
+    count = len(samples)
+    if best and min(samples) > 1.15 * best and (count >= 3 or spent_s > 0.05):
         return True
-    if spent_s > 2 or (spent_s > 0.12 and count >= 3) or count >= 100:
+    if spent_s > 2 or (spent_s > 0.15 and count >= 3) or count >= 100:
         return True
-    if count < 7 or spent_s < 0.015:
+    if count < 7 or spent_s < 0.025:
         return False
-    low, middle, high = statistics.quantiles(samples_us, n=4)
+    low, middle, high = statistics.quantiles(samples, n=4)
     return high - low <= 0.015 * middle
+
+
+def on_host(call: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> Sampler:
+    def sample(repeats: int) -> float:
+        started = clock()
+        for _ in range(repeats):
+            call()
+        return (clock() - started) * 1e6 / repeats
+
+    return sample
 
 
 def await_quiet(most_s: float = 0.4) -> None:
@@ -40,50 +56,56 @@ class Timer:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._last_used = clock, -math.inf
 
-    def measure(self, call: Call, best_us: float | None = None) -> list[float]:
-        """Microseconds for each call. The caller has made one call already, which warmed the caches."""
-        self._wake(call)
-        started = self._clock()
-        first = self._sample(call, 1)
-        repeats = self._repeats(call, first, _SAMPLE_S)
-        samples = [first] if first > 2e4 else [self._sample(call, repeats)]
-        while not enough(samples, self._clock() - started, best_us):
-            samples.append(self._sample(call, repeats))
-        return samples
+    def measure(
+        self, kernel: Sampler, yardstick: Sampler | None = None, best_ratio: float | None = None
+    ) -> Measurement:
+        """The caller has made one call already, which warmed the caches."""
+        self._wake(kernel)
+        started, repeats = self._clock(), self._repeats(kernel, _SAMPLE_S)
+        samples_us: list[float] = []
+        ratios: list[float] = []
+        while not ratios or not enough(ratios, self._clock() - started, best_ratio if yardstick else None):
+            samples_us.append(self._sample(kernel, repeats))
+            ratios.append(samples_us[-1] / (self._sample(yardstick, repeats) if yardstick else 1))
+        yardstick_us = statistics.median(samples_us) / statistics.median(ratios) if yardstick else None
+        return Measurement(Outcome.OK, tuple(samples_us), yardstick_us=yardstick_us)
 
-    def race(self, calls: Sequence[Call], seconds: float, settle: Call = lambda: None) -> list[list[float]]:
-        """Times the calls in turns, so that drift meets them all alike. Each gets one sample in each round."""
-        self._wake(calls[0])
-        repeats = [self._repeats(call, self._sample(call, 1), _TURN_S) for call in calls]
-        samples: list[list[float]] = [[] for _ in calls]
-        started = self._clock()
+    def race(
+        self, kernels: Sequence[Sampler], seconds: float, settle: Callable[[], None] | None = None
+    ) -> list[Measurement]:
+        """Times the kernels in turns, so that drift meets them all alike. Each gets one sample in each round."""
+        self._wake(kernels[0])
+        repeats = [self._repeats(kernel, _TURN_S) for kernel in kernels]
+        samples: list[list[float]] = [[] for _ in kernels]
+        started, order = self._clock(), list(range(len(kernels)))
         for rounds in range(1, _MOST_ROUNDS + 1):
-            for place in range(len(calls)):
-                index = (place + rounds) % len(calls)
-                settle()
+            random.Random(rounds).shuffle(order)
+            for index in order:
+                if settle:
+                    settle()
                 if not samples[index] or samples[index][-1] < 5e4:
-                    self._sample(calls[index], repeats[index])  # The previous turn left its own data in the caches.
-                samples[index].append(self._sample(calls[index], repeats[index]))
+                    self._sample(kernels[index], repeats[index])  # The previous turn left its own data in the caches.
+                samples[index].append(self._sample(kernels[index], repeats[index]))
             spent_s = self._clock() - started
             if spent_s > seconds and rounds >= (_LEAST_ROUNDS if spent_s < 10 * seconds else 3):
                 break
-        return samples
+        return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
 
-    def _wake(self, call: Call) -> None:
+    def _wake(self, kernel: Sampler) -> None:
         """A device that has been idle runs slowly at first."""
         started = self._clock()
         if started - self._last_used > _COLD_AFTER_S:
+            repeats = self._repeats(kernel, _TURN_S)
             while self._clock() - started < WARM_UP_S:
-                call()
+                self._sample(kernel, repeats)
 
-    def _repeats(self, call: Call, once_us: float, span_s: float) -> int:
-        if once_us < 20:  # So short a time is mostly the clock's own.
-            once_us = self._sample(call, 20)
+    def _repeats(self, kernel: Sampler, span_s: float) -> int:
+        once_us = self._sample(kernel, 1)
+        if once_us < 50:  # So short a time is largely the clock's own.
+            once_us = self._sample(kernel, 20)
         return max(1, round(span_s * 1e6 / once_us))
 
-    def _sample(self, call: Call, repeats: int) -> float:
-        started = self._clock()
-        for _ in range(repeats):
-            call()
+    def _sample(self, kernel: Sampler, repeats: int) -> float:
+        latency_us = kernel(repeats)
         self._last_used = self._clock()
-        return max(self._last_used - started, 1e-9) * 1e6 / repeats
+        return max(latency_us, 1e-3)

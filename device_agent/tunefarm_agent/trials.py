@@ -103,4 +103,7 @@ class TrialRunner:
 
 
 def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:
-    return Lease(workload_json=lease.workload_json, best_us=lease.best_us, candidates=candidates)
+    part = Lease(workload_json=lease.workload_json, best_ratio=lease.best_ratio, candidates=candidates)
+    if lease.HasField("yardstick"):
+        part.yardstick.CopyFrom(lease.yardstick)
+    return part

@@ -2,7 +2,8 @@ import statistics
 
 import pytest
 
-from tunefarm_agent.timing import Timer, enough
+from tunefarm.core.trial import Observation, steadied
+from tunefarm_agent.timing import Timer, enough, on_host
 
 
 class Device:
@@ -18,15 +19,15 @@ class Device:
         def call():
             self.now += latency_us * 1e-6 * self.slowdown(self.now)
 
-        return call
+        return on_host(call, self.clock)
 
 
 def test_warm_up_absorbs_a_device_that_is_slow_for_its_first_200_ms():
     device = Device(lambda now: 1.3 if now % 100 < 0.2 else 1)
     timer = Timer(device.clock)
-    assert statistics.median(timer.measure(device.kernel(500))) == pytest.approx(500)
+    assert timer.measure(device.kernel(500)).latency_us == pytest.approx(500)
     device.now = 100  # It has been idle, and is slow again.
-    assert statistics.median(timer.measure(device.kernel(500))) == pytest.approx(500)
+    assert timer.measure(device.kernel(500)).latency_us == pytest.approx(500)
     before = device.now
     timer.measure(device.kernel(500))
     assert device.now - before < 0.05
@@ -34,17 +35,28 @@ def test_warm_up_absorbs_a_device_that_is_slow_for_its_first_200_ms():
 
 def test_a_race_keeps_ratios_true_under_drift():
     device = Device(lambda now: 1 + now)
-    fast, slow = Timer(device.clock).race([device.kernel(100), device.kernel(110)], 1.0)
+    fast, slow = (one.samples_us for one in Timer(device.clock).race([device.kernel(100), device.kernel(110)], 1.0))
     assert len(fast) == len(slow) >= 7
     assert statistics.median(b / a for a, b in zip(fast, slow, strict=True)) == pytest.approx(1.1, rel=0.01)
+
+
+def test_the_yardstick_keeps_trials_comparable_when_the_device_slows_between_them():
+    device = Device(lambda now: 1.25 if now > 10 else 1)
+    timer, trials = Timer(device.clock), []
+    for device.now, latency_us in ((0, 100), (20, 95)):
+        result = timer.measure(device.kernel(latency_us), yardstick=device.kernel(110))
+        trials.append(Observation({}, result.latency_us, result.yardstick_us))
+    assert trials[1].latency_us > trials[0].latency_us
+    early, late = steadied(trials)
+    assert late.latency_us / early.latency_us == pytest.approx(0.95)
 
 
 @pytest.mark.parametrize(
     ("samples_us", "spent_s", "best_us", "stop"),
     [
-        ([100] * 3, 0.02, None, False),
-        ([100] * 8, 0.02, None, True),
-        ([100, 120] * 4, 0.02, 100, False),
+        ([100] * 3, 0.03, None, False),
+        ([100] * 8, 0.03, None, True),
+        ([100, 120] * 4, 0.03, 100, False),
         ([100, 120] * 4, 0.2, 100, True),
         ([140] * 3, 0.001, 100, True),
         ([140, 140, 105], 0.001, 100, False),

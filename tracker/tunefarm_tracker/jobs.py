@@ -13,6 +13,7 @@ from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ENDED_STATES, JobInfo
 from tunefarm.core.target import Device, Problem, Target
+from tunefarm.core.trial import steadied
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import check_toolchain
 from tunefarm_tracker import targets
@@ -180,7 +181,7 @@ class Jobs:
             await pipeline.run()
             run.doing = "timing the finalists again"
             notes = pipeline.warnings + ["no untried schedule was left"] * pipeline.exhausted
-            await run_final_round(parts, order, problem, pipeline.history, notes)
+            await run_final_round(parts, order, problem, steadied(pipeline.history), notes)
 
     async def _await_device(self, order: Order) -> Problem:
         """The problem on the allowed target that has the most devices able to take it."""

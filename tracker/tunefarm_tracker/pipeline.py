@@ -8,7 +8,7 @@ from typing import Any
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Config, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s
+from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s, steadied
 from tunefarm_tracker import tasks
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.scheduler import Queue, Work
@@ -26,24 +26,29 @@ _LAST_REPORTS_S = 2.0
 class Pipeline:
     def __init__(self, parts: Parts, order: Order, problem: Problem, past: Sequence[PastTrial]) -> None:
         self._parts, self._order, self._problem, self._space = parts, order, problem, tasks.space_of(problem)
-        self.history = [
-            Observation(trial.schedule.config, trial.latency_us)
-            for trial in past
-            if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST
-        ]
+        self.history: list[Observation] = []
         self.spent_s, self.exhausted = order.spent_s, False
         self.warnings: list[str] = []
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == order.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past}
-        best_us = min((trial.latency_us for trial in self.history if trial.latency_us), default=None)
-        self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), best_us)
+        self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload))
+        self._default, self._default_tried = self._space.schedule(self._space.default()), asyncio.Event()
+        self._any_works = False
+        for trial in past:
+            if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
+                self._observe(trial.observation)
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_flight, self._proposing = 0, False
 
     async def run(self) -> None:
         """Spends the budget. Raises if nothing works."""
         hints = [config for _, config in await self._parts.cache.neighbours(self._problem, _HINTS)]
+        if self._default.digest in self._taken:
+            if any(trial.latency_us and trial.config == self._default.config for trial in self.history):
+                build = await self._parts.workers.run(tasks.build, self._problem, self._default.config)
+                self._queue.yardstick = None if isinstance(build, Measurement) else build.binary
+            self._default_tried.set()
         try:
             await self._spend(hints)
             self._parts.fleet.scheduler.withdraw(self._queue)
@@ -51,13 +56,13 @@ class Pipeline:
                 await self._tick()
         finally:
             await self._wind_down()
-        if self._queue.best_us is None:
+        if not self._any_works:
             raise TunefarmError(self._why_nothing_worked())
 
     async def _spend(self, hints: Sequence[Config]) -> None:
         saved = time.monotonic()
         while (left := self._order.budget.trials_left(len(self._own), self.spent_s)) > 0:
-            if (self.exhausted and not self._tasks) or (not self._queue.best_us and len(self._own) >= _HOPELESS_AFTER):
+            if (self.exhausted and not self._tasks) or (not self._any_works and len(self._own) >= _HOPELESS_AFTER):
                 return
             devices = self._parts.fleet.scheduler.takers(self._problem)
             window = self._window(devices)
@@ -89,7 +94,7 @@ class Pipeline:
     async def _propose(self, count: int, hints: Sequence[Config]) -> None:
         model = await self._parts.learner.model(self._space, self.warnings)
         seed = f"{self._order.id if self._order.budget.seed is None else self._order.budget.seed}/{len(self._taken)}"
-        known = list(self.history), set(self._taken), hints
+        known = steadied(self.history), set(self._taken), hints
         configs = await self._parts.workers.run(tasks.propose, self._problem, *known, model, count, seed)
         self._proposing, self.exhausted = False, not configs
         for schedule in map(self._space.schedule, [] if self._queue.withdrawn else configs):
@@ -100,14 +105,21 @@ class Pipeline:
     async def _try(self, schedule: Schedule) -> None:
         result = await self._measure(schedule)
         self._in_flight -= 1
+        if schedule == self._default:
+            self._queue.yardstick = self._queue.yardstick if result and result.latency_us else None
+            self._default_tried.set()
         if result is None:
             return
         self._own.append((result.outcome, "" if result.latency_us else result.message))
         if result.outcome is not Outcome.LOST:
-            self.history.append(Observation(schedule.config, result.latency_us))
+            self._observe(Observation(schedule.config, result.latency_us, result.yardstick_us))
             self._parts.learner.count_trial(self._space)
-        if result.latency_us:
-            self._queue.best_us = min(result.latency_us, self._queue.best_us or result.latency_us)
+
+    def _observe(self, trial: Observation) -> None:
+        self.history.append(trial)
+        self._any_works |= trial.latency_us is not None
+        if trial.latency_us and trial.yardstick_us:
+            self._queue.best_ratio = min(trial.latency_us / trial.yardstick_us, self._queue.best_ratio or 1)
 
     async def _measure(self, schedule: Schedule) -> Measurement | None:
         """None if no trial came of it: its binary is an earlier schedule's, or the budget ran out."""
@@ -116,8 +128,13 @@ class Pipeline:
         if isinstance(build, Measurement):
             await database.write(trials.add_unbuilt, *identity, build)
             return build
-        if build.binary.digest in self._binaries or self._queue.withdrawn:
-            return None
+        # The default is the yardstick for all the others, so they wait until it is known to be sound.
+        if schedule == self._default:
+            self._queue.yardstick = build.binary
+        else:
+            await self._default_tried.wait()
+            if build.binary.digest in self._binaries or self._queue.withdrawn:
+                return None
         self._binaries.add(build.binary.digest)
         trial = await database.write(trials.add, *identity, build.binary.digest)
         finished = await self._parts.fleet.run(self._queue, Work({trial: build.binary}))

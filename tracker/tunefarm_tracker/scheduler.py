@@ -38,7 +38,8 @@ class Queue:
 
     problem: Problem
     run_limit_s: float
-    best_us: float | None = None
+    yardstick: Binary | None = None
+    best_ratio: float | None = None
     waiting: deque[Work] = field(default_factory=deque)
     withdrawn: bool = False
 

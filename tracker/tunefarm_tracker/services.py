@@ -148,7 +148,8 @@ def _write_lease(lease: Lease) -> fleet_pb2.Lease:
             for key, binary in work.binaries.items()
         ],
         run_limit_s=lease.queue.run_limit_s,
-        best_us=lease.queue.best_us,
+        best_ratio=lease.queue.best_ratio,
+        yardstick=messages.write_binary(lease.queue.yardstick) if lease.queue.yardstick else None,
         peak_probe=messages.write_binary(probe) if probe else None,
     )
 

@@ -1,13 +1,15 @@
 """What came of measuring a schedule."""
 
-import math
 import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Config
 from tunefarm.core.workload import Workload
+
+_SHORTEST_US, _LONGEST_US = 1e-6, 1e12
 
 
 class Outcome(StrEnum):
@@ -36,11 +38,14 @@ class Measurement:
     outcome: Outcome
     samples_us: tuple[float, ...] = ()
     message: str = ""
+    yardstick_us: float | None = None
+    """The default schedule's time, taken in turns with the samples."""
 
     def __post_init__(self) -> None:
         if bool(self.samples_us) != (self.outcome is Outcome.OK):
             raise InputError(f"an outcome of {self.outcome} came with {len(self.samples_us)} samples")
-        if bad := [sample for sample in self.samples_us if not 0 < sample < math.inf]:
+        times = (*self.samples_us, self.yardstick_us)
+        if bad := [time for time in times if time is not None and not _SHORTEST_US < time < _LONGEST_US]:
             raise InputError(f"a latency of {bad[0]} µs is impossible; check the device's timer")
 
     @property
@@ -54,6 +59,18 @@ class Observation:
 
     config: Config
     latency_us: float | None
+    yardstick_us: float | None = None
+
+
+def steadied(trials: Sequence[Observation]) -> list[Observation]:
+    """One problem's trials as if the device had kept one speed. A shared host drifts by more than schedules differ."""
+    usual_us = statistics.median([trial.yardstick_us for trial in trials if trial.yardstick_us] or [1.0])
+    return [
+        replace(trial, latency_us=trial.latency_us * usual_us / trial.yardstick_us, yardstick_us=usual_us)
+        if trial.latency_us and trial.yardstick_us
+        else trial
+        for trial in trials
+    ]
 
 
 def run_limit_s(workload: Workload) -> float:

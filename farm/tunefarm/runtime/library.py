@@ -47,15 +47,15 @@ class Library:
             _retain(name)
         weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
         try:
-            self._function = library[entrypoint.symbol]
+            self.function = library[entrypoint.symbol]
         except AttributeError:
             raise TunefarmError(f"the kernel's binary has no function {entrypoint.symbol!r}") from None
-        self._function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+        self.function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
 
     def bind(self, arguments: Sequence[Array], workspace: Array) -> Callable[[], int]:
         """A call on these buffers, which the caller must keep alive, as it must this library."""
         pointers = (ctypes.c_void_p * len(arguments))(*[array.ctypes.data for array in arguments])
-        return functools.partial(self._function, pointers, workspace.ctypes.data)
+        return functools.partial(self.function, pointers, workspace.ctypes.data)
 
 
 def _path(descriptor: int) -> str:

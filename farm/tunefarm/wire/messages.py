@@ -90,9 +90,7 @@ def read_binary(kernel: common_pb2.Kernel) -> Binary:
 
 
 def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
-    return fleet_pb2.Measurement(
-        outcome=measurement.outcome, samples_us=measurement.samples_us, message=measurement.message
-    )
+    return fleet_pb2.Measurement(**vars(measurement))
 
 
 def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
@@ -100,7 +98,9 @@ def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
     if len(message.samples_us) > _MOST_SAMPLES:
         raise InputError(f"a measurement may have at most {_MOST_SAMPLES} samples")
-    return Measurement(Outcome(message.outcome), tuple(message.samples_us), message.message[:_MOST_MESSAGE])
+    yardstick_us = message.yardstick_us if message.HasField("yardstick_us") else None
+    text = message.message[:_MOST_MESSAGE]
+    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, yardstick_us)
 
 
 def write_schedule(info: ScheduleInfo) -> common_pb2.Schedule:

@@ -103,14 +103,15 @@ class Lease(google.protobuf.message.Message):
     WORKLOAD_JSON_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
     RUN_LIMIT_S_FIELD_NUMBER: builtins.int
-    BEST_US_FIELD_NUMBER: builtins.int
+    BEST_RATIO_FIELD_NUMBER: builtins.int
     PEAK_PROBE_FIELD_NUMBER: builtins.int
+    YARDSTICK_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
     run_limit_s: builtins.float
     """For each candidate."""
-    best_us: builtins.float
-    """Timing may stop early on a candidate that is clearly slower."""
+    best_ratio: builtins.float
+    """Timing may stop early on a candidate whose time over the yardstick's is clearly more than this."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]: ...
     @property
@@ -119,6 +120,10 @@ class Lease(google.protobuf.message.Message):
         comes from round i.
         """
 
+    @property
+    def yardstick(self) -> tunefarm_api.v1.common_pb2.Kernel:
+        """A sound kernel for this workload, to time in turns with each candidate. It shows how fast the device was then."""
+
     def __init__(
         self,
         *,
@@ -126,12 +131,13 @@ class Lease(google.protobuf.message.Message):
         workload_json: builtins.str = ...,
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         run_limit_s: builtins.float = ...,
-        best_us: builtins.float | None = ...,
+        best_ratio: builtins.float | None = ...,
         peak_probe: tunefarm_api.v1.common_pb2.Kernel | None = ...,
+        yardstick: tunefarm_api.v1.common_pb2.Kernel | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_best_us", b"_best_us", "best_us", b"best_us", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_us", b"_best_us", "best_us", b"best_us", "candidates", b"candidates", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_best_us", b"_best_us"]) -> typing.Literal["best_us"] | None: ...
+    def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease
 
@@ -144,8 +150,10 @@ class Measurement(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     SAMPLES_US_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    YARDSTICK_US_FIELD_NUMBER: builtins.int
     outcome: builtins.str
     message: builtins.str
+    yardstick_us: builtins.float
     @property
     def samples_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     def __init__(
@@ -154,8 +162,11 @@ class Measurement(google.protobuf.message.Message):
         outcome: builtins.str = ...,
         samples_us: collections.abc.Iterable[builtins.float] | None = ...,
         message: builtins.str = ...,
+        yardstick_us: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "outcome", b"outcome", "samples_us", b"samples_us"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "yardstick_us", b"yardstick_us"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "message", b"message", "outcome", b"outcome", "samples_us", b"samples_us", "yardstick_us", b"yardstick_us"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_yardstick_us", b"_yardstick_us"]) -> typing.Literal["yardstick_us"] | None: ...
 
 global___Measurement = Measurement
 

@@ -81,6 +81,7 @@ trials = Table(
     Column("lease", Text),
     Column("outcome", Text),  # Null until there is a result.
     Column("latency_us", Double),
+    Column("yardstick_us", Double),
     Column("samples_us", JSON(none_as_null=True)),
     Column("message", Text),
     Column("origin", Text),

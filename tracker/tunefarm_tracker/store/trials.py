@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection, or_, select
 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Origin, Outcome
+from tunefarm.core.trial import Measurement, Observation, Origin, Outcome, steadied
 from tunefarm_tracker.store.jobs import require
 from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem
 from tunefarm_tracker.store.schema import jobs, problems, trials
@@ -28,7 +29,7 @@ class PastTrial:
     schedule: Schedule
     binary: str | None
     outcome: Outcome
-    latency_us: float | None
+    observation: Observation
     message: str
 
 
@@ -42,7 +43,7 @@ def reopen(connection: Connection, job: str, problem: Problem) -> list[PastTrial
             Schedule(row.template, row.version, row.config),
             row.binary,
             Outcome(row.outcome),
-            row.latency_us,
+            _observation(row),
             row.message,
         )
         for row in connection.execute(query.order_by(trials.c.id))
@@ -69,6 +70,7 @@ def record(connection: Connection, token: str | None, device: str | None, result
     for trial, result in results.items():
         update = trials.update().where(trials.c.id == trial, trials.c.lease == token, _PENDING)
         timing = {"latency_us": result.latency_us, "samples_us": list(result.samples_us), "origin": Origin.MEASURED}
+        timing["yardstick_us"] = result.yardstick_us
         values = update.values(outcome=result.outcome, message=result.message, device=device, lease=None, **timing)
         stored += connection.execute(values).rowcount
     return stored
@@ -96,10 +98,14 @@ def page(connection: Connection, job: str, after: int | None, size: int) -> list
 
 def latest(connection: Connection, template: str, version: int, most: int) -> list[tuple[Problem, list[Observation]]]:
     """The template's newest trials from all jobs, by problem."""
-    query = select(trials.c.problem, trials.c.config, trials.c.latency_us)
+    query = select(trials.c.problem, trials.c.config, trials.c.latency_us, trials.c.yardstick_us)
     query = query.where(trials.c.template == template, trials.c.version == version, _TELLING)
     found: dict[str, list[Observation]] = {}
     for row in connection.execute(query.order_by(trials.c.id.desc()).limit(most)):
-        found.setdefault(row.problem, []).append(Observation(row.config, row.latency_us))
+        found.setdefault(row.problem, []).append(_observation(row))
     described = select(problems.c.key, *PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key.in_(found))
-    return [(read_problem(row), found[row.key]) for row in connection.execute(described)]
+    return [(read_problem(row), steadied(found[row.key])) for row in connection.execute(described)]
+
+
+def _observation(row: Any) -> Observation:
+    return Observation(row.config, row.latency_us, row.yardstick_us)

@@ -113,6 +113,7 @@ def upgrade() -> None:
         sa.Column("lease", sa.Text(), nullable=True),
         sa.Column("outcome", sa.Text(), nullable=True),
         sa.Column("latency_us", sa.Double(), nullable=True),
+        sa.Column("yardstick_us", sa.Double(), nullable=True),
         sa.Column("samples_us", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("message", sa.Text(), nullable=True),
         sa.Column("origin", sa.Text(), nullable=True),
