@@ -16,6 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.runtime.cores import spare_core
+from tunefarm_tracker.janitor import clearing_up
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -33,7 +34,6 @@ _LEAN = {
     "OPENBLAS_NUM_THREADS": "1",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # Or two of Ray's helpers outlive a killed tracker by a minute.
 }
 _OBJECT_STORE_BYTES = 100 << 20
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
@@ -103,9 +103,10 @@ class Workers:
                     logging_level=logging.ERROR,
                     _temp_dir=str(folder),
                 )
-            started.set_result(ray.remote(_call))
-            self._closing.wait()
-            ray.shutdown()
+            with clearing_up(folder):
+                started.set_result(ray.remote(_call))
+                self._closing.wait()
+                ray.shutdown()
         except Exception as error:
             log.exception("Ray failed")
             if not started.done():
