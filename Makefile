@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint protos bench
+.PHONY: demo test lint protos bench gpu-check
 
-demo: .venv/installed-base
+demo: .venv/installed-$(if $(wildcard /dev/nvidia[0-9]*),cuda,base)
 	$(BIN)/tunefarm tune bmm 16 384 384 64
 
 test: .venv/installed-dev
@@ -22,6 +22,11 @@ protos:
 
 bench: .venv/installed-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.kernels $(BENCH_ARGS)
+
+# It installs nothing, so it works with no network: any Python with numpy and NVRTC will do.
+gpu-check:
+	PYTHONPATH=farm:device_agent $(if $(wildcard .venv/installed-cuda .venv/installed-dev),$(BIN)/python,$(PYTHON)) \
+		-m benchmarks.gpu_check -o $(or $(OUT),gpu-check) $(GPU_CHECK_ARGS)
 
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

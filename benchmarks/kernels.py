@@ -17,31 +17,23 @@ import numpy as np
 
 import tunefarm
 from benchmarks.peers import LIBRARIES, library_calls, set_threads
+from benchmarks.shapes import label, workloads_for
 from tunefarm.core.home import database_in, find_owner
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, peak_probe, space_for
 from tunefarm.runtime.host import cpu_target
+from tunefarm.runtime.kernel import Variant
 from tunefarm.runtime.library import Library
 from tunefarm.search.finals import choose_winner
 from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.timing import Timer, await_quiet, on_host
 
-SHAPES = [
-    (16, 384, 384, 64),
-    (16, 384, 64, 384),
-    (1, 384, 1024, 1024),
-    (1, 384, 4096, 1024),
-    (1, 128, 768, 3072),
-    (12, 128, 128, 64),
-    (1, 8, 768, 768),
-    (3, 197, 197, 64),
-]
 NEAR_PEAK = 0.9
 
 
 def tune_all(workloads, trials, state):
     """In order, on one farm, so each job has the earlier ones' trials to learn from. A tuned shape is kept."""
-    os.environ["TUNEFARM_HOME"] = str(state)
+    os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
     with tunefarm.connect() as farm:
         for workload in workloads:
             print(f"tuning {workload}", file=sys.stderr)
@@ -64,7 +56,9 @@ def random_search(space, workload, yardstick, trials):
         result = bench.measure(build.binary, yardstick, min(timed.values(), default=None))
         timed[build.binary] = result.latency_us / result.yardstick_us
     finalists = sorted(timed, key=timed.get)[:8]
-    return finalists[choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists)[:-1])))]
+    return finalists[
+        choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists, yardstick).kernels)))
+    ]
 
 
 def compare(workload, tuned, trials, seconds):
@@ -74,7 +68,9 @@ def compare(workload, tuned, trials, seconds):
     kernels = {"default": compile_for(problem.target, space.render(space.default())).binary}
     if trials:
         kernels["random"] = random_search(space, workload, kernels["default"], trials)
-    kernels = {"tuned": tuned} | {name: tunefarm.Kernel(workload, binary, None) for name, binary in kernels.items()}
+    kernels = {"tuned": tuned} | {
+        name: tunefarm.Kernel(workload, [Variant(binary, tuned.schedule)]) for name, binary in kernels.items()
+    }
     a, b = workload.make_inputs(np.random.default_rng(0))
     expected = workload.reference([a, b])[0]
     out = np.empty(expected.shape, np.float32)
@@ -98,11 +94,6 @@ def compare(workload, tuned, trials, seconds):
     return speeds
 
 
-def label(workload):
-    sizes = " ".join(map(str, workload.extents))
-    return sizes if str(workload).startswith("bmm") else f"{sizes}, `{workload.indices.equation}`"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
@@ -114,9 +105,7 @@ def main():
     options = parser.parse_args()
     if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
         parser.error(f"unset {' and '.join(forced)}, so that numpy is as fast as it can be")
-    workloads = [tunefarm.bmm(*shape, threads=options.threads) for shape in options.shape or SHAPES]
-    if not options.shape:
-        workloads.append(tunefarm.einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64, threads=options.threads))
+    workloads = workloads_for(options.shape, threads=options.threads)
     set_threads(options.threads)
     with tempfile.TemporaryDirectory() as scratch:
         bundle = tune_all(workloads, options.trials, (options.state or Path(scratch)).absolute())

@@ -16,9 +16,11 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """No test sees the user's state folder, tracker or token."""
+def home(tmp_path, monkeypatch, request):
+    """No test sees the user's state folder, tracker or token, and only those that need a GPU see one."""
     monkeypatch.setenv("TUNEFARM_HOME", str(tmp_path / "home"))
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name in ("TUNEFARM_TRACKER", "TUNEFARM_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path / "home"

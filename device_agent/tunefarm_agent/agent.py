@@ -9,7 +9,7 @@ from typing import TypeVar
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
 from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel, SessionOverError
 from tunefarm.wire.messages import write_registration, write_target
-from tunefarm_agent.cpu import CpuDevice
+from tunefarm_agent.devices import LocalDevice
 from tunefarm_agent.sandbox import AbandonedError, Sandbox
 from tunefarm_agent.trials import TrialRunner
 from tunefarm_api.v1 import fleet_pb2
@@ -25,7 +25,7 @@ _FAREWELL_TIMEOUT_S = 2.0
 
 
 class Agent:
-    def __init__(self, address: str, find_token: Callable[[], str | None], device: CpuDevice) -> None:
+    def __init__(self, address: str, find_token: Callable[[], str | None], device: LocalDevice) -> None:
         """`find_token` is asked until it has one, since a tracker that starts later may be the one to make it."""
         self._channel, self._find_token, self._device = Channel(address, find_token()), find_token, device
         self.joined = threading.Event()
@@ -39,7 +39,7 @@ class Agent:
         pulse = threading.Thread(target=self._beat, args=(ended,), name="heartbeat", daemon=True)
         pulse.start()
         try:
-            with contextlib.closing(Sandbox()) as sandbox:
+            with contextlib.closing(Sandbox(self._device.ordinal)) as sandbox:
                 while not self._stopping.is_set():
                     with contextlib.suppress(SessionOverError, AbandonedError):
                         self._serve(self._join(sandbox))
@@ -61,7 +61,7 @@ class Agent:
             "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
         )
         runner = TrialRunner(
-            sandbox, self._device.cores, self_test, lambda: self._stopping.is_set() or self._lease_unwanted.is_set()
+            sandbox, self._device, self_test, lambda: self._stopping.is_set() or self._lease_unwanted.is_set()
         )
         runner.check_device()
         reply = self._persist(

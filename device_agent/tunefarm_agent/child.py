@@ -4,16 +4,17 @@ A lease with no candidate only prepares its workload, and one with a peak probe 
 """
 
 import ctypes
-import os
+import functools
 import resource
 import signal
 import sys
 from multiprocessing.connection import Connection
 
-import numpy as np
-
+from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.gpu import GpuBench, Station
+from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.timing import Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
@@ -25,11 +26,15 @@ _MOST_KEPT_BYTES = 1 << 30
 class Benches:
     """Keeps the latest workloads ready, since jobs take turns on a device and a reference is slow to compute."""
 
-    def __init__(self) -> None:
-        self._timer = Timer()
-        self._ready: dict[str, CpuBench] = {}
+    def __init__(self, ordinal: int | None) -> None:
+        self._timer, self._ordinal = Timer(), ordinal
+        self._ready: dict[str, CpuBench | GpuBench] = {}
 
-    def get(self, workload_json: str) -> CpuBench:
+    @functools.cached_property
+    def _station(self) -> Station | None:
+        return None if self._ordinal is None else Station(self._ordinal)
+
+    def get(self, workload_json: str) -> CpuBench | GpuBench:
         bench = self._ready.pop(workload_json, None)
         if bench is None:
             workload = read_workload(workload_json)
@@ -39,7 +44,7 @@ class Benches:
                 > _MOST_KEPT_BYTES
             ):
                 del self._ready[next(iter(self._ready))]
-            bench = CpuBench(workload, self._timer)
+            bench = GpuBench(workload, self._timer, self._station) if self._station else CpuBench(workload, self._timer)
         self._ready[workload_json] = bench
         return bench
 
@@ -50,25 +55,19 @@ def answer(lease: Lease, benches: Benches) -> Report:
     if not lease.HasField("peak_probe"):
         beside = read_binary(lease.yardstick) if lease.HasField("yardstick") else None, lease.best_ratio or None
         return Report(results={key: write_measurement(bench.measure(one, *beside)) for key, one in binaries.items()})
-    *results, peak, library = map(write_measurement, bench.race([*binaries.values(), read_binary(lease.peak_probe)]))
+    race = bench.race(list(binaries.values()), read_binary(lease.peak_probe))
     return Report(
-        results=dict(zip(binaries, results, strict=True)),
-        peak_probe=peak,
-        library=library,
-        library_name=_library_name(),
+        results=dict(zip(binaries, map(write_measurement, race.kernels), strict=True)),
+        peak_probe=write_measurement(race.peak_probe),
+        library=write_measurement(race.library) if race.library else None,
+        library_name=race.library_name,
     )
-
-
-def _library_name() -> str:
-    """A forced kernel choice can halve numpy's speed, so a ratio to it must say so."""
-    forced = os.environ.get("OPENBLAS_CORETYPE")
-    return f"numpy {np.__version__}" + (f" with OPENBLAS_CORETYPE={forced}" if forced else "")
 
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A hung kernel must not outlive a killed agent.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    parent, benches = Connection(int(sys.argv[1])), Benches()
+    parent, benches = Connection(int(sys.argv[1])), Benches(int(sys.argv[2]) if sys.argv[2:] else None)
     while True:
         try:
             lease = Lease.FromString(parent.recv_bytes())
@@ -77,7 +76,11 @@ def main() -> None:
         try:
             report = answer(lease, benches)
         except MemoryError:
-            report = Report(failure="the device ran out of memory; free some, or use smaller sizes")
+            report = Report(failure="the host ran out of memory; free some, or use smaller sizes")
+        except BusyError as error:
+            report = Report(busy=str(error))
+        except TunefarmError as error:
+            report = Report(failure=str(error))
         parent.send_bytes(report.SerializeToString())
 
 

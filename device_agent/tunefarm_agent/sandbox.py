@@ -33,13 +33,14 @@ class AbandonedError(Exception):
 class Sandbox:
     """Use it from one thread, with which the child dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: int | None = None) -> None:
+        self._arguments = [] if gpu is None else [str(gpu)]
         self._environment = {name: value for name, value in os.environ.items() if "TOKEN" not in name}
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._cores: Sequence[int] = ()
 
     def ask(self, lease: Lease, cores: Sequence[int], limit_s: float, abandon: Callable[[], bool]) -> Report:
-        """The child's report, from a child that is pinned to these cores. After an error there is a new child."""
+        """The report of a child that is pinned to these cores, if any. After an error there is a new child."""
         if self._child and (cores != self._cores or self._child[0].poll() is not None):
             self.close()
         process, pipe = self._child = self._child or self._start(cores)
@@ -69,16 +70,17 @@ class Sandbox:
 
     def _start(self, cores: Sequence[int]) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = multiprocessing.Pipe()
-        threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), str(len(cores)))
+        threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), str(len(cores) or 1))
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tunefarm_agent.child", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "tunefarm_agent.child", str(theirs.fileno()), *self._arguments],
                 env={**self._environment, **threads, "OMP_PROC_BIND": "true"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the agent.
             )
-        os.sched_setaffinity(process.pid, cores)
+        if cores:
+            os.sched_setaffinity(process.pid, cores)
         self._cores = cores
         return process, ours
 

@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tunefarm.core.trial import Measurement, Outcome
 
@@ -17,6 +18,16 @@ _COLD_AFTER_S = 1.0
 _SAMPLE_S = 5e-4
 _TURN_S = 4e-3
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 500
+
+
+@dataclass(frozen=True)
+class Race:
+    """A final round's times."""
+
+    kernels: Sequence[Measurement]
+    peak_probe: Measurement
+    library: Measurement | None
+    library_name: str
 
 
 def enough(samples: Sequence[float], spent_s: float, best: float | None) -> bool:

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.trial import Measurement, Outcome, setup_limit_s
-from tunefarm.runtime.cores import quiet_cores
+from tunefarm.runtime.cores import quiet_cores, quiet_gpu
 from tunefarm.wire.messages import read_measurement, read_workload, write_measurement
+from tunefarm_agent.devices import LocalDevice
+from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.sandbox import AbandonedError, ChildDiedError, ChildHungError, ChildKilledError, Sandbox
 from tunefarm_api.v1.fleet_pb2 import Candidate, Lease, Report
+
+_UUID_LENGTH = 40  # Of "GPU-" and a UUID. A second agent's id has more.
 
 
 class DeviceFaultError(TunefarmError):
@@ -19,14 +23,16 @@ class _UnfinishedError(Exception):
 
 
 class TrialRunner:
-    def __init__(self, sandbox: Sandbox, cores: Sequence[int], self_test: Lease, abandon: Callable[[], bool]) -> None:
-        self._sandbox, self._cores, self._self_test, self._abandon = sandbox, cores, self_test, abandon
+    def __init__(self, sandbox: Sandbox, device: LocalDevice, self_test: Lease, abandon: Callable[[], bool]) -> None:
+        self._sandbox, self._device, self._self_test, self._abandon = sandbox, device, self_test, abandon
 
     def check_device(self) -> None:
-        test, cores = self._self_test, self._cores[:1]
+        test, cores = self._self_test, self._device.cores[:1]
         try:
             self._prepare(test, cores)
             result = self._try(test, test.candidates[0], cores)
+        except BusyError:
+            return  # A kernel is timed only once it has been verified.
         except _UnfinishedError as error:
             raise DeviceFaultError(f"the self-test could not run: {error}") from None
         if result.outcome is not Outcome.OK:
@@ -37,8 +43,8 @@ class TrialRunner:
     def run(self, lease: Lease, report: Report) -> None:
         """Adds to the report as it goes, so that the caller has what finished even if this raises."""
         try:
-            cores = self._cores[: read_workload(lease.workload_json).threads]
-            with quiet_cores(cores):
+            cores = self._device.cores[: read_workload(lease.workload_json).threads]
+            with quiet_cores(cores) if cores else quiet_gpu(self._device.description.id[:_UUID_LENGTH]):
                 if lease.HasField("peak_probe"):
                     report.MergeFrom(self._final_round(lease, cores))
                     return
@@ -47,6 +53,8 @@ class TrialRunner:
                     report.results[candidate.id].CopyFrom(write_measurement(result))
         except AbandonedError:
             pass
+        except BusyError as error:
+            report.busy = str(error)
         except DeviceFaultError:
             raise
         except (_UnfinishedError, TunefarmError) as error:
@@ -86,9 +94,7 @@ class TrialRunner:
         except ChildHungError:
             message = f"the trial passed its limit of {lease.run_limit_s:.3g} s; raise it with --run-timeout"
             return Measurement(Outcome.RUN_TIMEOUT, message=message)
-        if report.failure:
-            raise _UnfinishedError(report.failure)
-        return read_measurement(report.results[candidate.id])
+        return read_measurement(_finished(report).results[candidate.id])
 
     def _expect(self, request: Lease, cores: Sequence[int], limit_s: float, step: str) -> Report:
         try:
@@ -97,9 +103,15 @@ class TrialRunner:
             raise _UnfinishedError(f"the {step}'s process died: {error}") from None
         except ChildHungError:
             raise _UnfinishedError(f"the {step} took over {limit_s:.0f} s") from None
-        if report.failure:
-            raise _UnfinishedError(report.failure)
-        return report
+        return _finished(report)
+
+
+def _finished(report: Report) -> Report:
+    if report.busy:
+        raise BusyError(report.busy)
+    if report.failure:
+        raise _UnfinishedError(report.failure)
+    return report
 
 
 def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from tunefarm.core.workload import Argument, Array, Workload
+from tunefarm.runtime.host import memory_bytes
 from tunefarm.runtime.library import aligned_bytes
 
 _SEED = 0
 _GUARD_BYTES = 4096
-_POISON = 0xFF  # NaN in every float type, so that a read past an edge or of stale memory shows in the output.
+POISON = 0xFF  # NaN in every float type, so that a read past an edge or of stale memory shows in the output.
 _NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' data lies within a cache line.
 
 
@@ -15,23 +16,26 @@ class Guarded:
     """A buffer between two bands of poison."""
 
     def __init__(self, size_bytes: int, offset: int = 0) -> None:
-        whole, start = aligned_bytes(size_bytes + 2 * _GUARD_BYTES + offset), _GUARD_BYTES + offset
-        whole.fill(_POISON)
+        whole = self.whole = aligned_bytes(size_bytes + 2 * _GUARD_BYTES + offset)
+        start = self.start = _GUARD_BYTES + offset
+        whole.fill(POISON)
         self.bytes, self._bands = whole[start : start + size_bytes], (whole[:start], whole[start + size_bytes :])
 
     def poison(self) -> None:
-        self.bytes.fill(_POISON)
+        self.bytes.fill(POISON)
 
     def intact(self) -> bool:
-        return all(band.min() == _POISON for band in self._bands)
+        return all(band.min() == POISON for band in self._bands)
 
 
 class Verifier:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET) -> None:
+        if workload.check_bytes > memory_bytes():
+            raise MemoryError
         self.workload = workload
         self._originals = workload.make_inputs(np.random.default_rng(_SEED))
-        self._buffers = [Guarded(argument.size_bytes, _NUMPY_OFFSET) for argument in workload.arguments]
-        self.arrays = list(map(_shaped, self._buffers, workload.arguments))
+        self.buffers = [Guarded(argument.size_bytes, offset) for argument in workload.arguments]
+        self.arrays = list(map(_shaped, self.buffers, workload.arguments))
         for array, original in zip(self.arrays, self._originals, strict=False):
             array[...] = original
         expected, slack = workload.reference(self._originals)
@@ -40,12 +44,12 @@ class Verifier:
             self._low, self._high = (np.asarray(expected + side * slack, self.arrays[-1].dtype) for side in (-1, 1))
 
     def poison_output(self) -> None:
-        self._buffers[-1].poison()
+        self.buffers[-1].poison()
 
     def fault(self) -> str | None:
         """What is wrong after a kernel's call, if anything."""
         arguments, out = self.workload.arguments, self.arrays[-1]
-        for argument, buffer in zip(arguments, self._buffers, strict=True):
+        for argument, buffer in zip(arguments, self.buffers, strict=True):
             if not buffer.intact():
                 return f"it wrote outside {argument.name}"
         for argument, array, original in zip(arguments, self.arrays, self._originals, strict=False):

@@ -1,7 +1,6 @@
 """Planted faults, through the real child process."""
 
 import contextlib
-import os
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import tunefarm
 from tests.support.kernels import default_build, planted
 from tunefarm.core.schedule import Binary, Entrypoint
 from tunefarm.wire.messages import write_binary, write_workload
+from tunefarm_agent.devices import find_cpu
 from tunefarm_agent.sandbox import Sandbox
 from tunefarm_agent.trials import DeviceFaultError, TrialRunner
 from tunefarm_agent.verifying import Verifier
@@ -35,7 +35,7 @@ def run(good):
 
         def run(work, self_test=good, abandon=lambda: False):
             report = Report()
-            TrialRunner(sandbox, sorted(os.sched_getaffinity(0)), lease(SMALL, self_test), abandon).run(work, report)
+            TrialRunner(sandbox, find_cpu(), lease(SMALL, self_test), abandon).run(work, report)
             return report
 
         yield run

@@ -7,7 +7,7 @@ import pytest
 
 import tunefarm
 from tests.support.einsums import assert_right
-from tests.support.kernels import default_build, planted
+from tests.support.kernels import default_build, loaded, planted
 from tunefarm.runtime.cores import quiet_cores, spare_core
 from tunefarm.runtime.host import siblings
 from tunefarm.runtime.library import Library
@@ -17,7 +17,7 @@ WORKLOAD = tunefarm.einsum("mk,nk->mn", m=70, n=70, k=70, epilogue="bias")
 
 @pytest.fixture(scope="module")
 def kernel():
-    return tunefarm.Kernel(WORKLOAD, default_build(WORKLOAD).binary, None)
+    return loaded(WORKLOAD, default_build(WORKLOAD).binary)
 
 
 def inputs(seed=0):

@@ -28,7 +28,7 @@ class Bowl(Space):
     def estimate(self, config):
         return 1.0
 
-    def features(self, config):
+    def features(self, config, resources=None):
         return {**config, "estimate": 1.0}
 
     def render(self, config):

@@ -1,16 +1,18 @@
 """Random contractions, and their results by a route that shares nothing with the product's reference."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 import tunefarm
 
 _SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31, 32, 33, 48, 64, 67, 97, 130, 200)
+_ROUND_SIZES = (2, 4, 8, 8, 16, 24, 32, 40, 64, 72, 128, 136, 264)
 _STEPS = ("bias", "relu", "gelu", "gelu_tanh", "residual", "scale=0.125", "scale=-3")
 
 
-def random_contraction(rng):
+def random_contraction(rng, choices=_SIZES):
     letters = iter("abcdefghijklmnop")
     batch, rows, columns, summed = ([next(letters) for _ in range(rng.choice((0, 1, 1, 1, 1, 2)))] for _ in range(4))
     a, b, out = batch + rows + summed, batch + summed + columns, batch + rows + columns
@@ -19,7 +21,7 @@ def random_contraction(rng):
     for term in (a, b, out):
         if rng.random() < 0.5:
             rng.shuffle(term)
-    sizes = {letter: rng.choice(_SIZES) for letter in a + b}
+    sizes = {letter: rng.choice(choices) for letter in a + b}
     while max(math.prod(sizes.values()) / 15, *(math.prod(map(sizes.get, term)) for term in (a, b, out))) > 1e5:
         letter = rng.choice(list(sizes))
         sizes[letter] = -(-sizes[letter] // 2)
@@ -52,3 +54,11 @@ def assert_right(workload, inputs, out, note=""):
     rtol = 1e-3 if workload.out_dtype == "float16" else 1e-5
     atol = 1e-6 * (workload.extents[-1] + 32)
     np.testing.assert_allclose(out, by_numpy(workload, inputs), rtol=rtol, atol=atol, err_msg=f"{workload} {note}")
+
+
+def random_gpu_contraction(rng):
+    """Half have sizes that allow wide accesses. None has so many matrices that the interpreter would crawl."""
+    while True:
+        workload = random_contraction(rng, rng.choice((_SIZES, _ROUND_SIZES)))
+        if workload.extents[0] <= 12:
+            return replace(workload, threads=1, dtype=rng.choice(("float16", "float16", "float32")))

@@ -14,7 +14,7 @@ from tunefarm.core.target import Device
 from tunefarm.wire import messages
 from tunefarm.wire.channel import Channel
 from tunefarm_agent.agent import Agent
-from tunefarm_agent.cpu import claim_cpu
+from tunefarm_agent.devices import claim, find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
 from tunefarm_tracker.server import Settings, serve
@@ -55,8 +55,8 @@ class Rig:
         self.start()
         until(self._answers)
 
-    def add_agent(self, address=None, token=TOKEN, **options):
-        agent = Agent(address or self.address, lambda: token, self._cleanup.enter_context(claim_cpu(**options)))
+    def add_agent(self, address=None, token=TOKEN, device=None):
+        agent = Agent(address or self.address, lambda: token, self._cleanup.enter_context(claim(device or find_cpu())))
         agent.ended = self._cleanup.enter_context(ThreadPoolExecutor(1)).submit(agent.run)
         self._cleanup.callback(agent.stop)
         return agent

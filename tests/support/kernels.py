@@ -1,10 +1,12 @@
 """Kernels for tests: good ones from the template, and planted faults."""
 
+from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Entrypoint
 from tunefarm.core.target import Problem, Target
 from tunefarm.kernels.backends import compile_for, space_for
 from tunefarm.kernels.space import Source
 from tunefarm.runtime.host import cpu_target
+from tunefarm.runtime.kernel import Kernel, Variant
 
 
 def made_up_target(isa="avx2", model="1"):
@@ -15,6 +17,12 @@ def made_up_target(isa="avx2", model="1"):
 def default_build(workload, target=None):
     space = space_for(Problem(workload, target or cpu_target()))
     return compile_for(target or cpu_target(), space.render(space.default()))
+
+
+def loaded(workload, binary):
+    unverified = {"match": "predicted", "verified": False, "latency_us": None, "origin": "predicted"}
+    schedule = ScheduleInfo(**unverified, template="t", config={}, workload=str(workload), target="any")
+    return Kernel(workload, [Variant(binary, schedule)])
 
 
 def planted(body, workload=None):

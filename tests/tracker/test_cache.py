@@ -67,8 +67,6 @@ def test_a_family_prefers_an_exact_hit_on_any_of_its_targets(rig):
     rig.farm.tune(TUNED, trials=1, target=other.name)
     assert rig.farm.query(TUNED, target="CPU").target == other.name
     assert rig.farm.query(TUNED, target=made_up_target().name).match == "predicted"
-    with pytest.raises(tunefarm.CacheMissError, match="no v100 device"):
-        rig.farm.query(TUNED, target="v100")
 
 
 @pytest.mark.parametrize("damaged", ["binary", "source", "binary FROM entries UNION SELECT source"])

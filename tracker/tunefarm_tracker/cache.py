@@ -51,7 +51,8 @@ class Cache:
             if entry and (build or not with_build):
                 return Answer(entry.describe(workload), build)
         if exact:
-            miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}`"
+            aim = "" if targets[0].backend == "cpu" else f" --target {targets[0].family}"
+            miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
         for problem in problems:
             for neighbour, config in await self.neighbours(problem, 1):

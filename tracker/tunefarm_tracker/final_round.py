@@ -44,7 +44,7 @@ async def run_final_round(
         finished = await parts.fleet.run(queue, Work(binaries, probe.binary))
     finally:
         parts.fleet.scheduler.withdraw(queue)
-    assert finished and finished.report.peak_probe and finished.report.library
+    assert finished and finished.report.peak_probe
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if not samples_us:
@@ -55,8 +55,8 @@ async def run_final_round(
     figures = {
         "latency_us": results[winner].latency_us,
         "default_latency_us": baseline.latency_us if baseline else None,
-        "library_latency_us": finished.report.library.latency_us,
-        "library": report.library_name[:80],
+        "library_latency_us": report.library.latency_us if report.library else None,
+        "library": report.library_name[:80] or None,
         "peak_gflops": probe_flops / (finished.report.peak_probe.latency_us or 1) / 1e3,
     }
     if kept and winner == 0:

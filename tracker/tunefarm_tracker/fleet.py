@@ -16,6 +16,8 @@ from tunefarm_tracker.store.database import Database
 
 log = logging.getLogger(__name__)
 
+_REST_S = 1.0
+
 
 @dataclass(frozen=True)
 class Report:
@@ -27,6 +29,7 @@ class Report:
     peak_probe: Measurement | None = None
     library: Measurement | None = None
     library_name: str = ""
+    busy: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,11 @@ class Fleet:
         if leaving:
             self.scheduler.dismiss(member, "offline")
             log.info("device %r left", member.device.id)
-        lease = self.scheduler.lease(member)
+        if report.busy and not leaving:  # It rests, so that its work goes to another device if there is one.
+            await asyncio.sleep(min(wait_s, _REST_S))
+        lease = None if member.lease else self.scheduler.lease(member)
         if lease is None and not leaving:
+            member.busy = ""
             await self._await_work(member, wait_s)
             lease = None if member.lease else self.scheduler.lease(member)
         if lease and not lease.works[0].peak_probe:
@@ -97,9 +103,9 @@ class Fleet:
             report = Report()  # The agent never saw this lease, and is repeating its last call.
         done = [work for work in lease.works if work.binaries.keys() <= report.results.keys()]
         final = lease.works[0].peak_probe is not None
-        if final and done and not (report.peak_probe and report.peak_probe.latency_us and report.library):
-            raise InputError("a final round's report needs the times of the peak probe and of the library")
-        member.lease = None
+        if final and done and not (report.peak_probe and report.peak_probe.latency_us):
+            raise InputError("a final round's report needs the peak probe's time")
+        member.lease, member.busy = None, report.busy
         self.scheduler.give_back(lease.queue, [work for work in lease.works if work not in done], report.failure)
         results = {} if final else {trial: report.results[trial] for work in done for trial in work.binaries}
         return [self._store(done, lease.token, results, Finished(device, report))] if done else []

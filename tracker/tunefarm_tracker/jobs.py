@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tunefarm.core.budget import Budget
@@ -17,6 +16,7 @@ from tunefarm.core.trial import steadied
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import check_toolchain
 from tunefarm_tracker import targets
+from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.final_round import run_final_round
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.pipeline import Pipeline
@@ -24,15 +24,6 @@ from tunefarm_tracker.store import entries, jobs, problems, trials
 from tunefarm_tracker.store.jobs import Order
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Embedding:
-    """An embedded farm's one device. No other can come."""
-
-    device: Device
-    start_agent: Callable[[], None]
-    """Returns once the agent has joined, or raises why it cannot."""
 
 
 @dataclass
@@ -52,10 +43,11 @@ class Jobs:
     async def known_targets(self, asked: str, own: str = "") -> list[Target]:
         """Those that the name allows, with the caller's own or the embedded farm's first."""
         known = set(await self._database.read(problems.all_targets))
+        first = {own}
         if self._embedding:
-            local = self._embedding.device.target
-            known, asked, own = known | {local}, asked or local.name, local.name
-        return sorted(targets.matching(asked, known), key=lambda target: target.name != own)
+            known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target()
+            first = {target.name for target in self._embedding.targets}
+        return sorted(targets.matching(asked, known), key=lambda target: target.name not in first)
 
     async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget) -> JobInfo:
         if earlier := await self._database.read(jobs.find_request, request_id):
@@ -93,6 +85,8 @@ class Jobs:
         run = self.running[info.job][0]
         if run.problem and self._parts.fleet.scheduler.takers(run.problem):
             return replace(info, message=run.doing)
+        if run.problem and (busy := self._parts.fleet.scheduler.hindrance(run.problem)):
+            return replace(info, message=f"waiting for a device: {busy}")
         if self._embedding:
             return replace(info, message="starting the agent")
         return replace(info, message=f"waiting for a device: {self._lack(run)}")
@@ -115,21 +109,18 @@ class Jobs:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
 
-    async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> None:
+    async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
+        """The known devices that can take the job. Raises if it is plain already that none ever will."""
         devices = [member.device for member in self._parts.fleet.scheduler.members.values()]
         if self._embedding:
-            devices = [self._embedding.device]
-            if devices[0].target not in allowed:
-                raise TunefarmError(
-                    f"this host has no {asked} device, only {devices[0].target.name}; start `tunefarm tracker`, "
-                    "run `tunefarm agent` on a host that has one, and pass --tracker"
-                )
+            devices = self._embedding.devices(asked, allowed)
         devices = [device for device in devices if device.target in allowed]
         able = [device for device in devices if not device.refusal(workload)]
         if devices and not able:
             raise InputError(devices[0].refusal(workload))
         if able:
             await asyncio.to_thread(check_toolchain, able[0].target)
+        return able
 
     async def _accept(self, request_id: str, order: Order) -> str:
         job = await self._database.write(jobs.create, request_id, order)
@@ -162,8 +153,9 @@ class Jobs:
     async def _tune(self, run: _Run) -> None:
         order, parts = run.order, self._parts
         if self._embedding:
-            await self._check(order.workload, order.target, await self.known_targets(order.target))
-            await asyncio.to_thread(self._embedding.start_agent)
+            await self._embedding.start(
+                await self._check(order.workload, order.target, await self.known_targets(order.target))
+            )
         problem = run.problem = await self._await_device(order)
         await self._database.write(jobs.settle_on, order.id, problem)
         run.doing = "waiting for an equal job, whose trials it will build on"

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.schedule import Config, Schedule
+from tunefarm.core.schedule import Build, Config, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s, steadied
 from tunefarm_tracker import tasks
@@ -103,7 +103,8 @@ class Pipeline:
             self._spawn(self._try(schedule))
 
     async def _try(self, schedule: Schedule) -> None:
-        result = await self._measure(schedule)
+        build = await self._parts.workers.run(tasks.build, self._problem, schedule.config)
+        result = await self._measure(schedule, build)
         self._in_flight -= 1
         if schedule == self._default:
             self._queue.yardstick = self._queue.yardstick if result and result.latency_us else None
@@ -112,7 +113,8 @@ class Pipeline:
             return
         self._own.append((result.outcome, "" if result.latency_us else result.message))
         if result.outcome is not Outcome.LOST:
-            self._observe(Observation(schedule.config, result.latency_us, result.yardstick_us))
+            resources = build.resources if isinstance(build, Build) else None
+            self._observe(Observation(schedule.config, result.latency_us, result.yardstick_us, resources))
             self._parts.learner.count_trial(self._space)
 
     def _observe(self, trial: Observation) -> None:
@@ -121,10 +123,9 @@ class Pipeline:
         if trial.latency_us and trial.yardstick_us:
             self._queue.best_ratio = min(trial.latency_us / trial.yardstick_us, self._queue.best_ratio or 1)
 
-    async def _measure(self, schedule: Schedule) -> Measurement | None:
+    async def _measure(self, schedule: Schedule, build: Build | Measurement) -> Measurement | None:
         """None if no trial came of it: its binary is an earlier schedule's, or the budget ran out."""
         database, identity = self._parts.database, (self._order.id, self._problem, schedule)
-        build = await self._parts.workers.run(tasks.build, self._problem, schedule.config)
         if isinstance(build, Measurement):
             await database.write(trials.add_unbuilt, *identity, build)
             return build
@@ -136,7 +137,7 @@ class Pipeline:
             if build.binary.digest in self._binaries or self._queue.withdrawn:
                 return None
         self._binaries.add(build.binary.digest)
-        trial = await database.write(trials.add, *identity, build.binary.digest)
+        trial = await database.write(trials.add, *identity, build)
         finished = await self._parts.fleet.run(self._queue, Work({trial: build.binary}))
         return finished.report.results[trial] if finished else None
 

@@ -60,6 +60,8 @@ class Member:
     seen: float = 0.0
     lease: Lease | None = None
     absence: str = "offline"
+    busy: str = ""
+    """Why its last lease could not be timed."""
 
     @property
     def state(self) -> str:
@@ -132,7 +134,10 @@ class Scheduler:
                 self.add(queue, work)
 
     def takers(self, problem: Problem) -> int:
-        return sum(member.takes(problem) for member in self._sessions.values())
+        return sum(member.takes(problem) and not member.busy for member in self._sessions.values())
+
+    def hindrance(self, problem: Problem) -> str:
+        return next((member.busy for member in self._sessions.values() if member.takes(problem) and member.busy), "")
 
     def lease(self, member: Member) -> Lease | None:
         """The next lease for a member that holds none. Jobs take turns."""

@@ -23,8 +23,9 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.home import claim_database
 from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2
 from tunefarm_tracker.cache import Cache
+from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.fleet import Fleet
-from tunefarm_tracker.jobs import Embedding, Jobs
+from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.learner import Learner
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.services import CacheService, FleetService, JobsService

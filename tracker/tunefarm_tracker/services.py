@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import CacheMissError, InputError
+from tunefarm.core.gpus import catalogued
 from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Target
 from tunefarm.core.trial import run_limit_s
@@ -13,8 +14,9 @@ from tunefarm.kernels.backends import SELF_TEST
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 from tunefarm_tracker import tasks
+from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.fleet import Report
-from tunefarm_tracker.jobs import Embedding, Jobs
+from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.scheduler import HEARTBEAT_S, SILENCE_S, Lease
 from tunefarm_tracker.store import entries, jobs, trials
@@ -61,6 +63,8 @@ class CacheService:
     async def Query(self, request: cache_pb2.QueryRequest) -> cache_pb2.QueryResponse:
         workload = messages.read_workload(request.workload_json)
         targets = await self._jobs.known_targets(request.target, request.own_target)
+        if not targets and (typical := catalogued(request.target)):
+            targets = [typical]
         if not targets:
             kind = f"{request.target} " if request.target else ""
             raise CacheMissError(f"no {kind}device has ever joined this farm; run `tunefarm agent` on one")
@@ -106,7 +110,7 @@ class FleetService:
 
     async def ListDevices(self, request: fleet_pb2.ListDevicesRequest) -> fleet_pb2.ListDevicesResponse:
         if self._embedding:
-            await asyncio.to_thread(self._embedding.start_agent)
+            await self._embedding.start(self._embedding.agents)
         members = self._fleet.scheduler.members
         ids = sorted(name for name in members if name > request.page.token)[: _size(request.page)]
 
@@ -134,6 +138,7 @@ def _read_report(report: fleet_pb2.Report) -> Report:
         messages.read_measurement(report.peak_probe) if report.HasField("peak_probe") else None,
         messages.read_measurement(report.library) if report.HasField("library") else None,
         report.library_name,
+        report.busy[:200],
     )
 
 

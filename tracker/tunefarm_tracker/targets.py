@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.gpus import catalogued
 from tunefarm.core.target import FAMILIES, Device, Target
 
 
@@ -13,7 +14,7 @@ def matching(asked: str, known: Collection[Target]) -> list[Target]:
     if not asked and len(families) > 1:
         raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(families)}")
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
-    if asked and not found and asked.lower() not in FAMILIES:
+    if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
         choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
         raise InputError(f"unknown target {asked[:80]!r}; use one of {choices}")
     return found

@@ -78,7 +78,10 @@ def train(pool: Sequence[tuple[Problem, Sequence[Observation]]]) -> bytes:
     from tunefarm.model.speeds import train_shared
 
     return train_shared(
-        ([space_of(problem).features(trial.config) for trial in trials], [trial.latency_us for trial in trials])
+        (
+            [space_of(problem).features(trial.config, trial.resources) for trial in trials],
+            [trial.latency_us for trial in trials],
+        )
         for problem, trials in pool
     ).to_bytes()
 

@@ -1,4 +1,4 @@
-"""The embedded farm's process: a tracker and one agent, which exit once they have had no client and no job for a while.
+"""The embedded farm's process: a tracker and this host's agents, which exit soon after their last client and job.
 
 If it cannot start, it says why on standard output, for the client that started it.
 """
@@ -19,8 +19,8 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.home import database_in, make_state_folder, try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
-from tunefarm_agent.cpu import CpuDevice, claim_cpu
-from tunefarm_tracker.jobs import Embedding
+from tunefarm_agent.devices import LocalDevice, claim, find_cpu, find_gpus
+from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.workers import Workers
 
@@ -30,7 +30,7 @@ _LINGER_S = 1.5
 class LocalAgent:
     """Starts when a job or `devices` first needs it, so that a query pays for no self-test."""
 
-    def __init__(self, device: CpuDevice, token: str) -> None:
+    def __init__(self, device: LocalDevice, token: str) -> None:
         self.address, self._device, self._token = "", device, token
         self._thread, self._starting = ThreadPoolExecutor(1, "agent"), threading.Lock()
         self._running: tuple[Agent, Future[None]] | None = None
@@ -66,18 +66,28 @@ async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
             fcntl.flock(clients, fcntl.LOCK_UN)
 
 
+def _local_devices() -> tuple[list[LocalDevice], str]:
+    """The GPUs and then the CPU, and what is wrong with the GPUs if they cannot be used."""
+    try:
+        return [*find_gpus(), find_cpu()], ""
+    except TunefarmError as error:
+        return [find_cpu()], str(error)
+
+
 async def _run(workers: Workers) -> None:
-    folder = make_state_folder()
+    folder, (found, trouble) = make_state_folder(), _local_devices()
     token = ensure_token(folder)
-    with (folder / CLIENTS_LOCK).open("a") as clients, claim_cpu() as cpu:
-        agent = LocalAgent(cpu, token)
-        settings = Settings(database_in(folder), [token], embedding=Embedding(cpu.description, agent.start))
-        async with serve(settings, workers) as tracker:
-            agent.address = tracker.address
+    with (folder / CLIENTS_LOCK).open("a") as clients, contextlib.ExitStack() as claims:
+        devices = [claims.enter_context(claim(device)) for device in found]
+        agents = {device.description: LocalAgent(device, token) for device in devices}
+        embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)
+        async with serve(Settings(database_in(folder), [token], embedding=embedding), workers) as tracker:
+            for agent in agents.values():
+                agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
             await _until_idle(tracker, clients)
             await tracker.jobs.close()
-            await asyncio.to_thread(agent.stop)
+            await asyncio.gather(*(asyncio.to_thread(agent.stop) for agent in agents.values()))
 
 
 def main() -> None:

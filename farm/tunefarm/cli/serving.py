@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import signal
-import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from typer import Option
 
 from tunefarm.cli import options as o
 from tunefarm.client.embedded import DAEMON_ENVIRONMENT
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.home import database_in, find_owner, make_state_folder, state_folder
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -62,7 +61,7 @@ def agent(
     tracker: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Default: TUNEFARM_TRACKER, else the state folder's tracker.")
     ] = None,
-    device: Annotated[str, Option(help="What to register: cpu.")] = "cpu",
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: every GPU, else the CPU.")] = None,
     cores: Annotated[
         str | None, Option(help="The cores to time on, as in 0-3,8. Default: all that it may use.")
     ] = None,
@@ -72,21 +71,38 @@ def agent(
 ) -> None:
     """Register this host with a tracker, and measure the kernels that it sends."""
     prepare_daemon()
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor, as_completed
 
     from tunefarm.runtime.host import parse_cores
     from tunefarm.wire.tokens import given_token, stored_token
     from tunefarm_agent.agent import Agent
-    from tunefarm_agent.cpu import claim_cpu
+    from tunefarm_agent.devices import claim, find_devices
 
-    if device.lower() != "cpu":
-        raise InputError(f"this agent cannot run the device {device!r}; use cpu")
     address = tracker or os.environ.get("TUNEFARM_TRACKER") or _local_tracker()
-    with claim_cpu(name, parse_cores(cores) if cores else (), isa) as cpu, ThreadPoolExecutor(1) as thread:
-        worker = Agent(address, lambda: given_token(token_file) or stored_token(), cpu)
+    try:
+        devices = find_devices(device, name, parse_cores(cores) if cores else (), isa)
+    except InputError:
+        raise
+    except TunefarmError as error:
+        raise TunefarmError(f"{error}{'' if device else ' (or pass --device cpu)'}") from None
+    with contextlib.ExitStack() as claims, ThreadPoolExecutor(len(devices)) as threads:
+        agents = [
+            Agent(address, lambda: given_token(token_file) or stored_token(), claims.enter_context(claim(one)))
+            for one in devices
+        ]
+
+        def stop(*_: object) -> None:
+            for one in agents:
+                one.stop()
+
         for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: threading.Thread(target=worker.stop).start())
-        thread.submit(worker.run).result()
+            signal.signal(number, stop)
+        running = {threads.submit(one.run): own.description.id for one, own in zip(agents, devices, strict=True)}
+        for ended in as_completed(running):  # One GPU's fault leaves the others at work.
+            if ended.exception() and len(running) > 1:
+                logging.getLogger(__name__).error("%s has left the fleet: %s", running[ended], ended.exception())
+        for ended in running:
+            ended.result()
 
 
 def _local_tracker() -> str:

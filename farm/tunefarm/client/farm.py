@@ -13,8 +13,9 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.reports import ENDED_STATES, DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
+from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target
-from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.kernel import Kernel, Variant
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub
@@ -125,8 +126,10 @@ class Farm:
 
     def load(self, workload: Workload, *, target: str | None = None, allow_unverified: bool = False) -> Kernel:
         """The tuned kernel, ready to call on this host."""
-        response = self._query(workload, target, not allow_unverified, with_kernel=True)
-        return Kernel(workload, messages.read_binary(response.kernel), messages.read_schedule(response.schedule))
+        response = self._query(workload, target, not allow_unverified, with_kernel=True, own=_own_gpu(target))
+        return Kernel(
+            workload, [Variant(messages.read_binary(response.kernel), messages.read_schedule(response.schedule))]
+        )
 
     def export(
         self,
@@ -157,12 +160,14 @@ class Farm:
     def _submit(self, request: jobs_pb2.SubmitJobRequest) -> Job:
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "SubmitJob", request)))
 
-    def _query(self, workload: Workload, target: str | None, exact: bool, with_kernel: bool) -> cache_pb2.QueryResponse:
+    def _query(
+        self, workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
+    ) -> cache_pb2.QueryResponse:
         request = cache_pb2.QueryRequest(
             workload_json=messages.write_workload(workload), target=target or "", exact=exact, with_kernel=with_kernel
         )
         with contextlib.suppress(TunefarmError):  # A host that runs no kernels can still ask about others.
-            request.own_target = cpu_target().name
+            request.own_target = own or cpu_target().name
         response: cache_pb2.QueryResponse = self._session.call(CacheStub, "Query", request, _BUILD_S * with_kernel)
         for warning in response.warnings:
             warnings.warn(warning, stacklevel=3)
@@ -172,6 +177,13 @@ class Farm:
 def connect(address: str | None = None, *, token: str | None = None) -> Farm:
     """Connects to the tracker at `host:port`, else to the one in TUNEFARM_TRACKER, else to an embedded farm."""
     return Farm(Session(address, token))
+
+
+def _own_gpu(target: str | None) -> str:
+    with contextlib.suppress(TunefarmError):
+        if target and target.lower() != "cpu":
+            return next((gpu.target.name for gpu in visible_gpus() if gpu.target.answers_to(target)), "")
+    return ""
 
 
 def _job_request(

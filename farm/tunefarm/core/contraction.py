@@ -12,7 +12,8 @@ from tunefarm.core.indices import Indices, positive_int
 from tunefarm.core.workload import Argument, Array, Workload, dtype_name
 
 # Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
-_LONGEST_ROUNDED_SUM = 2**18
+# float16 gets there sooner, since tensor cores cut off where other units round.
+_LONGEST_ROUNDED_SUM = {"float32": 2**18, "float16": 2**13}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +72,7 @@ class Contraction(Workload):
         inputs = []
         for argument in self.arguments[:-1]:
             values = np.asarray(rng.random(argument.shape, np.float32) - np.float32(0.5))
-            if self.extents[-1] > _LONGEST_ROUNDED_SUM:
+            if self.extents[-1] > _LONGEST_ROUNDED_SUM[self.dtype]:
                 values = np.copysign(np.float32(1), values)
             else:
                 values += np.copysign(np.float32(0.5), values)
@@ -83,8 +84,12 @@ class Contraction(Workload):
         sums = np.empty(self.arguments[-1].shape)
         _contract(self.indices, operands["a"], operands["b"], sums)()
         # Partial sums grow as the root of the length, and so does the number of roundings that add up.
-        slack = 2.0**-22 * (min(self.extents[-1], _LONGEST_ROUNDED_SUM) + 16)
-        return apply_exactly(self.epilogue, sums, np.array(slack), operands)
+        depth, longest = self.extents[-1], _LONGEST_ROUNDED_SUM[self.dtype]
+        slack = np.array(2.0**-22 * (min(depth, longest) + 16))
+        if self.dtype == "float16" and depth <= longest:
+            # A tensor core may lose a last place of the partial sum for every four products, always toward zero.
+            slack = slack + 2.0**-23 * depth / 4 * (np.abs(sums) + 2 * depth**0.5)
+        return apply_exactly(self.epilogue, sums, slack, operands)
 
     def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
         """numpy's BLAS has no float16, so such operands are widened on each call, which is its fastest way."""

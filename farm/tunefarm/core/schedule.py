@@ -1,13 +1,17 @@
 """A schedule, and the kernel that is built from it."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from tunefarm.core.keys import digest_bytes, digest_json
 
 Value = int | float | bool | str
 Config = Mapping[str, Value]
+Resources = Mapping[str, float]
+"""What a compiler reports of a kernel, such as its registers."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,41 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One CUDA kernel's launch. Its parameters are the arguments' addresses, then the workspace's if there is one."""
+
+    symbol: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
 class Entrypoint:
     """What a caller must know about a binary."""
 
     symbol: str
     workspace_bytes: int
     requires: tuple[str, ...]
+    """Processor features, or one sm."""
+    steps: tuple[Launch, ...] = ()
+    alignments: tuple[int, ...] = ()
+    """In bytes, for each argument. Empty if their dtypes' will do."""
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Entrypoint":
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        steps = [
+            Launch(step["symbol"], tuple(step["grid"]), tuple(step["block"]), step["shared_bytes"])
+            for step in data.get("steps", ())
+        ]
+        requires, alignments = tuple(data["requires"]), tuple(data.get("alignments", ()))
+        return cls(data["symbol"], data["workspace_bytes"], requires, tuple(steps), alignments)
+
+    @property
+    def sm(self) -> int:
+        """0 for a CPU kernel."""
+        return next((int(need[3:]) for need in self.requires if re.fullmatch("sm_[0-9]+", need)), 0)
 
 
 @dataclass(frozen=True)
@@ -48,3 +81,4 @@ class Build:
     binary: Binary
     source: str
     compiler: str
+    resources: Resources = field(default_factory=dict)

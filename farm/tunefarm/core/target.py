@@ -10,6 +10,7 @@ from tunefarm.core.keys import digest_json
 from tunefarm.core.workload import Workload
 
 FAMILIES = ("cpu", "v100", "t4", "rtx2080ti", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
+_GPU_FAMILIES = {"v100": r"\bV100", "t4": r"\bT4\b", "rtx2080ti": r"\bRTX 2080 Ti\b"}
 KEY_VERSION = 1
 
 # Best first, with the features spelt as in /proc/cpuinfo.
@@ -24,7 +25,8 @@ ISA_FEATURES = {
 class Target:
     backend: str
     properties: Mapping[str, Any]
-    """All that sets this target apart. A CPU has vendor, family, model, isa, l1_bytes, l2_bytes and l3_bytes."""
+    """All that sets this target apart. A CPU has vendor, family, model, isa, l1_bytes, l2_bytes and l3_bytes.
+    A GPU has name, sm, sms (their count) and its limits."""
 
     def to_spec(self) -> dict[str, Any]:
         return {"backend": self.backend, "properties": dict(self.properties)}
@@ -33,14 +35,26 @@ class Target:
     def name(self) -> str:
         """Readable, safe in a file name, and unique through its digest."""
         words = [str(self.properties.get(word, "")) for word in ("vendor", "family", "model", "isa")]
+        if self.backend == "cuda":
+            words = [re.sub("(?i)nvidia|tesla|geforce", "", self._model), f"sm{self.properties.get('sm')}"]
         return "-".join([*re.findall("[a-z0-9]+", " ".join(words).lower())[:6], digest_json(self.to_spec())[:6]])
 
     @property
     def family(self) -> str:
-        return self.backend
+        if self.backend != "cuda":
+            return self.backend
+        return next((name for name, pattern in _GPU_FAMILIES.items() if re.search(pattern, self._model)), self._sm)
+
+    @property
+    def _model(self) -> str:
+        return str(self.properties.get("name", ""))
+
+    @property
+    def _sm(self) -> str:
+        return f"sm_{self.properties.get('sm')}"
 
     def answers_to(self, name: str) -> bool:
-        return name.lower() in (self.name, self.family)
+        return name.lower() in (self.name, self.family, *[self._sm] * (self.backend == "cuda"))
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -58,11 +72,15 @@ class Device:
 
     def refusal(self, workload: Workload) -> str | None:
         """Why the workload cannot be measured here, if it cannot."""
+        on_gpu = self.target.backend == "cuda"
+        needed_bytes = sum(one.size_bytes for one in workload.arguments) if on_gpu else workload.check_bytes
+        if on_gpu and workload.threads > 1:
+            return "--threads is for CPUs; leave it out, or pass --target cpu"
         if workload.threads > self.cores:
             return f"{workload.threads} threads are more than the device's {self.cores} cores; lower --threads"
-        if workload.check_bytes > self.memory_bytes:
+        if needed_bytes > self.memory_bytes:
             return (
-                f"verifying this problem takes {workload.check_bytes / 2**30:,.1f} GiB, more than the device's "
+                f"verifying this problem takes {needed_bytes / 2**30:,.1f} GiB, more than the device's "
                 f"{self.memory_bytes / 2**30:,.1f} GiB of memory; use smaller sizes"
             )
         return None

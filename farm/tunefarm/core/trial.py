@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.schedule import Config
+from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.workload import Workload
 
 _SHORTEST_US, _LONGEST_US = 1e-6, 1e12
@@ -60,6 +60,7 @@ class Observation:
     config: Config
     latency_us: float | None
     yardstick_us: float | None = None
+    resources: Resources | None = None
 
 
 def steadied(trials: Sequence[Observation]) -> list[Observation]:

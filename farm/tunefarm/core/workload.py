@@ -39,6 +39,13 @@ class Argument:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
+    def check(self, dtype: str, shape: tuple[int, ...]) -> None:
+        if (dtype, shape) != (self.dtype, self.shape):
+            raise InputError(
+                f"{self.name} is {dtype} {list(shape)}, but the kernel takes {self.dtype} {list(self.shape)}; "
+                "convert it, or load the kernel for that workload"
+            )
+
 
 class Workload(ABC):
     """What to compute. Frozen; `str()` gives the words that the command line takes."""

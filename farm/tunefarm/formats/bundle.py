@@ -1,17 +1,14 @@
 """Loads the kernels of an export. It needs no tracker, compiler or writable folder."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tunefarm.core.errors import CacheMissError, InputError, TunefarmError
+from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.formats.manifest import MANIFEST, Listing, read_manifest
-from tunefarm.runtime.host import cpu_target
-from tunefarm.runtime.kernel import Kernel
-from tunefarm.runtime.library import missing_features
+from tunefarm.runtime.kernel import Kernel, Variant
 
 
 class _NotExportedError(CacheMissError, KeyError):
@@ -20,7 +17,7 @@ class _NotExportedError(CacheMissError, KeyError):
 
 
 class Bundle(Mapping[Workload, Kernel]):
-    """An export's kernels by workload. Of those for several targets, it gives the best that this host can run."""
+    """An export's kernels by workload. Each picks the best of its binaries that this host can run."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -34,8 +31,8 @@ class Bundle(Mapping[Workload, Kernel]):
             held = "; ".join(str(own) for own in list(self)[:5]) or "nothing"
             raise _NotExportedError(f"{self._folder} has no kernel for {workload}; it has {held}")
         if workload not in self._loaded:
-            listing = max(self._listings[workload.digest], key=_fit)
-            self._loaded[workload] = Kernel(workload, self._read_binary(listing), listing.schedule)
+            variants = [Variant(self._read_binary(one), one.schedule) for one in self._listings[workload.digest]]
+            self._loaded[workload] = Kernel(workload, variants)
         return self._loaded[workload]
 
     def __contains__(self, workload: object) -> bool:
@@ -56,14 +53,6 @@ class Bundle(Mapping[Workload, Kernel]):
         if binary.digest != listing.sha256:
             raise InputError(f"{path} does not match its sha256 in {MANIFEST}; copy it again, or export again")
         return binary
-
-
-def _fit(listing: Listing) -> tuple[bool, bool, bool, int]:
-    own = False
-    with contextlib.suppress(TunefarmError):
-        own = listing.schedule.target == cpu_target().name
-    runs = not missing_features(listing.entrypoint)
-    return runs, bool(listing.schedule.verified), own, len(listing.entrypoint.requires)
 
 
 def load(folder: str | os.PathLike[str]) -> Bundle:

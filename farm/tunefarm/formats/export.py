@@ -11,7 +11,8 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import ITEM_BYTES, Workload
-from tunefarm.formats.c_interface import EXAMPLE, HEADER, render_example, render_header
+from tunefarm.formats.c_interface import HEADER, render_header
+from tunefarm.formats.examples import example_name, render_example
 from tunefarm.formats.manifest import FORMAT, MANIFEST, Listing, read_listing, read_manifest
 
 StrPath = str | os.PathLike[str]
@@ -46,37 +47,47 @@ def write_export(folder: StrPath, kernels: Sequence[ExportedKernel]) -> None:
 def _files(folder: Path, kernels: Sequence[ExportedKernel]) -> dict[str, bytes]:
     """The manifest comes last, so that it never names a file that is not there yet."""
     earlier = read_manifest(folder) if (folder / MANIFEST).exists() else []
-    if foreign := [name for name in (HEADER, EXAMPLE) if not earlier and (folder / name).exists()]:
+    added = [_listing(kernel) for kernel in kernels]
+    new_names = {HEADER, *map(example_name, added)} - ({HEADER, *map(example_name, earlier)} if earlier else set())
+    if foreign := sorted(name for name in new_names if (folder / name).exists()):
         raise InputError(
             f"{folder / foreign[0]} is not part of an export, and would be replaced; choose another folder"
         )
     files: dict[str, bytes] = {}
-    added = [_listing(kernel) for kernel in kernels]
     for kernel, listing in zip(kernels, added, strict=True):
         files |= {listing.data["source"]: kernel.source.encode(), listing.binary: kernel.binary.content}
     listings = list({listing.binary: listing for listing in (*earlier, *added)}.values())
     manifest = json.dumps({"format": FORMAT, "kernels": [listing.data for listing in listings]}, indent=2) + "\n"
-    texts = {HEADER: render_header(listings), EXAMPLE: render_example(listings[0]), MANIFEST: manifest}
+    firsts = {example_name(listing): listing for listing in reversed(listings)}
+    texts = {name: render_example(listing) for name, listing in firsts.items()}
+    texts |= {HEADER: render_header(listings), MANIFEST: manifest}
     return files | {name: text.encode() for name, text in texts.items()}
 
 
 def _listing(kernel: ExportedKernel) -> Listing:
     entrypoint = kernel.binary.entrypoint
     stem = f"{entrypoint.symbol}-{kernel.schedule.target}"
+    arguments = kernel.workload.arguments
+    alignments = entrypoint.alignments or [ITEM_BYTES[argument.dtype] for argument in arguments]
+    steps = [
+        {"launch": step.symbol, "grid": step.grid, "block": step.block, "shared_bytes": step.shared_bytes}
+        for step in entrypoint.steps
+    ]
     return read_listing(
         {
             "schedule": asdict(kernel.schedule),
             "workload": kernel.workload.to_spec(),
             "requires": list(entrypoint.requires),
-            "source": f"{stem}.c",
-            "binary": f"{stem}.so",
+            "source": f"{stem}.{'cu' if entrypoint.sm else 'c'}",
+            "binary": f"{stem}.{'cubin' if entrypoint.sm else 'so'}",
             "sha256": kernel.binary.digest,
             "compiler": kernel.compiler,
             "symbol": entrypoint.symbol,
             "arguments": [
-                {**asdict(argument), "alignment": ITEM_BYTES[argument.dtype]} for argument in kernel.workload.arguments
+                {**asdict(one), "alignment": alignment} for one, alignment in zip(arguments, alignments, strict=True)
             ],
             "workspace_bytes": entrypoint.workspace_bytes,
+            **({"steps": steps} if steps else {}),
         }
     )
 

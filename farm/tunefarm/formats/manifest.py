@@ -9,12 +9,13 @@ from typing import Any
 from tunefarm.core.errors import InputError
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import ScheduleInfo
-from tunefarm.core.schedule import Entrypoint
+from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.workload import Workload
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _MOST_BYTES = 64 << 20
+_SYMBOL = r"[A-Za-z_]\w*"
 _FILE_NAME = r"\w[\w.-]*"
 
 
@@ -64,16 +65,33 @@ def read_listing(data: dict[str, Any]) -> Listing:
     if not isinstance(data["requires"], list):
         raise TypeError("requires is not a list")
     requires = tuple(_matching(feature, r"\w+", "a required feature") for feature in data["requires"])
-    entrypoint = Entrypoint(_matching(data["symbol"], r"[A-Za-z_]\w*", "symbol"), workspace_bytes, requires)
+    steps = tuple(map(_read_launch, data.get("steps", ())))
+    alignments = _numbers([one["alignment"] for one in data["arguments"]], len(workload.arguments), "alignment")
+    entrypoint = Entrypoint(_matching(data["symbol"], _SYMBOL, "symbol"), workspace_bytes, requires, steps, alignments)
+    if bool(steps) != bool(entrypoint.sm):
+        raise ValueError("a cubin needs both its sm and its steps")
     # A kernel would overrun buffers of any other size than it was built for.
     if workload.digest[:12] not in entrypoint.symbol:
         raise ValueError("its workload is not the one that its binary was built for")
     _matching(schedule.target, _FILE_NAME, "target")
+    _matching(data["source"], _FILE_NAME, "source")
     binary, sha256 = (
         _matching(data["binary"], _FILE_NAME, "binary"),
         _matching(data["sha256"], "[0-9a-f]{64}", "sha256"),
     )
     return Listing(workload, schedule, entrypoint, binary, sha256, data)
+
+
+def _read_launch(step: dict[str, Any]) -> Launch:
+    grid, block = (_numbers(step[name], 3, name) for name in ("grid", "block"))
+    (shared_bytes,) = _numbers([step["shared_bytes"]], 1, "shared_bytes", least=0)
+    return Launch(_matching(step["launch"], _SYMBOL, "launch"), grid, block, shared_bytes)
+
+
+def _numbers(values: list[Any], count: int, name: str, least: int = 1) -> tuple[int, ...]:
+    if len(values) != count or not all(type(value) is int and least <= value < 2**31 for value in values):
+        raise ValueError(f"{name} is {values!r}")
+    return tuple(values)
 
 
 def _matching(value: object, pattern: str, name: str) -> str:

@@ -5,10 +5,14 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Build
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement
-from tunefarm.kernels.cpu.compiler import compile_source, find_compiler
+from tunefarm.kernels.cpu import compiler as cpu_compiler
+from tunefarm.kernels.cpu import peak as cpu_peak
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm.kernels.cpu.isa import isa_of
-from tunefarm.kernels.cpu.peak import render_peak_probe
+from tunefarm.kernels.cuda import compiler as cuda_compiler
+from tunefarm.kernels.cuda import peak as cuda_peak
+from tunefarm.kernels.cuda.contraction import CudaContraction
+from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.space import Source, Space
 
 SELF_TEST = bmm(2, 13, 35, 19)
@@ -16,20 +20,30 @@ SELF_TEST = bmm(2, 13, 35, 19)
 
 
 def space_for(problem: Problem) -> Space:
-    if problem.target.backend == "cpu" and isinstance(problem.workload, Contraction):
-        return CpuContraction(problem.workload, problem.target)
-    raise InputError(f"no template builds {problem.workload} for {problem.target.backend}; choose another target")
+    workload, target = problem.workload, problem.target
+    if isinstance(workload, Contraction) and target.backend == "cpu":
+        return CpuContraction(workload, target)
+    if isinstance(workload, Contraction) and target.backend == "cuda":
+        return CudaContraction(workload, target)
+    raise InputError(f"no template builds {workload} for {target.backend}; choose another target")
 
 
 def check_toolchain(target: Target) -> None:
     """Raises an error that says what to install, unless this host can compile for the target."""
-    find_compiler(isa_of(target))
+    if target.backend == "cuda":
+        find_nvrtc(target.properties["sm"])
+    else:
+        cpu_compiler.find_compiler(isa_of(target))
 
 
 def compile_for(target: Target, source: Source) -> Build | Measurement:
-    return compile_source(source, isa_of(target))
+    if target.backend == "cuda":
+        return cuda_compiler.compile_source(source, target)
+    return cpu_compiler.compile_source(source, isa_of(target))
 
 
 def peak_probe(problem: Problem) -> tuple[Source, int]:
     """A kernel that runs at the arithmetic peak that bounds this problem, and its operations in one call."""
-    return render_peak_probe(isa_of(problem.target), problem.workload.threads)
+    if problem.target.backend == "cuda":
+        return cuda_peak.render_peak_probe(problem.target, problem.workload.arguments[0].dtype)
+    return cpu_peak.render_peak_probe(isa_of(problem.target), problem.workload.threads)

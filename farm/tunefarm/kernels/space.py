@@ -2,10 +2,10 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from tunefarm.core.schedule import Config, Entrypoint, Schedule, Value
+from tunefarm.core.schedule import Config, Entrypoint, Resources, Schedule, Value
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,13 @@ class Source:
     threads: int = 1
 
 
+def knob_features(config: Config) -> dict[str, float]:
+    """A number stands for itself, and a word gets a feature of its own."""
+    return dict(
+        (f"{name}={value}", 1.0) if isinstance(value, str) else (name, float(value)) for name, value in config.items()
+    )
+
+
 class Space(ABC):
     template: str
     version: int
@@ -54,7 +61,7 @@ class Space(ABC):
         """The analytic policy: a guess at relative speed, above 0, that needs no measurement."""
 
     @abstractmethod
-    def features(self, config: Config) -> dict[str, float]:
+    def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         """What the cost model sees of the schedule, the workload and the target. One of them is `estimate`."""
 
     @abstractmethod
@@ -69,6 +76,19 @@ class Space(ABC):
     def adapt(self, config: Config) -> Config:
         """Makes a config that was meant for another problem legal for this one."""
         return self.repair({knob.name: knob.nearest(config.get(knob.name)) for knob in self.knobs})
+
+    def best_guess(self, starts: Iterable[Config], free: Collection[str]) -> Config:
+        """The analytic policy's choice: the best few of `starts`, each improved one of the `free` knobs at a time."""
+
+        def climb(config: Config) -> Config:
+            for knob in [knob for knob in self.knobs if knob.name in free] * 2:
+                changed = max((self.repair({**config, knob.name: value}) for value in knob.values), key=self.estimate)
+                # The policy is rough, so it leaves a classic choice only for a clear gain.
+                if self.estimate(changed) > 1.02 * self.estimate(config):
+                    config = changed
+            return config
+
+        return max(map(climb, sorted(starts, key=self.estimate, reverse=True)[:3]), key=self.estimate)
 
     def sample(self, rng: random.Random) -> Config:
         return self.repair({knob.name: rng.choice(knob.values) for knob in self.knobs})

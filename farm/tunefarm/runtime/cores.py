@@ -36,6 +36,16 @@ def quiet_cores(cores: Sequence[int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def quiet_gpu(uuid: str) -> Iterator[None]:
+    """Takes turns with this user's other agents on the GPU."""
+    give_up = time.monotonic() + MOST_WAIT_S
+    with _open(f"{uuid}.busy") as file:
+        while not try_lock(file, fcntl.LOCK_EX) and time.monotonic() < give_up:
+            time.sleep(_POLL_S)
+        yield
+
+
+@contextlib.contextmanager
 def spare_core() -> Iterator[None]:
     """Pins this thread, and the processes that it starts, to a core that no timer wants."""
     allowed, give_up = os.sched_getaffinity(0), time.monotonic() + MOST_WAIT_S

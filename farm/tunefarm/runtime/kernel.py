@@ -1,88 +1,121 @@
-"""A loaded kernel, as users call it."""
+"""A loaded kernel, as users call it. It picks among its binaries by where the tensors lie."""
 
-import ctypes
-import struct
-import sys
-import threading
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.gpus import cubin_runs
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary
-from tunefarm.core.workload import Argument, Array, Workload
-from tunefarm.runtime.library import Library, aligned_bytes
+from tunefarm.core.workload import Workload
+from tunefarm.runtime.cuda.call import GpuCall
+from tunefarm.runtime.cuda.gpu import Gpu, visible_gpus
+from tunefarm.runtime.host import cpu_target
+from tunefarm.runtime.host_call import HostCall
+from tunefarm.runtime.library import missing_features
 
-_first_byte: Any = ctypes.c_char.from_buffer
+_Call = Callable[[Sequence[Any], Any, int | None], Any]
+_HOST = -1
+_ON_GPU = (2, 13)  # DLPack's device types for CUDA memory and for managed memory.
+
+
+@dataclass(frozen=True)
+class Variant:
+    binary: Binary
+    schedule: ScheduleInfo
 
 
 class Kernel:
-    """Call it as `kernel(a, b)` or `kernel(a, b, out=c)`, with numpy arrays or any DLPack tensors on the CPU.
+    """Call it as `kernel(a, b)` or `kernel(a, b, out=c)`, with numpy arrays or any DLPack tensors.
 
     A bias and then a residual follow `b` if the epilogue has them. Several threads may call one kernel at once.
     """
 
-    def __init__(self, workload: Workload, binary: Binary, schedule: ScheduleInfo) -> None:
-        self.workload, self.schedule = workload, schedule
-        *self._inputs, self._output = map(_Parameter, workload.arguments)
-        self._library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
-        self._pack = struct.Struct("P" * len(workload.arguments)).pack
+    def __init__(self, workload: Workload, variants: Sequence[Variant]) -> None:
+        self.workload, self._names = workload, [argument.name for argument in workload.arguments[:-1]]
+        self._cubins = [variant for variant in variants if variant.binary.entrypoint.sm]
+        self._libraries = [variant for variant in variants if not variant.binary.entrypoint.sm]
+        self._calls: dict[int, _Call] = {}
+        try:
+            self.schedule = self._first_gpu()[1].schedule
+        except TunefarmError:
+            if not self._libraries:
+                raise
+            self.schedule = self._for_cpu().schedule
+            self._calls[_HOST] = self._prepare(_HOST)
 
-    def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        """The output: `out` if it is given, else a new tensor of the first input's kind."""
-        if len(inputs) != len(self._inputs):
-            names = ", ".join(parameter.name for parameter in self._inputs)
+    def __call__(self, *inputs: Any, out: Any = None, stream: int | None = None) -> Any:
+        """The output: `out` if it is given, else a new tensor of the first input's kind.
+
+        For tensors on a GPU it only queues the work: on `stream`, or else on their framework's current one.
+        """
+        if len(inputs) != len(self._names):
+            names = ", ".join(self._names)
             raise InputError(f"the kernel takes {names} and an optional out=, but got {len(inputs)} inputs")
-        output, alive, addresses = self._output, [], []
-        result, start = output.locate(np.empty(output.shape, output.dtype) if out is None else out)
-        for parameter, value in zip(self._inputs, inputs, strict=False):
-            array, address = parameter.locate(value)
-            if -parameter.size_bytes < address - start < output.size_bytes:
-                raise InputError("out overlaps an input; pass an array of its own, or leave it out")
-            alive.append(array)
-            addresses.append(address)
-        if status := self._library.function(self._pack(*addresses, start), self._workspace.address):
-            raise TunefarmError(f"the kernel returned {status}")
-        return _like(inputs[0], result) if out is None else out
+        place = _HOST if isinstance(inputs[0], np.ndarray) else _place_of(inputs[0])
+        if place not in self._calls:
+            self._calls.setdefault(place, self._prepare(place))
+        return self._calls[place](inputs, out, stream)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} for {self.schedule.target}, {self.schedule.match}>"
 
+    def _prepare(self, place: int) -> _Call:
+        if place != _HOST:
+            if not self._cubins:
+                raise InputError(
+                    "the tensors are on a GPU, and this kernel is for a CPU; move them, or tune for the GPU"
+                )
+            gpu = visible_gpus()[place]
+            return GpuCall(self.workload, self._for_gpu(gpu).binary, gpu).on_device
+        if self._libraries and not (self._cubins and missing_features(self._for_cpu().binary.entrypoint)):
+            return HostCall(self.workload, self._for_cpu().binary).call
+        gpu, variant = self._first_gpu()
+        return GpuCall(self.workload, variant.binary, gpu).from_host
 
-class _Workspace(threading.local):
-    def __init__(self, size_bytes: int) -> None:
-        self._bytes = aligned_bytes(size_bytes)
-        self.address = self._bytes.ctypes.data
+    def _for_cpu(self) -> Variant:
+        own = ""
+        with contextlib.suppress(TunefarmError):
+            own = cpu_target().name
 
-
-class _Parameter:
-    def __init__(self, argument: Argument) -> None:
-        self.name, self.shape, self.size_bytes = argument.name, argument.shape, argument.size_bytes
-        self.dtype, self._written = np.dtype(argument.dtype), argument.role == "out"
-
-    def locate(self, value: Any) -> tuple[Array, int]:
-        """The value as a plain array, which for an input may be a copy, and its address."""
-        try:
-            array = value if isinstance(value, np.ndarray) else np.from_dlpack(value)
-        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-            raise InputError(f"{self.name} must be a numpy array or a DLPack tensor on the CPU ({error})") from None
-        if array.shape != self.shape or array.dtype != self.dtype:
-            raise InputError(
-                f"{self.name} is {array.dtype} {list(array.shape)}, but the kernel takes {self.dtype} "
-                f"{list(self.shape)}; convert it, or load the kernel for that workload"
+        def fit(variant: Variant) -> tuple[bool, bool, bool, int]:
+            entrypoint, schedule = variant.binary.entrypoint, variant.schedule
+            return (
+                not missing_features(entrypoint),
+                bool(schedule.verified),
+                schedule.target == own,
+                len(entrypoint.requires),
             )
-        flags = array.flags
-        if flags.carray:
-            return array, ctypes.addressof(_first_byte(array))  # Several times faster than array.ctypes.data.
-        if self._written:
-            raise InputError("out must be contiguous, aligned and writable; pass such an array, or leave it out")
-        array = array if flags.c_contiguous and flags.aligned else array.copy()
-        return array, array.ctypes.data
+
+        return max(self._libraries, key=fit)
+
+    def _for_gpu(self, gpu: Gpu) -> Variant:
+        def fit(variant: Variant) -> tuple[bool, bool, int]:
+            return (
+                bool(variant.schedule.verified),
+                variant.schedule.target == gpu.target.name,
+                variant.binary.entrypoint.sm,
+            )
+
+        if runnable := [variant for variant in self._cubins if cubin_runs(variant.binary.entrypoint.sm, gpu.sm)]:
+            return max(runnable, key=fit)
+        built = ", ".join(sorted({f"sm_{variant.binary.entrypoint.sm}" for variant in self._cubins}))
+        raise TunefarmError(f"this kernel is built for {built}, and {gpu.target.name} is not; add --target sm_{gpu.sm}")
+
+    def _first_gpu(self) -> tuple[Gpu, Variant]:
+        refusal = TunefarmError("this kernel is for a GPU, and none is visible; check CUDA_VISIBLE_DEVICES")
+        for gpu in visible_gpus() if self._cubins else ():
+            try:
+                return gpu, self._for_gpu(gpu)
+            except TunefarmError as error:
+                refusal = error
+        raise refusal
 
 
-def _like(example: object, result: Array) -> Any:
-    if isinstance(example, np.ndarray):
-        return result
-    framework = sys.modules.get(type(example).__module__.partition(".")[0])
-    return framework.from_dlpack(result) if framework and hasattr(framework, "from_dlpack") else result
+def _place_of(value: Any) -> int:
+    kind, number = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
+    return int(number) if kind in _ON_GPU else _HOST

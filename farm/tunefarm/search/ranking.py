@@ -26,15 +26,14 @@ class Ranker:
         self._errors: Booster | None = None
         if len(history) >= _LEAST_TRIALS:
             speeds = relative_speeds([trial.latency_us for trial in history])[-_MOST_TRIALS:]
-            rows, prior = self._prior([trial.config for trial in history[-_MOST_TRIALS:]])
+            rows, prior = self._prior([space.features(one.config, one.resources) for one in history[-_MOST_TRIALS:]])
             self._errors = Booster.fit(rows, speeds - prior, importance(speeds), rounds=40, depth=4, seed=len(history))
 
     def __call__(self, configs: Sequence[Config]) -> Array:
-        rows, prior = self._prior(configs)
+        rows, prior = self._prior([self._space.features(config) for config in configs])
         return prior + self._errors.predict(rows) if self._errors else prior
 
-    def _prior(self, configs: Sequence[Config]) -> tuple[list[Features], Array]:
-        rows = [self._space.features(config) for config in configs]
+    def _prior(self, rows: Sequence[Features]) -> tuple[list[Features], Array]:
         prior = np.array([row["estimate"] for row in rows]) * self._scale
         if self._shared:
             # Trees say nothing about what is unlike their data, so the analytic policy keeps a voice.

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TrialInfo
-from tunefarm.core.schedule import Binary, Entrypoint
+from tunefarm.core.schedule import Binary, Entrypoint, Launch
 from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
@@ -79,11 +79,15 @@ def write_binary(binary: Binary) -> common_pb2.Kernel:
         symbol=binary.entrypoint.symbol,
         workspace_bytes=binary.entrypoint.workspace_bytes,
         requires=binary.entrypoint.requires,
+        steps=[common_pb2.Launch(**vars(step)) for step in binary.entrypoint.steps],
+        alignments=binary.entrypoint.alignments,
     )
 
 
 def read_binary(kernel: common_pb2.Kernel) -> Binary:
-    binary = Binary(Entrypoint(kernel.symbol, kernel.workspace_bytes, tuple(kernel.requires)), kernel.binary)
+    steps = tuple(Launch(step.symbol, tuple(step.grid), tuple(step.block), step.shared_bytes) for step in kernel.steps)
+    needs = kernel.workspace_bytes, tuple(kernel.requires), steps, tuple(kernel.alignments)
+    binary = Binary(Entrypoint(kernel.symbol, *needs), kernel.binary)
     if binary.digest != kernel.sha256:
         raise TunefarmError("a kernel's binary was damaged on its way here; try again")
     return binary

@@ -110,12 +110,22 @@ class Kernel(google.protobuf.message.Message):
     SYMBOL_FIELD_NUMBER: builtins.int
     WORKSPACE_BYTES_FIELD_NUMBER: builtins.int
     REQUIRES_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    ALIGNMENTS_FIELD_NUMBER: builtins.int
     binary: builtins.bytes
     sha256: builtins.str
     symbol: builtins.str
     workspace_bytes: builtins.int
     @property
     def requires(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Launch]:
+        """For a cubin, in order."""
+
+    @property
+    def alignments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In bytes, for each argument. Empty if their dtypes' will do."""
+
     def __init__(
         self,
         *,
@@ -124,10 +134,40 @@ class Kernel(google.protobuf.message.Message):
         symbol: builtins.str = ...,
         workspace_bytes: builtins.int = ...,
         requires: collections.abc.Iterable[builtins.str] | None = ...,
+        steps: collections.abc.Iterable[global___Launch] | None = ...,
+        alignments: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["binary", b"binary", "requires", b"requires", "sha256", b"sha256", "symbol", b"symbol", "workspace_bytes", b"workspace_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alignments", b"alignments", "binary", b"binary", "requires", b"requires", "sha256", b"sha256", "steps", b"steps", "symbol", b"symbol", "workspace_bytes", b"workspace_bytes"]) -> None: ...
 
 global___Kernel = Kernel
+
+@typing.final
+class Launch(google.protobuf.message.Message):
+    """Its parameters are the arguments' addresses, then the workspace's if there is one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SYMBOL_FIELD_NUMBER: builtins.int
+    GRID_FIELD_NUMBER: builtins.int
+    BLOCK_FIELD_NUMBER: builtins.int
+    SHARED_BYTES_FIELD_NUMBER: builtins.int
+    symbol: builtins.str
+    shared_bytes: builtins.int
+    @property
+    def grid(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def block(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        symbol: builtins.str = ...,
+        grid: collections.abc.Iterable[builtins.int] | None = ...,
+        block: collections.abc.Iterable[builtins.int] | None = ...,
+        shared_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block", b"block", "grid", b"grid", "shared_bytes", b"shared_bytes", "symbol", b"symbol"]) -> None: ...
+
+global___Launch = Launch
 
 @typing.final
 class Page(google.protobuf.message.Message):

@@ -198,10 +198,13 @@ class Report(google.protobuf.message.Message):
     PEAK_PROBE_FIELD_NUMBER: builtins.int
     LIBRARY_FIELD_NUMBER: builtins.int
     LIBRARY_NAME_FIELD_NUMBER: builtins.int
+    BUSY_FIELD_NUMBER: builtins.int
     lease_token: builtins.str
     failure: builtins.str
     """Why the rest could not be run, if that may happen again. It counts against their attempts."""
     library_name: builtins.str
+    busy: builtins.str
+    """Why the device's times cannot be trusted just now. The rest is queued again, with no attempt counted."""
     @property
     def results(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Measurement]:
         """By candidate id."""
@@ -209,7 +212,9 @@ class Report(google.protobuf.message.Message):
     @property
     def peak_probe(self) -> global___Measurement: ...
     @property
-    def library(self) -> global___Measurement: ...
+    def library(self) -> global___Measurement:
+        """Unset if no library here computes the workload."""
+
     def __init__(
         self,
         *,
@@ -219,9 +224,10 @@ class Report(google.protobuf.message.Message):
         peak_probe: global___Measurement | None = ...,
         library: global___Measurement | None = ...,
         library_name: builtins.str = ...,
+        busy: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["library", b"library", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
 
 global___Report = Report
 

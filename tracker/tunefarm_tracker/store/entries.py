@@ -100,6 +100,6 @@ def page(connection: Connection, after: str, size: int) -> list[tuple[str, Sched
 
 
 def _read(row: Row[Any]) -> Entry:
-    entrypoint = Entrypoint(**{**row.entrypoint, "requires": tuple(row.entrypoint["requires"])})
+    entrypoint = Entrypoint.from_data(row.entrypoint)
     schedule = Schedule(row.template, row.version, row.config)
     return Entry(read_problem(row), schedule, entrypoint, row.source, row.binary, row.compiler, row.origin, row.figures)

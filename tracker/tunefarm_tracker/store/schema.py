@@ -15,7 +15,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -86,6 +86,7 @@ trials = Table(
     Column("message", Text),
     Column("origin", Text),
     Column("device", Text),
+    Column("resources", JSON(none_as_null=True)),
     UniqueConstraint("job", "schedule", name="one_trial_a_schedule"),
     Index("trials_by_problem", "problem"),
     Index("trials_by_outcome", "job", "outcome", "latency_us"),

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, or_, select
 
 from tunefarm.core.reports import TrialInfo
-from tunefarm.core.schedule import Schedule
+from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Origin, Outcome, steadied
 from tunefarm_tracker.store.jobs import require
@@ -50,9 +50,10 @@ def reopen(connection: Connection, job: str, problem: Problem) -> list[PastTrial
     ]
 
 
-def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, binary: str | None) -> int:
+def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
     values = {"template": schedule.template, "version": schedule.version, "config": dict(schedule.config)}
-    insert = trials.insert().values(job=job, problem=problem.key, schedule=schedule.digest, binary=binary, **values)
+    built = {"binary": build.binary.digest, "resources": dict(build.resources) or None} if build else {}
+    insert = trials.insert().values(job=job, problem=problem.key, schedule=schedule.digest, **built, **values)
     return int(connection.execute(insert.returning(trials.c.id)).scalar_one())
 
 
@@ -98,7 +99,7 @@ def page(connection: Connection, job: str, after: int | None, size: int) -> list
 
 def latest(connection: Connection, template: str, version: int, most: int) -> list[tuple[Problem, list[Observation]]]:
     """The template's newest trials from all jobs, by problem."""
-    query = select(trials.c.problem, trials.c.config, trials.c.latency_us, trials.c.yardstick_us)
+    query = select(trials.c.problem, trials.c.config, trials.c.latency_us, trials.c.yardstick_us, trials.c.resources)
     query = query.where(trials.c.template == template, trials.c.version == version, _TELLING)
     found: dict[str, list[Observation]] = {}
     for row in connection.execute(query.order_by(trials.c.id.desc()).limit(most)):
@@ -108,4 +109,4 @@ def latest(connection: Connection, template: str, version: int, most: int) -> li
 
 
 def _observation(row: Any) -> Observation:
-    return Observation(row.config, row.latency_us, row.yardstick_us)
+    return Observation(row.config, row.latency_us, row.yardstick_us, row.resources)

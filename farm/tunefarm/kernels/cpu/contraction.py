@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from tunefarm.core.contraction import Contraction
 from tunefarm.core.epilogue import GELU_STEPS
-from tunefarm.core.schedule import Config, Value
+from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.estimate import caches_of, cycle_costs
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.loops import render_contraction
 from tunefarm.kernels.cpu.plan import STRETCH, Plan, even_block
-from tunefarm.kernels.space import Knob, Source, Space
+from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import ceil_div
 from tunefarm.kernels.view import View, matrix_view
 
@@ -134,9 +134,8 @@ class CpuContraction(Space):
 
     @functools.cached_property
     def _default(self) -> Config:
-        """The analytic policy's choice: the best of a few classic layouts, then improved one knob at a time."""
-        starts = sorted(self._classic_layouts(), key=self.estimate, reverse=True)
-        return max(map(self._climb, starts[:3]), key=self.estimate)
+        free = [knob.name for knob in self.knobs if not knob.name.startswith(("prefetch", "unroll"))]
+        return self.best_guess(self._classic_layouts(), free)
 
     def _classic_layouts(self) -> Iterator[Config]:
         threads, vectors = self.workload.threads, 4 if self.isa.registers == 32 else 2
@@ -158,14 +157,6 @@ class CpuContraction(Space):
         for axis, layout, split in itertools.product(self.views, layouts, ("", "split_rows", "split_columns")):
             yield self.adapt({**common, **layout, "vectorise": axis, split: threads})
 
-    def _climb(self, config: Config) -> Config:
-        for knob in [knob for knob in self.knobs if not knob.name.startswith(("prefetch", "unroll"))] * 2:
-            changed = max((self.repair({**config, knob.name: value}) for value in knob.values), key=self.estimate)
-            # The policy is rough, so it leaves a classic layout only for a clear gain.
-            if self.estimate(changed) > 1.02 * self.estimate(config):
-                config = changed
-        return config
-
     def estimate(self, config: Config) -> float:
         return self._ideal_cycles / sum(cycle_costs(self.plan(config), self.caches).values())
 
@@ -173,7 +164,7 @@ class CpuContraction(Space):
     def _ideal_cycles(self) -> float:
         return self.workload.flops / (4 * self.isa.lanes * self.workload.threads)
 
-    def features(self, config: Config) -> dict[str, float]:
+    def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         plan = self.plan(config)
         costs = cycle_costs(plan, self.caches)
         total, view = sum(costs.values()), plan.view
@@ -196,11 +187,7 @@ class CpuContraction(Space):
             "out_row_step": 1 + view.out.walks["row"].step,
         }
         return {
-            **{
-                f"{name}={value}" if isinstance(value, str) else name: 1.0 if isinstance(value, str) else float(value)
-                for name, value in config.items()
-                if not name.startswith("block")
-            },
+            **knob_features({name: value for name, value in config.items() if not name.startswith("block")}),
             **{f"log_{name}": math.log2(size) for name, size in sizes.items()},
             **{f"{cause}_share": cycles / total for cause, cycles in costs.items()},
             "estimate": self._ideal_cycles / total,

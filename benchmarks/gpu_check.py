@@ -1,0 +1,187 @@
+"""Checks the CUDA path on a real GPU: verifies sampled schedules, then times a short search beside cuBLAS.
+
+It needs only numpy, a driver and NVRTC 12 or 13, and uses the agent's own code to verify and to time.
+"""
+
+import argparse
+import csv
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tunefarm
+from benchmarks.shapes import label, workloads_for
+from tunefarm.core.schedule import Build
+from tunefarm.core.target import Problem
+from tunefarm.kernels.backends import compile_for, peak_probe, space_for
+from tunefarm.search.finals import choose_winner
+from tunefarm_agent.gpu import GpuBench, Station
+from tunefarm_agent.monitor import BusyError
+from tunefarm_agent.timing import Timer
+
+VERIFIED = [
+    ("bmk,bkn->bmn", {"b": 3, "m": 136, "n": 200, "k": 264}, ""),
+    ("mk,nk->mn", {"m": 17, "n": 33, "k": 65}, "bias,gelu"),
+    ("km,kn->mn", {"m": 264, "n": 136, "k": 520}, "scale=0.125,residual"),
+    ("km,nk->nm", {"m": 30, "n": 16, "k": 16}, "gelu_tanh"),
+    ("mk,kn->mn", {"m": 1, "n": 1000, "k": 4096}, "relu"),
+    ("bmhk,bnhk->bhmn", {"b": 2, "h": 3, "m": 70, "n": 72, "k": 40}, ""),
+]
+SANITIZER_S = 50
+BATCH = 16
+
+
+def build_all(space, target, configs):
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        return list(threads.map(lambda config: compile_for(target, space.render(config)), configs))
+
+
+def verify(station, samples):
+    """The number of faults among so many schedules, taken in turn from each template and workload."""
+    rng, target, faults = random.Random(0), station.gpu.target, 0
+    cases = [(*case, dtype) for case in VERIFIED for dtype in ("float16", "float32")][:samples]
+    for number, (equation, sizes, epilogue, dtype) in enumerate(cases):
+        workload = tunefarm.einsum(equation, sizes, epilogue=epilogue, dtype=dtype)
+        space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station)
+        configs = [space.sample(rng) for _ in range(number, samples, len(cases))]
+        for config, build in zip(configs, build_all(space, target, configs), strict=True):
+            if fault := bench.check(build.binary) if isinstance(build, Build) else build.message:
+                faults += 1
+                print(f"FAULT: {workload} {config}: {fault}", file=sys.stderr)
+    return faults
+
+
+def sanitize(tool, device):
+    """A line for the report, and whether the sanitizer found a fault."""
+    command = [sys.executable, "-m", __spec__.name, "--verify-only", "--samples", "24", "--device", str(device)]
+    try:
+        done = subprocess.run(
+            ["compute-sanitizer", "--tool", tool, *command], capture_output=True, text=True, timeout=SANITIZER_S
+        )
+    except subprocess.TimeoutExpired:
+        return f"{tool}: not finished in {SANITIZER_S} s", False
+    output = done.stdout + done.stderr
+    if "not supported" in output:
+        return f"{tool}: the sanitizer does not support this device", False
+    clean = done.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output)
+    if not clean:
+        print(output[-4000:], file=sys.stderr)
+    return f"{tool}: {'clean on 24 schedules' if clean else 'FAULTS'}", not clean
+
+
+def search(space, target, bench, trials, give_up):
+    """The default, then mutations of the fastest so far that the analytic policy likes."""
+    rng, tried, configs = random.Random(0), [], [space.default()]
+    while True:
+        for config, build in zip(configs, build_all(space, target, configs), strict=True):
+            yardstick = (tried[0][1] if tried else build).binary
+            tried.append((config, build, bench.measure(build.binary, yardstick) if isinstance(build, Build) else build))
+            if not tried[0][2].latency_us or tried[-1][2].outcome == "crashed":
+                raise tunefarm.TunefarmError(f"{bench.workload} {config}: {tried[-1][2].message}")
+        fastest = sorted(
+            (one for one in tried if one[2].latency_us), key=lambda one: one[2].latency_us / one[2].yardstick_us
+        )
+        bred = {
+            str(config): config for config in (space.mutate(rng.choice(fastest[:4])[0], rng) for _ in range(3 * BATCH))
+        }
+        fresh = [config for config in bred.values() if all(config != one[0] for one in tried)]
+        configs = sorted(fresh, key=space.estimate, reverse=True)[: min(BATCH, trials - len(tried))]
+        if not configs or time.monotonic() > give_up:
+            return tried, fastest
+
+
+def time_workload(station, workload, trials, give_up, folder):
+    problem = Problem(workload, station.gpu.target)
+    space, bench = space_for(problem), GpuBench(workload, Timer(), station)
+    tried, fastest = search(space, problem.target, bench, trials, give_up)
+    record(folder / re.sub(r"\W+", "_", str(workload)).strip("_"), problem.target, tried)
+    probe, probe_flops = peak_probe(problem)
+    race = bench.race([one[1].binary for one in (tried[0], *fastest[:4])], compile_for(problem.target, probe).binary)
+    best_us = race.kernels[choose_winner(dict(enumerate(one.samples_us for one in race.kernels)))].latency_us
+    library = (
+        [f"{race.library.latency_us:.1f}", f"{race.library.latency_us / best_us:.2f}×"] if race.library else ["-"] * 2
+    )
+    share = workload.flops / best_us / (probe_flops / race.peak_probe.latency_us)
+    cells = [
+        label(workload),
+        workload.dtype,
+        len(tried),
+        f"{race.kernels[0].latency_us:.1f}",
+        f"{best_us:.1f}",
+        *library,
+    ]
+    return f"| {' | '.join(map(str, cells))} | {share:.0%} |", sum(not one[2].latency_us for one in tried)
+
+
+def record(folder, target, tried):
+    """A recording: a column for each knob, then status and time_ms."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / (re.sub(r"\W+", "_", target.properties["name"]) + ".csv")).open("w", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow([*tried[0][0], "status", "time_ms"])
+        rows.writerows(
+            [*config.values(), one.outcome, one.latency_us and one.latency_us / 1e3] for config, _, one in tried
+        )
+
+
+def check(options):
+    give_up, station = time.monotonic() + options.seconds, Station(options.device)
+    faults = verify(station, options.samples)
+    lines = [f"# {station.gpu.target.properties['name']}", "", f"- {options.samples} sampled schedules, {faults} wrong"]
+    if options.verify_only:
+        print(lines[-1])
+        return faults
+    baseline = station.cublas.name if station.cublas else "no cuBLAS"
+    if options.no_sanitizer or not shutil.which("compute-sanitizer"):
+        lines.append("- compute-sanitizer was not run")
+    else:
+        for line, faulty in (sanitize(tool, options.device) for tool in ("memcheck", "racecheck")):
+            lines.append(f"- {line}")
+            faults += faulty
+    lines.append(f"- Times are in µs, with a warm cache and float32 outputs, beside {baseline}")
+    lines += [
+        "",
+        "| B M N K | Inputs | Trials | Default | Tuned | cuBLAS | Speed over cuBLAS | Share of peak |",
+        "|---|---" + "|--:" * 6 + "|",
+    ]
+    print(*lines, sep="\n", flush=True)
+    workloads = [
+        one
+        for dtype in ("float16", "float32")
+        for one in workloads_for(options.shape, dtype=dtype, out_dtype="float32")
+    ]
+    for number, workload in enumerate(workloads):
+        share_s = (give_up - time.monotonic()) / (len(workloads) - number)
+        line, failed = time_workload(station, workload, options.trials, time.monotonic() + share_s - 6, options.output)
+        print(line, flush=True)
+        lines.append(line)
+        faults += failed
+        (options.output / "table.md").write_text("\n".join([*lines, "", f"{faults} faults in all.", ""]))
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-o", "--output", type=Path, default=Path("gpu-check"))
+    parser.add_argument("--device", type=int, default=0)
+    parser.add_argument("--samples", type=int, default=96, help="schedules to verify")
+    parser.add_argument("--trials", type=int, default=128, help="at most, for each workload")
+    parser.add_argument("--seconds", type=float, default=400, help="for the whole check")
+    parser.add_argument("--shape", type=int, nargs=4, action="append", metavar=("B", "M", "N", "K"))
+    parser.add_argument("--verify-only", action="store_true")
+    parser.add_argument("--no-sanitizer", action="store_true")
+    try:
+        faults = check(parser.parse_args())
+    except (tunefarm.TunefarmError, BusyError) as error:
+        sys.exit(f"error: {error}")
+    sys.exit(f"{faults} faults" if faults else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""The shapes that every benchmark uses: attention and projections of BERT and ViT."""
+
+import tunefarm
+
+SHAPES = [
+    (16, 384, 384, 64),
+    (16, 384, 64, 384),
+    (1, 384, 1024, 1024),
+    (1, 384, 4096, 1024),
+    (1, 128, 768, 3072),
+    (12, 128, 128, 64),
+    (1, 8, 768, 768),
+    (3, 197, 197, 64),
+]
+
+
+def workloads_for(shapes=None, **options):
+    """The given shapes, or else the usual ones and the einsum that writes attention's output transposed."""
+    transposed = [] if shapes else [tunefarm.einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64, **options)]
+    return [*(tunefarm.bmm(*shape, **options) for shape in shapes or SHAPES), *transposed]
+
+
+def label(workload):
+    sizes = " ".join(map(str, workload.extents))
+    return sizes if str(workload).startswith("bmm") else f"{sizes}, `{workload.indices.equation}`"

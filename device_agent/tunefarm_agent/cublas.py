@@ -1,0 +1,76 @@
+"""cuBLAS as the baseline, where it is installed and one of its calls computes the workload."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
+
+from tunefarm.core.contraction import Contraction
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.libraries import nvidia_libraries
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.view import Tensor, View, matrix_view
+from tunefarm.runtime.cuda.gpu import Allocation, Gpu
+
+_TYPES = {"float32": 0, "float16": 2}
+_SUM_IN_FLOAT32 = 68
+_DEFAULT_ALGORITHM = -1
+_WORKSPACE_BYTES = 32 << 20  # Given one, it allocates nothing while it is captured in a graph.
+
+
+class Cublas:
+    def __init__(self, library: ctypes.CDLL, gpu: Gpu, stream: int) -> None:
+        self._library, self._handle, version = library, c_void_p(), c_int()
+        self._call("cublasCreate_v2", ctypes.byref(self._handle))
+        self._workspace = Allocation(gpu, _WORKSPACE_BYTES)
+        self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
+        self._call("cublasSetWorkspace_v2", self._handle, c_void_p(self._workspace.address), c_size_t(_WORKSPACE_BYTES))
+        self._call("cublasGetVersion_v2", self._handle, ctypes.byref(version))
+        self.name = f"cuBLAS {version.value // 10_000}.{version.value // 100 % 100}"
+
+    def bind(self, workload: Workload, addresses: Sequence[int]) -> Callable[[], None] | None:
+        if (
+            not isinstance(workload, Contraction)
+            or workload.epilogue
+            or (workload.dtype, workload.out_dtype) == ("float32", "float16")
+        ):
+            return None
+        view = matrix_view(workload.simplified())
+        # cuBLAS is column-major, so it computes the output's transpose: right' × left'.
+        right, left = _matrix(view, view.right, "column", "depth"), _matrix(view, view.left, "depth", "row")
+        out = _matrix(view, view.out, "column", "row")
+        if not (right and left and out) or out[0] or max(*view.extents.values(), right[1], left[1], out[1]) >= 2**31:
+            return None
+        places = dict(zip(view.tensors, addresses, strict=True))
+
+        def operand(tensor: Tensor, leading: int) -> tuple[object, ...]:
+            return c_void_p(places[tensor.name]), _TYPES[tensor.dtype], leading, c_longlong(tensor.walks["batch"].step)
+
+        sizes = (view.extents[axis] for axis in ("column", "row", "depth"))
+        product = (ctypes.byref(c_float(1)), *operand(view.right, right[1]), *operand(view.left, left[1]))
+        result = (ctypes.byref(c_float(0)), *operand(view.out, out[1]), view.extents["batch"])
+        arguments = (self._handle, right[0], left[0], *sizes, *product, *result, _SUM_IN_FLOAT32, _DEFAULT_ALGORITHM)
+        return lambda: self._call("cublasGemmStridedBatchedEx", *arguments)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise TunefarmError(f"{name} failed with status {status}")
+
+
+def find_cublas(gpu: Gpu, stream: int) -> Cublas | None:
+    for library in nvidia_libraries("cublas"):
+        with contextlib.suppress(TunefarmError):
+            return Cublas(library, gpu, stream)
+    return None
+
+
+def _matrix(view: View, tensor: Tensor, down: str, across: str) -> tuple[int, int] | None:
+    """Whether the `down` × `across` matrix is stored transposed, and its leading dimension, if cuBLAS can take it."""
+    if not all(walk.linear for walk in tensor.walks.values()):
+        return None
+    for transposed, (inner, outer) in enumerate(((down, across), (across, down))):
+        size = view.extents[inner]
+        leading = tensor.walks[outer].step if view.extents[outer] > 1 else size
+        if (size == 1 or tensor.walks[inner].step == 1) and leading >= size:
+            return transposed, leading
+    return None

@@ -1,0 +1,169 @@
+"""How a GPU's kernels are verified and timed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_float, c_void_p
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Binary
+from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.workload import Workload
+from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, driver
+from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program, visible_gpus
+from tunefarm_agent.cublas import Cublas, find_cublas
+from tunefarm_agent.monitor import Monitor, Nvml
+from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer
+from tunefarm_agent.verifying import POISON, Guarded, Verifier
+
+_THIS_THREAD_ONLY = 1
+_MOST_IN_A_GRAPH = 128
+_LONG_SAMPLE_US = 20_000
+
+
+class Station:
+    """A GPU with the stream and the events that timing needs. Its context stays current in this thread."""
+
+    def __init__(self, ordinal: int) -> None:
+        if not 0 <= ordinal < len(visible_gpus()):
+            raise TunefarmError(f"there is no GPU {ordinal} here; check CUDA_VISIBLE_DEVICES")
+        self.gpu = visible_gpus()[ordinal]
+        self.gpu.__enter__()
+        self.stream: int = driver().get(c_void_p, "cuStreamCreate", 0)
+        self.events: list[int] = [driver().get(c_void_p, "cuEventCreate", 0) for _ in range(2)]
+        self.monitor = Monitor(Nvml(self.gpu.bus_id))
+
+    @functools.cached_property
+    def cublas(self) -> Cublas | None:
+        return find_cublas(self.gpu, self.stream)
+
+    def sampler(self, enqueue: Callable[[], None]) -> Sampler:
+        return self.monitor.unthrottled(_Replay(self, enqueue).sample)
+
+
+class _Replay:
+    """Times calls as a replayed graph, since launching one from the host takes as long as a small kernel runs."""
+
+    def __init__(self, station: Station, enqueue: Callable[[], None]) -> None:
+        self._station, self._enqueue, self._latest_us = station, enqueue, 0.0
+        self._graphs: dict[int, int] = {}
+
+    def sample(self, repeats: int) -> float:
+        cuda, stream, (start, end) = driver(), self._station.stream, self._station.events
+        calls = min(repeats, _MOST_IN_A_GRAPH)
+        graph, replays = self._graphs.get(calls) or self._capture(calls), max(1, repeats // calls)
+        if self._latest_us * calls < _LONG_SAMPLE_US:
+            cuda.call("cuGraphLaunch", graph, stream)  # While this runs, the host queues the rest.
+        cuda.call("cuEventRecord", start, stream)
+        for _ in range(replays):
+            cuda.call("cuGraphLaunch", graph, stream)
+        cuda.call("cuEventRecord", end, stream)
+        cuda.call("cuEventSynchronize", end)
+        self._latest_us = 1e3 * float(cuda.get(c_float, "cuEventElapsedTime", start, end)) / (calls * replays)
+        return self._latest_us
+
+    def _capture(self, calls: int) -> int:
+        cuda, stream = driver(), self._station.stream
+        cuda.call("cuStreamBeginCapture", stream, _THIS_THREAD_ONLY)
+        try:
+            for _ in range(calls):
+                self._enqueue()
+        finally:
+            recording = c_void_p()
+            cuda.call("cuStreamEndCapture", stream, byref(recording))
+        self._graphs[calls] = cuda.get(c_void_p, "cuGraphInstantiateWithFlags", recording, 0)
+        cuda.call("cuGraphDestroy", recording)
+        self._station.gpu.release_with(self, "cuGraphExecDestroy", self._graphs[calls])
+        return self._graphs[calls]
+
+
+class _Mirror:
+    """A guarded buffer's twin on the GPU, bands and all."""
+
+    def __init__(self, gpu: Gpu, buffer: Guarded) -> None:
+        self.buffer, self._allocation = buffer, Allocation(gpu, buffer.whole.nbytes)
+        self.address = self._allocation.address + buffer.start
+        self._allocation.upload(buffer.whole)
+
+    def poison(self) -> None:
+        driver().call("cuMemsetD8", self.address, POISON, self.buffer.bytes.nbytes)
+
+    def download(self) -> None:
+        self._allocation.download(self.buffer.whole)
+
+
+class _Loaded:
+    def __init__(self, station: Station, binary: Binary, addresses: Sequence[int]) -> None:
+        self.workspace = _Mirror(station.gpu, Guarded(binary.entrypoint.workspace_bytes))
+        program = Program(station.gpu, binary)
+        self.enqueue: Callable[[], None] = functools.partial(
+            program.launch, [*addresses, self.workspace.address], station.stream
+        )
+
+
+class GpuBench:
+    """Runs one workload's kernels in this process, whose context may not survive them."""
+
+    def __init__(self, workload: Workload, timer: Timer, station: Station) -> None:
+        self.workload, self._timer, self._station = workload, timer, station
+        self._verifier = Verifier(workload, offset=0)
+        self._mirrors = [_Mirror(station.gpu, buffer) for buffer in self._verifier.buffers]
+        self._addresses = [mirror.address for mirror in self._mirrors]
+
+    def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
+        try:
+            return self._measure(binary, yardstick, best_ratio)
+        except CudaError as error:
+            if error.code == OUT_OF_MEMORY:
+                raise
+            return Measurement(Outcome.CRASHED if error.code in STICKY else Outcome.LAUNCH_ERROR, message=str(error))
+
+    def check(self, binary: Binary) -> str | None:
+        """What is wrong with a kernel's result, if anything."""
+        kernel = _Loaded(self._station, binary, self._addresses)
+        return self._fault(kernel.enqueue, kernel.workspace)
+
+    def race(self, binaries: Sequence[Binary], peak_probe: Binary) -> Race:
+        """Times verified kernels in turns, with the probe and cuBLAS."""
+        station = self._station
+        kernels = [_Loaded(station, binary, self._addresses) for binary in binaries] + [
+            _Loaded(station, peak_probe, [])
+        ]
+        library = self._library_call()
+        calls = [kernel.enqueue for kernel in kernels] + ([library] if library else [])
+        station.monitor.require_solitude()
+        results = self._timer.race([station.sampler(call) for call in calls], FINAL_ROUND_S)
+        station.monitor.require_solitude()
+        baseline = (results[-1], station.cublas.name) if library and station.cublas else (None, "")
+        return Race(results[: len(binaries)], results[len(binaries)], *baseline)
+
+    def _measure(self, binary: Binary, yardstick: Binary | None, best_ratio: float | None) -> Measurement:
+        station, kernel = self._station, _Loaded(self._station, binary, self._addresses)
+        if fault := self._fault(kernel.enqueue, kernel.workspace):
+            return Measurement(Outcome.WRONG_RESULT, message=fault)
+        beside = _Loaded(station, yardstick, self._addresses) if yardstick else None
+        result = self._timer.measure(
+            station.sampler(kernel.enqueue), station.sampler(beside.enqueue) if beside else None, best_ratio
+        )
+        if fault := self._fault(kernel.enqueue, kernel.workspace):
+            return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
+        station.monitor.require_solitude()
+        return result
+
+    def _fault(self, enqueue: Callable[[], None], workspace: _Mirror | None = None) -> str | None:
+        self._mirrors[-1].poison()
+        enqueue()
+        driver().call("cuStreamSynchronize", self._station.stream)
+        for mirror in (*self._mirrors, *([workspace] if workspace else [])):
+            mirror.download()
+        return (
+            "it wrote outside its workspace" if workspace and not workspace.buffer.intact() else self._verifier.fault()
+        )
+
+    def _library_call(self) -> Callable[[], None] | None:
+        """Only if it gives the right result, so that a ratio to it means something."""
+        call = self._station.cublas.bind(self.workload, self._addresses) if self._station.cublas else None
+        with contextlib.suppress(TunefarmError):
+            if call and not self._fault(call):
+                return call
+        return None

@@ -1,0 +1,96 @@
+"""Notices when a GPU's times cannot be trusted: it is throttled, or another process is using it."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable
+
+from tunefarm_agent.timing import Sampler
+
+POWER_CAP = 0x4
+SLOWDOWNS = {
+    0x8: "a hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "the power brake",
+    POWER_CAP: "its power cap",
+}
+_PAUSES_S = (0.01, 0.03, 0.1, 0.3, 1.0)
+_IDLE_PERCENT = 2
+_SETTLE_S = 1.5  # NVML averages utilisation over up to a second.
+_TRUST_S = 10.0
+
+
+class BusyError(Exception):
+    """It is nobody's fault, and the trial should be run again later."""
+
+
+class Nvml:
+    """Every reading is 0 where NVML is missing or refuses."""
+
+    def __init__(self, bus_id: bytes) -> None:
+        self._library, self._handle = None, ctypes.c_void_p()
+        with contextlib.suppress(OSError, AttributeError):
+            library = ctypes.CDLL("libnvidia-ml.so.1")
+            if not (
+                library.nvmlInit_v2() or library.nvmlDeviceGetHandleByPciBusId_v2(bus_id, ctypes.byref(self._handle))
+            ):
+                self._library = library
+
+    def slowdowns(self) -> int:
+        reasons = ctypes.c_uint64()
+        self._call("nvmlDeviceGetCurrentClocksThrottleReasons", ctypes.byref(reasons))
+        return reasons.value & sum(SLOWDOWNS)
+
+    def processes(self) -> int:
+        count = ctypes.c_uint()  # Asked with no room, it says how many there are.
+        self._call("nvmlDeviceGetComputeRunningProcesses_v3", ctypes.byref(count), None)
+        return count.value
+
+    def busy_percent(self) -> int:
+        rates = (ctypes.c_uint * 2)()
+        self._call("nvmlDeviceGetUtilizationRates", rates)
+        return int(rates[0])
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if function := getattr(self._library, name, None):
+            function(self._handle, *arguments)
+
+
+class Monitor:
+    def __init__(
+        self, nvml: Nvml, clock: Callable[[], float] = time.monotonic, sleep: Callable[[float], None] = time.sleep
+    ) -> None:
+        self._nvml, self._clock, self._sleep = nvml, clock, sleep
+        self._tolerated, self._quiet = 0, (1, 0.0)
+
+    def unthrottled(self, kernel: Sampler) -> Sampler:
+        """Takes a throttled sample again, after ever longer pauses."""
+
+        def sample(repeats: int) -> float:
+            for pause_s in _PAUSES_S:
+                latency_us = kernel(repeats)
+                if not (reasons := self._nvml.slowdowns() & ~self._tolerated):
+                    return latency_us
+                self._sleep(pause_s)
+            if reasons != POWER_CAP:
+                raise BusyError(
+                    f"the GPU is slowed by {next(text for bit, text in SLOWDOWNS.items() if reasons & bit)}"
+                )
+            self._tolerated = (
+                POWER_CAP  # A card that rest does not free of its cap, such as a T4, always works under it.
+            )
+            return latency_us
+
+        return sample
+
+    def require_solitude(self) -> None:
+        """Call it while idle. A process that merely holds a context, as a user's own PyTorch does, is no tenant."""
+        processes, give_up = self._nvml.processes(), self._clock() + _SETTLE_S
+        if processes <= 1 or (processes == self._quiet[0] and self._clock() < self._quiet[1]):
+            return
+        while self._nvml.busy_percent() > _IDLE_PERCENT:
+            if self._clock() > give_up:
+                raise BusyError("another process is using the GPU")
+            self._sleep(0.05)
+        self._quiet = processes, self._clock() + _TRUST_S

@@ -1,0 +1,38 @@
+"""A kernel of nothing but independent multiply-adds, whose speed is the GPU's arithmetic peak for a dtype."""
+
+from tunefarm.core.schedule import Entrypoint, Launch
+from tunefarm.core.target import Target
+from tunefarm.kernels.cuda.engines import mma_product, wmma_product
+from tunefarm.kernels.cuda.text import unrolled
+from tunefarm.kernels.space import Source
+from tunefarm.kernels.text import block, function
+
+_THREADS = 256
+_BLOCKS_FOR_EACH_SM = 4
+_SUMS = 32
+
+
+def render_peak_probe(target: Target, dtype: str) -> tuple[Source, int]:
+    """The source, which takes only a workspace, and the floating-point operations in one launch."""
+    sm, blocks = target.properties["sm"], _BLOCKS_FOR_EACH_SM * target.properties["sms"]
+    if dtype == "float16":
+        helpers, rounds, products = wmma_product("row.col") if sm < 75 else mma_product(sm), 2048, 16 * _SUMS
+        setup = ["unsigned piece[8];", *unrolled("i", 8, ["piece[i] = 0x1c001c00 + threadIdx.x + i;"])]
+        step = unrolled("i", _SUMS, ["add_product(sums + i, piece, piece);"], 8)
+    else:
+        helpers, rounds, products = [], 256, 16 * _SUMS
+        setup = ["const float x = 1.0f / (threadIdx.x + 2);"]
+        step = unrolled("again", 16, unrolled("i", _SUMS, ["sums[i] = sums[i] * x + 0.5f;"]))
+    body = [
+        f"float sums[{_SUMS}], total = 0.0f;",
+        *unrolled("i", _SUMS, ["sums[i] = i + threadIdx.x;"]),
+        *setup,
+        "#pragma unroll 1",
+        *block(f"for (int round = 0; round < {rounds}; round++)", step),
+        *unrolled("i", _SUMS, ["total += sums[i];"]),
+        "if (total < 0.0f) *workspace = total; /* Never true, but it keeps the sums from being dropped. */",
+    ]
+    lines = [*helpers, *function("", 'extern "C" __global__ void tunefarm_peak(float *workspace)', body)]
+    launch = Launch("tunefarm_peak", (blocks, 1, 1), (_THREADS, 1, 1), 0)
+    entrypoint = Entrypoint("tunefarm_peak", 4, (f"sm_{sm}",), (launch,))
+    return Source("\n".join(lines), entrypoint), 2 * products * rounds * _THREADS * blocks

@@ -1,0 +1,99 @@
+"""The sizes and layouts that follow from a contraction and a config. The source and the estimate both read them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tunefarm.core.contraction import Contraction
+from tunefarm.core.schedule import Config
+from tunefarm.kernels.text import ceil_div, round_up
+from tunefarm.kernels.view import Tensor, View
+
+WARP = 32
+CHUNK_BYTES = 16
+"""The widest access. Shared memory serves eight different chunks at once."""
+STRIP_ROWS = 16
+"""A warp's sums leave through shared memory this many rows at a time."""
+
+
+def widest_access(tensor: Tensor, axis: str, most_bytes: int) -> int:
+    """How many elements along the axis one aligned access can move, wherever it starts at a multiple of that."""
+    walk = tensor.walks[axis]
+    strides = [stride for name, other in tensor.walks.items() for _, stride in other.levels[name == axis :]]
+    return math.gcd(max(1, most_bytes // tensor.item_bytes), walk.run, *strides) if walk.step == 1 else 1
+
+
+@dataclass
+class Operand:
+    """A block's tile of one operand in shared memory. Its lines run the way that the operand's do in global memory."""
+
+    name: str
+    tensor: Tensor
+    axis: str
+    size: int
+    """Along `axis`."""
+    config: Config
+    threads: int
+
+    def __post_init__(self) -> None:
+        steps = [self.tensor.walks[axis].step or math.inf for axis in ("depth", self.axis)]
+        self.along_depth, depth = steps[0] <= steps[1], int(self.config["block_depth"])
+        self.lines, self.length = (self.size, depth) if self.along_depth else (depth, self.size)
+        self.width = widest_access(
+            self.tensor, "depth" if self.along_depth else self.axis, int(self.config["load_bytes"])
+        )
+        self.chunk = CHUNK_BYTES // self.tensor.item_bytes
+        self.swizzled = self.config["layout"] == "swizzled"
+        self.stride = self.length + (0 if self.swizzled else self.chunk)
+        self.size_bytes = round_up(self.lines * self.stride * self.tensor.item_bytes, 128)
+        self.copies = self.lines * self.length // self.width
+        self.passes = ceil_div(self.copies, self.threads)
+
+
+@dataclass
+class Plan:
+    workload: Contraction
+    view: View
+    sm: int
+    config: Config
+
+    def __post_init__(self) -> None:
+        sizes = {name: value for name, value in self.config.items() if isinstance(value, int)}
+        self.batch, self.rows, self.columns, self.depth = self.view.extents.values()
+        self.engine = str(self.config["engine"])
+        self.block_rows, self.block_columns = sizes["block_rows"], sizes["block_columns"]
+        self.warp_rows, self.warp_columns = sizes["warp_rows"], sizes["warp_columns"]
+        self.block_depth, self.buffers, self.group = sizes["block_depth"], sizes["buffers"], sizes["group_rows"]
+        self.warps = self.block_rows // self.warp_rows * (self.block_columns // self.warp_columns)
+        self.threads = WARP * self.warps
+        self.row_tiles, self.column_tiles = (
+            ceil_div(self.rows, self.block_rows),
+            ceil_div(self.columns, self.block_columns),
+        )
+        self.steps = ceil_div(ceil_div(self.depth, self.block_depth), sizes["split_depth"])
+        self.splits = ceil_div(self.depth, self.steps * self.block_depth)
+        self.blocks = self.batch * self.splits * self.row_tiles * self.column_tiles
+        self.left = Operand("left", self.view.left, "row", self.block_rows, self.config, self.threads)
+        self.right = Operand("right", self.view.right, "column", self.block_columns, self.config, self.threads)
+        self.stage_bytes = self.left.size_bytes + self.right.size_bytes
+        self.strip_stride = self.warp_columns + 8
+        self.shared_bytes = max(self.buffers * self.stage_bytes, 4 * self.warps * STRIP_ROWS * self.strip_stride)
+        self.outputs = self.batch * self.rows * self.columns
+        self.workspace_bytes = 4 * self.splits * self.outputs if self.splits > 1 else 0
+
+    @cached_property
+    def out_width(self) -> int:
+        """Columns that a thread finishes at once."""
+        finished = [tensor for tensor in self.view.tensors.values() if tensor not in (self.view.left, self.view.right)]
+        return min(widest_access(tensor, "column", int(self.config["store_bytes"])) for tensor in finished)
+
+    @property
+    def wide(self) -> bool:
+        """Whether offsets need 64 bits. The margin is for positions past an edge, which are computed and not used."""
+        counts = [math.prod(argument.shape) for argument in self.workload.arguments]
+        return max(*counts, self.workspace_bytes // 4, self.depth) >= 2**30
+
+    @property
+    def alignments(self) -> tuple[int, ...]:
+        widths = {self.left.tensor.name: self.left.width, self.right.tensor.name: self.right.width}
+        return tuple(tensor.item_bytes * widths.get(name, self.out_width) for name, tensor in self.view.tensors.items())

@@ -1,0 +1,43 @@
+"""Small pieces of CUDA source that every part of a kernel uses."""
+
+from collections.abc import Iterable, Mapping
+
+from tunefarm.kernels.text import Lines, block, function, plus
+from tunefarm.kernels.view import Tensor
+
+C_TYPES = {"float32": "float", "float16": "unsigned short"}
+VECTOR = [
+    "/* Adjacent values that move in one instruction. */",
+    "template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T item[N]; };",
+    "",
+    "/* In assembly, since the compiler may split a plain load from shared memory, and the parts would share banks. */",
+    "__device__ __forceinline__ Vector<float, 4> read_four(const float *p) {",
+    "    Vector<float, 4> v;",
+    '    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"',
+    '                 : "=f"(v.item[0]), "=f"(v.item[1]), "=f"(v.item[2]), "=f"(v.item[3])',
+    '                 : "r"((unsigned)__cvta_generic_to_shared(p)) : "memory");',
+    "    return v;",
+    "}",
+    "",
+]
+
+
+def device(comment: str, signature: str, body: Iterable[str]) -> Lines:
+    return function(comment, f"static __device__ __forceinline__ {signature}", body)
+
+
+def unrolled(variable: str, count: int, body: Iterable[str], step: int = 1) -> Lines:
+    advance = f"{variable}++" if step == 1 else f"{variable} += {step}"
+    return ["#pragma unroll", *block(f"for (int {variable} = 0; {variable} < {count}; {advance})", body)]
+
+
+def vector_at(element: str, count: int, address: str, *, writable: bool = False) -> str:
+    return f"*({'' if writable else 'const '}Vector<{element}, {count}> *)({address})"
+
+
+def address(tensor: Tensor, place: Mapping[str, str]) -> str:
+    return plus(tensor.name, *(tensor.walks[axis].offset(position) for axis, position in place.items()))
+
+
+def pointer(tensor: Tensor, qualifier: str = "") -> str:
+    return f"{'' if tensor.name == 'out' else 'const '}{C_TYPES[tensor.dtype]} *{qualifier}{tensor.name}"

@@ -1,0 +1,1 @@
+"""Loading and launching cubins through the CUDA driver."""

@@ -1,0 +1,45 @@
+"""Compiles CUDA source with the real NVRTC, and runs what it emits in the interpreter."""
+
+import numpy as np
+
+from tests.gpu.ptx.machine import launch
+from tests.gpu.ptx.parser import parse
+from tunefarm.core.gpus import catalogued
+from tunefarm.core.target import Problem
+from tunefarm.kernels.backends import space_for
+from tunefarm.kernels.cuda.nvrtc import find_nvrtc
+
+
+def space_on(target, workload):
+    return space_for(Problem(workload, catalogued(target)))
+
+
+def entries_of(text, sm, nvrtc=None):
+    compiled = (nvrtc or find_nvrtc(sm)).compile(text, sm)
+    assert compiled.cubin, compiled.log
+    return parse(compiled.ptx)
+
+
+def placed(values, alignment):
+    """A copy that is aligned as asked and no better, so that a kernel which needs more than it says is caught."""
+    room = np.empty(values.nbytes + 512, np.uint8)
+    start = -room.ctypes.data % 256 + alignment
+    copy = room[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def run_on(source, arrays, nvrtc=None, **options):
+    entrypoint = source.entrypoint
+    entries = entries_of(source.text, entrypoint.sm, nvrtc)
+    arrays = [*arrays, placed(np.full(entrypoint.workspace_bytes // 4, np.nan, np.float32), 64)]
+    addresses = [array.ctypes.data for array in arrays]
+    for step in entrypoint.steps:
+        launch(entries[step.symbol], step.grid, step.block, step.shared_bytes, addresses, arrays, **options)
+
+
+def interpret(source, workload, inputs, **options):
+    out = np.full(workload.arguments[-1].shape, np.nan, workload.out_dtype)
+    arrays = list(map(placed, (*inputs, out), source.entrypoint.alignments))
+    run_on(source, arrays, **options)
+    return arrays[-1]

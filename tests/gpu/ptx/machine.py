@@ -1,0 +1,263 @@
+"""Runs PTX with numpy, for all threads of several blocks at once. It says what a kernel computes, never how fast."""
+
+import functools
+import math
+import re
+
+import numpy as np
+
+from tests.gpu.ptx import matrices
+from tests.gpu.ptx.arithmetic import OPERATIONS, TYPES
+from tests.gpu.ptx.memory import WARP, BadAccessError, GlobalMemory, KernelError, SharedMemory
+from tests.gpu.ptx.parser import UnsupportedError
+
+_THREADS_AT_ONCE = 4096
+_FORMS = {
+    r"ld\.param\.[ub]64": "load_parameter",
+    r"ld\.(global)(?:\.nc)?(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
+    r"ld\.(shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
+    r"st\.(global|shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "store",
+    r"ldmatrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16": "load_matrices",
+    r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.f16\.f16\.f32": "mma",
+    r"wmma\.load\.([ab])\.sync\.aligned\.(row|col)\.m16n16k16\.shared\.f16": "wmma_load",
+    r"wmma\.mma\.sync\.aligned\.(row|col)\.(row|col)\.m16n16k16\.f32\.f32": "wmma",
+    r"wmma\.store\.d\.sync\.aligned\.row\.m16n16k16\.shared\.f32": "wmma_store",
+    r"bar\.warp\.sync": "sync_warp",
+    r"(bra)(?:\.uni)?|(bar\.sync)|(ret)|(trap)": "control",
+}
+_TOGETHER = ("load_matrices", "mma", "wmma_load", "wmma", "wmma_store", "sync_warp")
+
+
+@functools.cache
+def _form(opcode):
+    if opcode in OPERATIONS:
+        return "compute", ()
+    for pattern, method in _FORMS.items():
+        if found := re.fullmatch(pattern, opcode):
+            return method, tuple(filter(None, found.groups())) if method == "control" else found.groups()
+    raise UnsupportedError(f"the instruction {opcode}")
+
+
+def launch(entry, grid, block, shared_bytes, addresses, arrays, *, only_blocks=list, profile=None):
+    """Runs one kernel on the arrays' own memory. `addresses` are its parameters."""
+    forms = [_form(instruction.opcode) for instruction in entry.instructions]
+    if math.prod(grid) != grid[0] or math.prod(block) != block[0] or block[0] % WARP:
+        raise UnsupportedError("a launch that is not whole warps along x")
+    if block[0] > entry.most_threads:
+        raise KernelError("more threads than its launch bounds allow")
+    blocks, memory = np.array(only_blocks(range(grid[0]))), GlobalMemory(arrays)
+    parameters, step = dict(zip(entry.parameters, addresses, strict=False)), max(1, _THREADS_AT_ONCE // block[0])
+    with np.errstate(all="ignore"):
+        for first in range(0, len(blocks), step):
+            Threads(entry, blocks[first : first + step], block[0], shared_bytes, parameters, memory, profile).run(forms)
+
+
+class Threads:
+    def __init__(self, entry, blocks, size, shared_bytes, parameters, memory, profile):
+        self._entry, self._size, self._parameters, self._profile = entry, size, parameters, profile
+        self._global, self._shared = memory, SharedMemory(len(blocks), size, shared_bytes)
+        self._count = len(blocks) * size
+        block, thread = np.repeat(blocks, size), np.arange(self._count) % size
+        self._in_grid = block * size + thread
+        self._registers = {"%tid.x": thread.astype("u4"), "%ctaid.x": block.astype("u4")}
+        self._registers["%ntid.x"] = np.full(self._count, size, "u4")
+        self._mask = self._active = None
+
+    def run(self, forms):
+        """Threads at the lowest address go first, so that those which took different branches meet again."""
+        ready, waiting = {0: np.ones(self._count, bool)}, {}
+        while ready or waiting:
+            if not ready:
+                ready, waiting = self._release(waiting), {}
+            at = next((at for at in sorted(ready) if forms[at][0] not in _TOGETHER or _whole_warps(ready[at])), None)
+            if at is None:
+                raise KernelError(f"only part of a warp reaches {self._entry.instructions[min(ready)].text}")
+            mask = ready.pop(at)
+            at = self._run_straight(forms, at, mask, ready)
+            instruction, (method, words) = self._entry.instructions[at], forms[at]
+            if method != "control":
+                _join(ready, at, mask)
+                continue
+            taken = self._guarded(instruction, mask)
+            _join(ready, at + 1, mask & ~taken)
+            if words == ("bra",):
+                _join(ready, self._entry.labels[instruction.operands[0]], taken)
+            elif words == ("bar.sync",):
+                _join(waiting, at + 1, taken)
+            elif words == ("trap",) and taken.any():
+                raise KernelError("it trapped")
+
+    def _run_straight(self, forms, start, mask, ready):
+        """Returns where it stopped: at control flow, at other threads, or where it needs the rest of a warp."""
+        active, whole = np.flatnonzero(mask), _whole_warps(mask)
+        for at in range(start, len(forms)):
+            instruction, (method, words) = self._entry.instructions[at], forms[at]
+            if method == "control" or at in ready or (method in _TOGETHER and not whole):
+                return at
+            self._mask = self._guarded(instruction, mask)
+            self._active = np.flatnonzero(self._mask) if instruction.guard else active
+            if method in _TOGETHER and instruction.guard:
+                raise UnsupportedError(f"a guard on {instruction.opcode}")
+            try:
+                if len(self._active):
+                    getattr(self, f"_{method}")(instruction, *words)
+            except KernelError as error:
+                raise type(error)(f"{error}, at {instruction.text[:80]}") from None
+        raise KernelError("it ran past its end")
+
+    def _release(self, waiting):
+        arrived = np.array([mask.reshape(-1, self._size).any(axis=1) for mask in waiting.values()])
+        if (arrived.sum(axis=0) > 1).any():
+            raise KernelError("threads of one block wait at different barriers")
+        self._shared.sync_blocks(arrived.any(axis=0))
+        if self._profile:
+            self._profile.note("barrier")
+        return waiting
+
+    def _guarded(self, instruction, mask):
+        return mask & (self._read(instruction.guard, "pred") ^ instruction.negated) if instruction.guard else mask
+
+    def _read(self, operand, kind):
+        dtype = TYPES[kind]
+        bits = np.dtype(f"u{dtype.itemsize}")
+        if isinstance(operand, tuple):  # Narrow registers, packed.
+            return self._elements(operand, f"b{8 * dtype.itemsize // len(operand)}").view(dtype)[:, 0]
+        if isinstance(operand, int):
+            number = bool(operand) if kind == "pred" else operand % 256**dtype.itemsize
+            return np.full(self._count, number, bits).view(dtype)
+        if operand not in self._registers:
+            if operand not in self._entry.shared_names and not re.fullmatch(r"%(p|rs|r|rd|f)\d+", operand):
+                raise UnsupportedError(f"the operand {operand}")
+            return np.zeros(
+                self._count, dtype
+            )  # Dynamic shared memory starts at 0, and an unset register may be anything.
+        value = self._registers[operand]
+        if value.itemsize < dtype.itemsize:
+            raise UnsupportedError(f"reading {operand} as {kind}")
+        return value.astype(bits, copy=False).view(dtype)
+
+    def _write(self, name, value):
+        if isinstance(name, tuple):
+            self._write_elements(
+                name, np.ascontiguousarray(value)[:, None].view(f"u{value.itemsize // len(name)}"), all_threads=True
+            )
+            return
+        bits = value.view(f"u{value.itemsize}")
+        if (name.startswith("%rd") and bits.itemsize < 8) or (re.match(r"%r\d", name) and bits.itemsize < 4):
+            bits = value.astype(f"{'i' if value.dtype.kind == 'i' else 'u'}{8 if 'd' in name else 4}")
+            bits = bits.view(f"u{bits.itemsize}")
+        partly = len(self._active) < self._count and name in self._registers
+        self._registers[name] = np.where(self._mask, bits, self._registers[name]) if partly else bits
+
+    def _elements(self, operands, kind):
+        """[thread, register]"""
+        return np.stack(
+            [self._read(one, kind) for one in (operands if isinstance(operands, tuple) else [operands])], axis=1
+        )
+
+    def _write_elements(self, names, values, all_threads=False):
+        for name, column in zip(names if isinstance(names, tuple) else [names], values.T, strict=True):
+            full = np.zeros(self._count, column.dtype)
+            full[slice(None) if all_threads else self._active] = column
+            self._write(name, full)
+
+    def _addresses(self, address):
+        base = self._registers.get(address.base)
+        start = self._read(address.base, "s32" if base is None or base.itemsize == 4 else "s64")
+        return start[self._active].astype("i8") + address.offset
+
+    def _compute(self, instruction):
+        operation, (result, *inputs) = OPERATIONS[instruction.opcode], instruction.operands
+        values = [self._read(operand, kind) for operand, kind in zip(inputs, operation.inputs, strict=True)]
+        self._write(result, np.asarray(operation.compute(*values), TYPES[operation.result]))
+
+    def _load_parameter(self, instruction):
+        self._write(instruction.operands[0], np.full(self._count, self._parameters[instruction.operands[1].base], "u8"))
+
+    def _space(self, space, kind, addresses, size_bytes):
+        threads = self._in_grid[self._active] if space == "global" else self._active
+        if self._profile and space == "global":
+            self._profile.global_access(kind, addresses, size_bytes, threads)
+        elif self._profile:
+            self._profile.shared_access(addresses, size_bytes, threads)
+        return self._global if space == "global" else self._shared, threads
+
+    def _load(self, instruction, space, kind):
+        names, addresses = instruction.operands[0], self._addresses(instruction.operands[1])
+        size_bytes = TYPES[kind].itemsize * (len(names) if isinstance(names, tuple) else 1)
+        memory, threads = self._space(space, "load", addresses, size_bytes)
+        self._write_elements(names, memory.load(addresses, size_bytes, threads).view(TYPES[kind]))
+
+    def _store(self, instruction, space, kind):
+        addresses, values = self._addresses(instruction.operands[0]), self._elements(instruction.operands[1], kind)
+        memory, threads = self._space(space, "store", addresses, values.shape[1] * values.itemsize)
+        memory.store(addresses, values[self._active].view("u2"), threads)
+
+    def _sync_warp(self, instruction):
+        if instruction.operands != (-1,):
+            raise UnsupportedError("a barrier for part of a warp")
+        self._shared.sync_warps(self._active[::WARP] // WARP)
+
+    def _fragment(self, operands, dtype):
+        """[warp, lane, element]"""
+        elements = self._elements(operands, "b32")[self._active].view(dtype)
+        return elements.reshape(-1, WARP, elements.shape[1])
+
+    def _write_fragment(self, names, elements):
+        self._write_elements(names, np.ascontiguousarray(elements).reshape(len(self._active), -1).view("u4"))
+
+    def _load_matrices(self, instruction, transposed):
+        names, addresses = instruction.operands[0], self._addresses(instruction.operands[1])
+        giving = self._active % WARP < 8 * len(names)
+        if self._profile:
+            self._profile.shared_access(addresses[giving], 16, self._active[giving])
+        rows = self._shared.load(addresses[giving], 16, self._active[giving]).reshape(-1, 8, 8)
+        pairs = matrices.distribute(rows, matrices.ldmatrix(transposed)).reshape(-1, len(names), WARP, 2)
+        self._write_fragment(names, pairs.transpose(0, 2, 1, 3))
+
+    def _multiply(self, instruction, tables):
+        result, *operands = instruction.operands
+        a, b, c = (
+            matrices.assemble(self._fragment(operand, dtype), table).astype("f8")
+            for operand, dtype, table in zip(operands, ("f2", "f2", "f4"), tables, strict=True)
+        )
+        self._write_fragment(result, matrices.distribute((a @ b + c).astype("f4"), tables[2]))
+        if self._profile:
+            self._profile.note("multiply")
+
+    def _mma(self, instruction, depth):
+        self._multiply(instruction, (matrices.mma_a(int(depth)), matrices.mma_b(int(depth)), matrices.mma_c()))
+
+    def _wmma(self, instruction, a_layout, b_layout):
+        self._multiply(instruction, (matrices.wmma("a", a_layout), matrices.wmma("b", b_layout), matrices.wmma("c")))
+
+    def _wmma_places(self, address, stride, item_bytes, table, layout):
+        """Each element's address and thread. An illegal pointer or stride compiles without a word, so it is checked."""
+        starts = self._addresses(address).reshape(-1, WARP)
+        stride_bytes = item_bytes * self._read(stride, "u32")[self._active].reshape(-1, WARP).astype("i8")
+        if (starts % 32).any() or (stride_bytes % 16).any():
+            raise BadAccessError("WMMA needs a 32-byte aligned pointer, and a stride that is a multiple of 16 bytes")
+        if np.ptp(starts, axis=1).any() or np.ptp(stride_bytes, axis=1).any():
+            raise KernelError("the lanes of a warp give WMMA different matrices")
+        line, at = table if layout == "row" else table[::-1]
+        addresses = starts[..., None] + line * stride_bytes[..., None] + at * item_bytes
+        return addresses.ravel(), np.repeat(self._active, line.shape[1])
+
+    def _wmma_load(self, instruction, side, layout):
+        addresses, threads = self._wmma_places(*instruction.operands[1:], 2, matrices.wmma(side, layout), layout)
+        self._write_fragment(instruction.operands[0], self._shared.load(addresses, 2, threads))
+
+    def _wmma_store(self, instruction):
+        address, names, stride = instruction.operands
+        addresses, threads = self._wmma_places(address, stride, 4, matrices.wmma("c"), "row")
+        self._shared.store(addresses, self._fragment(names, "f4").reshape(-1, 1).view("u2"), threads)
+
+
+def _whole_warps(mask):
+    lanes = mask.reshape(-1, WARP)
+    return bool((lanes.all(axis=1) == lanes.any(axis=1)).all())
+
+
+def _join(groups, at, mask):
+    if mask.any():
+        groups[at] = groups[at] | mask if at in groups else mask

@@ -1,0 +1,48 @@
+"""Which element of a matrix each lane's registers hold. Each table gives (row, column) by [lane, element].
+
+Those of mma.sync and ldmatrix are the PTX ISA's. WMMA's are opaque, so here they are scrambled: a kernel that
+assumes anything about them, or mixes up two layouts, gets wrong results.
+"""
+
+import numpy as np
+
+_LANE = np.arange(32)[:, None]
+_GROUP, _PLACE = _LANE >> 2, _LANE % 4
+
+
+def mma_a(depth):
+    i = np.arange(depth // 2)
+    return _GROUP + 8 * (i // 2 % 2), 2 * _PLACE + i % 2 + 8 * (i // 4)
+
+
+def mma_b(depth):
+    i = np.arange(depth // 4)
+    return 2 * _PLACE + i % 2 + 8 * (i // 2), _GROUP + 0 * i
+
+
+def mma_c():
+    i = np.arange(4)
+    return _GROUP + 8 * (i // 2), 2 * _PLACE + i % 2
+
+
+def ldmatrix(transposed):
+    row, column = _GROUP + np.zeros(2, int), 2 * _PLACE + np.arange(2)
+    return (column, row) if transposed else (row, column)
+
+
+def wmma(side, layout=""):
+    """A fragment of halves has room for each element twice."""
+    order = np.random.default_rng(list(f"{side}{layout}".encode())).permutation(256 if side == "c" else 512) % 256
+    return np.divmod(order.reshape(32, -1), 16)
+
+
+def assemble(elements, table):
+    """From [warp, lane, element] to [warp, row, column]."""
+    rows, columns = table
+    matrix = np.zeros((len(elements), rows.max() + 1, columns.max() + 1), elements.dtype)
+    matrix[:, rows, columns] = elements
+    return matrix
+
+
+def distribute(matrix, table):
+    return matrix[:, table[0], table[1]]

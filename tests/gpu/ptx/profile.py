@@ -1,0 +1,40 @@
+"""Counts from a kernel's addresses. They say nothing about time."""
+
+from collections import Counter
+
+import numpy as np
+
+_SECTOR_BYTES = 32
+
+
+class Profile:
+    def __init__(self):
+        self.widths = {"load": Counter(), "store": Counter()}
+        self.used_bytes, self.sector_bytes = Counter(), Counter()
+        self.bank_conflicts = 0
+        self.events = []
+
+    def note(self, event):
+        if self.events[-1:] != [event]:
+            self.events.append(event)
+
+    def global_access(self, kind, addresses, size_bytes, threads):
+        def distinct(values):
+            return len(np.unique(np.stack([threads // 32, values], axis=1), axis=0))
+
+        self.widths[kind][size_bytes] += len(addresses)
+        self.used_bytes[kind] += size_bytes * distinct(addresses)
+        self.sector_bytes[kind] += _SECTOR_BYTES * distinct(addresses // _SECTOR_BYTES)
+        self.note(kind)
+
+    def shared_access(self, addresses, size_bytes, threads):
+        """A warp is served 128 bytes' worth of lanes at a time, and again for each further word in one bank."""
+        words = (addresses // 4)[:, None] + np.arange(max(1, size_bytes // 4))
+        phases = np.broadcast_to((threads // min(32, 128 // size_bytes))[:, None], words.shape)
+        phase, word = np.unique(np.stack([phases.ravel(), words.ravel()], axis=1), axis=0).T
+        in_bank = np.zeros((phase.max() + 1, 32), int)
+        np.add.at(in_bank, (phase, word % 32), 1)
+        self.bank_conflicts += int(np.maximum(in_bank.max(axis=1) - 1, 0).sum())
+
+    def sector_use(self, kind):
+        return self.used_bytes[kind] / self.sector_bytes[kind]

@@ -1,0 +1,238 @@
+"""The CUDA driver's functions over the PTX interpreter. Device memory is host memory, and every time is made up.
+
+It refuses what a real driver refuses: a call with no context, a cubin for another GPU, shared memory that was not
+opted in to, and everything after a sticky error.
+"""
+
+import ctypes
+import functools
+import itertools
+import os
+import threading
+import traceback
+import zlib
+from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.gpu.ptx.machine import launch
+from tests.gpu.ptx.memory import BadAccessError, KernelError
+from tests.gpu.ptx.parser import parse, target_sm
+from tests.gpu.stand_in.ptx_store import ptx_of
+from tunefarm.core.gpus import catalogued, cubin_runs
+from tunefarm.runtime.cuda.driver import SIGNATURES
+
+_ERRORS = {
+    1: b"CUDA_ERROR_INVALID_VALUE",
+    100: b"CUDA_ERROR_NO_DEVICE",
+    200: b"CUDA_ERROR_INVALID_IMAGE",
+    201: b"CUDA_ERROR_INVALID_CONTEXT",
+    209: b"CUDA_ERROR_NO_BINARY_FOR_GPU",
+    500: b"CUDA_ERROR_NOT_FOUND",
+    700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
+    719: b"CUDA_ERROR_LAUNCH_FAILED",
+    803: b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+    900: b"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+}
+_NEED_NO_CONTEXT = ("cuInit", "cuGetErrorName", "cuDevice", "cuCtx")
+_NOT_WHILE_CAPTURING = ("cuMem", "cuStreamSynchronize", "cuEventSynchronize")
+
+
+class Refusal(Exception):
+    pass
+
+
+def _put(address, kind, value):
+    kind.from_address(address).value = value
+
+
+class Driver:
+    def __init__(self):
+        models = os.environ["STAND_IN_GPUS"].split(",")
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(models)))))
+        self.slots = [int(slot) for slot in visible.split(",") if slot and int(slot) < len(models)]
+        self.gpus = [catalogued(models[slot]).properties for slot in self.slots]
+        self.memory, self.objects, self.launches, self.handles = {}, {}, [], itertools.count(4096)
+        self.sticky, self.capture, self.now_ms, self.own = 0, None, 0.0, threading.local()
+
+    def enter(self, name, *arguments):
+        try:
+            if not name.startswith(_NEED_NO_CONTEXT):
+                if code := self.sticky or (201 if not self.contexts else 0):
+                    return code
+                if self.capture is not None and name.startswith(_NOT_WHILE_CAPTURING):
+                    return 900
+            getattr(self, name)(*arguments)
+        except Refusal as refusal:
+            return refusal.args[0]
+        except Exception:  # noqa: BLE001 - ctypes would swallow it, and return success
+            traceback.print_exc()
+            return 999
+        return 0
+
+    @property
+    def contexts(self):
+        return vars(self.own).setdefault("contexts", [])
+
+    def make(self, out, **fields):
+        handle = next(self.handles)
+        self.objects[handle] = SimpleNamespace(**fields)
+        _put(out, c_void_p, handle)
+
+    def span(self, address, size):
+        if not any(start <= address and address + size <= start + array.nbytes for start, array in self.memory.items()):
+            raise Refusal(1)
+        return address
+
+    def cuInit(self, _):
+        if code := int(os.environ.get("STAND_IN_INIT_ERROR", 0 if self.gpus else 100)):
+            raise Refusal(code)
+
+    def cuGetErrorName(self, code, out):
+        _put(out, c_char_p, _ERRORS.get(code))
+
+    def cuDeviceGetCount(self, out):
+        _put(out, c_int, len(self.gpus))
+
+    def cuDeviceGet(self, out, ordinal):
+        _put(out, c_int, ordinal)
+
+    def cuDeviceGetName(self, out, size, device):
+        _put(out, ctypes.c_char * size, self.gpus[device]["name"].encode())
+
+    def cuDeviceGetPCIBusId(self, out, size, device):
+        _put(out, ctypes.c_char * size, f"0000:{self.slots[device]:02x}:00.0".encode())
+
+    def cuDeviceGetUuid(self, out, device):
+        ctypes.memset(out, self.slots[device], 16)
+
+    def cuDeviceTotalMem(self, out, _):
+        _put(out, c_size_t, 16 << 30)
+
+    def cuDeviceGetAttribute(self, out, attribute, device):
+        gpu = self.gpus[device]
+        names = {
+            16: "sms",
+            39: "threads_per_sm",
+            81: "shared_bytes_per_sm",
+            97: "shared_bytes_per_block",
+            106: "blocks_per_sm",
+        }
+        _put(
+            out,
+            c_int,
+            {75: gpu["sm"] // 10, 76: gpu["sm"] % 10, **{key: gpu[name] for key, name in names.items()}}[attribute],
+        )
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        self.make(out, gpu=self.gpus[device])
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(self.objects[context].gpu)
+
+    def cuCtxPopCurrent(self, _):
+        self.contexts.pop()
+
+    def cuModuleLoadData(self, out, image):
+        if (ptx := ptx_of(image)) is None:
+            raise Refusal(200)
+        if not cubin_runs(target_sm(ptx), self.contexts[-1]["sm"]):
+            raise Refusal(209)
+        self.make(out, entries=parse(ptx), made_up_ms=0.01 + zlib.crc32(ptx.encode()) % 100 / 1e4)
+
+    def cuModuleGetFunction(self, out, module, name):
+        if name.decode() not in self.objects[module].entries:
+            raise Refusal(500)
+        self.make(out, module=module, entry=self.objects[module].entries[name.decode()], most_shared_bytes=48 << 10)
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        if attribute != 8 or value > self.contexts[-1]["shared_bytes_per_block"]:
+            raise Refusal(1)
+        self.objects[function].most_shared_bytes = value
+
+    def cuLaunchKernel(self, handle, *words):
+        (shared_bytes, stream, parameters, _), function = words[6:], self.objects[handle]
+        if shared_bytes > function.most_shared_bytes or function.module not in self.objects:
+            raise Refusal(1)
+        if self.capture is not None:
+            self.capture.append(function.module)
+            return
+        pointers = (c_void_p * len(function.entry.parameters)).from_address(parameters)
+        addresses = [c_uint64.from_address(pointer).value for pointer in pointers]
+        self.launches.append(SimpleNamespace(stream=stream or 0, addresses=addresses, sm=self.contexts[-1]["sm"]))
+        try:
+            launch(function.entry, words[:3], words[3:6], shared_bytes, addresses, self.memory.values())
+        except KernelError as error:  # As on a GPU, it is a later call that fails.
+            self.sticky = 700 if isinstance(error, BadAccessError) else 719
+
+    def allocate(self, size):
+        room = np.full(size + 258, 0xEE, np.uint8)
+        array = room[-room.ctypes.data % 256 :][: size + size % 2]
+        self.memory[array.ctypes.data] = array
+        return array
+
+    def cuMemAlloc(self, out, size):
+        _put(out, c_uint64, self.allocate(size).ctypes.data)
+
+    def cuMemFree(self, address):
+        del self.memory[address]
+
+    def cuMemcpyHtoD(self, address, source, size):
+        ctypes.memmove(self.span(address, size), source, size)
+
+    def cuMemcpyDtoH(self, destination, address, size):
+        ctypes.memmove(destination, self.span(address, size), size)
+
+    def cuMemsetD8(self, address, value, size):
+        ctypes.memset(self.span(address, size), value, size)
+
+    def cuStreamCreate(self, out, _):
+        self.make(out)
+
+    cuEventCreate = cuStreamCreate
+
+    def cuStreamSynchronize(self, handle):
+        assert not handle or handle in self.objects
+
+    cuEventSynchronize = cuStreamSynchronize
+
+    def cuModuleUnload(self, handle):
+        del self.objects[handle]
+
+    cuGraphDestroy = cuGraphExecDestroy = cuModuleUnload
+
+    def cuStreamBeginCapture(self, stream, _):
+        if not stream:
+            raise Refusal(900)
+        self.capture = []
+
+    def cuStreamEndCapture(self, _, out):
+        self.make(out, modules=self.capture)
+        self.capture = None
+
+    def cuGraphInstantiateWithFlags(self, out, graph, _):
+        self.make(out, modules=self.objects[graph].modules)
+
+    def cuGraphLaunch(self, graph, _):
+        """Graphs are only ever timed, so they are not run."""
+        self.now_ms += sum(self.objects[module].made_up_ms for module in self.objects[graph].modules) or 1.0
+
+    def cuEventRecord(self, event, _):
+        self.objects[event].at_ms = self.now_ms
+
+    def cuEventElapsedTime(self, out, start, end):
+        _put(out, c_float, self.objects[end].at_ms - self.objects[start].at_ms)
+
+
+DRIVER = Driver()
+
+
+@functools.cache
+def _callback(name):
+    kinds = (c_void_p, c_void_p) if name == "cuModuleLoadData" else SIGNATURES[name]
+    return ctypes.CFUNCTYPE(c_int, *kinds)(functools.partial(DRIVER.enter, name))
+
+
+def address_of(name):
+    return ctypes.cast(_callback(name), c_void_p).value

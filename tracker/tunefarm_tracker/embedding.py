@@ -1,0 +1,40 @@
+"""What an embedded tracker knows of its host. No other device can come, so it never waits for one."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.target import Device, Target
+
+
+@dataclass(frozen=True)
+class Embedding:
+    agents: Mapping[Device, Callable[[], None]]
+    """GPUs first. Each call returns once the device's agent has joined, or raises why it cannot."""
+    gpu_trouble: str = ""
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(dict.fromkeys(device.target for device in self.agents))
+
+    def default_target(self) -> str:
+        if self.gpu_trouble:
+            raise TunefarmError(f"{self.gpu_trouble} (or pass --target cpu)")
+        return self.targets[0].name
+
+    def devices(self, asked: str, allowed: Collection[Target]) -> list[Device]:
+        if found := [device for device in self.agents if device.target in allowed]:
+            return found
+        raise TunefarmError(
+            self.gpu_trouble
+            or f"this host has no {asked} device, only {', '.join(target.name for target in self.targets)}; start "
+            "`tunefarm tracker`, run `tunefarm agent` on a host that has one, and pass --tracker"
+        )
+
+    async def start(self, devices: Collection[Device]) -> None:
+        """Raises only if none of them can join."""
+        starts = (asyncio.to_thread(self.agents[device]) for device in devices)
+        failures = [result for result in await asyncio.gather(*starts, return_exceptions=True) if result]
+        if len(failures) == len(devices):
+            raise failures[0]
