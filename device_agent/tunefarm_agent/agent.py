@@ -116,7 +116,11 @@ class Agent:
             if not (token := self._lease_token):
                 continue  # An agent with no lease is waiting in Sync, which shows as well that it lives.
             request = fleet_pb2.HeartbeatRequest(session=self._session)
-            with contextlib.suppress(UnreachableError, AccessDeniedError):
+            try:
                 reply = self._channel.call(FleetStub, "Heartbeat", request, timeout_s=2 * self._heartbeat_s)
-                if reply.wanted_lease != token == self._lease_token:
-                    self._lease_unwanted.set()
+            except SessionOverError:
+                reply = fleet_pb2.HeartbeatResponse()
+            except TunefarmError:
+                continue
+            if reply.wanted_lease != token == self._lease_token:
+                self._lease_unwanted.set()

@@ -13,6 +13,8 @@ Sampler = Callable[[int], float]
 """Runs a kernel so many times, and gives the microseconds for each."""
 
 WARM_UP_S = 0.25
+OVERHEAD_S = 1.0
+"""What warming up and sampling may add to a trial, however fast its kernel."""
 FINAL_ROUND_S = 2.5
 _COLD_AFTER_S = 1.0
 _SAMPLE_S = 5e-4

@@ -9,6 +9,7 @@ from tunefarm.wire.messages import read_measurement, read_workload, write_measur
 from tunefarm_agent.devices import LocalDevice
 from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.sandbox import AbandonedError, ChildDiedError, ChildHungError, ChildKilledError, Sandbox
+from tunefarm_agent.timing import OVERHEAD_S
 from tunefarm_api.v1.fleet_pb2 import Candidate, Lease, Report
 
 _UUID_LENGTH = 40  # Of "GPU-" and a UUID. A second agent's id has more.
@@ -86,7 +87,9 @@ class TrialRunner:
 
     def _try(self, lease: Lease, candidate: Candidate, cores: Sequence[int]) -> Measurement:
         try:
-            report = self._sandbox.ask(_part_of(lease, [candidate]), cores, lease.run_limit_s, self._abandon)
+            report = self._sandbox.ask(
+                _part_of(lease, [candidate]), cores, lease.run_limit_s + OVERHEAD_S, self._abandon
+            )
         except ChildKilledError as error:
             raise _UnfinishedError(f"the trial's process died: {error}") from None
         except ChildDiedError as error:

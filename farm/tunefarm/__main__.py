@@ -1,3 +1,16 @@
-from tunefarm.cli.main import main
+"""The `tunefarm` command's entry point."""
 
-main()
+import sys
+
+
+def main() -> None:
+    try:
+        from tunefarm.cli.main import run  # Imported here, so that even an early Ctrl-C prints no traceback.
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

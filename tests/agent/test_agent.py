@@ -12,6 +12,7 @@ import pytest
 import tunefarm
 from tests.support.kernels import planted
 from tests.support.programs import until
+from tunefarm.core.schedule import Build
 from tunefarm_tracker import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
@@ -96,3 +97,15 @@ def test_an_agent_joins_again_after_the_tracker_restarts(rig):
     rig.restart()
     assert rig.farm.tune(WORKLOAD, trials=1).state == "done"
     assert len(rig.farm.devices()) == 1
+
+
+def test_heartbeats_go_on_after_a_session_ends_in_the_middle_of_a_lease(rig, monkeypatch):
+    rig.add_agent().joined.wait(60)
+    endless = Build(planted("for (;;) {}"), "", "")
+    monkeypatch.setattr(tasks, "build", lambda *_: endless)
+    job = rig.farm.submit(WORKLOAD, trials=1, run_timeout=600)
+    until(lambda: states(rig) == ["busy"])
+    rig.restart()
+    until(lambda: states(rig) == ["busy"])  # Only a heartbeat can have told it to drop the old lease.
+    job.cancel()
+    until(lambda: states(rig) == ["idle"])

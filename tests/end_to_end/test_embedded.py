@@ -124,7 +124,8 @@ def test_a_killed_farm_leaves_no_process_and_watch_resumes_its_job_but_a_read_do
         ("query matmul 4 4 4 --exact", 3, "run `tunefarm tune matmul 4 4 4`"),
         ("watch nonesuch", 2, "`tunefarm jobs` lists them"),
         ("jobs --tracker nonsense", 2, "HOST:PORT"),
-        ("agent", 2, "pass --tracker"),
+        ("agent --device tpu", 2, "use cpu, cuda"),
+        ("watch \udcff", 2, "plain text"),
     ],
 )
 def test_bad_input_gets_one_line_with_the_cause_and_the_fix(words, status, message):

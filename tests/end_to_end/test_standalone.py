@@ -59,3 +59,22 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
         assert (process.returncode, "Traceback" in log) == (0, False), log
         assert (home / "token").read_text().strip() not in log
         until(lambda processes=processes: not living(processes))
+
+
+def test_a_dead_ray_is_replaced_and_no_embedded_farm_takes_a_stopped_trackers_place(daemon, home):
+    agent = daemon("agent")
+    read_until(agent.stderr, "waiting for one to start")
+    tracker = daemon("tracker", "--listen", "127.0.0.1:0")
+    read_until(agent.stderr, "joined")
+    workload = tunefarm.matmul(48, 80, 40)
+    with tunefarm.connect() as farm:
+        farm.tune(workload, trials=1)
+        next(one for one in psutil.Process(tracker.pid).children() if "raylet" in one.name()).kill()
+        assert farm.tune(workload, trials=2).outcomes == {"ok": 2}
+        job = farm.submit(workload, target="v100")
+        tracker.terminate()
+        tracker.wait(120)
+        with pytest.raises(tunefarm.UnreachableError, match="has stopped"):
+            job.info()
+    assert "stays paused: this host has no v100" in run("watch", job.id, status=1).stderr
+    assert run_json("jobs")["items"][0]["state"] == "queued"

@@ -119,3 +119,10 @@ def test_a_cut_off_binary_is_never_loaded(tmp_path):
     binary.write_bytes(binary.read_bytes()[:5000])
     with pytest.raises(tunefarm.InputError, match="does not match its sha256"):
         tunefarm.load(tmp_path)[WORKLOAD]
+
+
+def test_an_unverified_kernel_never_replaces_a_verified_one(tmp_path):
+    manifest = export(tmp_path) / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"verified": false', '"verified": true'))
+    with pytest.warns(UserWarning, match="verified kernel .* stays"):
+        assert tunefarm.load(export(tmp_path))[WORKLOAD].schedule.verified

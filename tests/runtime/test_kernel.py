@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -90,3 +92,18 @@ def test_work_stays_off_a_core_that_is_timing():
         if set(cores) - set(siblings(cores[0])):
             with quiet_cores(cores[:1]):
                 assert cores[0] not in thread.submit(work).result(60)
+
+
+def test_a_kernel_with_threads_still_works_after_a_fork():
+    script = """
+import os, signal, numpy as np, tunefarm
+from tests.support.kernels import default_build, loaded
+workload, ones = tunefarm.matmul(256, 256, 256, threads=2), np.ones((256, 256), "f")
+kernel = loaded(workload, default_build(workload).binary)
+kernel(ones, ones)
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int((kernel(ones, ones) != 256).any()))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)

@@ -3,12 +3,13 @@ import dataclasses
 import pytest
 
 import tunefarm
+from tests.support.farms import Puppet
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.cpu.contraction import CpuContraction
-from tunefarm_api.v1.fleet_pb2 import HeartbeatRequest
+from tunefarm_api.v1.fleet_pb2 import HeartbeatRequest, Measurement
 from tunefarm_tracker import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
@@ -148,3 +149,29 @@ def test_the_tracker_keeps_nothing_of_an_ended_job_in_memory(rig):
     fleet = rig.tracker.parts.fleet
     until(lambda: not (rig.tracker.busy or fleet.scheduler.queues or fleet._awaited or fleet._tokens))
     assert not rig.tracker.jobs.running
+
+
+def test_an_offline_device_refuses_nothing(rig):
+    rig.add_puppet(cores=1).sync(leaving=True)
+    assert "waiting for a device" in rig.farm.submit(tunefarm.matmul(8, 8, 8, threads=2)).info().message
+
+
+def test_a_default_that_timed_out_is_tried_again_and_an_incumbent_that_times_out_stays(rig):
+    puppet, report = rig.add_puppet(), Puppet.report
+    slow = {tasks.build(Problem(WORKLOAD, made_up_target()), DEFAULT).binary.digest}
+
+    def with_timeouts(lease):
+        answer = report(puppet, lease)
+        for candidate in (one for one in lease.candidates if one.kernel.sha256 in slow):
+            answer.results[candidate.id].CopyFrom(Measurement(outcome="run_timeout"))
+        return answer
+
+    puppet.report = with_timeouts
+    puppet.serve()
+    first = rig.farm.tune(WORKLOAD, trials=2)
+    assert first.outcomes == {"ok": 1, "run_timeout": 1}
+    slow.symmetric_difference_update(puppet.seen)
+    second = rig.farm.tune(WORKLOAD, trials=1)
+    assert [(trial.config, trial.outcome) for trial in rig.farm.job(second.job).trials()] == [(DEFAULT, "ok")]
+    assert second.best == first.best
+    assert "could not be compared" in second.message

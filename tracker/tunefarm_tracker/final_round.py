@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Observation, run_limit_s
+from tunefarm.core.trial import Observation, Outcome, run_limit_s
 from tunefarm.kernels.backends import peak_probe
 from tunefarm.search.finals import choose_winner
 from tunefarm_tracker import tasks
@@ -47,6 +47,12 @@ async def run_final_round(
     assert finished and finished.report.peak_probe
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
+    if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
+        notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
+        await parts.database.write(jobs.finish, order.id, entry.describe(order.workload), "; ".join(notes))
+        return
+    if kept and 0 not in samples_us:
+        notes.append(f"the cached kernel now fails ({results[0].outcome}: {tasks.summary(results[0].message)})")
     if not samples_us:
         reason = next((f"{one.outcome}: {tasks.summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")
@@ -74,5 +80,7 @@ def _crown(
     figures: Mapping[str, object],
     message: str,
 ) -> None:
+    if not jobs.update(connection, order.id, message=message):
+        return  # It was cancelled a moment ago.
     entry = entries.save(connection, problem, schedule, build, device, figures)
     jobs.finish(connection, order.id, entry.describe(order.workload), message)

@@ -39,6 +39,8 @@ class Jobs:
         self.running: dict[str, tuple[_Run, asyncio.Task[None]]] = {}
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._resumed, self._starting = False, asyncio.Lock()
+        self._paused: dict[str, str] = {}
+        self.lacks_compiler = False
 
     async def known_targets(self, asked: str, own: str = "") -> list[Target]:
         """Those that the name allows, with the caller's own or the embedded farm's first."""
@@ -66,18 +68,27 @@ class Jobs:
         async with self._starting:
             if not self._resumed:
                 for order in await self._database.read(jobs.unfinished):
-                    self._start(order)
+                    try:
+                        if self._embedding:  # A job that this farm cannot run is left for one that can.
+                            await self._check(order.workload, order.target, await self.known_targets(order.target))
+                        self._start(order)
+                    except TunefarmError as error:
+                        self._paused[order.id] = str(error)
                 self._resumed = True
 
     async def describe(self, job: str, wait_s: float = 0.0, resume: bool = False) -> JobInfo:
         if resume and not self._resumed and (await self._database.read(jobs.describe, job)).state not in ENDED_STATES:
             await self.resume()
+        if resume and job in self._paused:
+            raise TunefarmError(f"job {job} stays paused: {self._paused[job]}")
         if wait_s > 0 and job in self.running:
             await asyncio.wait([self.running[job][1]], timeout=wait_s)
         return self.annotate(await self._database.read(jobs.describe, job))
 
     def annotate(self, info: JobInfo) -> JobInfo:
         """Adds what a job is doing or waiting for, which is not stored."""
+        if info.job in self._paused:
+            return replace(info, message=f"paused: {self._paused[info.job]}")
         if info.state in ENDED_STATES or (self._resumed and info.job not in self.running):
             return info
         if info.job not in self.running:
@@ -93,6 +104,7 @@ class Jobs:
 
     async def cancel(self, job: str) -> JobInfo:
         async with self._starting:
+            self._paused.pop(job, None)
             task = self.running[job][1] if job in self.running else None
             if task and not task.cancelling():
                 task.cancel()
@@ -111,15 +123,19 @@ class Jobs:
 
     async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
         """The known devices that can take the job. Raises if it is plain already that none ever will."""
-        devices = [member.device for member in self._parts.fleet.scheduler.members.values()]
+        devices = self._online()
         if self._embedding:
             devices = self._embedding.devices(asked, allowed)
         devices = [device for device in devices if device.target in allowed]
         able = [device for device in devices if not device.refusal(workload)]
         if devices and not able:
             raise InputError(devices[0].refusal(workload))
-        if able:
-            await asyncio.to_thread(check_toolchain, able[0].target)
+        try:
+            if able:
+                await asyncio.to_thread(check_toolchain, able[0].target)
+        except InputError:
+            self.lacks_compiler = True
+            raise
         return able
 
     async def _accept(self, request_id: str, order: Order) -> str:
@@ -158,8 +174,9 @@ class Jobs:
             )
         problem = run.problem = await self._await_device(order)
         await self._database.write(jobs.settle_on, order.id, problem)
-        run.doing = "waiting for an equal job, whose trials it will build on"
-        async with self._turns.setdefault(problem.key, asyncio.Lock()):
+        turn = self._turns.setdefault(problem.key, asyncio.Lock())
+        run.doing = "waiting for an equal job, whose trials it will build on" if turn.locked() else ""
+        async with turn:
             past = await self._database.write(trials.reopen, order.id, problem)
             entry = await self._database.read(entries.find, problem)
             if entry and not order.budget.given:

@@ -26,6 +26,8 @@ _LAST_REPORTS_S = 2.0
 class Pipeline:
     def __init__(self, parts: Parts, order: Order, problem: Problem, past: Sequence[PastTrial]) -> None:
         self._parts, self._order, self._problem, self._space = parts, order, problem, tasks.space_of(problem)
+        self._default, self._default_tried = self._space.schedule(self._space.default()), asyncio.Event()
+        past = [trial for trial in past if not self._deserves_another_try(trial)]
         self.history: list[Observation] = []
         self.spent_s, self.exhausted = order.spent_s, False
         self.warnings: list[str] = []
@@ -33,13 +35,18 @@ class Pipeline:
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past}
         self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload))
-        self._default, self._default_tried = self._space.schedule(self._space.default()), asyncio.Event()
         self._any_works = False
         for trial in past:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
                 self._observe(trial.observation)
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_flight, self._proposing = 0, False
+
+    def _deserves_another_try(self, trial: PastTrial) -> bool:
+        if trial.job == self._order.id or trial.outcome is Outcome.OK:
+            return False
+        new_limit = trial.outcome is Outcome.RUN_TIMEOUT and self._order.budget.run_timeout_s is not None
+        return new_limit or trial.schedule == self._default
 
     async def run(self) -> None:
         """Spends the budget. Raises if nothing works."""

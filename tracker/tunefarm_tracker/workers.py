@@ -39,6 +39,10 @@ _OBJECT_STORE_BYTES = 100 << 20
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
 
 
+class _RayFailedError(TunefarmError):
+    pass
+
+
 class Workers:
     def __init__(self) -> None:
         self.count = len(os.sched_getaffinity(0))
@@ -47,20 +51,21 @@ class Workers:
 
     async def start(self) -> None:
         if self._remote is None or (self._remote.done() and self._remote.exception()):
-            self._remote = Future()
-            self._remote.set_running_or_notify_cancel()
-            self._thread = threading.Thread(target=self._keep_ray, args=(self._remote,), name="ray", daemon=True)
-            self._thread.start()
+            self._remote = self._launch()
         await asyncio.wrap_future(self._remote)
 
     async def run(
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """Runs on Ray once `start` has finished, and until then in a thread of this process."""
-        if self._remote is None or not self._remote.done() or self._remote.exception():
+        remote = self._remote
+        if remote is None or not remote.done() or remote.exception():
             result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs)
         else:
-            result = await self._on_ray(self._remote.result().remote(function, args, kwargs))
+            try:
+                result = await self._on_ray(remote, function, args, kwargs)
+            except _RayFailedError:
+                result = await self._on_ray(await self._replace(remote), function, args, kwargs)
         if isinstance(result, TunefarmError):
             raise result
         return result
@@ -70,10 +75,35 @@ class Workers:
         if self._thread.is_alive():
             self._thread.join()
 
+    async def _replace(self, failed: Future[Any]) -> Future[Any]:
+        """Starts a new Ray, once for all the tasks that the old one failed."""
+        if self._remote is failed:
+            log.warning("Ray has failed; starting it again")
+            self._remote = self._launch(after=(self._closing, self._thread))
+        assert self._remote
+        await asyncio.wrap_future(self._remote)
+        return self._remote
+
+    def _launch(self, after: tuple[threading.Event, threading.Thread] | None = None) -> Future[Any]:
+        started: Future[Any] = Future()
+        started.set_running_or_notify_cancel()
+        closing = self._closing = threading.Event()
+
+        def keep() -> None:
+            if after:
+                after[0].set()
+                after[1].join()
+            self._keep_ray(started, closing)
+
+        self._thread = threading.Thread(target=keep, name="ray", daemon=True)
+        self._thread.start()
+        return started
+
     @staticmethod
-    async def _on_ray(reference: Any) -> Any:
+    async def _on_ray(remote: Future[Any], *task: object) -> Any:
         import ray
 
+        reference = remote.result().remote(*task)
         try:
             return await reference
         except asyncio.CancelledError:
@@ -82,9 +112,9 @@ class Workers:
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
-            raise TunefarmError(f"Ray failed ({_first_line(error)}); check memory, and start again") from error
+            raise _RayFailedError(f"Ray keeps failing ({_first_line(error)}); check the tracker's memory") from error
 
-    def _keep_ray(self, started: Future[Any]) -> None:
+    def _keep_ray(self, started: Future[Any], closing: threading.Event) -> None:
         """Linux ends Ray's processes when the thread that started them ends, even if this process is killed."""
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
         folder = None
@@ -105,7 +135,7 @@ class Workers:
                 )
             with clearing_up(folder):
                 started.set_result(ray.remote(_call))
-                self._closing.wait()
+                closing.wait()
                 ray.shutdown()
         except Exception as error:
             log.exception("Ray failed")

@@ -60,7 +60,7 @@ async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
         await asyncio.sleep(0.1)
         if tracker.busy or not try_lock(clients, fcntl.LOCK_EX):
             used = time.monotonic()
-        elif time.monotonic() - used > _LINGER_S:
+        elif time.monotonic() - used > _LINGER_S or tracker.jobs.lacks_compiler:  # The next client may bring one.
             return
         else:
             fcntl.flock(clients, fcntl.LOCK_UN)

@@ -43,7 +43,7 @@ def _top(
     """Tune kernels on a farm of devices, and keep the best for everyone."""
 
 
-def main() -> None:
+def run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # A command needs none, and starting them takes time.
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -78,13 +79,13 @@ def agent(
     from tunefarm_agent.agent import Agent
     from tunefarm_agent.devices import claim, find_devices
 
-    address = tracker or os.environ.get("TUNEFARM_TRACKER") or _local_tracker()
     try:
         devices = find_devices(device, name, parse_cores(cores) if cores else (), isa)
     except InputError:
         raise
     except TunefarmError as error:
         raise TunefarmError(f"{error}{'' if device else ' (or pass --device cpu)'}") from None
+    address = tracker or os.environ.get("TUNEFARM_TRACKER") or _local_tracker()
     with contextlib.ExitStack() as claims, ThreadPoolExecutor(len(devices)) as threads:
         agents = [
             Agent(address, lambda: given_token(token_file) or stored_token(), claims.enter_context(claim(one)))
@@ -106,7 +107,10 @@ def agent(
 
 
 def _local_tracker() -> str:
-    owner = find_owner(database_in(state_folder()))
-    if not owner or owner.embedded or not owner.address:
-        raise InputError("no tracker is named, and none runs on this state folder; pass --tracker HOST:PORT")
+    said = False
+    while not (owner := find_owner(database_in(state_folder()))) or owner.embedded or not owner.address:
+        if not said:
+            said = True
+            logging.getLogger(__name__).warning("no --tracker is named; waiting for one to start on %s", state_folder())
+        time.sleep(0.5)
     return owner.address

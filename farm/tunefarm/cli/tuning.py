@@ -9,7 +9,7 @@ import typer
 from tunefarm.cli import options as o
 from tunefarm.cli.display import duration, knobs, print_job, print_json, print_table, say, tally
 from tunefarm.cli.progress import show_progress
-from tunefarm.core.reports import JobFailedError, JobInfo
+from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
 
 INTERRUPTED = 130
 
@@ -156,8 +156,10 @@ def _follow(wait: Callable[[Callable[[JobInfo], None]], JobInfo], as_json: bool)
     except KeyboardInterrupt:
         if info := latest.get("info"):
             print_job(info, as_json)
-            kept = "its finished trials are kept" if info.state == "cancelled" else f"see `tunefarm watch {info.job}`"
-            say(f"job {info.job} is {info.state}; {kept}")
+            if info.state == "cancelled":
+                say(f"job {info.job} is cancelled; its finished trials are kept")
+            elif info.state not in ENDED_STATES:
+                say(f"job {info.job} is not cancelled; `tunefarm cancel {info.job}` stops it")
         raise typer.Exit(INTERRUPTED) from None
     print_job(result, as_json)
     if result.state != "done":

@@ -27,12 +27,13 @@ _MOST_LOG_BYTES = 1 << 20
 class Attachment:
     def __init__(self) -> None:
         self._folder = make_state_folder()
+        self._standalone = False
         self.token = ensure_token(self._folder)
         self._presence = (self._folder / CLIENTS_LOCK).open("a")
         fcntl.flock(self._presence, fcntl.LOCK_SH)
 
     def address(self) -> str:
-        """Where the folder's tracker listens, once there is one."""
+        """Where the folder's tracker listens, once there is one. One that the user ran is never replaced."""
         with (self._folder / "start.lock").open("a") as starting:
             fcntl.flock(starting, fcntl.LOCK_EX)
             farm, give_up = None, time.monotonic() + _START_LIMIT_S
@@ -47,7 +48,10 @@ class Attachment:
                     if farm and farm.stdout:
                         farm.stdout.close()
                         threading.Thread(target=farm.wait, name="tunefarm-reaper", daemon=True).start()
+                    self._standalone = not owner.embedded
                     return owner.address
+                if self._standalone:
+                    raise UnreachableError(f"the tracker for {self._folder} has stopped; start it again")
                 if owner is None and farm is None:
                     farm = self._start()
                 elif owner is None and farm and farm.poll() is not None:

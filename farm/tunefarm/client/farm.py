@@ -5,11 +5,12 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self, TypedDict, Unpack
 
 from tunefarm.client.session import Session
 from tunefarm.core.budget import Budget
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import InputError, TunefarmError, UnreachableError
 from tunefarm.core.reports import ENDED_STATES, DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
@@ -26,6 +27,7 @@ Progress = Callable[[JobInfo], object]
 
 _PROGRESS_S = 0.25
 _LONG_POLL_S = 10.0
+_PATIENCE_S = 60.0  # Enough for a tracker to restart.
 _BUILD_S = 90.0
 
 
@@ -49,11 +51,19 @@ class Job:
     def wait(self, timeout: float | None = None, progress: Progress | None = None) -> JobInfo:
         """The job once it has ended. Raises `JobFailedError`, or `TimeoutError` while the job goes on."""
         give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
+        heard = time.monotonic()
         while self._info.state not in ENDED_STATES:
             if progress:
                 progress(self._info)
             left_s = give_up - time.monotonic()
-            self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)))
+            try:
+                self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)))
+                heard = time.monotonic()
+            except UnreachableError as error:
+                if time.monotonic() - heard > _PATIENCE_S:
+                    raise UnreachableError(f"{error}; then `tunefarm watch {self.id}` goes on") from None
+                self._info = replace(self._info, message="the tracker does not answer; trying again for a minute")
+                time.sleep(_PROGRESS_S)
             if left_s <= 0 and self._info.state not in ENDED_STATES:
                 raise TimeoutError(f"job {self.id} is still {self._info.state}")
         if self._info.state == "failed":
@@ -74,7 +84,7 @@ class Job:
     def _refresh(self, wait_s: float) -> JobInfo:
         if self._info.state not in ENDED_STATES:
             request = jobs_pb2.GetJobRequest(id=self.id or "", wait_s=wait_s)
-            self._info = messages.read_job(self._session.call(JobsStub, "GetJob", request, wait_s, patient=wait_s > 0))
+            self._info = messages.read_job(self._session.call(JobsStub, "GetJob", request, wait_s))
         return self._info
 
     def __repr__(self) -> str:
@@ -105,7 +115,7 @@ class Farm:
             raise
 
     def job(self, job_id: str) -> Job:
-        request = jobs_pb2.GetJobRequest(id=job_id)
+        request = jobs_pb2.GetJobRequest(id=_text("the job id", job_id))
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "GetJob", request)))
 
     def jobs(self) -> list[JobInfo]:
@@ -145,8 +155,7 @@ class Farm:
             response = self._query(workload, str(name or ""), not allow_unverified, with_kernel=True)
             schedule, binary = messages.read_schedule(response.schedule), messages.read_binary(response.kernel)
             kernels[schedule.target] = ExportedKernel(workload, schedule, binary, response.source, response.compiler)
-        write_export(folder, list(kernels.values()))
-        return [kernel.schedule for kernel in kernels.values()]
+        return write_export(folder, list(kernels.values()))
 
     def close(self) -> None:
         self._session.close()
@@ -164,7 +173,10 @@ class Farm:
         self, workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
     ) -> cache_pb2.QueryResponse:
         request = cache_pb2.QueryRequest(
-            workload_json=messages.write_workload(workload), target=target or "", exact=exact, with_kernel=with_kernel
+            workload_json=messages.write_workload(workload),
+            target=_text("the target", target),
+            exact=exact,
+            with_kernel=with_kernel,
         )
         with contextlib.suppress(TunefarmError):  # A host that runs no kernels can still ask about others.
             request.own_target = own or cpu_target().name
@@ -179,9 +191,15 @@ def connect(address: str | None = None, *, token: str | None = None) -> Farm:
     return Farm(Session(address, token))
 
 
+def _text(what: str, value: object) -> str:
+    if not (value is None or (isinstance(value, str) and value.isprintable())):
+        raise InputError(f"{what} is {value!r}; give it as plain text")
+    return value or ""
+
+
 def _own_gpu(target: str | None) -> str:
     with contextlib.suppress(TunefarmError):
-        if target and target.lower() != "cpu":
+        if isinstance(target, str) and target and target.lower() != "cpu":
             return next((gpu.target.name for gpu in visible_gpus() if gpu.target.answers_to(target)), "")
     return ""
 
@@ -198,6 +216,6 @@ def _job_request(
     return jobs_pb2.SubmitJobRequest(
         request_id=secrets.token_hex(16),
         workload_json=messages.write_workload(workload),
-        target=target or "",
+        target=_text("the target", target),
         **vars(Budget(trials, seconds, seed, run_timeout)),
     )

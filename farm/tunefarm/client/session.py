@@ -11,8 +11,6 @@ from tunefarm.core.errors import TunefarmError, UnreachableError
 from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel
 from tunefarm.wire.tokens import checked_token, given_token, stored_token
 
-_PATIENCE_S = 60.0
-
 
 class Session:
     def __init__(self, address: str | None, token: str | None) -> None:
@@ -29,21 +27,19 @@ class Session:
             token = given_token() or stored_token() if token is None else checked_token(token, "the token argument")
             self._channel = Channel(address or "", token)
 
-    def call(
-        self, service: Callable[[Any], object], method: str, request: Message, wait_s: float = 0, patient: bool = False
-    ) -> Any:
-        """`wait_s` is how long the tracker may rightly take. A patient call outlasts a tracker's restart."""
+    def call(self, service: Callable[[Any], object], method: str, request: Message, wait_s: float = 0) -> Any:
+        """`wait_s` is how long the tracker may rightly take."""
         if self._closed:
             raise TunefarmError("this connection is closed; call tunefarm.connect() again")
         timeout_s = CALL_TIMEOUT_S + wait_s
         if self._attachment is None:
-            return self._channel.call(service, method, request, timeout_s=timeout_s, patience_s=_PATIENCE_S * patient)
+            return self._channel.call(service, method, request, timeout_s=timeout_s)
         for _ in range(2):
             try:
                 return self._channel.call(service, method, request, timeout_s=timeout_s, patience_s=0.2)
             except UnreachableError:
-                self._channel.close()
-                self._channel = Channel(self._attachment.address(), self._attachment.token)
+                old, self._channel = self._channel, Channel(self._attachment.address(), self._attachment.token)
+                old.close()
         return self._channel.call(service, method, request, timeout_s=timeout_s)
 
     def pages(self, service: Callable[[Any], object], method: str, request: Any) -> Iterator[Any]:

@@ -26,7 +26,8 @@ class Budget:
         for name, value in (("--seconds", self.seconds), ("--run-timeout", self.run_timeout_s)):
             if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) <= _MOST):
                 raise InputError(f"{name} is {value!r}; give a number of seconds above 0 and at most {_MOST:,}")
-        if self.seed is not None and not (isinstance(self.seed, numbers.Integral) and abs(int(self.seed)) < 2**63):
+        whole = isinstance(self.seed, numbers.Integral) and not isinstance(self.seed, bool)
+        if self.seed is not None and not (whole and abs(int(self.seed)) < 2**63):
             raise InputError(f"--seed is {self.seed!r}; give a whole number of at most 18 digits")
 
     @property

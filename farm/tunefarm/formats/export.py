@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -27,26 +28,35 @@ class ExportedKernel:
     compiler: str
 
 
-def write_export(folder: StrPath, kernels: Sequence[ExportedKernel]) -> None:
-    """Adds to an earlier export in the folder, and replaces no file that an export did not write."""
+def write_export(folder: StrPath, kernels: Sequence[ExportedKernel]) -> list[ScheduleInfo]:
+    """Adds to an earlier export in the folder, and gives the schedules that now stand there for these kernels.
+
+    It replaces no file that an export did not write, and no verified kernel with an unverified one.
+    """
     path = Path(folder)
     try:
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for name, content in _files(path, kernels).items():
+            earlier = read_manifest(path) if (path / MANIFEST).exists() else []
+            verified = {listing.binary: listing.schedule for listing in earlier if listing.schedule.verified}
+            kept = [None if one.schedule.verified else verified.get(_listing(one).binary) for one in kernels]
+            fresh = [kernel for kernel, better in zip(kernels, kept, strict=True) if not better]
+            for name, content in _files(path, earlier, fresh).items():
                 _replace(path / name, content)
         finally:
             os.close(descriptor)
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"cannot export to {path} ({reason}); choose another folder") from None
+    for better in filter(None, kept):
+        warnings.warn(f"{path} has a verified kernel for {better.target} already, which stays", stacklevel=3)
+    return [better or kernel.schedule for kernel, better in zip(kernels, kept, strict=True)]
 
 
-def _files(folder: Path, kernels: Sequence[ExportedKernel]) -> dict[str, bytes]:
+def _files(folder: Path, earlier: Sequence[Listing], kernels: Sequence[ExportedKernel]) -> dict[str, bytes]:
     """The manifest comes last, so that it never names a file that is not there yet."""
-    earlier = read_manifest(folder) if (folder / MANIFEST).exists() else []
     added = [_listing(kernel) for kernel in kernels]
     new_names = {HEADER, *map(example_name, added)} - ({HEADER, *map(example_name, earlier)} if earlier else set())
     if foreign := sorted(name for name in new_names if (folder / name).exists()):

@@ -12,7 +12,7 @@ import numpy as np
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Workload
-from tunefarm.runtime.library import Library, aligned_bytes
+from tunefarm.runtime.library import Library, aligned_bytes, guard_forks
 
 _first_byte: Any = ctypes.c_char.from_buffer
 
@@ -21,6 +21,7 @@ class HostCall:
     def __init__(self, workload: Workload, binary: Binary) -> None:
         *self._inputs, self._output = map(HostParameter, workload.arguments)
         self._library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
+        self._threaded = workload.threads > 1
         self._pack = struct.Struct("P" * len(workload.arguments)).pack
 
     def call(self, inputs: Sequence[Any], out: Any, _: int | None) -> Any:
@@ -32,6 +33,8 @@ class HostCall:
                 raise InputError("out overlaps an input; pass an array of its own, or leave it out")
             alive.append(array)
             addresses.append(address)
+        if self._threaded:
+            guard_forks()
         if status := self._library.function(self._pack(*addresses, start), self._workspace.address):
             raise TunefarmError(f"the kernel returned {status}")
         return like(inputs[0], result) if out is None else out

@@ -14,6 +14,7 @@ from tunefarm.core.workload import Array
 from tunefarm.runtime.host import cpu_features
 
 WORKSPACE_ALIGNMENT = 64
+_GNU_OPENMP = "libgomp.so.1"
 
 
 def aligned_bytes(size: int) -> Array:
@@ -43,7 +44,7 @@ class Library:
             reason = str(error).removeprefix(f"{_path(descriptor)}: ")
             raise TunefarmError(f"cannot load the kernel: {reason}") from None
         # An OpenMP runtime keeps threads running, so it must outlive the kernel that brought it in.
-        for name in ("libgomp.so.1", "libomp.so.5", "libomp.so"):
+        for name in (_GNU_OPENMP, "libomp.so.5", "libomp.so"):
             _retain(name)
         weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
         try:
@@ -56,6 +57,17 @@ class Library:
         """A call on these buffers, which the caller must keep alive, as it must this library."""
         pointers = (ctypes.c_void_p * len(arguments))(*[array.ctypes.data for array in arguments])
         return functools.partial(self.function, pointers, workspace.ctypes.data)
+
+
+@functools.cache
+def guard_forks() -> None:
+    """Call it before using threads. After a fork GNU OpenMP would wait for them forever, so a child uses one."""
+
+    def go_serial() -> None:
+        if _retain(_GNU_OPENMP):
+            ctypes.CDLL(_GNU_OPENMP).omp_set_max_active_levels(0)
+
+    os.register_at_fork(after_in_child=go_serial)
 
 
 def _path(descriptor: int) -> str:
