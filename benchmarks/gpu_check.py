@@ -5,10 +5,12 @@ It needs only numpy, a driver and NVRTC 12 or 13, and uses the agent's own code 
 
 import argparse
 import csv
+import faulthandler
 import os
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -24,6 +26,7 @@ from tunefarm.search.finals import choose_winner
 from tunefarm_agent.gpu import GpuBench, Station
 from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.timing import Timer
+from tunefarm_agent.verifying import GUARD_BYTES
 
 VERIFIED = [
     ("bmk,bkn->bmn", {"b": 3, "m": 136, "n": 200, "k": 264}, ""),
@@ -42,16 +45,20 @@ def build_all(space, target, configs):
         return list(threads.map(lambda config: compile_for(target, space.render(config)), configs))
 
 
-def verify(station, samples):
+def verify(station, samples, guard_bytes):
     """The number of faults among so many schedules, taken in turn from each template and workload."""
     rng, target, faults = random.Random(0), station.gpu.target, 0
     cases = [(*case, dtype) for case in VERIFIED for dtype in ("float16", "float32")][:samples]
     for number, (equation, sizes, epilogue, dtype) in enumerate(cases):
         workload = tunefarm.einsum(equation, sizes, epilogue=epilogue, dtype=dtype)
-        space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station)
+        space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station, guard_bytes)
         configs = [space.sample(rng) for _ in range(number, samples, len(cases))]
         for config, build in zip(configs, build_all(space, target, configs), strict=True):
-            if fault := bench.check(build.binary) if isinstance(build, Build) else build.message:
+            try:
+                fault = bench.check(build.binary) if isinstance(build, Build) else build.message
+            except tunefarm.TunefarmError as error:
+                raise tunefarm.TunefarmError(f"{workload} {config}: {error}") from None
+            if fault:
                 faults += 1
                 print(f"FAULT: {workload} {config}: {fault}", file=sys.stderr)
     return faults
@@ -60,16 +67,18 @@ def verify(station, samples):
 def sanitize(tool, device):
     """A line for the report, and whether the sanitizer found a fault."""
     command = [sys.executable, "-m", __spec__.name, "--verify-only", "--samples", "24", "--device", str(device)]
-    try:
-        done = subprocess.run(
-            ["compute-sanitizer", "--tool", tool, *command], capture_output=True, text=True, timeout=SANITIZER_S
-        )
-    except subprocess.TimeoutExpired:
-        return f"{tool}: not finished in {SANITIZER_S} s", False
-    output = done.stdout + done.stderr
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
+    with subprocess.Popen(["compute-sanitizer", "--tool", tool, *command, "--no-guard-bands"], **options) as process:
+        try:
+            output, finished = process.communicate(timeout=SANITIZER_S)[0], True
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output, finished = process.communicate()[0], False
     if "not supported" in output:
         return f"{tool}: the sanitizer does not support this device", False
-    clean = done.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output)
+    if not finished and not re.search("Invalid |Race reported|Error:|FAULT", output):
+        return f"{tool}: no fault so far, but not finished in {SANITIZER_S} s", False
+    clean = process.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output)
     if not clean:
         print(output[-4000:], file=sys.stderr)
     return f"{tool}: {'clean on 24 schedules' if clean else 'FAULTS'}", not clean
@@ -110,7 +119,7 @@ def time_workload(station, workload, trials, give_up, folder):
     share = workload.flops / best_us / (probe_flops / race.peak_probe.latency_us)
     cells = [
         label(workload),
-        workload.dtype,
+        f"{workload.dtype}, {workload.out_dtype}",
         len(tried),
         f"{race.kernels[0].latency_us:.1f}",
         f"{best_us:.1f}",
@@ -130,39 +139,34 @@ def record(folder, target, tried):
         )
 
 
-def check(options):
+def check(options, report):
     give_up, station = time.monotonic() + options.seconds, Station(options.device)
-    faults = verify(station, options.samples)
-    lines = [f"# {station.gpu.target.properties['name']}", "", f"- {options.samples} sampled schedules, {faults} wrong"]
+    report(f"# {station.gpu.target.properties['name']}\n")
+    faults = verify(station, options.samples, 0 if options.no_guard_bands else GUARD_BYTES)
+    report(f"- {options.samples} sampled schedules, {faults} wrong")
     if options.verify_only:
-        print(lines[-1])
         return faults
-    baseline = station.cublas.name if station.cublas else "no cuBLAS"
     if options.no_sanitizer or not shutil.which("compute-sanitizer"):
-        lines.append("- compute-sanitizer was not run")
+        report("- compute-sanitizer was not run")
     else:
         for line, faulty in (sanitize(tool, options.device) for tool in ("memcheck", "racecheck")):
-            lines.append(f"- {line}")
+            report(f"- {line}")
             faults += faulty
-    lines.append(f"- Times are in µs, with a warm cache and float32 outputs, beside {baseline}")
-    lines += [
-        "",
-        "| B M N K | Inputs | Trials | Default | Tuned | cuBLAS | Speed over cuBLAS | Share of peak |",
-        "|---|---" + "|--:" * 6 + "|",
-    ]
-    print(*lines, sep="\n", flush=True)
-    workloads = [
-        one
-        for dtype in ("float16", "float32")
-        for one in workloads_for(options.shape, dtype=dtype, out_dtype="float32")
-    ]
+    report(f"- Times are in µs, with a warm L2, beside {station.cublas.name if station.cublas else 'no cuBLAS'}\n")
+    report("| B M N K | In, out | Trials | Default | Tuned | cuBLAS | Speed over cuBLAS | Share of peak |")
+    report("|---|---" + "|--:" * 6 + "|")
+    workloads = workloads_for(options.shape, dtype="float16", out_dtype="float32")
+    workloads += [*workloads_for(options.shape, dtype="float16")[:2], *workloads_for(options.shape)]
     for number, workload in enumerate(workloads):
         share_s = (give_up - time.monotonic()) / (len(workloads) - number)
-        line, failed = time_workload(station, workload, options.trials, time.monotonic() + share_s - 6, options.output)
-        print(line, flush=True)
-        lines.append(line)
+        try:
+            line, failed = time_workload(
+                station, workload, options.trials, time.monotonic() + share_s - 6, options.output
+            )
+        except BusyError as error:
+            line, failed = f"| {label(workload)} | {workload.dtype}, {workload.out_dtype} | not timed: {error} |", 0
+        report(line)
         faults += failed
-        (options.output / "table.md").write_text("\n".join([*lines, "", f"{faults} faults in all.", ""]))
     return faults
 
 
@@ -176,11 +180,24 @@ def main():
     parser.add_argument("--shape", type=int, nargs=4, action="append", metavar=("B", "M", "N", "K"))
     parser.add_argument("--verify-only", action="store_true")
     parser.add_argument("--no-sanitizer", action="store_true")
+    parser.add_argument("--no-guard-bands", action="store_true", help="so that a sanitizer sees each buffer's end")
+    options, lines = parser.parse_args(), []
+
+    def report(line):
+        print(line, flush=True)
+        lines.append(line)
+        if not options.verify_only:
+            options.output.mkdir(parents=True, exist_ok=True)
+            (options.output / "table.md").write_text("\n".join([*lines, ""]))
+
+    faulthandler.dump_traceback_later(options.seconds + 60, exit=True)  # A hung kernel ends the check too.
     try:
-        faults = check(parser.parse_args())
-    except (tunefarm.TunefarmError, BusyError) as error:
-        sys.exit(f"error: {error}")
-    sys.exit(f"{faults} faults" if faults else 0)
+        faults = check(options, report)
+    except tunefarm.TunefarmError as error:
+        report(f"\nStopped: {error}")
+        sys.exit(1)
+    report(f"\n{faults} faults in all.")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

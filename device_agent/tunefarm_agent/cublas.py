@@ -14,6 +14,7 @@ from tunefarm.runtime.cuda.gpu import Allocation, Gpu
 
 _TYPES = {"float32": 0, "float16": 2}
 _SUM_IN_FLOAT32 = 68
+_NO_FLOAT16_REDUCTION = 16
 _DEFAULT_ALGORITHM = -1
 _WORKSPACE_BYTES = 32 << 20  # Given one, it allocates nothing while it is captured in a graph.
 
@@ -25,6 +26,7 @@ class Cublas:
         self._workspace = Allocation(gpu, _WORKSPACE_BYTES)
         self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
         self._call("cublasSetWorkspace_v2", self._handle, c_void_p(self._workspace.address), c_size_t(_WORKSPACE_BYTES))
+        self._call("cublasSetMathMode", self._handle, _NO_FLOAT16_REDUCTION)
         self._call("cublasGetVersion_v2", self._handle, ctypes.byref(version))
         self.name = f"cuBLAS {version.value // 10_000}.{version.value // 100 % 100}"
 

@@ -1,7 +1,7 @@
 """How a GPU's kernels are verified and timed."""
 
-import contextlib
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_float, c_void_p
 
@@ -12,9 +12,9 @@ from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, driver
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program, visible_gpus
 from tunefarm_agent.cublas import Cublas, find_cublas
-from tunefarm_agent.monitor import Monitor, Nvml
+from tunefarm_agent.monitor import Monitor, Nvml, Pace
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer
-from tunefarm_agent.verifying import POISON, Guarded, Verifier
+from tunefarm_agent.verifying import GUARD_BYTES, POISON, Guarded, Verifier
 
 _THIS_THREAD_ONLY = 1
 _MOST_IN_A_GRAPH = 128
@@ -104,9 +104,11 @@ class _Loaded:
 class GpuBench:
     """Runs one workload's kernels in this process, whose context may not survive them."""
 
-    def __init__(self, workload: Workload, timer: Timer, station: Station) -> None:
+    def __init__(self, workload: Workload, timer: Timer, station: Station, guard_bytes: int = GUARD_BYTES) -> None:
+        """With no guard bands, every buffer ends where its allocation does, which is what a sanitizer checks."""
+        self._pace = Pace()
         self.workload, self._timer, self._station = workload, timer, station
-        self._verifier = Verifier(workload, offset=0)
+        self._verifier = Verifier(workload, 0, guard_bytes)
         self._mirrors = [_Mirror(station.gpu, buffer) for buffer in self._verifier.buffers]
         self._addresses = [mirror.address for mirror in self._mirrors]
 
@@ -147,7 +149,8 @@ class GpuBench:
         )
         if fault := self._fault(kernel.enqueue, kernel.workspace):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
-        station.monitor.require_solitude()
+        station.monitor.require_solitude(suspect=self._pace.has_slowed(result.yardstick_us))
+        self._pace.note(result.yardstick_us)
         return result
 
     def _fault(self, enqueue: Callable[[], None], workspace: _Mirror | None = None) -> str | None:
@@ -163,7 +166,10 @@ class GpuBench:
     def _library_call(self) -> Callable[[], None] | None:
         """Only if it gives the right result, so that a ratio to it means something."""
         call = self._station.cublas.bind(self.workload, self._addresses) if self._station.cublas else None
-        with contextlib.suppress(TunefarmError):
-            if call and not self._fault(call):
-                return call
-        return None
+        try:
+            fault = self._fault(call) if call else None
+        except TunefarmError as error:
+            fault = str(error)
+        if fault:
+            logging.getLogger(__name__).warning("cuBLAS is no baseline for %s: %s", self.workload, fault)
+        return None if fault else call

@@ -17,7 +17,8 @@ SLOWDOWNS = {
 }
 _PAUSES_S = (0.01, 0.03, 0.1, 0.3, 1.0)
 _IDLE_PERCENT = 2
-_SETTLE_S = 1.5  # NVML averages utilisation over up to a second.
+_SETTLE_S = 2.5  # NVML averages utilisation over periods of up to a second, so our own work can show for two.
+_SUSPECT_SLOWDOWN = 1.15
 _TRUST_S = 10.0
 
 
@@ -57,6 +58,21 @@ class Nvml:
             function(self._handle, *arguments)
 
 
+class Pace:
+    """A yardstick's usual time. A tenant that starts work, or that NVML does not list, shows as a slower one."""
+
+    def __init__(self) -> None:
+        self._usual_us: float | None = None
+
+    def has_slowed(self, yardstick_us: float | None) -> bool:
+        return bool(yardstick_us and self._usual_us and yardstick_us > _SUSPECT_SLOWDOWN * self._usual_us)
+
+    def note(self, yardstick_us: float | None) -> None:
+        """For a time taken with no tenant, so that a slowdown that is the card's own is looked into only once."""
+        if yardstick_us and (self.has_slowed(yardstick_us) or yardstick_us < (self._usual_us or float("inf"))):
+            self._usual_us = yardstick_us
+
+
 class Monitor:
     def __init__(
         self, nvml: Nvml, clock: Callable[[], float] = time.monotonic, sleep: Callable[[float], None] = time.sleep
@@ -72,22 +88,25 @@ class Monitor:
                 latency_us = kernel(repeats)
                 if not (reasons := self._nvml.slowdowns() & ~self._tolerated):
                     return latency_us
-                self._sleep(pause_s)
+                if reasons != POWER_CAP:  # A rest would lift the cap, for a speed that cannot be kept up.
+                    self._sleep(pause_s)
             if reasons != POWER_CAP:
                 raise BusyError(
                     f"the GPU is slowed by {next(text for bit, text in SLOWDOWNS.items() if reasons & bit)}"
                 )
-            self._tolerated = (
-                POWER_CAP  # A card that rest does not free of its cap, such as a T4, always works under it.
-            )
+            self._tolerated = POWER_CAP  # Some cards, such as a T4, always work at their cap.
             return latency_us
 
         return sample
 
-    def require_solitude(self) -> None:
-        """Call it while idle. A process that merely holds a context, as a user's own PyTorch does, is no tenant."""
+    def require_solitude(self, suspect: bool = False) -> None:
+        """Call it while idle. A process that merely holds a context, as a user's own PyTorch does, is no tenant.
+
+        Looking takes seconds. Unless times are `suspect`, it is done only now and then, if NVML lists another process.
+        """
         processes, give_up = self._nvml.processes(), self._clock() + _SETTLE_S
-        if processes <= 1 or (processes == self._quiet[0] and self._clock() < self._quiet[1]):
+        trusted = processes <= 1 or (processes == self._quiet[0] and self._clock() < self._quiet[1])
+        if trusted and not suspect:
             return
         while self._nvml.busy_percent() > _IDLE_PERCENT:
             if self._clock() > give_up:

@@ -7,7 +7,7 @@ from tunefarm.runtime.host import memory_bytes
 from tunefarm.runtime.library import aligned_bytes
 
 _SEED = 0
-_GUARD_BYTES = 4096
+GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type, so that a read past an edge or of stale memory shows in the output.
 _NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' data lies within a cache line.
 
@@ -15,9 +15,9 @@ _NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' d
 class Guarded:
     """A buffer between two bands of poison."""
 
-    def __init__(self, size_bytes: int, offset: int = 0) -> None:
-        whole = self.whole = aligned_bytes(size_bytes + 2 * _GUARD_BYTES + offset)
-        start = self.start = _GUARD_BYTES + offset
+    def __init__(self, size_bytes: int, offset: int = 0, guard_bytes: int = GUARD_BYTES) -> None:
+        whole = self.whole = aligned_bytes(size_bytes + 2 * guard_bytes + offset)
+        start = self.start = guard_bytes + offset
         whole.fill(POISON)
         self.bytes, self._bands = whole[start : start + size_bytes], (whole[:start], whole[start + size_bytes :])
 
@@ -25,16 +25,16 @@ class Guarded:
         self.bytes.fill(POISON)
 
     def intact(self) -> bool:
-        return all(band.min() == POISON for band in self._bands)
+        return all(band.min(initial=POISON) == POISON for band in self._bands)
 
 
 class Verifier:
-    def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET) -> None:
+    def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
         if workload.check_bytes > memory_bytes():
             raise MemoryError
         self.workload = workload
         self._originals = workload.make_inputs(np.random.default_rng(_SEED))
-        self.buffers = [Guarded(argument.size_bytes, offset) for argument in workload.arguments]
+        self.buffers = [Guarded(argument.size_bytes, offset, guard_bytes) for argument in workload.arguments]
         self.arrays = list(map(_shaped, self.buffers, workload.arguments))
         for array, original in zip(self.arrays, self._originals, strict=False):
             array[...] = original

@@ -88,7 +88,7 @@ turned = Tensor(inputs[0].T.copy())
 turned.array = turned.array.T
 for first, options, words in [
     (a, {}, "pass one for the result"),
-    (Tensor(inputs[0], gpu=1), {"out": out}, "same GPU"),
+    (a, {"out": Tensor(out.array, gpu=1)}, "same GPU"),
     (Tensor(inputs[0], offset_bytes=2), {"out": out}, "aligned to 16"),
     (Tensor(np.float32(inputs[0])), {"out": out}, "a is float32"),
     (turned, {"out": out}, "not contiguous"),

@@ -1,6 +1,6 @@
 import pytest
 
-from tunefarm_agent.monitor import POWER_CAP, BusyError, Monitor
+from tunefarm_agent.monitor import POWER_CAP, BusyError, Monitor, Pace
 
 
 class Card:
@@ -23,16 +23,25 @@ def test_lasting_heat_gives_no_sample():
         Card(lambda now: 0x40 | POWER_CAP).sample(1)
 
 
-def test_a_card_that_always_works_at_its_power_cap_is_timed_there_without_more_pauses():
+def test_a_card_that_always_works_at_its_power_cap_is_timed_there_with_no_rest():
     card = Card(lambda now: POWER_CAP)
     assert card.sample(1) == 30
-    before = card.now
-    assert (card.sample(1), card.now) == (30, before)
+    assert card.now == 0
 
 
 def test_a_working_tenant_is_noticed_and_an_idle_one_is_not():
     with pytest.raises(BusyError, match="another process"):
         Card(processes=2, busy_percent=lambda now: 60).monitor.require_solitude()
-    idle = Card(processes=2, busy_percent=lambda now: 100 * (now < 1))  # Our own work takes a second to fade.
+    idle = Card(processes=2, busy_percent=lambda now: 100 * (now < 2))  # Our own work takes a while to fade.
     idle.monitor.require_solitude()
-    assert 1 <= idle.now < 1.1
+    assert 2 <= idle.now < 2.1
+
+
+def test_a_tenant_that_nvml_does_not_list_is_found_when_the_yardstick_slows():
+    card, pace = Card(busy_percent=lambda now: 60), Pace()
+    pace.note(10)
+    card.monitor.require_solitude(pace.has_slowed(10.5))
+    with pytest.raises(BusyError, match="another process"):
+        card.monitor.require_solitude(pace.has_slowed(20))
+    pace.note(20)
+    assert not pace.has_slowed(21)

@@ -19,7 +19,7 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.home import database_in, make_state_folder, try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
-from tunefarm_agent.devices import LocalDevice, claim, find_cpu, find_gpus
+from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.workers import Workers
@@ -75,10 +75,9 @@ def _local_devices() -> tuple[list[LocalDevice], str]:
 
 
 async def _run(workers: Workers) -> None:
-    folder, (found, trouble) = make_state_folder(), _local_devices()
+    folder, (devices, trouble) = make_state_folder(), _local_devices()
     token = ensure_token(folder)
-    with (folder / CLIENTS_LOCK).open("a") as clients, contextlib.ExitStack() as claims:
-        devices = [claims.enter_context(claim(device)) for device in found]
+    with (folder / CLIENTS_LOCK).open("a") as clients:
         agents = {device.description: LocalAgent(device, token) for device in devices}
         embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)
         async with serve(Settings(database_in(folder), [token], embedding=embedding), workers) as tracker:

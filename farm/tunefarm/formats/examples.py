@@ -6,6 +6,7 @@ from tunefarm.core.workload import Argument
 from tunefarm.formats.c_interface import C_TYPES, HEADER
 from tunefarm.formats.manifest import Listing
 
+_NVCC_NOTE = f" *\n * sm_70 needs CUDA 12's nvcc. For another GPU, take its sm and its source from {HEADER}.\n"
 _ONES = {"float32": "1.0f", "float16": "0x3c00"}
 
 
@@ -17,12 +18,12 @@ def render_example(listing: Listing) -> str:
     return _on_gpu(listing) if listing.entrypoint.sm else _on_cpu(listing)
 
 
-def _opening(listing: Listing, command: str) -> str:
+def _opening(listing: Listing, command: str, note: str = "") -> str:
     return f"""\
 /* Runs {listing.workload} on arrays of ones. In this folder:
  *
  *   {command} -o example && ./example
- */
+{note} */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -71,7 +72,7 @@ def _on_gpu(listing: Listing) -> str:
         for one in (*inputs, out)
     )
     return f"""\
-{_opening(listing, f"nvcc -arch=sm_{listing.entrypoint.sm} example.cu {listing.data['source']}")}
+{_opening(listing, f"nvcc -arch=sm_{listing.entrypoint.sm} example.cu {listing.data['source']}", _NVCC_NOTE)}
 static void check(int status) {{
     if (status == 0) return;
     fprintf(stderr, "%s\\n", cudaGetErrorString((cudaError_t)status));

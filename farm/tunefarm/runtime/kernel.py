@@ -52,6 +52,7 @@ class Kernel:
         """The output: `out` if it is given, else a new tensor of the first input's kind.
 
         For tensors on a GPU it only queues the work: on `stream`, or else on their framework's current one.
+        With `stream`, the caller must keep the tensors alive until the work is done.
         """
         if len(inputs) != len(self._names):
             names = ", ".join(self._names)

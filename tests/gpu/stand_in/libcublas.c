@@ -2,6 +2,7 @@
 int cublasCreate_v2(void **handle) { return *handle = (void *)1, 0; }
 int cublasSetStream_v2(void *handle, void *stream) { return 0; }
 int cublasSetWorkspace_v2(void *handle, void *workspace, unsigned long size) { return 0; }
+int cublasSetMathMode(void *handle, int mode) { return 0; }
 int cublasGetVersion_v2(void *handle, int *version) { return *version = 0, 0; }
 
 static float at(const void *matrix, int type, long i) { return type ? ((_Float16 *)matrix)[i] : ((float *)matrix)[i]; }

@@ -24,6 +24,8 @@ class Tensor:
 
     def __dlpack__(self, stream=None):
         """numpy's own capsule, with the device changed."""
+        if self.device.id != _Device.current:
+            raise BufferError("a tensor is exported only on the current device")
         self.streams.append(stream)
         capsule = self.array.__dlpack__()
         (ctypes.c_int32 * 2).from_address(_pointer(capsule, b"dltensor") + 8)[:] = self.__dlpack_device__()
@@ -52,6 +54,7 @@ def dressed_as(name, stream):
             np.full(shape, np.nan, dtype), device.id if device else _Device.current
         ),
         cuda=SimpleNamespace(
+            device=lambda device: device,
             current_stream=lambda device: SimpleNamespace(cuda_stream=stream),
             get_current_stream=lambda number: SimpleNamespace(ptr=stream),
         ),

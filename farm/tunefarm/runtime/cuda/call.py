@@ -22,6 +22,10 @@ class GpuCall:
 
     def on_device(self, inputs: Sequence[Any], out: Any, stream: int | None) -> Any:
         """Queues the kernel and returns without waiting."""
+        with tensors.on_device_of(inputs[0]):
+            return self._queue(inputs, out, stream)
+
+    def _queue(self, inputs: Sequence[Any], out: Any, stream: int | None) -> Any:
         example, output = inputs[0], self._arguments[-1]
         own_stream, device = tensors.current_stream(example), tuple(example.__dlpack_device__())
         stream = own_stream if stream is None else stream

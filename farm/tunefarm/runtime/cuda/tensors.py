@@ -1,5 +1,6 @@
 """Other frameworks' GPU tensors: where their data lies, which stream their user is on, and how to make one."""
 
+import contextlib
 import ctypes
 import math
 import sys
@@ -58,6 +59,13 @@ def _framework(value: object) -> str:
     return next((root for root in roots if root in ("torch", "cupy")), "")
 
 
+def on_device_of(example: Any) -> contextlib.AbstractContextManager[object]:
+    """Both frameworks export and allocate only on their current device."""
+    if _framework(example) == "torch":
+        return sys.modules["torch"].cuda.device(example.device)  # type: ignore[no-any-return]
+    return example.device if _framework(example) == "cupy" else contextlib.nullcontext()
+
+
 def current_stream(example: Any) -> int:
     if _framework(example) == "torch":
         return int(sys.modules["torch"].cuda.current_stream(example.device).cuda_stream)
@@ -71,6 +79,5 @@ def empty_like(example: Any, shape: tuple[int, ...], dtype: str) -> Any:
     if _framework(example) == "torch":
         return sys.modules["torch"].empty(shape, dtype=getattr(sys.modules["torch"], dtype), device=example.device)
     if _framework(example) == "cupy":
-        with example.device:
-            return sys.modules["cupy"].empty(shape, dtype)
+        return sys.modules["cupy"].empty(shape, dtype)
     return None
