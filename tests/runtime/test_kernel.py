@@ -30,7 +30,13 @@ class Foreign:
     """A tensor that offers only DLPack."""
 
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 def test_it_takes_strided_arrays_and_dlpack_tensors_and_fills_out(kernel):

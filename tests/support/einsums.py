@@ -36,7 +36,9 @@ def random_contraction(rng, choices=_SIZES):
 
 
 def by_numpy(workload, inputs):
-    given = {argument.name: np.float64(values) for argument, values in zip(workload.arguments, inputs, strict=False)}
+    given = {
+        argument.name: values.astype(np.float64) for argument, values in zip(workload.arguments, inputs, strict=False)
+    }
     x = np.einsum(workload.indices.equation, given["a"], given["b"])
     for step in workload.epilogue:
         x = {
