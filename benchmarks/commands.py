@@ -43,11 +43,18 @@ def empty_state():
 
 
 def time_commands(repeats):
-    times = {"tune, 128 trials, empty state folder": [], "query, no farm running": [], "query, a farm running": []}
-    tunes, colds, warms = times.values()
+    times = {
+        "tune, 128 trials, empty state folder": [],
+        "tune, no budget, empty state folder": [],
+        "query, no farm running": [],
+        "query, a farm running": [],
+    }
+    tunes, frees, colds, warms = times.values()
     for _ in range(repeats):
         with empty_state() as home:
-            tunes.append(seconds_for("tune", *BERT))
+            tunes.append(seconds_for("tune", *BERT, "--trials", "128"))
+        with empty_state() as home:
+            frees.append(seconds_for("tune", *BERT))
             await_exit(home)
             colds.append(seconds_for("query", *BERT, "--exact"))
             with tunefarm.connect():

@@ -10,6 +10,7 @@ from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableEr
 from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel, SessionOverError
 from tunefarm.wire.messages import write_registration, write_target
 from tunefarm_agent.devices import LocalDevice
+from tunefarm_agent.replay import ReplayRunner
 from tunefarm_agent.sandbox import AbandonedError, Sandbox
 from tunefarm_agent.trials import TrialRunner
 from tunefarm_api.v1 import fleet_pb2
@@ -53,26 +54,31 @@ class Agent:
         self._stopping.set()
         self._channel.interrupt()
 
-    def _join(self, sandbox: Sandbox) -> TrialRunner:
-        device = self._device.description
+    def _join(self, sandbox: Sandbox) -> TrialRunner | ReplayRunner:
+        device, replayed = self._device.description, self._device.replayed
         self._lease_unwanted.clear()
-        request = fleet_pb2.GetSelfTestRequest(target_json=write_target(device.target))
-        self_test = self._persist(
-            "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
-        )
-        runner = TrialRunner(
-            sandbox, self._device, self_test, lambda: self._stopping.is_set() or self._lease_unwanted.is_set()
-        )
-        runner.check_device()
-        reply = self._persist(
-            "registering", lambda: self._channel.call(FleetStub, "Register", write_registration(device))
-        )
+        runner = ReplayRunner(replayed, self._abandon) if replayed else self._tested_runner(sandbox)
+        registration = write_registration(device)
+        registration.choices = replayed.recording.problem.choices if replayed else b""
+        reply = self._persist("registering", lambda: self._channel.call(FleetStub, "Register", registration))
         self._session, self._heartbeat_s = reply.session, reply.heartbeat_s
-        log.info("passed the self-test and joined %s as %s (%s)", self._channel.address, device.id, device.target.name)
+        log.info("joined %s as %s (%s)", self._channel.address, device.id, device.target.name)
         self.joined.set()
         return runner
 
-    def _serve(self, runner: TrialRunner) -> None:
+    def _tested_runner(self, sandbox: Sandbox) -> TrialRunner:
+        request = fleet_pb2.GetSelfTestRequest(target_json=write_target(self._device.description.target))
+        self_test = self._persist(
+            "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
+        )
+        runner = TrialRunner(sandbox, self._device, self_test, self._abandon)
+        runner.check_device()
+        return runner
+
+    def _abandon(self) -> bool:
+        return self._stopping.is_set() or self._lease_unwanted.is_set()
+
+    def _serve(self, runner: TrialRunner | ReplayRunner) -> None:
         request = fleet_pb2.SyncRequest(session=self._session, wait_s=_POLL_S)
         try:
             while True:

@@ -11,6 +11,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from tunefarm.core.errors import TunefarmError
+from tunefarm.core.workload import Computation
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.gpu import GpuBench, Station
@@ -38,6 +39,8 @@ class Benches:
         bench = self._ready.pop(workload_json, None)
         if bench is None:
             workload = read_workload(workload_json)
+            if not isinstance(workload, Computation):
+                raise TunefarmError(f"{workload} is for a replay device")
             while self._ready and (
                 len(self._ready) >= _MOST_BENCHES
                 or workload.check_bytes + sum(kept.workload.check_bytes for kept in self._ready.values())

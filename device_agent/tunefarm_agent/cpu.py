@@ -8,7 +8,7 @@ import numpy as np
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.core.workload import Workload
+from tunefarm.core.workload import Computation
 from tunefarm.runtime.library import Library
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Timer, await_quiet, on_host
 from tunefarm_agent.verifying import Guarded, Verifier
@@ -23,7 +23,7 @@ class _Loaded:
 class CpuBench:
     """Runs one workload's kernels in this process, which may not survive them."""
 
-    def __init__(self, workload: Workload, timer: Timer) -> None:
+    def __init__(self, workload: Computation, timer: Timer) -> None:
         self.workload, self._timer, self._verifier = workload, timer, Verifier(workload)
 
     def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:

@@ -20,6 +20,7 @@ from tunefarm.runtime.cores import claim_slot
 from tunefarm.runtime.cuda.driver import NO_DEVICE, CudaError, NoDriverError
 from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target, machine_id, memory_bytes, siblings
+from tunefarm_agent.replay import Replayed
 
 _PROBE_LIMIT_S = 120
 _STUB_LIBRARY = 34
@@ -32,12 +33,13 @@ class LocalDevice:
     """A CPU's, in the order in which to use them."""
     ordinal: int | None = None
     """A GPU's number among those that are visible."""
+    replayed: Replayed | None = None
 
 
 def find_devices(asked: str | None, name: str | None, cores: Sequence[int], isa: str | None) -> list[LocalDevice]:
     """What `agent --device` means. With none asked for: every GPU, else the CPU."""
     if asked is not None and not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", asked.lower()):
-        raise InputError(f"unknown device {asked!r}; use cpu, cuda, or cuda:N for one GPU")
+        raise InputError(f"unknown device {asked!r}; use cpu, cuda, cuda:N for one GPU, or replay:FILE")
     kind, _, number = (asked or ("cpu" if cores or isa else "")).lower().partition(":")
     if kind == "cuda" and (cores or isa):
         raise InputError("--cores and --isa are for --device cpu; leave them out")
@@ -59,6 +61,12 @@ def find_cpu(name: str | None = None, cores: Sequence[int] = (), isa: str | None
     order = sorted(cores or allowed, key=lambda core: (max(siblings(core)) != core, -core))
     device_id = f"cpu-{digest_json([machine_id(), host, order, target.name])[:10]}"
     return LocalDevice(Device(device_id, host, target, len(order), memory_bytes()), tuple(order))
+
+
+def replay_device(replayed: Replayed, name: str | None = None) -> LocalDevice:
+    target, host = replayed.recording.problem.target, _host(name)
+    device_id = f"replay-{digest_json([machine_id(), host, target.name])[:10]}"
+    return LocalDevice(Device(device_id, host, target, 1, memory_bytes()), replayed=replayed)
 
 
 def find_gpus(name: str | None = None, *, expected: bool = False) -> list[LocalDevice]:

@@ -8,7 +8,7 @@ from ctypes import byref, c_float, c_void_p
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.core.workload import Workload
+from tunefarm.core.workload import Computation
 from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, driver
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program, visible_gpus
 from tunefarm_agent.cublas import Cublas, find_cublas
@@ -104,7 +104,7 @@ class _Loaded:
 class GpuBench:
     """Runs one workload's kernels in this process, whose context may not survive them."""
 
-    def __init__(self, workload: Workload, timer: Timer, station: Station, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(self, workload: Computation, timer: Timer, station: Station, guard_bytes: int = GUARD_BYTES) -> None:
         """With no guard bands, every buffer ends where its allocation does, which is what a sanitizer checks."""
         self._pace = Pace()
         self.workload, self._timer, self._station = workload, timer, station

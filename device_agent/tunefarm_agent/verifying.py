@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tunefarm.core.workload import Argument, Array, Workload
+from tunefarm.core.workload import Argument, Array, Computation
 from tunefarm.runtime.host import memory_bytes
 from tunefarm.runtime.library import aligned_bytes
 
@@ -29,7 +29,7 @@ class Guarded:
 
 
 class Verifier:
-    def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(self, workload: Computation, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
         if workload.check_bytes > memory_bytes():
             raise MemoryError
         self.workload = workload

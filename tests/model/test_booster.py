@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 from tunefarm import TunefarmError
-from tunefarm.model.booster import Booster
-from tunefarm.model.speeds import relative_speeds
+from tunefarm.core.trial import relative_speeds
+from tunefarm.model.booster import Booster, matrix
 
 
 def step_model():
-    """oldest_xgboost.ubj is this model, as saved by xgboost-cpu 2.1.1."""
-    rows = [{"x": float(x), "kind=a": float(x % 2)} for x in range(40)]
-    return Booster.fit(rows, np.arange(40) >= 20, np.ones(40), rounds=30, depth=1)
+    """oldest_xgboost.ubj is such a model, as saved by xgboost-cpu 2.1.1."""
+    rows, names = [{"x": float(x), "kind=<[a]%3C": float(x % 2)} for x in range(40)], ["kind=<[a]%3C", "x"]
+    return Booster.fit(matrix(rows, names), names, np.arange(40) >= 20, np.ones(40), rounds=30, depth=1, rate=0.15)
 
 
 def assert_is_step(model):
-    assert model.predict([{"x": 3}, {"x": 35}]) == pytest.approx([0, 1], abs=0.1)
+    assert model.predict(matrix([{"x": 3, "new": 7}, {"x": 35}], model.names))[:, 0] == pytest.approx([0, 1], abs=0.1)
 
 
 def test_a_model_saved_by_the_oldest_supported_xgboost_loads():
@@ -25,7 +25,7 @@ def test_a_model_saved_by_the_oldest_supported_xgboost_loads():
 def test_features_bind_by_name_after_saving():
     model = Booster.from_bytes(step_model().to_bytes())
     assert_is_step(model)
-    assert model.predict([{"new": 7, "x": 35, "kind=a": 0}]) == model.predict([{"x": 35}])
+    assert model.names == ["kind=<[a]%3C", "x"]
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model"])

@@ -1,23 +1,110 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tunefarm.core.trial import Observation
+from tests.support.recordings import backwards, made_up, score
+from tunefarm.core.recording import Row
+from tunefarm.core.trial import Measurement, Observation, Outcome
+from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.space import Knob, Space
-from tunefarm.model.speeds import train_shared
-from tunefarm.search.evolution import predict, propose
-from tunefarm.search.finals import choose_winner
-from tunefarm.search.ranking import Ranker
+from tunefarm.search.pacing import has_levelled_off, trials_wanted
+from tunefarm.search.proposing import Search
+from tunefarm.search.replay import Replay
+
+SEEDS = range(8)
+
+
+@pytest.fixture
+def recording(tmp_path):
+    return made_up(tmp_path)
+
+
+def mean_score(recording, trials, pool=()):
+    replay = Replay(recording, pool)
+    return np.mean([score(recording, replay.run(trials, seed)) for seed in SEEDS])
+
+
+def at_random(recording, trials):
+    return np.mean([score(recording, random.Random(seed).sample(recording.rows, trials)) for seed in range(200)])
+
+
+def test_the_search_beats_random(recording):
+    assert mean_score(recording, 30) > 0.97 > 0.9 > at_random(recording, 30)
+
+
+def test_pooling_other_devices_helps(recording, tmp_path):
+    pool = [made_up(tmp_path, device) for device in (1, 2)]
+    assert mean_score(recording, 4, pool) > 0.97 > 0.8 > mean_score(recording, 4)
+
+
+def test_a_pool_that_is_wrong_about_everything_costs_little(recording, tmp_path):
+    pool = [made_up(tmp_path, device, time_ms=backwards) for device in (1, 2)]
+    assert mean_score(recording, 2, pool) < 0.1
+    assert mean_score(recording, 50, pool) > mean_score(recording, 50) - 0.02
+
+
+def test_the_pool_teaches_which_schedules_fail(recording, tmp_path):
+    def fails_often(config, device):
+        return None if config["tile"] > 2 else 1 + random.Random(f"{device}{config}").random() / 10
+
+    own, other = (made_up(tmp_path, device, time_ms=fails_often) for device in (0, 1))
+    cold, pooled = (
+        sum(not row.result.latency_us for seed in SEEDS for row in Replay(own, pool).run(10, seed))
+        for pool in ([], [other])
+    )
+    assert pooled < cold / 3
+
+
+def test_a_row_says_nothing_until_it_is_chosen(recording):
+    run = Replay(recording).run(30, 0)
+    fast = Measurement(Outcome.OK, (0.001,))
+    changed = tuple(row if row in run else replace(row, result=fast) for row in reversed(recording.rows))
+    assert Replay(replace(recording, rows=changed)).run(30, 0) == run
+
+
+def test_a_seed_repeats_a_search_and_nothing_comes_twice(recording):
+    replay = Replay(recording)
+    run = replay.run(60, 3)
+    assert replay.run(60, 4) != run == replay.run(60, 3)
+    assert len({row.number for row in run}) == 60
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+@pytest.mark.parametrize("works", [True, False])
+def test_a_small_space_is_used_up(recording, rows, works):
+    result = Measurement(Outcome.OK, (5.0,)) if works else Measurement(Outcome.CRASHED)
+    small = replace(recording, rows=tuple(Row(row.number, row.config, result) for row in recording.rows[:rows]))
+    assert sorted(row.number for row in Replay(small).run(100, 0)) == list(range(rows))
+
+
+def test_with_no_budget_it_stops_near_the_best_and_sooner_with_a_pool(recording, tmp_path):
+    cold, pooled = (
+        [Replay(recording, pool).run(None, seed) for seed in range(3)] for pool in ([], [made_up(tmp_path, 1)])
+    )
+    assert min(score(recording, run) for run in cold + pooled) > 0.97
+    assert sum(map(len, pooled)) < sum(map(len, cold)) < 300
+
+
+def test_it_goes_on_while_the_best_improves():
+    flat = [10.0, None] * 20
+    assert has_levelled_off(flat, pooled=True)
+    assert has_levelled_off([*flat, 9.9], pooled=True)
+    assert not has_levelled_off(flat, pooled=False)
+    assert not has_levelled_off([*flat, 9.0], pooled=True)
+    assert not has_levelled_off([None] * 40, pooled=True)
+
+
+def test_early_trials_wait_for_each_other_unless_devices_would_idle():
+    assert (trials_wanted(3, 0, 100), trials_wanted(3, 1, 100)) == (1, 0)
+    assert trials_wanted(3, 0, 1000, devices=64) > 64
+    assert trials_wanted(80, 0, 100) > trials_wanted(80, 0, 2) == 2
 
 
 class Bowl(Space):
-    """Its analytic policy is blind, so only learning can find the bottom."""
-
     template, version = "bowl", 1
-
-    def __init__(self, knobs=8, values=10):
-        self.knobs = [Knob(f"k{number}", tuple(range(values))) for number in range(knobs)]
+    knobs = tuple(Knob(f"k{number}", tuple(range(10))) for number in range(8))
 
     def default(self):
         return {knob.name: 0 for knob in self.knobs}
@@ -26,82 +113,38 @@ class Bowl(Space):
         return config
 
     def estimate(self, config):
-        return 1.0
+        return 1 + config["k1"] / 10
 
     def features(self, config, resources=None):
-        return {**config, "estimate": 1.0}
+        return {**config, "estimate": self.estimate(config)}
 
     def render(self, config):
         raise NotImplementedError
 
 
-def latency_us(config):
-    return None if config["k0"] == 9 else 10 + sum((value - 6) ** 2 for value in list(config.values())[:4]) / 4
+def test_a_baseline_comes_first_and_then_the_neighbours_best():
+    hints = [{**Bowl().default(), "k0": value, "gone": 1} for value in (3, 4, 5)]
+    picks = Search(Bowl(), "a", hints=hints).propose([], [], (), 3, "0")
+    assert [config for config, _ in picks] == [{**Bowl().default(), "k0": value} for value in (0, 3, 4)]
 
 
-def search(space, trials, seed, rank=Ranker):
-    history, rng = [], random.Random(seed)
-    while len(history) < trials:
-        taken = {space.schedule(trial.config).digest for trial in history}
-        configs = propose(space, rank(space, history), history, taken, min(6, trials - len(history)), rng)
-        if not configs:
-            break
-        history += [Observation(config, latency_us(config)) for config in configs]
-    return history
-
-
-def best_us(history):
-    return min(trial.latency_us or np.inf for trial in history)
-
-
-def test_the_model_steers_the_search_past_the_same_search_without_it():
-    def blind(space, history):
-        return lambda configs: np.random.default_rng(len(history)).random(len(configs))
-
-    guided, unguided = (
-        np.mean([best_us(search(Bowl(), 48, seed, rank)) for seed in range(6)]) for rank in (Ranker, blind)
-    )
-    assert guided < unguided
-
-
-def test_what_other_jobs_measured_gives_a_good_guess_with_no_trial():
+def test_with_no_inference_the_analytic_policy_decides_whatever_was_measured():
     space, rng = Bowl(), random.Random(0)
-    configs = [space.sample(rng) for _ in range(400)]
-    halves = [(configs[:200], 1), (configs[200:], 1000)]
-    shared = train_shared(
-        ([space.features(one) for one in half], [latency_us(one) and scale * latency_us(one) for one in half])
-        for half, scale in halves
+    configs = [space.default(), *(space.sample(rng) for _ in range(40))]
+    history, taken = (
+        [Observation(one, 1 + one["k1"]) for one in configs],
+        {space.schedule(one).digest for one in configs},
     )
-    assert latency_us(predict(space, Ranker(space, shared=shared))) < 14
-    assert predict(space, Ranker(space)) == space.default()
+    analytic, learned = (
+        [config["k1"] for config, _ in Search(space, "a", learns=learns).propose(history, [], taken, 6, "0")]
+        for learns in (False, True)
+    )
+    assert analytic == [9] * 6
+    assert max(learned) < 3
 
 
-def test_a_space_of_three_ends_after_three_trials():
-    assert sorted(trial.config["k0"] for trial in search(Bowl(1, 3), 100, 0)) == [0, 1, 2]
-
-
-@pytest.mark.parametrize("trials", [1, 2, 30])
-def test_the_default_comes_first_and_nothing_comes_twice(trials):
-    history = search(Bowl(), trials, 0)
-    assert history[0].config == Bowl().default()
-    assert len({str(trial.config) for trial in history}) == trials
-
-
-def test_a_seed_repeats_a_search():
-    assert search(Bowl(), 20, 3) == search(Bowl(), 20, 3) != search(Bowl(), 20, 4)
-
-
-def noisy(rng, latency, rounds=25):
-    return list(latency * (1 + 0.05 * rng.standard_normal(rounds)))
-
-
-def test_an_incumbent_survives_a_rival_one_percent_ahead_under_five_percent_noise():
-    rng = np.random.default_rng(0)
-    winners = [choose_winner({0: noisy(rng, 100), 1: noisy(rng, 99)}, incumbent=0) for _ in range(300)]
-    assert sum(winners) <= 6
-
-
-def test_a_clear_gain_replaces_the_incumbent_even_while_the_device_drifts():
-    drift = np.linspace(1, 2, 25)
-    assert choose_winner({0: list(100 * drift), 1: list(96 * drift), 2: list(98 * drift)}, incumbent=0) == 1
-    assert choose_winner({1: list(100 * drift), 2: list(99.8 * drift)}) == 2
+def test_a_recording_offers_only_its_own_rows(recording):
+    space, rng = space_for(recording.problem), random.Random(0)
+    strange = {"BLOCK_X": 1000, "tile": 6, "way": "z"}
+    configs = [space.default(), space.adapt(strange), *(space.mutate(space.sample(rng), rng) for _ in range(300))]
+    assert all(map(recording.find, configs))

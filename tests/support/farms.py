@@ -17,6 +17,7 @@ from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import claim, find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
+from tunefarm_tracker.policy import Policy
 from tunefarm_tracker.server import Settings, serve
 from tunefarm_tracker.workers import Workers
 
@@ -33,7 +34,8 @@ class ThreadWorkers(Workers):
 
 
 class Rig:
-    def __init__(self, database):
+    def __init__(self, database, policy=None):
+        self.policy = policy or Policy()
         self.database, self.workers, self.now, self.address = database, ThreadWorkers(), 0.0, "127.0.0.1:0"
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -43,12 +45,14 @@ class Rig:
 
     def start(self):
         """The tracker's clock stands still unless a test moves `now`."""
-        self._serving = serve(Settings(self.database, [TOKEN], self.address), self.workers, lambda: self.now)
-        self.tracker = self._run(self._serving.__aenter__())
+        self._serving = serve(
+            Settings(self.database, [TOKEN], self.address, policy=self.policy), self.workers, lambda: self.now
+        )
+        self.tracker = self.run(self._serving.__aenter__())
         self.address = self.tracker.address
 
     def stop(self):
-        self._run(self._serving.__aexit__(None, None, None))
+        self.run(self._serving.__aexit__(None, None, None))
 
     def restart(self):
         self.stop()
@@ -69,14 +73,14 @@ class Rig:
     def close(self):
         self._cleanup.close()
         self.stop()
-        self._run(self._loop.shutdown_default_executor())
+        self.run(self._loop.shutdown_default_executor())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _answers(self):
         with contextlib.suppress(tunefarm.UnreachableError):
             return self.farm.jobs() is not None
 
-    def _run(self, step):
+    def run(self, step):
         return asyncio.run_coroutine_threadsafe(step, self._loop).result(60)
 
 

@@ -8,9 +8,7 @@ import pytest
 import tunefarm
 from tests.support.einsums import assert_right
 from tests.support.kernels import made_up_target
-from tests.support.programs import until
 from tunefarm.runtime.host import cpu_target
-from tunefarm_tracker import tasks
 
 TUNED = tunefarm.bmm(2, 384, 48, 32)
 
@@ -92,21 +90,3 @@ def test_an_entry_from_an_older_template_stays_exact(tuned):
     check(tuned.farm.load(TUNED))
     assert tuned.farm.query(tunefarm.bmm(2, 385, 48, 32)).match == "predicted"
     assert tuned.farm.tune(TUNED, trials=1).best.config == {"old_knob": 1}
-
-
-def test_the_model_learns_from_all_jobs_guides_the_next_and_is_passed_over_when_damaged(rig, monkeypatch):
-    rig.add_puppet().serve()
-    for rows in (40, 50):
-        rig.farm.tune(tunefarm.matmul(rows, 64, 32), trials=9)
-    until(lambda: sql(rig, "SELECT trials FROM models") == [(18,)])
-    models, propose = [], tasks.propose
-    monkeypatch.setattr(tasks, "propose", lambda *args: models.append(args[4]) or propose(*args))
-    rig.farm.tune(TUNED, trials=1)
-    assert models[0]
-    until(lambda: not rig.tracker.busy)
-    sql(rig, "UPDATE artifacts SET content = substr(content, 1, 99) WHERE digest IN (SELECT artifact FROM models)")
-    rig.restart()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [rig.farm.query(tunefarm.matmul(900, 900, 900)).match for _ in range(2)] == ["predicted"] * 2
-    assert ["model is damaged" in str(warning.message) for warning in caught] == [True]

@@ -1,7 +1,6 @@
 """Answers queries: an exact entry, else a tuned neighbour's schedule, else a prediction."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,11 +11,13 @@ from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.space import Source
+from tunefarm.search.pool import distance
 from tunefarm_tracker import tasks
 from tunefarm_tracker.learner import Learner
 from tunefarm_tracker.store import artifacts, entries
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.problems import with_choices
 from tunefarm_tracker.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,6 @@ _NEAR = 2.0
 class Answer:
     schedule: ScheduleInfo
     build: Build | None
-
-
-def distance(one: Workload, other: Workload) -> float:
-    """Doublings between two workloads' sizes. The first is the batch, which changes a schedule least."""
-    steps = [abs(math.log2(ours / theirs)) for ours, theirs in zip(one.extents, other.extents, strict=True)]
-    return sum(steps) - 0.75 * steps[0]
 
 
 class Cache:
@@ -51,23 +46,23 @@ class Cache:
             if entry and (build or not with_build):
                 return Answer(entry.describe(workload), build)
         if exact:
-            aim = "" if targets[0].backend == "cpu" else f" --target {targets[0].family}"
+            aim = "" if targets[0].backend == "cpu" or workload.recorded else f" --target {targets[0].family}"
             miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
-        for problem in problems:
-            for neighbour, config in await self.neighbours(problem, 1):
-                if distance(workload, neighbour) <= _NEAR:
-                    return await self._guess(problem, config, neighbour, with_build)
-        model = await self._learner.model(tasks.space_of(problems[0]), warnings)
-        config = await self._workers.run(tasks.predict, problems[0], model)
-        return await self._guess(problems[0], config, None, with_build)
+        for problem in [] if workload.recorded else problems:
+            if neighbour := await self._neighbour(problem):
+                config = tasks.space_of(problem).adapt(neighbour.schedule.config)
+                return await self._guess(problem, config, neighbour.problem.workload, with_build)
+        problem = await self._database.read(with_choices, problems[0])
+        config = await self._workers.run(tasks.predict, problem, await self._learner.guidance(problem, warnings))
+        return await self._guess(problem, config, None, with_build)
 
-    async def neighbours(self, problem: Problem, count: int) -> list[tuple[Workload, Config]]:
-        """The nearest tuned workloads, with their schedules made legal for this one."""
+    async def _neighbour(self, problem: Problem) -> Entry | None:
+        """The entry of the nearest tuned workload, if that is near enough."""
         space = tasks.space_of(problem)
         found = [entry for entry in await self._database.read(entries.relatives, problem) if space.owns(entry.schedule)]
-        found.sort(key=lambda entry: distance(problem.workload, entry.problem.workload))
-        return [(entry.problem.workload, space.adapt(entry.schedule.config)) for entry in found[:count]]
+        near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
+        return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
 
     async def build_of(self, entry: Entry, warnings: list[str]) -> Build | None:
         """The entry's own kernel. A damaged one is rebuilt if that gives the same bytes, and is otherwise dropped."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from sqlalchemy import Connection
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.schedule import Build, Schedule
+from tunefarm.core.schedule import Binary, Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation, Outcome, run_limit_s
 from tunefarm.kernels.backends import peak_probe
@@ -27,7 +27,11 @@ async def run_final_round(
     space = tasks.space_of(problem)
     default = space.schedule(space.default())
     timed = sorted((trial for trial in history if trial.latency_us), key=lambda trial: trial.latency_us or 0)
-    schedules = list(dict.fromkeys([default, *(space.schedule(trial.config) for trial in timed[:_FINALISTS])]))
+    schedules = list(
+        dict.fromkeys(
+            [*[default] * space.has_baseline, *(space.schedule(trial.config) for trial in timed[:_FINALISTS])]
+        )
+    )
     builds = await asyncio.gather(*(parts.workers.run(tasks.build, problem, one.config) for one in schedules))
     contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
     entry = await parts.database.read(entries.find, problem)
@@ -37,14 +41,13 @@ async def run_final_round(
     # Equal binaries run once, under the number of the first.
     digests = [build.binary.digest for _, build in contenders]
     binaries = {digests.index(build.binary.digest): build.binary for _, build in contenders}
-    probe_source, probe_flops = peak_probe(problem)
-    probe = await parts.workers.run(tasks.build_source, problem.target, probe_source)
+    probe, probe_flops = await _build_probe(parts, problem)
     queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload))
     try:
-        finished = await parts.fleet.run(queue, Work(binaries, probe.binary))
+        finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe))
     finally:
         parts.fleet.scheduler.withdraw(queue)
-    assert finished and finished.report.peak_probe
+    assert finished
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
@@ -60,14 +63,21 @@ async def run_final_round(
     baseline = next((results[digests.index(build.binary.digest)] for one, build in contenders if one == default), None)
     figures = {
         "latency_us": results[winner].latency_us,
-        "default_latency_us": baseline.latency_us if baseline else None,
+        "default_latency_us": baseline.latency_us if baseline and space.has_baseline else None,
         "library_latency_us": report.library.latency_us if report.library else None,
         "library": report.library_name[:80] or None,
-        "peak_gflops": probe_flops / (finished.report.peak_probe.latency_us or 1) / 1e3,
+        "peak_gflops": probe_flops / (report.peak_probe.latency_us or 1) / 1e3 if probe and report.peak_probe else None,
     }
     if kept and winner == 0:
         notes.append("no new schedule beat the cached one by more than the noise")
     await parts.database.write(_crown, order, problem, *contenders[winner], finished.device, figures, "; ".join(notes))
+
+
+async def _build_probe(parts: Parts, problem: Problem) -> tuple[Binary | None, int]:
+    if problem.target.recorded:
+        return None, 0
+    source, flops = peak_probe(problem)
+    return (await parts.workers.run(tasks.build_source, problem.target, source)).binary, flops
 
 
 def _crown(

@@ -74,7 +74,7 @@ class Fleet:
             member.busy = ""
             await self._await_work(member, wait_s)
             lease = None if member.lease else self.scheduler.lease(member)
-        if lease and not lease.works[0].peak_probe:
+        if lease and not lease.works[0].final:
             self._tokens.update((work, lease.token) for work in lease.works if work in self._awaited)
             ids = [trial for work in lease.works for trial in work.binaries]
             writes.append(self._database.write(trials.lease, lease.token, ids))
@@ -102,8 +102,8 @@ class Fleet:
         if report.lease_token != lease.token:
             report = Report()  # The agent never saw this lease, and is repeating its last call.
         done = [work for work in lease.works if work.binaries.keys() <= report.results.keys()]
-        final = lease.works[0].peak_probe is not None
-        if final and done and not (report.peak_probe and report.peak_probe.latency_us):
+        final = lease.works[0].final
+        if lease.works[0].peak_probe and done and not (report.peak_probe and report.peak_probe.latency_us):
             raise InputError("a final round's report needs the peak probe's time")
         member.lease, member.busy = None, report.busy
         self.scheduler.give_back(lease.queue, [work for work in lease.works if work not in done], report.failure)
@@ -121,7 +121,7 @@ class Fleet:
         message = f"no result after {MOST_ATTEMPTS} attempts; the last time, {work.failure}"
         if queue.withdrawn:
             self._resolve([work], None)
-        elif work.peak_probe:
+        elif work.final:
             self._resolve([work], TunefarmError(f"the final round gave {message}"))
         else:
             lost = dict.fromkeys(work.binaries, Measurement(Outcome.LOST, message=message))

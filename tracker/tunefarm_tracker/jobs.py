@@ -15,7 +15,7 @@ from tunefarm.core.target import Device, Problem, Target
 from tunefarm.core.trial import steadied
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import check_toolchain
-from tunefarm_tracker import targets
+from tunefarm_tracker import targets, tasks
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.final_round import run_final_round
 from tunefarm_tracker.parts import Parts
@@ -42,10 +42,12 @@ class Jobs:
         self._paused: dict[str, str] = {}
         self.lacks_compiler = False
 
-    async def known_targets(self, asked: str, own: str = "") -> list[Target]:
+    async def known_targets(self, workload: Workload, asked: str, own: str = "") -> list[Target]:
         """Those that the name allows, with the caller's own or the embedded farm's first."""
-        known = set(await self._database.read(problems.all_targets))
+        known = {target for target in await self._database.read(problems.all_targets) if target.suits(workload)}
         first = {own}
+        if workload.recorded:
+            return targets.recordings(asked, known)
         if self._embedding:
             known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target()
             first = {target.name for target in self._embedding.targets}
@@ -54,7 +56,7 @@ class Jobs:
     async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget) -> JobInfo:
         if earlier := await self._database.read(jobs.find_request, request_id):
             return await self.describe(earlier, resume=True)
-        allowed = await self.known_targets(asked)
+        allowed = await self.known_targets(workload, asked)
         for target in [] if budget.given else allowed:
             if entry := await self._database.read(entries.find, Problem(workload, target)):
                 return _cache_hit(entry, workload)
@@ -70,7 +72,9 @@ class Jobs:
                 for order in await self._database.read(jobs.unfinished):
                     try:
                         if self._embedding:  # A job that this farm cannot run is left for one that can.
-                            await self._check(order.workload, order.target, await self.known_targets(order.target))
+                            await self._check(
+                                order.workload, order.target, await self.known_targets(order.workload, order.target)
+                            )
                         self._start(order)
                     except TunefarmError as error:
                         self._paused[order.id] = str(error)
@@ -124,6 +128,11 @@ class Jobs:
     async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
         """The known devices that can take the job. Raises if it is plain already that none ever will."""
         devices = self._online()
+        if self._embedding and workload.recorded:
+            raise TunefarmError(
+                "an embedded farm has no replay device; run `tunefarm replay FILE`, or start `tunefarm tracker` and "
+                "`tunefarm agent --device replay:FILE`"
+            )
         if self._embedding:
             devices = self._embedding.devices(asked, allowed)
         devices = [device for device in devices if device.target in allowed]
@@ -170,10 +179,10 @@ class Jobs:
         order, parts = run.order, self._parts
         if self._embedding:
             await self._embedding.start(
-                await self._check(order.workload, order.target, await self.known_targets(order.target))
+                await self._check(order.workload, order.target, await self.known_targets(order.workload, order.target))
             )
-        problem = run.problem = await self._await_device(order)
-        await self._database.write(jobs.settle_on, order.id, problem)
+        problem = run.problem = await self._database.read(problems.with_choices, await self._await_device(order))
+        await self._database.write(jobs.settle_on, order.id, problem, tasks.family_of(problem)[0])
         turn = self._turns.setdefault(problem.key, asyncio.Lock())
         run.doing = "waiting for an equal job, whose trials it will build on" if turn.locked() else ""
         async with turn:
@@ -187,10 +196,12 @@ class Jobs:
             await parts.workers.start()
             run.doing = ""
             pipeline = Pipeline(parts, order, problem, past)
-            await pipeline.run()
-            run.doing = "timing the finalists again"
-            notes = pipeline.warnings + ["no untried schedule was left"] * pipeline.exhausted
-            await run_final_round(parts, order, problem, steadied(pipeline.history), notes)
+            try:
+                await pipeline.run()
+                run.doing = "timing the finalists again"
+                await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
+            finally:
+                parts.learner.catch_up(tasks.family_of(problem))
 
     async def _await_device(self, order: Order) -> Problem:
         """The problem on the allowed target that has the most devices able to take it."""
@@ -207,8 +218,10 @@ class Jobs:
 
     def _lack(self, run: _Run) -> str:
         asked = run.problem.target.name if run.problem else run.order.target
-        refusals = (device.refusal(run.order.workload) for device in self._online(asked))
-        return next(filter(None, refusals), f"{targets.absence(asked, self._online())}; `tunefarm agent` adds one")
+        workload = run.order.workload
+        refusals = (device.refusal(workload) for device in self._online(asked) if device.target.suits(workload))
+        command = "tunefarm agent" + " --device replay:FILE" * workload.recorded
+        return next(filter(None, refusals), f"{targets.absence(asked, self._online())}; `{command}` adds one")
 
 
 def _cache_hit(entry: entries.Entry, workload: Workload) -> JobInfo:

@@ -1,76 +1,155 @@
-"""Keeps each template's shared model: loads it, and trains it again in the background as trials pool up."""
+"""Keeps each family's shared model: serves it, trains successors in the background, and promotes those that earn it."""
 
 import asyncio
+import contextlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 
-from tunefarm.core.errors import TunefarmError
-from tunefarm.kernels.space import Space
+from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.reports import ModelInfo, ModelReport
+from tunefarm.core.target import Problem
+from tunefarm.model.quality import deserves_promotion
+from tunefarm.search.pool import LEAST_TRIALS, Family, RawSample
 from tunefarm_tracker import tasks
-from tunefarm_tracker.store import artifacts, trials
+from tunefarm_tracker.policy import Guidance, PackedModel, Policy
+from tunefarm_tracker.store import artifacts, models, pool
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.models import StoredModel
 from tunefarm_tracker.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_TRAIN_EVERY = 96
-_LEAST_TRIALS = 16
-_MOST_TRIALS = 4000
-
-_Template = tuple[str, int]
+_LEAST_BATCH = 96
+_GROWTH = 8  # During jobs, a batch is at least this fraction of the pool, which bounds the time spent on training.
 
 
 class Learner:
-    def __init__(self, database: Database, workers: Workers) -> None:
-        self._database, self._workers = database, workers
-        self._models: dict[_Template, bytes | None] = {}
-        self._unlearned: Counter[_Template] = Counter()
+    def __init__(self, database: Database, workers: Workers, policy: Policy) -> None:
+        self._database, self._workers, self.policy = database, workers, policy
+        self._promoted: dict[Family, PackedModel | None] = {}
+        self._under_training: dict[Family, PackedModel] = {}
+        if bundle := policy.under_training:
+            self._under_training[bundle.family, bundle.template_version] = PackedModel.of(bundle.to_bytes())
+        self._unlearned: Counter[Family] = Counter()
+        self._learned: Counter[Family] = Counter()
         self._loading = asyncio.Lock()
-        self.training: dict[_Template, asyncio.Task[None]] = {}
+        self._changing: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._due: set[Family] = set()
+        self.training: dict[Family, asyncio.Task[None]] = {}
 
-    async def model(self, space: Space, warnings: list[str]) -> bytes | None:
-        """The latest model, without waiting for one that is being trained. A damaged one is passed over."""
-        template = space.template, space.version
-        async with self._loading:
-            if template not in self._models:
-                self._models.setdefault(template, await self._load(template, warnings))
-        return self._models[template]
+    async def guidance(self, problem: Problem, warnings: list[str], earlier: Guidance | None = None) -> Guidance:
+        """With the latest model. It never waits for one that is being trained."""
+        family = tasks.family_of(problem)
+        if not self.policy.inference:
+            return Guidance(None, (), learns=False)
+        hints = earlier.hints if earlier else await self._database.read(pool.hints, problem, family)
+        return Guidance(self._under_training.get(family) or await self._current(family, warnings), hints, learns=True)
 
-    def count_trial(self, space: Space) -> None:
-        self._unlearned[space.template, space.version] += 1
-        if self._unlearned[space.template, space.version] >= _TRAIN_EVERY:
-            self.catch_up(space)
+    def is_under_training(self, model: PackedModel) -> bool:
+        return model in self._under_training.values()
 
-    def catch_up(self, space: Space) -> None:
-        template = space.template, space.version
-        if self._unlearned[template] and template not in self.training:
-            del self._unlearned[template]
-            self.training[template] = asyncio.create_task(self._train(template))
+    def count_trial(self, family: Family) -> None:
+        self._unlearned[family] += 1
+        if self._unlearned[family] >= max(_LEAST_BATCH, self._learned[family] // _GROWTH):
+            self.catch_up(family)
 
-    async def _load(self, template: _Template, warnings: list[str]) -> bytes | None:
-        digest = await self._database.read(artifacts.model_digest, *template)
-        if digest is None:
+    def catch_up(self, family: Family) -> None:
+        """Trains in the background, if there are trials that no model has seen."""
+        self._unlearned.pop(family, None)
+        self._due.add(family)
+        if family not in self.training:
+            self.training[family] = asyncio.create_task(self._keep_training(family))
+
+    async def train(self, family: Family) -> ModelInfo | None:
+        """None if there are too few trials."""
+        async with self._changing[family]:
+            samples = await self._database.read(pool.sample, family)
+            if sum(len(one.rows) for one in samples) < LEAST_TRIALS:
+                return None
+            incumbent, stored = await self._current(family, []), await self._database.read(models.promoted, family)
+            await self._workers.start()
+            content, trials, report = await self._workers.run_aside(
+                tasks.train, family, samples, incumbent, stored.last_trial if stored else 0
+            )
+            self._learned[family] = trials
+            origin = {"source": "trained", "trials": trials, "last_trial": _last_trial(samples)}
+            return await self._store(family, content, report, deserves_promotion(report), origin)
+
+    async def evaluate(self, family: Family, content: bytes) -> ModelReport:
+        samples, incumbent = await self._database.read(pool.sample, family), await self._current(family, [])
+        await self._workers.start()  # A model from outside may crash XGBoost, so it is never first read here.
+        return await self._workers.run_aside(tasks.judge, samples, PackedModel.of(content), incumbent)
+
+    async def adopt(self, family: Family, content: bytes, force: bool) -> ModelInfo:
+        async with self._changing[family]:
+            stored = await self._database.read(models.promoted, family)
+            if stored and stored.digest == PackedModel.of(content).digest:
+                return stored.info
+            report = await self.evaluate(family, content)
+            origin = {"source": "imported", "trials": 0, "last_trial": stored.last_trial if stored else 0}
+            return await self._store(family, content, report, force or deserves_promotion(report), origin)
+
+    async def restore(self, number: int) -> ModelInfo:
+        stored = await self._database.read(models.require, number)
+        family = stored.info.family, stored.info.template_version
+        async with self._changing[family]:
+            model = PackedModel.of(await self.content_of(stored))
+            restored = await self._database.write(models.promote_model, number, "withdrawn")
+            self._promoted[family] = model
+        return restored.info
+
+    async def content_of(self, stored: StoredModel) -> bytes:
+        content = await self._database.read(artifacts.load, stored.digest)
+        if content is None:
+            raise TunefarmError(f"the stored cost model {stored.id} is damaged; `tunefarm model train` makes a new one")
+        return content
+
+    async def _store(
+        self, family: Family, content: bytes, report: ModelReport, promote: bool, origin: dict[str, object]
+    ) -> ModelInfo:
+        stored = await self._database.write(models.add, family, content, report, promote, **origin)
+        if promote:
+            self._promoted[family] = PackedModel.of(content)
+        log.info("model %d for %s: %s", stored.id, family[0], stored.info.state)
+        return stored.info
+
+    async def _current(self, family: Family, warnings: list[str]) -> PackedModel | None:
+        async with contextlib.nullcontext() if family in self._promoted else self._loading:
+            if family not in self._promoted:
+                self._promoted.setdefault(family, await self._load(family, warnings))
+        return self._promoted[family]
+
+    async def _load(self, family: Family, warnings: list[str]) -> PackedModel | None:
+        """A model that is damaged is dropped. One that this XGBoost cannot read is only passed over."""
+        stored = await self._database.read(models.promoted, family)
+        if stored is None:
             return None
-        try:
-            if content := await self._database.read(artifacts.load, digest):
-                await self._workers.run(tasks.check_model, content)
-                return content
-            problem = "the stored cost model is damaged"
-        except TunefarmError as error:
-            problem = str(error)
-        warnings.append(f"{problem}; the next job trains a new one from the stored trials")
+        self._learned[family] = stored.info.trials
+        if content := await self._database.read(artifacts.load, stored.digest):
+            try:
+                await self._workers.run(tasks.check_model, model := PackedModel.of(content))
+                return model
+            except InputError as error:
+                cause = f"the stored cost model cannot be used ({str(error).partition(';')[0]})"
+        else:
+            cause = "the stored cost model is damaged"
+            await self._database.write(models.remove, stored.id)
+        warnings.append(f"{cause}; the next job trains a new one from the stored trials")
         log.warning("%s", warnings[-1])
-        await self._database.write(artifacts.drop_model, *template)
         return None
 
-    async def _train(self, template: _Template) -> None:
+    async def _keep_training(self, family: Family) -> None:
         try:
-            pool = await self._database.read(trials.latest, *template, _MOST_TRIALS)
-            count = sum(len(observations) for _, observations in pool)
-            if count >= _LEAST_TRIALS:
-                content = self._models[template] = await self._workers.run(tasks.train, pool)
-                await self._database.write(artifacts.save_model, *template, content, count)
+            while family in self._due:
+                self._due.remove(family)
+                latest = await self._database.read(models.latest, family)
+                if await self._database.read(pool.has_trials_after, family, latest.last_trial if latest else 0):
+                    await self.train(family)
         except Exception:
-            log.exception("training the model for %s failed, so the earlier one stays", template[0])
+            log.exception("training the model for %s failed, so the earlier one stays", family[0])
         finally:
-            del self.training[template]
+            del self.training[family]
+
+
+def _last_trial(samples: list[RawSample]) -> int:
+    return max(row[0] for sample in samples for row in sample.rows)

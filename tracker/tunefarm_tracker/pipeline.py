@@ -6,18 +6,21 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.schedule import Build, Config, Schedule
+from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s, steadied
+from tunefarm.model.training_log import Scores
+from tunefarm.search.pacing import has_levelled_off, trials_wanted
 from tunefarm_tracker import tasks
 from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.policy import Guidance
 from tunefarm_tracker.scheduler import Queue, Work
 from tunefarm_tracker.store import jobs, trials
 from tunefarm_tracker.store.jobs import Order
 from tunefarm_tracker.store.trials import PastTrial
+from tunefarm_tracker.trial_log import TrialLog
 
 _HOPELESS_AFTER = 8
-_HINTS = 2
 _TICK_S = 0.2
 _SAVE_EVERY_S = 1.0
 _LAST_REPORTS_S = 2.0
@@ -26,11 +29,12 @@ _LAST_REPORTS_S = 2.0
 class Pipeline:
     def __init__(self, parts: Parts, order: Order, problem: Problem, past: Sequence[PastTrial]) -> None:
         self._parts, self._order, self._problem, self._space = parts, order, problem, tasks.space_of(problem)
-        self._default, self._default_tried = self._space.schedule(self._space.default()), asyncio.Event()
+        self._default = self._space.schedule(self._space.default()) if self._space.has_baseline else None
+        self._default_tried = asyncio.Event()
         past = [trial for trial in past if not self._deserves_another_try(trial)]
         self.history: list[Observation] = []
-        self.spent_s, self.exhausted = order.spent_s, False
-        self.warnings: list[str] = []
+        self._spent_s, self._exhausted = order.spent_s, False
+        self.notes: list[str] = []
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == order.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past}
@@ -40,7 +44,11 @@ class Pipeline:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
                 self._observe(trial.observation)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._in_flight, self._proposing = 0, False
+        self._awaited: dict[Schedule, tuple[Guidance, Scores]] = {}
+        self._guidance: Guidance | None = None
+        self._proposing = False
+        # A log counts each context's trials from 0, so a resumed job gets a new one.
+        self._log = TrialLog(parts.learner, problem, order.id + (f"+{len(self._own)}" if self._own else ""))
 
     def _deserves_another_try(self, trial: PastTrial) -> bool:
         if trial.job == self._order.id or trial.outcome is Outcome.OK:
@@ -50,14 +58,15 @@ class Pipeline:
 
     async def run(self) -> None:
         """Spends the budget. Raises if nothing works."""
-        hints = [config for _, config in await self._parts.cache.neighbours(self._problem, _HINTS)]
-        if self._default.digest in self._taken:
+        if self._default is None:
+            self._default_tried.set()
+        elif self._default.digest in self._taken:
             if any(trial.latency_us and trial.config == self._default.config for trial in self.history):
                 build = await self._parts.workers.run(tasks.build, self._problem, self._default.config)
                 self._queue.yardstick = None if isinstance(build, Measurement) else build.binary
             self._default_tried.set()
         try:
-            await self._spend(hints)
+            await self._spend()
             self._parts.fleet.scheduler.withdraw(self._queue)
             while self._tasks:
                 await self._tick()
@@ -66,28 +75,34 @@ class Pipeline:
         if not self._any_works:
             raise TunefarmError(self._why_nothing_worked())
 
-    async def _spend(self, hints: Sequence[Config]) -> None:
+    async def _spend(self) -> None:
         saved = time.monotonic()
-        while (left := self._order.budget.trials_left(len(self._own), self.spent_s)) > 0:
-            if (self.exhausted and not self._tasks) or (not self._any_works and len(self._own) >= _HOPELESS_AFTER):
-                return
+        while (left := self._order.budget.trials_left(len(self._own), self._spent_s)) > 0 and not self._should_stop():
             devices = self._parts.fleet.scheduler.takers(self._problem)
-            window = self._window(devices)
-            count = min(left, window) - self._in_flight
-            if count >= max(1, min(window // 2, left - self._in_flight)) and not (self._proposing or self.exhausted):
+            count = trials_wanted(len(self.history), len(self._awaited), left, devices, self._parts.workers.count)
+            if count and not (self._proposing or self._exhausted):
                 self._proposing = True
-                self._spawn(self._propose(count, hints))
+                self._spawn(self._propose(count))
             before = time.monotonic()
             await self._tick()
-            self.spent_s += (time.monotonic() - before) * bool(devices)
+            self._spent_s += (time.monotonic() - before) * bool(devices)
             if time.monotonic() - saved > _SAVE_EVERY_S:
                 saved = time.monotonic()
-                await self._parts.database.write(jobs.update, self._order.id, spent_s=self.spent_s)
+                await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
 
-    def _window(self, devices: int) -> int:
-        """Candidates under way at once: enough to keep all hands busy, and few enough to learn from each."""
-        wanted = 8 + 2 * min(self._parts.workers.count, 4 * max(1, devices))
-        return max(2 * devices + 2, min(wanted, (self._order.budget.most_trials or 4 * wanted) // 4))
+    def _should_stop(self) -> bool:
+        if self._exhausted and not self._tasks:
+            self.notes.append("no untried schedule was left")
+        elif not self._order.budget.given and self._has_levelled_off():
+            self.notes.append("more trials were unlikely to pay; --trials or --seconds tunes further")
+        else:
+            # A recording may hold any number of failures in a row, and they cost nothing.
+            return not self._any_works and len(self._own) >= _HOPELESS_AFTER and self._space.has_baseline
+        return True
+
+    def _has_levelled_off(self) -> bool:
+        pooled = bool(self._guidance and self._guidance.model)
+        return has_levelled_off([trial.latency_us for trial in steadied(self.history)], pooled)
 
     async def _tick(self) -> None:
         done, _ = await asyncio.wait(self._tasks, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
@@ -98,21 +113,22 @@ class Pipeline:
     def _spawn(self, step: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(asyncio.create_task(step))
 
-    async def _propose(self, count: int, hints: Sequence[Config]) -> None:
-        model = await self._parts.learner.model(self._space, self.warnings)
+    async def _propose(self, count: int) -> None:
+        guidance = self._guidance = await self._parts.learner.guidance(self._problem, self.notes, self._guidance)
         seed = f"{self._order.id if self._order.budget.seed is None else self._order.budget.seed}/{len(self._taken)}"
-        known = steadied(self.history), set(self._taken), hints
-        configs = await self._parts.workers.run(tasks.propose, self._problem, *known, model, count, seed)
-        self._proposing, self.exhausted = False, not configs
-        for schedule in map(self._space.schedule, [] if self._queue.withdrawn else configs):
+        known = steadied(self.history), [schedule.config for schedule in self._awaited], set(self._taken)
+        picks = await self._parts.workers.run(tasks.propose, self._problem, guidance, *known, count, seed)
+        self._proposing, self._exhausted = False, not picks
+        for config, scores in [] if self._queue.withdrawn else picks:
+            schedule = self._space.schedule(config)
             self._taken.add(schedule.digest)
-            self._in_flight += 1
+            self._awaited[schedule] = guidance, scores
             self._spawn(self._try(schedule))
 
     async def _try(self, schedule: Schedule) -> None:
         build = await self._parts.workers.run(tasks.build, self._problem, schedule.config)
         result = await self._measure(schedule, build)
-        self._in_flight -= 1
+        chosen_by = self._awaited.pop(schedule)
         if schedule == self._default:
             self._queue.yardstick = self._queue.yardstick if result and result.latency_us else None
             self._default_tried.set()
@@ -122,7 +138,8 @@ class Pipeline:
         if result.outcome is not Outcome.LOST:
             resources = build.resources if isinstance(build, Build) else None
             self._observe(Observation(schedule.config, result.latency_us, result.yardstick_us, resources))
-            self._parts.learner.count_trial(self._space)
+            self._log.add(schedule.config, *chosen_by, result.latency_us)
+            self._parts.learner.count_trial(tasks.family_of(self._problem))
 
     def _observe(self, trial: Observation) -> None:
         self.history.append(trial)
@@ -153,11 +170,11 @@ class Pipeline:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._log.close()
         give_up = time.monotonic() + _LAST_REPORTS_S
         while self._parts.fleet.holds(self._queue) and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
-        await self._parts.database.write(jobs.update, self._order.id, spent_s=self.spent_s)
-        self._parts.learner.catch_up(self._space)
+        await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
 
     def _why_nothing_worked(self) -> str:
         if not self._own:

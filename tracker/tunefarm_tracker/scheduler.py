@@ -19,9 +19,10 @@ _MOST_IN_A_LEASE = 4
 
 @dataclass(eq=False)
 class Work:
-    """One trial, or with a peak probe the contenders of a final round."""
+    """One trial, or the contenders of a final round."""
 
     binaries: Mapping[int, Binary]
+    final: bool = False
     peak_probe: Binary | None = None
     attempts: int = 0
     failure: str = ""
@@ -29,7 +30,7 @@ class Work:
     @property
     def alone(self) -> bool:
         """Work that has failed goes alone, so that a second failure counts against nothing else."""
-        return self.peak_probe is not None or self.attempts > 0
+        return self.final or self.attempts > 0
 
 
 @dataclass(eq=False)
@@ -158,4 +159,4 @@ class Scheduler:
 def _allowance_s(queue: Queue, works: list[Work]) -> float:
     """More than the agent's own limits add up to, so that only a stuck agent passes it."""
     once_s = setup_limit_s(queue.problem.workload) + 2 * queue.run_limit_s * sum(len(work.binaries) for work in works)
-    return once_s * (2 if works[0].peak_probe else 1)
+    return once_s * (2 if works[0].final else 1)

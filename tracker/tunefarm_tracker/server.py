@@ -8,7 +8,7 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,15 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.home import claim_database
-from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2
+from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2, models_pb2
 from tunefarm_tracker.cache import Cache
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.fleet import Fleet
 from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.learner import Learner
+from tunefarm_tracker.models_service import ModelsService
 from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.policy import Policy
 from tunefarm_tracker.services import CacheService, FleetService, JobsService
 from tunefarm_tracker.store import problems
 from tunefarm_tracker.store.database import Database
@@ -45,6 +47,7 @@ class Settings:
     listen: str = "127.0.0.1:0"
     insecure: bool = False
     embedding: Embedding | None = None
+    policy: Policy = field(default_factory=Policy)
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,15 @@ async def serve(
     async with contextlib.AsyncExitStack() as stack:
         claim = stack.enter_context(claim_database(settings.database, embedded=settings.embedding is not None))
         database = stack.enter_context(contextlib.closing(Database(settings.database)))
-        fleet, learner = Fleet(database, await database.read(problems.all_devices), clock), Learner(database, workers)
+        fleet = Fleet(database, await database.read(problems.all_devices), clock)
+        learner = Learner(database, workers, settings.policy)
         parts = Parts(database, workers, fleet, learner, Cache(database, workers, learner))
         jobs = Jobs(parts, settings.embedding)
         services = {
             jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(parts, jobs),
             cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(parts, jobs),
             fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(parts, settings.embedding),
+            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(parts),
         }
         # Without the last option, gRPC would let a second tracker share this port.
         server = grpc.aio.server(

@@ -1,8 +1,6 @@
 """The gRPC services. They check and convert, and leave the decisions to the tracker's parts."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import CacheMissError, InputError
@@ -11,19 +9,16 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Target
 from tunefarm.core.trial import run_limit_s
 from tunefarm.kernels.backends import SELF_TEST
-from tunefarm.wire import messages
-from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2
-from tunefarm_tracker import tasks
+from tunefarm.wire import messages, model_messages
+from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2
+from tunefarm_tracker import paging, tasks
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.fleet import Report
 from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.scheduler import HEARTBEAT_S, SILENCE_S, Lease
-from tunefarm_tracker.store import entries, jobs, trials
+from tunefarm_tracker.store import entries, jobs, problems, trials
 
-Item = TypeVar("Item")
-
-_PAGE = 200
 _MOST_WAIT_S = 60.0
 
 
@@ -47,13 +42,15 @@ class JobsService:
         return messages.write_job(await self._jobs.cancel(request.id))
 
     async def ListJobs(self, request: jobs_pb2.ListJobsRequest) -> jobs_pb2.ListJobsResponse:
-        rows = await self._database.read(jobs.page, _number(request.page), _size(request.page))
-        listing = _listing(rows, request.page, lambda info: messages.write_job(self._jobs.annotate(info)))
+        rows = await self._database.read(jobs.page, paging.number(request.page), paging.size(request.page))
+        listing = paging.listing(rows, request.page, lambda info: messages.write_job(self._jobs.annotate(info)))
         return jobs_pb2.ListJobsResponse(**listing)
 
     async def ListTrials(self, request: jobs_pb2.ListTrialsRequest) -> jobs_pb2.ListTrialsResponse:
-        rows = await self._database.read(trials.page, request.job, _number(request.page), _size(request.page))
-        return jobs_pb2.ListTrialsResponse(**_listing(rows, request.page, messages.write_trial))
+        rows = await self._database.read(
+            trials.page, request.job, paging.number(request.page), paging.size(request.page)
+        )
+        return jobs_pb2.ListTrialsResponse(**paging.listing(rows, request.page, messages.write_trial))
 
 
 class CacheService:
@@ -62,7 +59,11 @@ class CacheService:
 
     async def Query(self, request: cache_pb2.QueryRequest) -> cache_pb2.QueryResponse:
         workload = messages.read_workload(request.workload_json)
-        targets = await self._jobs.known_targets(request.target, request.own_target)
+        targets = await self._jobs.known_targets(workload, request.target, request.own_target)
+        if workload.recorded and request.with_kernel:
+            raise InputError(f"{workload} has no code to load or export; `tunefarm query` gives its best config")
+        if workload.recorded and not targets:
+            raise CacheMissError(f"this farm has no such recording as {workload}; `tunefarm import FILE` adds one")
         if not targets and (typical := catalogued(request.target)):
             targets = [typical]
         if not targets:
@@ -77,13 +78,14 @@ class CacheService:
         return response
 
     async def ListEntries(self, request: cache_pb2.ListEntriesRequest) -> cache_pb2.ListEntriesResponse:
-        rows = await self._parts.database.read(entries.page, request.page.token, _size(request.page))
-        return cache_pb2.ListEntriesResponse(**_listing(rows, request.page, messages.write_schedule))
+        rows = await self._parts.database.read(entries.page, request.page.token, paging.size(request.page))
+        return cache_pb2.ListEntriesResponse(**paging.listing(rows, request.page, messages.write_schedule))
 
 
 class FleetService:
     def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
         self._workers, self._fleet, self._embedding = parts.workers, parts.fleet, embedding
+        self._database = parts.database
         self._self_tests: dict[Target, Binary] = {}
         self._building = asyncio.Lock()
 
@@ -97,7 +99,11 @@ class FleetService:
 
     async def Register(self, request: fleet_pb2.RegisterRequest) -> fleet_pb2.RegisterResponse:
         device = messages.read_registration(request)
-        await self._self_test(device.target)  # A target that nothing can be built for is refused.
+        if device.target.recorded:
+            problem = await asyncio.to_thread(model_messages.read_replayed, device.target, request.choices)
+            await self._database.write(problems.save_problem, problem, None)
+        else:
+            await self._self_test(device.target)  # A target that nothing can be built for is refused.
         return fleet_pb2.RegisterResponse(session=await self._fleet.register(device), heartbeat_s=HEARTBEAT_S)
 
     async def Sync(self, request: fleet_pb2.SyncRequest) -> fleet_pb2.SyncResponse:
@@ -112,7 +118,7 @@ class FleetService:
         if self._embedding:
             await self._embedding.start(self._embedding.agents)
         members = self._fleet.scheduler.members
-        ids = sorted(name for name in members if name > request.page.token)[: _size(request.page)]
+        ids = sorted(name for name in members if name > request.page.token)[: paging.size(request.page)]
 
         def describe(name: str) -> fleet_pb2.Device:
             device = members[name].device
@@ -121,7 +127,7 @@ class FleetService:
                 id=device.id, target=device.target.name, state=members[name].state, host=device.host, **sizes
             )
 
-        return fleet_pb2.ListDevicesResponse(**_listing([(name, name) for name in ids], request.page, describe))
+        return fleet_pb2.ListDevicesResponse(**paging.listing([(name, name) for name in ids], request.page, describe))
 
     async def _self_test(self, target: Target) -> Binary:
         async with self._building:
@@ -156,25 +162,9 @@ def _write_lease(lease: Lease) -> fleet_pb2.Lease:
         best_ratio=lease.queue.best_ratio,
         yardstick=messages.write_binary(lease.queue.yardstick) if lease.queue.yardstick else None,
         peak_probe=messages.write_binary(probe) if probe else None,
+        final_round=lease.works[0].final,
     )
 
 
 def _bounded(seconds: float, most: float) -> float:
     return min(seconds, most) if seconds > 0 else 0.0
-
-
-def _size(page: common_pb2.Page) -> int:
-    return min(page.size or _PAGE, _PAGE)
-
-
-def _number(page: common_pb2.Page) -> int | None:
-    if page.token and not (page.token.isdecimal() and len(page.token) < 19):
-        raise InputError("the page token is not one that this list gave out")
-    return int(page.token) if page.token else None
-
-
-def _listing(
-    rows: Sequence[tuple[int | str, Item]], page: common_pb2.Page, write: Callable[[Item], object]
-) -> dict[str, Any]:
-    token = str(rows[-1][0]) if len(rows) == _size(page) else ""
-    return {"items": [write(item) for _, item in rows], "next_page_token": token}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.gpus import catalogued
-from tunefarm.core.target import FAMILIES, Device, Target
+from tunefarm.core.target import FAMILIES, RECORDING, Device, Target
 
 
 def matching(asked: str, known: Collection[Target]) -> list[Target]:
@@ -17,6 +17,15 @@ def matching(asked: str, known: Collection[Target]) -> list[Target]:
     if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
         choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
         raise InputError(f"unknown target {asked[:80]!r}; use one of {choices}")
+    return found
+
+
+def recordings(asked: str, known: Collection[Target]) -> list[Target]:
+    """Those of a recorded workload's targets that the name allows. One that is not known yet may still come."""
+    found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
+    if asked and not found and asked.lower().partition(":")[0] != RECORDING:
+        choices = ", ".join([f"{RECORDING}:DEVICE", *sorted(target.name for target in known)[:8]])
+        raise InputError(f"{asked[:80]!r} is no target for this recorded kernel; use {choices}")
     return found
 
 

@@ -1,26 +1,39 @@
 """What workers compute. Each task is a pure function, so a worker that dies loses nothing."""
 
 import functools
-import random
+import json
+import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from tunefarm.core.errors import TunefarmError
+from tunefarm.core.reports import ModelReport
 from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement, Observation
 from tunefarm.kernels import backends
 from tunefarm.kernels.space import Source, Space
+from tunefarm.model.bundle import ModelBundle
+from tunefarm.model.training_log import Scores
+from tunefarm.search.pool import Family, RawSample
+from tunefarm_tracker.policy import Guidance, PackedModel
 
 if TYPE_CHECKING:
-    from tunefarm.model.booster import Booster
+    from tunefarm.model.shared import SharedModel
+    from tunefarm.search.proposing import Search
 
 # The search and the model are imported inside the tasks that need them: the tracker and compiles need no XGBoost.
+
+_searching = threading.Lock()  # Until Ray has started, tasks run in threads, and share the kept searches.
 
 
 @functools.lru_cache(maxsize=64)
 def space_of(problem: Problem) -> Space:
     return backends.space_for(problem)
+
+
+def family_of(problem: Problem) -> Family:
+    return space_of(problem).template, space_of(problem).version
 
 
 def build(problem: Problem, config: Config) -> Build | Measurement:
@@ -48,46 +61,63 @@ def summary(message: str) -> str:
 
 def propose(
     problem: Problem,
+    guidance: Guidance,
     history: Sequence[Observation],
+    awaited: Sequence[Config],
     taken: Collection[str],
-    hints: Sequence[Config],
-    model: bytes | None,
     count: int,
     seed: str,
-) -> list[Config]:
-    from tunefarm.search import evolution, ranking
-
-    space = space_of(problem)
-    rank = ranking.Ranker(space, history, _load(model) if model else None)
-    return evolution.propose(space, rank, history, taken, count, random.Random(seed), hints)
+) -> list[tuple[Config, Scores]]:
+    with _searching:
+        return _search(problem, guidance).propose(history, awaited, taken, count, seed)
 
 
-def predict(problem: Problem, model: bytes | None) -> Config:
-    if model is None:
-        return space_of(problem).default()
-    from tunefarm.search import evolution, ranking
+def predict(problem: Problem, guidance: Guidance) -> Config:
+    if guidance.model is None:
+        return next(
+            map(space_of(problem).adapt, guidance.hints if problem.target.recorded else ()), space_of(problem).default()
+        )
+    with _searching:
+        return _search(problem, guidance).predict()
 
-    return evolution.predict(space_of(problem), ranking.Ranker(space_of(problem), shared=_load(model)))
 
-
-def check_model(model: bytes) -> None:
+def check_model(model: PackedModel) -> None:
     _load(model)
 
 
-def train(pool: Sequence[tuple[Problem, Sequence[Observation]]]) -> bytes:
-    from tunefarm.model.speeds import train_shared
+def train(
+    family: Family, samples: Sequence[RawSample], incumbent: PackedModel | None, last_trial: int
+) -> tuple[bytes, int, ModelReport]:
+    """A new bundle, how many trials it learned from, and how it compares. The new trials are scored first."""
+    from tunefarm.search.training import Lessons
 
-    return train_shared(
-        (
-            [space_of(problem).features(trial.config, trial.resources) for trial in trials],
-            [trial.latency_us for trial in trials],
-        )
-        for problem, trials in pool
-    ).to_bytes()
+    lessons, old = Lessons([sample.parse() for sample in samples]), _load(incumbent) if incumbent else None
+    batch = lessons.score_batch(old, last_trial)
+    new = lessons.train()
+    return new.to_bundle(*family).to_bytes(), lessons.trials, lessons.judge(new, old, batch)
+
+
+def judge(samples: Sequence[RawSample], model: PackedModel, incumbent: PackedModel | None) -> ModelReport:
+    from tunefarm.search.training import Lessons
+
+    new = _load(model)
+    return Lessons([sample.parse() for sample in samples]).judge(new, _load(incumbent) if incumbent else None)
+
+
+def _search(problem: Problem, guidance: Guidance) -> "Search":
+    return _kept_search(problem, guidance.model, json.dumps(guidance.hints), guidance.learns)
+
+
+@functools.lru_cache(maxsize=8)
+def _kept_search(problem: Problem, model: PackedModel | None, hints: str, learns: bool) -> "Search":
+    from tunefarm.search.proposing import Search
+
+    shared = _load(model) if model else None
+    return Search(space_of(problem), problem.target.name, shared, json.loads(hints), learns=learns)
 
 
 @functools.lru_cache(maxsize=4)
-def _load(model: bytes) -> "Booster":
-    from tunefarm.model.booster import Booster
+def _load(model: PackedModel) -> "SharedModel":
+    from tunefarm.model.shared import SharedModel
 
-    return Booster.from_bytes(model)
+    return SharedModel.from_bundle(ModelBundle.from_bytes(model.content))

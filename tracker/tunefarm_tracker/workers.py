@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.runtime.cores import spare_core
+from tunefarm.runtime.cores import lowest_core, spare_core
 from tunefarm_tracker.janitor import clearing_up
 
 Arguments = ParamSpec("Arguments")
@@ -58,22 +58,33 @@ class Workers:
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """Runs on Ray once `start` has finished, and until then in a thread of this process."""
-        remote = self._remote
-        if remote is None or not remote.done() or remote.exception():
-            result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs)
-        else:
-            try:
-                result = await self._on_ray(remote, function, args, kwargs)
-            except _RayFailedError:
-                result = await self._on_ray(await self._replace(remote), function, args, kwargs)
-        if isinstance(result, TunefarmError):
-            raise result
-        return result
+        return await self._run(function, args, kwargs, aside=False)
+
+    async def run_aside(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """For a long task. It takes none of the slots that jobs use, and no device waits for it to leave a core."""
+        return await self._run(function, args, kwargs, aside=True)
 
     def close(self) -> None:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join()
+
+    async def _run(
+        self, function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool
+    ) -> Result:
+        remote, task = self._remote, (function, args, kwargs)
+        if remote is None or not remote.done() or remote.exception():
+            result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs, aside)
+        else:
+            try:
+                result = await self._on_ray(remote, *task, aside=aside)
+            except _RayFailedError:
+                result = await self._on_ray(await self._replace(remote), *task, aside=aside)
+        if isinstance(result, TunefarmError):
+            raise result
+        return result
 
     async def _replace(self, failed: Future[Any]) -> Future[Any]:
         """Starts a new Ray, once for all the tasks that the old one failed."""
@@ -100,10 +111,10 @@ class Workers:
         return started
 
     @staticmethod
-    async def _on_ray(remote: Future[Any], *task: object) -> Any:
+    async def _on_ray(remote: Future[Any], *task: object, aside: bool) -> Any:
         import ray
 
-        reference = remote.result().remote(*task)
+        reference = (remote.result().options(num_cpus=0) if aside else remote.result()).remote(*task, aside)
         try:
             return await reference
         except asyncio.CancelledError:
@@ -164,10 +175,12 @@ def _quiet_environment(home: Path) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _call(function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result | TunefarmError:
+def _call(
+    function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool
+) -> Result | TunefarmError:
     """An error meant for the user is returned, since Ray would wrap a raised one in a traceback."""
     try:
-        with spare_core():
+        with lowest_core() if aside else spare_core():
             return function(*args, **kwargs)
     except TunefarmError as error:
         return error

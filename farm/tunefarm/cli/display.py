@@ -54,14 +54,18 @@ def tally(outcomes: Mapping[str, int]) -> str:
 
 def print_schedule(schedule: ScheduleInfo, **more: str) -> None:
     kinds = {
-        "exact": "exact: measured and verified on this target",
+        "exact": "exact: measured and verified on this target"
+        if schedule.verified
+        else f"exact: {schedule.origin}, not measured here",
         "nearest": f"nearest: adapted from {schedule.neighbour}; neither measured nor verified",
         "predicted": "predicted: neither measured nor verified",
     }
     lines = {"workload": schedule.workload, "target": schedule.target}
     lines["match"] = kinds.get(schedule.match, schedule.match)
+    if schedule.latency_us:
+        lines["time"] = f"{duration(schedule.latency_us)}"
     if schedule.latency_us and schedule.gflops:
-        lines |= {"time": f"{duration(schedule.latency_us)}", "speed": f"{schedule.gflops:.4g} GFLOP/s"}
+        lines["speed"] = f"{schedule.gflops:.4g} GFLOP/s"
         if schedule.peak_gflops:
             share = schedule.gflops / schedule.peak_gflops
             lines["speed"] += f", {share:.0%} of this device's measured peak ({schedule.peak_gflops:.4g} GFLOP/s)"
@@ -72,7 +76,7 @@ def print_schedule(schedule: ScheduleInfo, **more: str) -> None:
             )
         if other_us := schedule.default_latency_us:
             lines["default"] = f"{other_us / schedule.latency_us:.2f}× the speed of the default ({duration(other_us)})"
-    _print_fields({**lines, "schedule": f"{schedule.template}: {knobs(schedule.config)}", **more})
+    print_fields({**lines, "schedule": f"{schedule.template}: {knobs(schedule.config)}", **more})
 
 
 def print_job(info: JobInfo, as_json: bool) -> None:
@@ -83,9 +87,9 @@ def print_job(info: JobInfo, as_json: bool) -> None:
         print_schedule(info.best, **more, **({"note": info.message} if info.message else {}))
     elif info.state != "failed":
         best = {"fastest": f"{duration(info.best.latency_us)}"} if info.best else {}
-        _print_fields({"job": f"{info.job}", "state": info.state, "trials": tally(info.outcomes), **best})
+        print_fields({"job": f"{info.job}", "state": info.state, "trials": tally(info.outcomes), **best})
 
 
-def _print_fields(lines: Mapping[str, str]) -> None:
+def print_fields(lines: Mapping[str, str]) -> None:
     for name, text in lines.items():
         print(f"{name:<10}{printable(text)}")

@@ -70,7 +70,10 @@ def cache(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_j
     if as_json:
         print_json(found)
         return
-    rows = [(one.workload, one.target, duration(one.latency_us), f"{one.gflops:.4g}", one.origin) for one in found]
+    rows = [
+        (one.workload, one.target, duration(one.latency_us), one.gflops and f"{one.gflops:.4g}", one.origin)
+        for one in found
+    ]
     empty = "the cache is empty; try `tunefarm tune bmm 16 384 384 64`"
     print_table(("WORKLOAD", "TARGET", "TIME", "GFLOP/S", "ORIGIN"), rows, empty)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli import lookup, serving, tuning
+from tunefarm.cli import lookup, models, recordings, serving, tuning
 from tunefarm.cli.display import say
 from tunefarm.cli.options import TAKES_WORKLOAD
 from tunefarm.core.errors import TunefarmError
@@ -24,6 +24,9 @@ for command in (tuning.tune, tuning.submit, lookup.query, lookup.export):
     app.command(context_settings=TAKES_WORKLOAD)(command)
 for other in (tuning.watch, tuning.cancel, tuning.jobs, tuning.trials, lookup.cache, lookup.devices):
     app.command()(other)
+app.command("import")(recordings.import_)
+app.command()(recordings.replay)
+app.add_typer(models.app, name="model")
 app.command()(serving.tracker)
 app.command()(serving.agent)
 
@@ -49,7 +52,7 @@ def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = app(prog_name="tunefarm", standalone_mode=len(sys.argv) == 1)
+        status = app(prog_name="tunefarm", standalone_mode=sys.argv[1:] in ([], ["model"]))
         sys.stdout.flush()
     except TunefarmError as error:
         say(f"error: {error}")

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share. Heavy imports wait until a command runs, so help is quick."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from tunefarm.client.farm import Farm
+    from tunefarm.client.models import Models
     from tunefarm.core.workload import Workload
 
 # With this, a size such as -1 reaches the workload's parser, which has the better message for it.
@@ -16,7 +18,7 @@ Words = Annotated[
     list[str],
     Argument(
         metavar="WORKLOAD",
-        help="matmul M N K, bmm B M N K, or einsum 'mk,kn->mn' m=64 n=64 k=64",
+        help="matmul M N K, bmm B M N K, einsum 'mk,kn->mn' m=64 n=64 k=64, or recording KERNEL",
         show_default=False,
     ),
 ]
@@ -28,7 +30,7 @@ Epilogue = Annotated[str, Option(help="Steps in order, from bias, relu, gelu, ge
 Threads = Annotated[int, Option(help="Threads that the kernel runs on.")]
 TargetName = Annotated[str | None, Option(help="A name that `tunefarm devices` prints, or a family such as cpu.")]
 
-Trials = Annotated[int | None, Option(help="Measure this many new schedules. With no budget given, 128.")]
+Trials = Annotated[int | None, Option(help="Measure this many new schedules. Default: until more are unlikely to pay.")]
 Seconds = Annotated[float | None, Option(help="Search for this long, not counting start-up or waiting for a device.")]
 Seed = Annotated[int | None, Option(help="Seeds the search.")]
 RunTimeout = Annotated[float | None, Option(help="Seconds that one trial may take. The default grows with the size.")]
@@ -46,6 +48,12 @@ def read_workload(words: list[str], dtype: str, out_dtype: str | None, epilogue:
 
     if strays := [word for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
         raise InputError(f"no such option: {strays[0]}; see --help")
+    if len(words) == 1 and words[0].lower().endswith((".csv", ".csv.gz")):
+        from tunefarm.formats.recordings import names_of
+
+        kernel, device = names_of(Path(words[0]))
+        named = shlex.join(["recording", kernel, "--target", f"recording:{device}"])
+        raise InputError(f"a recording's file is for `import`, `replay` and `agent`; as a workload, write {named}")
     return workload_from_words(words, dtype=dtype, out_dtype=out_dtype, epilogue=epilogue, threads=threads)
 
 
@@ -54,3 +62,10 @@ def open_farm(tracker: str | None, token_file: Path | None) -> "Farm":
     from tunefarm.wire.tokens import read_token
 
     return connect(tracker, token=read_token(token_file) if token_file else None)
+
+
+def open_models(tracker: str | None, token_file: Path | None) -> "Models":
+    from tunefarm.client.models import Models
+    from tunefarm.wire.tokens import read_token
+
+    return Models(tracker, read_token(token_file) if token_file else None)

@@ -17,7 +17,8 @@ def status_line(info: JobInfo) -> str:
     if failed := done - info.outcomes.get("ok", 0):
         parts.append(f"{failed} failed")
     if info.best:
-        parts.append(f"best {duration(info.best.latency_us)}, {info.best.gflops:.4g} GFLOP/s")
+        speed = f", {info.best.gflops:.4g} GFLOP/s" if info.best.gflops else ""
+        parts.append(f"best {duration(info.best.latency_us)}{speed}")
     return " · ".join(filter(None, [*(parts if done or not info.message else []), info.message]))
 
 
@@ -39,7 +40,12 @@ def show_progress() -> Iterator[Callable[[JobInfo], None]]:
                 info.spent_s / (info.seconds or float("inf")),
             ]
             text = printable(f"job {info.job} · {status_line(info)}")
-            bar.update(task, description=text, completed=min(0.99, max(spent)), total=1)
+            bar.update(
+                task,
+                description=text,
+                completed=min(0.99, max(spent)),
+                total=1 if info.trials or info.seconds else None,
+            )
 
         yield show
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tunefarm.core.errors import InputError
 from tunefarm.core.indices import positive_int
 
-DEFAULT_TRIALS = 128
+MOST_UNBUDGETED_TRIALS = 256
+"""A job with no budget stops sooner, once more trials are unlikely to pay."""
 _MOST = 10**9
 
 
@@ -35,12 +36,8 @@ class Budget:
         """Whether the user asked for tuning, rather than for an answer that the cache may have."""
         return self.trials is not None or self.seconds is not None
 
-    @property
-    def most_trials(self) -> int | None:
-        return self.trials if self.given else DEFAULT_TRIALS
-
     def trials_left(self, trials: int, spent_s: float) -> int:
         """The first trial, which is the default schedule's, is made however late."""
         if spent_s >= (self.seconds or math.inf):
             return int(trials == 0)
-        return (self.most_trials or _MOST) - trials
+        return (self.trials or (_MOST if self.given else MOST_UNBUDGETED_TRIALS)) - trials

@@ -9,7 +9,7 @@ import numpy as np
 from tunefarm.core.epilogue import OPERAND_STEPS, Step, apply_exactly, apply_step, parse_epilogue
 from tunefarm.core.errors import InputError
 from tunefarm.core.indices import Indices, positive_int
-from tunefarm.core.workload import Argument, Array, Workload, dtype_name
+from tunefarm.core.workload import Argument, Array, Computation, dtype_name
 
 # Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
 # float16 gets there sooner, since tensor cores cut off where other units round.
@@ -17,7 +17,7 @@ _LONGEST_ROUNDED_SUM = {"float32": 2**18, "float16": 2**13}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Contraction(Workload):
+class Contraction(Computation):
     indices: Indices
     dtype: str
     out_dtype: str

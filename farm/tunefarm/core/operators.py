@@ -6,9 +6,14 @@ from typing import Any, Unpack
 
 from tunefarm.core.contraction import Contraction, Options, bmm, einsum, matmul
 from tunefarm.core.errors import InputError
+from tunefarm.core.recording import Recorded
+from tunefarm.core.target import RECORDING
 from tunefarm.core.workload import Workload
 
-_READERS: dict[str, Callable[[Mapping[str, Any]], Workload]] = {"einsum": Contraction.from_spec}
+_READERS: dict[str, Callable[[Mapping[str, Any]], Workload]] = {
+    "einsum": Contraction.from_spec,
+    RECORDING: Recorded.from_spec,
+}
 _SIZED: dict[str, tuple[str, Callable[..., Workload]]] = {"matmul": ("MNK", matmul), "bmm": ("BMNK", bmm)}
 _USAGE = "use matmul M N K, bmm B M N K, or einsum 'mk,kn->mn' m=… n=… k=…"
 
@@ -31,6 +36,12 @@ def workload_from_words(words: Sequence[str], **options: Unpack[Options]) -> Wor
         return einsum(rest[0], _named_sizes(rest[1:]), **options)
     if name == "einsum":
         raise InputError("einsum needs an equation and sizes, as in einsum 'mk,kn->mn' m=64 n=64 k=64")
+    if name == RECORDING:
+        if not 0 < len(rest) < 3:
+            raise InputError("recording takes a kernel's name and perhaps a shape, as in recording gemm")
+        if matmul(1, 1, 1, **options) != matmul(1, 1, 1):
+            raise InputError("a recorded kernel takes no dtype, epilogue or threads; leave them out")
+        return Recorded(*rest)
     if name not in _SIZED:
         raise InputError(f"unknown workload {words[0]!r}; {_USAGE}")
     letters, make = _SIZED[name]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Config
@@ -67,6 +68,47 @@ class DeviceInfo:
     host: str
     cores: int
     memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Quality:
+    """How well a policy ranks some trials, each against the others of its problem."""
+
+    trials: int
+    pairs_in_order: float
+    """Of the pairs that differ by more than 2%. Chance gives 0.5."""
+    first_choice: float
+    """The speed of the trial that it ranks first, as a share of the best one's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReport:
+    held_out: Quality | None
+    incumbent: Quality | None
+    """The promoted model's, on the same held-out trials, as is the analytic policy's."""
+    analytic: Quality | None
+    batch: Quality | None
+    """The deciding policy's, on the new trials, before this model learned from them."""
+    features: Mapping[str, float]
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "ModelReport":
+        """The inverse of `dataclasses.asdict`."""
+        scores = {name: data[name] and Quality(**data[name]) for name in ("held_out", "incumbent", "analytic", "batch")}
+        return cls(features=data["features"], **scores)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    id: int | None
+    """None for a bundle that is not stored."""
+    family: str
+    template_version: int
+    state: str
+    source: str
+    trials: int
+    created_unix_s: float
+    report: ModelReport
 
 
 class JobFailedError(TunefarmError):

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from tunefarm.core.keys import digest_json
+from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 
 FAMILIES = ("cpu", "v100", "t4", "rtx2080ti", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
 _GPU_FAMILIES = {"v100": r"\bV100", "t4": r"\bT4\b", "rtx2080ti": r"\bRTX 2080 Ti\b"}
 KEY_VERSION = 1
+RECORDING = "recording"
+"""The name of a backend, of a family and of an operator."""
 
 # Best first, with the features spelt as in /proc/cpuinfo.
 ISA_FEATURES = {
@@ -26,7 +29,7 @@ class Target:
     backend: str
     properties: Mapping[str, Any]
     """All that sets this target apart. A CPU has vendor, family, model, isa, l1_bytes, l2_bytes and l3_bytes.
-    A GPU has name, sm, sms (their count) and its limits."""
+    A GPU has name, sm, sms (their count) and its limits. A recording has kernel, shape, device and content."""
 
     def to_spec(self) -> dict[str, Any]:
         return {"backend": self.backend, "properties": dict(self.properties)}
@@ -37,7 +40,27 @@ class Target:
         words = [str(self.properties.get(word, "")) for word in ("vendor", "family", "model", "isa")]
         if self.backend == "cuda":
             words = [re.sub("(?i)nvidia|tesla|geforce", "", self._model), f"sm{self.properties.get('sm')}"]
+        if self.recorded:
+            words = [RECORDING, str(self.properties.get("device"))]
         return "-".join([*re.findall("[a-z0-9]+", " ".join(words).lower())[:6], digest_json(self.to_spec())[:6]])
+
+    @property
+    def recorded(self) -> bool:
+        return self.backend == RECORDING
+
+    @property
+    def origin(self) -> Origin:
+        """Of the times that its devices report."""
+        return Origin.REPLAYED if self.recorded else Origin.MEASURED
+
+    def suits(self, workload: Workload) -> bool:
+        """A recording answers for its own kernel alone, and a real device for all but recorded ones."""
+        if workload.recorded:
+            return (
+                str(workload)
+                == f"{self.backend} {self.properties.get('kernel')} {self.properties.get('shape')}".rstrip()
+            )
+        return not self.recorded
 
     @property
     def family(self) -> str:
@@ -54,7 +77,8 @@ class Target:
         return f"sm_{self.properties.get('sm')}"
 
     def answers_to(self, name: str) -> bool:
-        return name.lower() in (self.name, self.family, *[self._sm] * (self.backend == "cuda"))
+        aliases = {"cuda": self._sm, RECORDING: f"{RECORDING}:{self.properties.get('device')}".lower()}
+        return name.lower() in (self.name, self.family, aliases.get(self.backend))
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -74,6 +98,8 @@ class Device:
         """Why the workload cannot be measured here, if it cannot."""
         on_gpu = self.target.backend == "cuda"
         needed_bytes = sum(one.size_bytes for one in workload.arguments) if on_gpu else workload.check_bytes
+        if not self.target.suits(workload):
+            return f"{self.target.name} cannot run {workload}; choose another --target"
         if on_gpu and workload.threads > 1:
             return "--threads is for CPUs; leave it out, or pass --target cpu"
         if workload.threads > self.cores:
@@ -93,7 +119,9 @@ class Problem:
     workload: Workload
     target: Target
     timing: str = "warm"
-    """The timing method. `warm` repeats the call on the same buffers."""
+    """The timing method. `warm` repeats the call on the same buffers, and `imported` is another tool's."""
+    choices: bytes = field(default=b"", repr=False)
+    """For a recording, the configs that it lists. The target's content implies them, so they are not in the key."""
 
     @cached_property
     def key(self) -> str:

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+import numpy as np
+
 from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Config, Resources
-from tunefarm.core.workload import Workload
+from tunefarm.core.workload import Array, Workload
 
+DEVICE_FEATURE = "device="
+"""With a target's name after it, a feature that is 1 for trials on that target."""
 _SHORTEST_US, _LONGEST_US = 1e-6, 1e12
 
 
@@ -72,6 +76,12 @@ def steadied(trials: Sequence[Observation]) -> list[Observation]:
         else trial
         for trial in trials
     ]
+
+
+def relative_speeds(latencies_us: Sequence[float | None]) -> Array:
+    """1 for the fastest, and 0 for a failure."""
+    best = min(filter(None, latencies_us), default=0.0)
+    return np.array([best / latency if latency else 0.0 for latency in latencies_us])
 
 
 def run_limit_s(workload: Workload) -> float:

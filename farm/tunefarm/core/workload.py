@@ -51,6 +51,8 @@ class Workload(ABC):
     """What to compute. Frozen; `str()` gives the words that the command line takes."""
 
     threads: int
+    recorded = False
+    """Whether it is known only from recordings."""
 
     @abstractmethod
     def to_spec(self) -> dict[str, Any]:
@@ -74,18 +76,6 @@ class Workload(ABC):
     def extents(self) -> tuple[int, ...]:
         """The sizes by which two workloads of one operator are near or far."""
 
-    @abstractmethod
-    def make_inputs(self, rng: np.random.Generator) -> list[Array]:
-        """Random inputs on which any skipped work shows in the output."""
-
-    @abstractmethod
-    def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
-        """The float64 result, and how far from it each element may be before rounding to the output's dtype."""
-
-    @abstractmethod
-    def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
-        """The same computation as a numpy user would run it, to time beside a kernel."""
-
     @property
     def variant(self) -> str:
         """Equal for workloads that differ in their sizes alone."""
@@ -99,3 +89,19 @@ class Workload(ABC):
     def check_bytes(self) -> int:
         """Memory needed to verify a kernel: the buffers, their copies, the float64 reference and its temporaries."""
         return sum(math.prod(argument.shape) * (48 if argument.role == "out" else 24) for argument in self.arguments)
+
+
+class Computation(Workload):
+    """A workload whose meaning is known, so that a kernel for it can be verified."""
+
+    @abstractmethod
+    def make_inputs(self, rng: np.random.Generator) -> list[Array]:
+        """Random inputs on which any skipped work shows in the output."""
+
+    @abstractmethod
+    def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        """The float64 result, and how far from it each element may be before rounding to the output's dtype."""
+
+    @abstractmethod
+    def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
+        """The same computation as a numpy user would run it, to time beside a kernel."""

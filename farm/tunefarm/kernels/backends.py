@@ -1,8 +1,10 @@
 """Chooses the template and the compiler for a problem. A new operator or backend is added here, and nowhere above."""
 
+from tunefarm.core.choices import Choices
 from tunefarm.core.contraction import Contraction, bmm
 from tunefarm.core.errors import InputError
-from tunefarm.core.schedule import Build
+from tunefarm.core.recording import Recorded
+from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement
 from tunefarm.kernels.cpu import compiler as cpu_compiler
@@ -13,6 +15,7 @@ from tunefarm.kernels.cuda import compiler as cuda_compiler
 from tunefarm.kernels.cuda import peak as cuda_peak
 from tunefarm.kernels.cuda.contraction import CudaContraction
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
+from tunefarm.kernels.listed import ListedSpace
 from tunefarm.kernels.space import Source, Space
 
 SELF_TEST = bmm(2, 13, 35, 19)
@@ -25,6 +28,8 @@ def space_for(problem: Problem) -> Space:
         return CpuContraction(workload, target)
     if isinstance(workload, Contraction) and target.backend == "cuda":
         return CudaContraction(workload, target)
+    if isinstance(workload, Recorded) and target.recorded:
+        return ListedSpace(workload, Choices.from_bytes(problem.choices) if problem.choices else Choices({}, ()))
     raise InputError(f"no template builds {workload} for {target.backend}; choose another target")
 
 
@@ -32,11 +37,13 @@ def check_toolchain(target: Target) -> None:
     """Raises an error that says what to install, unless this host can compile for the target."""
     if target.backend == "cuda":
         find_nvrtc(target.properties["sm"])
-    else:
+    elif not target.recorded:
         cpu_compiler.find_compiler(isa_of(target))
 
 
 def compile_for(target: Target, source: Source) -> Build | Measurement:
+    if target.recorded:
+        return Build(Binary(source.entrypoint, source.text.encode()), source.text, compiler="")
     if target.backend == "cuda":
         return cuda_compiler.compile_source(source, target)
     return cpu_compiler.compile_source(source, isa_of(target))

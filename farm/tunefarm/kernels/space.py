@@ -1,11 +1,17 @@
 """A template's schedules for one problem. A space is sampled and mutated, never enumerated."""
 
+import functools
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tunefarm.core.schedule import Config, Entrypoint, Resources, Schedule, Value
+
+_FALL = 1.0
+_LEFTOVERS = 2000
 
 
 @dataclass(frozen=True)
@@ -13,6 +19,10 @@ class Knob:
     name: str
     values: tuple[Value, ...]
     """Numbers are in rising order."""
+
+    @functools.cached_property
+    def places(self) -> dict[Value, int]:
+        return {value: place for place, value in enumerate(self.values)}
 
     def nearest(self, value: Value | None) -> Value:
         if value in self.values:
@@ -23,10 +33,18 @@ class Knob:
 
     def neighbour(self, value: Value, rng: random.Random) -> Value:
         """Another value. For a number, near ones are likelier."""
-        here = self.values.index(value)
-        others = [position for position in range(len(self.values)) if position != here]
-        weights = [1.0 if isinstance(value, str) else abs(position - here) ** -1.5 for position in others]
-        return self.values[rng.choices(others, weights)[0]] if others else value
+        if len(self.values) == 1:
+            return value
+        return rng.choices(
+            self.values, cum_weights=_odds(len(self.values), self.places[value], isinstance(value, str))
+        )[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _odds(count: int, here: int, unordered: bool) -> list[float]:
+    return list(
+        accumulate(0 if place == here else 1 if unordered else abs(place - here) ** -_FALL for place in range(count))
+    )
 
 
 @dataclass(frozen=True)
@@ -43,11 +61,20 @@ def knob_features(config: Config) -> dict[str, float]:
     )
 
 
+def is_odd_size(value: Value) -> bool:
+    """Whether it is a number above 2 that is no power of two."""
+    return not isinstance(value, str) and value > 2 and math.frexp(value)[0] != 0.5
+
+
 class Space(ABC):
     template: str
     version: int
     """Rises when a config comes to mean other code. Old trials then stop guiding the search."""
     knobs: Sequence[Knob]
+    has_baseline = True
+    """Whether the default is what a user would run untuned. It is then measured first, and beside every trial."""
+    words: Collection[str] = ()
+    """Features of knobs' words that other problems of this template have, and this one may lack."""
 
     @abstractmethod
     def default(self) -> Config: ...
@@ -93,9 +120,24 @@ class Space(ABC):
     def sample(self, rng: random.Random) -> Config:
         return self.repair({knob.name: rng.choice(knob.values) for knob in self.knobs})
 
+    def leftovers(self, rng: random.Random) -> list[Config]:
+        """Where to look when sampling finds nothing new. If all of these are taken, the space counts as used up."""
+        return [self.sample(rng) for _ in range(_LEFTOVERS)]
+
     def mutate(self, config: Config, rng: random.Random) -> Config:
-        changed = dict(config)
-        free = [knob for knob in self.knobs if len(knob.values) > 1]
-        for knob in rng.sample(free, min(len(free), rng.choice((1, 1, 2, 2, 3)))):
+        return self.repair(self.vary(config, rng))
+
+    def vary(self, config: Config, rng: random.Random) -> Config:
+        """Changes one to three knobs, without regard for what is legal."""
+        changed, free = dict(config), self.free_knobs
+        for knob in rng.sample(free, min(len(free), rng.choice((1, 1, 1, 2, 2, 3)))):
             changed[knob.name] = knob.neighbour(config[knob.name], rng)
-        return self.repair(changed)
+        return changed
+
+    @functools.cached_property
+    def free_knobs(self) -> list[Knob]:
+        return [knob for knob in self.knobs if len(knob.values) > 1]
+
+    def feature_names(self) -> list[str]:
+        words = (name for knob in self.knobs for value in knob.values for name in knob_features({knob.name: value}))
+        return sorted({*self.features(self.default()), *self.words, *(name for name in words if "=" in name)})

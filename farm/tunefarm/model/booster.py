@@ -1,12 +1,13 @@
 """XGBoost, behind features that bind by name. No other module imports it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
 import xgboost
 
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import InputError
 from tunefarm.core.workload import Array
 
 Features = Mapping[str, float]
@@ -14,7 +15,6 @@ Features = Mapping[str, float]
 _SETTINGS = {
     "objective": "reg:squarederror",
     "base_score": 0.0,
-    "eta": 0.15,
     "subsample": 0.8,
     "colsample_bytree": 0.7,
     "min_child_weight": 0.5,
@@ -22,21 +22,32 @@ _SETTINGS = {
     "nthread": 1,
     "verbosity": 0,
 }
+_LARGEST = 1e30
+
+
+def matrix(rows: Sequence[Features], names: Sequence[str]) -> Array:
+    """A column for each name. Other features are ignored, and those that are absent count as 0."""
+    values = np.array([[row.get(name, 0.0) for name in names] for row in rows], np.float64)
+    return np.asarray(values.reshape(len(rows), len(names)).clip(-_LARGEST, _LARGEST), np.float32)
 
 
 class Booster:
-    """Features that it was not trained on are ignored, and those that are absent count as 0."""
-
     def __init__(self, trees: xgboost.Booster) -> None:
-        self._trees, self._names = trees, list(trees.feature_names or ())
+        self._trees, self.inputs = trees, trees.num_features()
+        self.names = [
+            re.sub("%(25|3C|5B|5D)", lambda code: chr(int(code[1], 16)), one) for one in trees.feature_names or ()
+        ]
+        """Of its inputs, in order. Empty if it was trained without names."""
+        self.outputs = self.predict(np.zeros((1, self.inputs), np.float32)).shape[1]
 
     @classmethod
     def fit(
-        cls, rows: Sequence[Features], labels: Array, weights: Array, *, rounds: int, depth: int, seed: int = 0
+        cls, inputs: Array, names: Sequence[str], labels: Array, weights: Array, *, rounds: int, depth: int, rate: float
     ) -> Self:
-        names = sorted({name for row in rows for name in row})
-        data = xgboost.DMatrix(_matrix(rows, names), labels, weight=weights, feature_names=names, nthread=1)
-        return cls(xgboost.train({**_SETTINGS, "max_depth": depth, "seed": seed}, data, rounds))
+        """`labels` has a column for each output."""
+        safe = [re.sub(r"[%<\[\]]", lambda found: f"%{ord(found[0]):02X}", name) for name in names]
+        data = xgboost.DMatrix(inputs, labels, weight=weights, feature_names=safe, nthread=1)
+        return cls(xgboost.train({**_SETTINGS, "max_depth": depth, "eta": rate}, data, rounds))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -45,15 +56,20 @@ class Booster:
                 return cls(xgboost.Booster({"nthread": 1, "verbosity": 0}, model_file=bytearray(content)))
         except (xgboost.core.XGBoostError, UnicodeDecodeError):
             pass
-        raise TunefarmError("XGBoost cannot read the stored cost model")
+        raise InputError("XGBoost cannot read the model")
 
     def to_bytes(self) -> bytes:
         """XGBoost's own model format, which later versions read."""
         return bytes(self._trees.save_raw("ubj"))
 
-    def predict(self, rows: Sequence[Features]) -> Array:
-        return np.asarray(self._trees.inplace_predict(_matrix(rows, self._names), validate_features=False), np.float64)
+    def predict(self, inputs: Array) -> Array:
+        """A column for each output."""
+        outputs = self._trees.inplace_predict(inputs, validate_features=False)
+        return np.asarray(outputs, np.float64).reshape(len(inputs), -1)
 
-
-def _matrix(rows: Sequence[Features], names: Sequence[str]) -> Array:
-    return np.array([[row.get(name, 0.0) for name in names] for row in rows], np.float32)
+    def gains(self) -> Array:
+        """For each input, the share of the training error that splits on it removed."""
+        scores = self._trees.get_score(importance_type="total_gain")
+        keys = self._trees.feature_names or [f"f{number}" for number in range(self.inputs)]
+        gains = np.array([np.sum(scores.get(key, 0.0)) for key in keys], np.float64)
+        return np.asarray(gains / max(gains.sum(), 1e-30))

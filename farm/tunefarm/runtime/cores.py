@@ -67,6 +67,17 @@ def spare_core() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def lowest_core() -> Iterator[None]:
+    """Pins this thread to the core that timers take last, and makes none of them wait."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextlib.contextmanager
 def claim_slot(name: str) -> Iterator[int]:
     """The lowest number that no living process holds under this name."""
     for slot in itertools.count():

@@ -14,7 +14,8 @@ from google.protobuf.message import Message
 from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
 
 CALL_TIMEOUT_S = 15.0
-MESSAGE_OPTIONS = [("grpc.max_receive_message_length", 64 << 20), ("grpc.max_send_message_length", 64 << 20)]
+MOST_MESSAGE_BYTES = 64 << 20
+MESSAGE_OPTIONS = [(f"grpc.max_{way}_message_length", MOST_MESSAGE_BYTES) for way in ("receive", "send")]
 _OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.enable_http_proxy", 0),

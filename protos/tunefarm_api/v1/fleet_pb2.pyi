@@ -37,6 +37,7 @@ class RegisterRequest(google.protobuf.message.Message):
     TARGET_JSON_FIELD_NUMBER: builtins.int
     CORES_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Opaque text, as is the host."""
     host: builtins.str
@@ -44,6 +45,10 @@ class RegisterRequest(google.protobuf.message.Message):
     """{"backend": "cpu", "properties": {...}}"""
     cores: builtins.int
     memory_bytes: builtins.int
+    choices: builtins.bytes
+    """For a replay device, the configs that its recording lists, with no result: zlib-compressed JSON of the form
+    [[knob, [its values, rising], [for each row, a position among them]], ...], with the rows sorted.
+    """
     def __init__(
         self,
         *,
@@ -52,8 +57,9 @@ class RegisterRequest(google.protobuf.message.Message):
         target_json: builtins.str = ...,
         cores: builtins.int = ...,
         memory_bytes: builtins.int = ...,
+        choices: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cores", b"cores", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "target_json", b"target_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "target_json", b"target_json"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -83,7 +89,9 @@ class Candidate(google.protobuf.message.Message):
     KERNEL_FIELD_NUMBER: builtins.int
     id: builtins.int
     @property
-    def kernel(self) -> tunefarm_api.v1.common_pb2.Kernel: ...
+    def kernel(self) -> tunefarm_api.v1.common_pb2.Kernel:
+        """For a replay device, the binary is the config as JSON."""
+
     def __init__(
         self,
         *,
@@ -106,19 +114,20 @@ class Lease(google.protobuf.message.Message):
     BEST_RATIO_FIELD_NUMBER: builtins.int
     PEAK_PROBE_FIELD_NUMBER: builtins.int
     YARDSTICK_FIELD_NUMBER: builtins.int
+    FINAL_ROUND_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
     run_limit_s: builtins.float
     """For each candidate."""
     best_ratio: builtins.float
     """Timing may stop early on a candidate whose time over the yardstick's is clearly more than this."""
+    final_round: builtins.bool
+    """The candidates, the library and the probe are timed in turns, and sample i of each comes from round i."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]: ...
     @property
     def peak_probe(self) -> tunefarm_api.v1.common_pb2.Kernel:
-        """Set in a job's final round: the candidates, the library and this probe are timed in turns, and sample i of each
-        comes from round i.
-        """
+        """In a final round on a real device, a kernel that runs at its arithmetic peak."""
 
     @property
     def yardstick(self) -> tunefarm_api.v1.common_pb2.Kernel:
@@ -134,9 +143,10 @@ class Lease(google.protobuf.message.Message):
         best_ratio: builtins.float | None = ...,
         peak_probe: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         yardstick: tunefarm_api.v1.common_pb2.Kernel | None = ...,
+        final_round: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "final_round", b"final_round", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease

@@ -36,13 +36,13 @@ class Entry:
         workload = workload or self.problem.workload
         return ScheduleInfo(
             match="exact",
-            verified=True,
+            verified=self.origin == Origin.MEASURED,
             origin=self.origin,
             template=self.schedule.template,
             config=self.schedule.config,
             workload=str(workload),
             target=self.problem.target.name,
-            gflops=workload.flops / self.figures["latency_us"] / 1e3,
+            gflops=workload.flops / self.figures["latency_us"] / 1e3 or None,
             **self.figures,
         )
 
@@ -61,7 +61,7 @@ def save(
         source=artifacts.save(connection, build.source.encode()),
         binary=artifacts.save(connection, build.binary.content),
         compiler=build.compiler,
-        origin=Origin.MEASURED,
+        origin=problem.target.origin,
         device=device,
         figures=dict(figures),
         updated_unix_s=time.time(),

@@ -11,6 +11,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import ENDED_STATES, JobInfo, ScheduleInfo
 from tunefarm.core.target import Problem
+from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.store.problems import save_problem
 from tunefarm_tracker.store.schema import jobs, trials
@@ -52,8 +53,8 @@ def unfinished(connection: Connection) -> list[Order]:
     ]
 
 
-def settle_on(connection: Connection, job: str, problem: Problem) -> None:
-    save_problem(connection, problem)
+def settle_on(connection: Connection, job: str, problem: Problem, family: str) -> None:
+    save_problem(connection, problem, family)
     update(connection, job, problem=problem.key, target=problem.target.name)
 
 
@@ -94,7 +95,7 @@ def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
         message=row.message,
         workload=str(workload),
         target=row.target or None,
-        trials=budget.most_trials,
+        trials=budget.trials,
         seconds=budget.seconds,
         spent_s=row.spent_s,
         created_unix_s=row.created_unix_s,
@@ -108,12 +109,12 @@ def _fastest_trial(connection: Connection, job: Row[Any], workload: Workload) ->
         return None
     return ScheduleInfo(
         match="exact",
-        verified=True,
+        verified=trial.origin == Origin.MEASURED,
         latency_us=trial.latency_us,
         origin=trial.origin,
         template=trial.template,
         config=trial.config,
         workload=str(workload),
         target=job.target,
-        gflops=workload.flops / trial.latency_us / 1e3,
+        gflops=workload.flops / trial.latency_us / 1e3 or None,
     )

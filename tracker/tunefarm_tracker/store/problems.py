@@ -1,5 +1,7 @@
 """Targets, devices and problems: what the other tables refer to."""
 
+import time
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection, Table, select
@@ -34,13 +36,28 @@ def all_targets(connection: Connection) -> list[Target]:
     return [Target(**spec) for spec in connection.scalars(select(targets.c.spec))]
 
 
-def save_problem(connection: Connection, problem: Problem) -> None:
-    if connection.scalar(select(problems.c.key).where(problems.c.key == problem.key)):
+def save_problem(connection: Connection, problem: Problem, family: str | None) -> None:
+    """Given its family, it is marked as just used, which keeps it in that family's pool."""
+    used = {"family": family, "used_unix_s": time.time()} if family else {}
+    if connection.execute(
+        problems.update().where(problems.c.key == problem.key).values(timing=problem.timing, **used)
+    ).rowcount:
         return
     workload, target = problem.workload, problem.target
     put(connection, targets, name=target.name, spec=target.to_spec())
-    values = {"workload": workload.to_spec(), "variant": workload.variant, "timing": problem.timing}
-    connection.execute(problems.insert().values(key=problem.key, target=target.name, **values))
+    values = {"workload": workload.to_spec(), "variant": workload.variant, "timing": problem.timing, **used}
+    connection.execute(
+        problems.insert().values(key=problem.key, target=target.name, choices=problem.choices or None, **values)
+    )
+
+
+def with_choices(connection: Connection, problem: Problem) -> Problem:
+    """For a recording, adds the configs that it lists, which an import or a replay device has left here."""
+    if not problem.target.recorded:
+        return problem
+    listed = select(problems.c.choices).where(problems.c.variant == problem.workload.variant)
+    choices = connection.scalar(listed.where(problems.c.target == problem.target.name).limit(1))
+    return replace(problem, choices=choices or b"")
 
 
 def read_problem(row: Any) -> Problem:

@@ -15,7 +15,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -45,7 +45,11 @@ problems = Table(
     Column("variant", Text, nullable=False),
     Column("target", Text, ForeignKey("targets.name"), nullable=False),
     Column("timing", Text, nullable=False),
+    Column("family", Text),  # The template that tunes it.
+    Column("used_unix_s", Double, nullable=False, server_default="0"),
+    Column("choices", LargeBinary),
     Index("problems_by_variant", "variant", "target"),
+    Index("problems_by_family", "family", "used_unix_s"),
 )
 
 jobs = Table(
@@ -88,7 +92,8 @@ trials = Table(
     Column("device", Text),
     Column("resources", JSON(none_as_null=True)),
     UniqueConstraint("job", "schedule", name="one_trial_a_schedule"),
-    Index("trials_by_problem", "problem"),
+    Index("trials_by_speed", "problem", "latency_us"),
+    Index("trials_by_schedule", "problem", "schedule"),
     Index("trials_by_outcome", "job", "outcome", "latency_us"),
     sqlite_autoincrement=True,
 )
@@ -121,10 +126,14 @@ models = Table(
     "models",
     metadata,
     Column("id", _Serial, primary_key=True),
-    Column("template", Text, nullable=False),
+    Column("family", Text, nullable=False),
     Column("version", Integer, nullable=False),
     Column("artifact", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("source", Text, nullable=False),
     Column("trials", Integer, nullable=False),
+    Column("last_trial", BigInteger, nullable=False),
+    Column("report", JSON, nullable=False),
     Column("created_unix_s", Double, nullable=False),
     sqlite_autoincrement=True,
 )

@@ -4,22 +4,21 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, or_, select
+from sqlalchemy import Connection, exists, or_, select
 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Origin, Outcome, steadied
+from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm_tracker.store.jobs import require
-from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem
-from tunefarm_tracker.store.schema import jobs, problems, trials
+from tunefarm_tracker.store.schema import jobs, trials
 
 _PENDING = trials.c.outcome.is_(None)
 # A lost trial says nothing of its schedule. Nor does a failure in a job that failed, where the compiler or the
 # time limit was likelier at fault. Later jobs may try such schedules again, and the model never sees them.
-_TELLING = or_(
+TELLING = or_(
     trials.c.outcome == Outcome.OK,
-    (trials.c.outcome != Outcome.LOST) & trials.c.job.not_in(select(jobs.c.id).where(jobs.c.state == "failed")),
+    (trials.c.outcome != Outcome.LOST) & ~exists().where(jobs.c.id == trials.c.job, jobs.c.state == "failed"),
 )
 
 
@@ -36,7 +35,7 @@ class PastTrial:
 def reopen(connection: Connection, job: str, problem: Problem) -> list[PastTrial]:
     """Drops the problem's unfinished trials, and returns those that the job should know of."""
     connection.execute(trials.delete().where(trials.c.problem == problem.key, _PENDING))
-    query = select(trials).where(trials.c.problem == problem.key, or_(trials.c.job == job, _TELLING))
+    query = select(trials).where(trials.c.problem == problem.key, or_(trials.c.job == job, TELLING))
     return [
         PastTrial(
             row.job,
@@ -51,8 +50,13 @@ def reopen(connection: Connection, job: str, problem: Problem) -> list[PastTrial
 
 
 def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
-    values = {"template": schedule.template, "version": schedule.version, "config": dict(schedule.config)}
+    values: dict[str, object] = {
+        "template": schedule.template,
+        "version": schedule.version,
+        "config": dict(schedule.config),
+    }
     built = {"binary": build.binary.digest, "resources": dict(build.resources) or None} if build else {}
+    values["origin"] = problem.target.origin
     insert = trials.insert().values(job=job, problem=problem.key, schedule=schedule.digest, **built, **values)
     return int(connection.execute(insert.returning(trials.c.id)).scalar_one())
 
@@ -70,8 +74,11 @@ def record(connection: Connection, token: str | None, device: str | None, result
     stored = 0
     for trial, result in results.items():
         update = trials.update().where(trials.c.id == trial, trials.c.lease == token, _PENDING)
-        timing = {"latency_us": result.latency_us, "samples_us": list(result.samples_us), "origin": Origin.MEASURED}
-        timing["yardstick_us"] = result.yardstick_us
+        timing = {
+            "latency_us": result.latency_us,
+            "samples_us": list(result.samples_us),
+            "yardstick_us": result.yardstick_us,
+        }
         values = update.values(outcome=result.outcome, message=result.message, device=device, lease=None, **timing)
         stored += connection.execute(values).rowcount
     return stored
@@ -95,17 +102,6 @@ def page(connection: Connection, job: str, after: int | None, size: int) -> list
         )
         for row in connection.execute(query.order_by(trials.c.id).limit(size))
     ]
-
-
-def latest(connection: Connection, template: str, version: int, most: int) -> list[tuple[Problem, list[Observation]]]:
-    """The template's newest trials from all jobs, by problem."""
-    query = select(trials.c.problem, trials.c.config, trials.c.latency_us, trials.c.yardstick_us, trials.c.resources)
-    query = query.where(trials.c.template == template, trials.c.version == version, _TELLING)
-    found: dict[str, list[Observation]] = {}
-    for row in connection.execute(query.order_by(trials.c.id.desc()).limit(most)):
-        found.setdefault(row.problem, []).append(_observation(row))
-    described = select(problems.c.key, *PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key.in_(found))
-    return [(read_problem(row), steadied(found[row.key])) for row in connection.execute(described)]
 
 
 def _observation(row: Any) -> Observation:

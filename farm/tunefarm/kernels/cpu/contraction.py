@@ -24,6 +24,7 @@ _SWITCH = (False, True)
 class CpuContraction(Space):
     template = "cpu.contraction"
     version = 1
+    words = tuple(f"vectorise={axis}" for axis in ("columns", "rows", "depth", "batch"))
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.workload, self.isa = workload.simplified(), isa_of(target)

@@ -27,6 +27,7 @@ _IDLE_SM_PENALTY = 1.3
 
 class CudaContraction(Space):
     version = 1
+    words = ("engine=mma", "layout=swizzled")
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.limits, self.sm, self.sms = limits_of(target), target.properties["sm"], target.properties["sms"]

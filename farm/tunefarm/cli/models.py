@@ -1,0 +1,163 @@
+"""The commands that show and manage cost models."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tunefarm.cli import options as o
+from tunefarm.cli.display import print_fields, print_json, print_table, say
+from tunefarm.core.reports import ModelInfo, Quality
+
+app = typer.Typer(no_args_is_help=True, help="Show and manage the shared cost models.")
+
+Name = Annotated[
+    str | None, Argument(metavar="[MODEL]", help="An id, or a family for its promoted model. Default: the only one.")
+]
+
+
+@app.command("list")
+def list_(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False) -> None:
+    """List the stored models, newest first."""
+    with o.open_models(tracker, token_file) as models:
+        _print_list(models.all(), as_json)
+
+
+@app.command()
+def show(
+    name: Name = None, tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False
+) -> None:
+    """Print how well a model ranked trials when it was made, and the features that matter to it."""
+    with o.open_models(tracker, token_file) as models:
+        _print_model(models.find(name), as_json)
+
+
+@app.command()
+def train(
+    family: Annotated[str | None, Argument(metavar="[FAMILY]", help="Default: every family.")] = None,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Train on the pooled trials now. The new model is promoted if it ranks held-out trials no worse."""
+    with o.open_models(tracker, token_file) as models:
+        _print_list(models.train(family), as_json)
+
+
+@app.command("eval")
+def eval_(
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="An id, a family, or a bundle's folder.")] = None,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Judge a model on today's held-out trials, beside the promoted one. Nothing is stored."""
+    from tunefarm.formats.model_folder import read_bundle
+
+    is_folder = name and ("/" in name or (Path(name).is_dir() and not name.isdecimal()))
+    bundle = read_bundle(Path(name)) if name and is_folder else None
+    with o.open_models(tracker, token_file) as models:
+        _print_model(models.evaluate(bundle or models.find(name)), as_json)
+
+
+@app.command()
+def export(
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    name: Name = None,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a model's bundle: the XGBoost model, input_spec.json and output_spec.json."""
+    from tunefarm.formats.model_folder import write_bundle
+
+    with o.open_models(tracker, token_file) as models:
+        info = models.find(name)
+        write_bundle(models.bundle(info), output)
+    if as_json:
+        print_json(info)
+    else:
+        print(f"exported model {info.id} for {info.family} to {output}")
+
+
+@app.command("import")
+def import_(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A bundle, as `model export` writes one.")],
+    force: Annotated[bool, Option("--force", help="Promote it even if it ranks worse.")] = False,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Store a bundle, and promote it if it ranks held-out trials no worse."""
+    from tunefarm.formats.model_folder import read_bundle
+
+    bundle = read_bundle(folder)
+    with o.open_models(tracker, token_file) as models:
+        info = models.adopt(bundle, force)
+    _print_model(info, as_json)
+    if info.state != "promoted":
+        say("error: it ranks the held-out trials worse, so it is not promoted; --force promotes it anyway")
+        raise typer.Exit(1)
+
+
+@app.command()
+def rollback(
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="A family, or the id of the model to go to.")] = None,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Go back to the model that was promoted before, or to any stored one."""
+    with o.open_models(tracker, token_file) as models:
+        _print_model(models.roll_back(name), as_json)
+
+
+def _print_list(found: list[ModelInfo], as_json: bool) -> None:
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            one.id,
+            one.family,
+            one.state,
+            one.source,
+            _when(one),
+            one.trials or None,
+            held and f"{held.pairs_in_order:.1%}",
+        )
+        for one in found
+        for held in [one.report.held_out]
+    ]
+    headings = ("MODEL", "FAMILY", "STATE", "SOURCE", "MADE", "TRIALS", "PAIRS IN ORDER")
+    print_table(headings, rows, "no model yet; tune a workload, or import a recording")
+
+
+def _print_model(info: ModelInfo, as_json: bool) -> None:
+    if as_json:
+        print_json(info)
+        return
+    report, made = info.report, f"trained on {info.trials:,} trials" if info.source == "trained" else info.source
+    lines = {"model": f"{info.id}: {info.state}; {made}, {_when(info)}" if info.id else "not stored"}
+    lines["family"] = f"{info.family}, template version {info.template_version}"
+    lines["ranking"] = (
+        _quality(report.held_out, "held-out trials") if report.held_out else "no held-out trial to judge it on"
+    )
+    for name, quality in (("promoted", report.incumbent), ("analytic", report.analytic)):
+        lines |= {name: _quality(quality, "of the same")} if quality else {}
+    lines |= {"batch": _quality(report.batch, "new trials, scored before training")} if report.batch else {}
+    lines["features"] = ", ".join(f"{name} {share:.0%}" for name, share in report.features.items()) or "none matters"
+    print_fields(lines)
+
+
+def _quality(quality: Quality, what: str) -> str:
+    return (
+        f"{quality.pairs_in_order:.1%} of pairs in order, first choice at {quality.first_choice:.1%} of the best speed"
+        f" ({quality.trials:,} {what})"
+    )
+
+
+def _when(info: ModelInfo) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_unix_s))

@@ -1,0 +1,99 @@
+"""The commands that take recordings: files of trials that were measured elsewhere."""
+
+import json
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tunefarm.cli import options as o
+from tunefarm.cli.display import duration, print_table, printable, say
+from tunefarm.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tunefarm.core.recording import Recording, Row
+
+_MARKS = (1, 4, 8, 16, 25, 50, 100, 200, 500, 1000)
+_FILE_HELP = "A CSV recording, kept as KERNEL/DEVICE.csv or .csv.gz."
+
+
+def import_(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help=_FILE_HELP, show_default=False)],
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Add recordings to the pool, all or none. Their rows guide the search, and are never exact hits."""
+    from tunefarm.formats.recordings import read_recordings
+
+    recordings = [recording for file in files for recording in read_recordings(file)]
+    with o.open_models(tracker, token_file) as models:
+        added = models.import_trials(recordings)
+    items = [
+        {
+            "workload": str(one.workload),
+            "target": one.problem.target.name,
+            "outcomes": dict(Counter(row.result.outcome for row in one.rows)),
+        }
+        for one in recordings
+    ]
+    if as_json:
+        print(json.dumps({"added": added, "items": items}, indent=2))
+        return
+    rows = [(one.workload, one.problem.target.name, len(one.rows), duration(_best_us(one.rows))) for one in recordings]
+    print_table(("WORKLOAD", "TARGET", "SCHEDULES", "FASTEST"), rows, "")
+    known = sum(len(one.rows) for one in recordings) - added
+    print(f"imported {added:,} trials" + f"; {known:,} were in the pool already" * bool(known))
+
+
+def replay(
+    file: Annotated[Path, Argument(metavar="FILE", help=_FILE_HELP, show_default=False)],
+    pool: Annotated[
+        list[Path] | None, Option(metavar="OTHER", help="A recording to learn from. It may repeat.")
+    ] = None,
+    trials: Annotated[int | None, Option(help="For each seed. Default: until more are unlikely to pay.")] = None,
+    seeds: Annotated[int, Option(help="How many times to search.")] = 1,
+    as_json: o.Json = False,
+) -> None:
+    """Run the farm's search against a recording, with no tracker, and print how near the best it came."""
+    from tunefarm.core.budget import Budget
+    from tunefarm.core.indices import positive_int
+    from tunefarm.formats.recordings import read_recording, read_recordings
+
+    Budget(trials), positive_int("--seeds", seeds)
+    recording, others = read_recording(file), []
+    for path in pool or ():
+        found = read_recordings(path)
+        if (kernel := found[0].workload.kernel) != recording.workload.kernel:
+            say(f"warning: {path} is left out: its kernel is {kernel}, not {recording.workload.kernel}")
+        else:
+            others += found
+    from tunefarm.search.replay import Replay
+
+    search = Replay(recording, others)
+    runs = [search.run(trials, seed) for seed in range(seeds)]
+    if as_json:
+        print(json.dumps({"runs": [[row.number for row in run] for run in runs]}))
+    else:
+        _print_runs(recording, runs, len(others))
+
+
+def _best_us(rows: Sequence["Row"]) -> float | None:
+    return min(filter(None, (row.result.latency_us for row in rows)), default=None)
+
+
+def _print_runs(recording: "Recording", runs: Sequence[Sequence["Row"]], pooled: int) -> None:
+    best_us, longest = _best_us(recording.rows), max(map(len, runs))
+    if best_us is None:
+        raise InputError("no row of this recording has the status ok, so it has no best to come near; name another")
+    what = f"{recording.workload.kernel} on {recording.device}: {len(recording.rows):,} schedules"
+    print(printable(f"{what}, the fastest recorded at {duration(best_us)}; {pooled} recordings in the pool"))
+    print(f"The best possible time over the best found, with {len(runs)} seed{'s' * (len(runs) > 1)}:")
+    rows = []
+    for trials in [*(mark for mark in _MARKS if mark < longest), longest]:
+        scores = [best_us / (_best_us(run[:trials]) or float("inf")) for run in runs]
+        rows.append((trials, *(f"{summary(scores):.3f}" for summary in (statistics.mean, min, max))))
+    print_table(("TRIALS", "MEAN", "WORST", "BEST"), rows, "")

@@ -1,0 +1,86 @@
+"""Calls about cost models and imported trials."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from google.protobuf.message import Message
+
+from tunefarm.client.session import Session
+from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.recording import Recording
+from tunefarm.core.reports import ModelInfo
+from tunefarm.model.bundle import ModelBundle
+from tunefarm.wire.channel import MOST_MESSAGE_BYTES
+from tunefarm.wire.model_messages import read_model, write_recording
+from tunefarm_api.v1 import models_pb2
+from tunefarm_api.v1.models_pb2_grpc import ModelsStub
+
+_WORK_S = 600.0
+
+
+class Models:
+    def __init__(self, address: str | None, token: str | None) -> None:
+        self._session = Session(address, token)
+
+    def all(self) -> list[ModelInfo]:
+        return list(map(read_model, self._session.pages(ModelsStub, "ListModels", models_pb2.ListModelsRequest())))
+
+    def find(self, name: str | None) -> ModelInfo:
+        """By its id, or a family's promoted model, or with no name the only one that is promoted."""
+        stored = self.all()
+        # Newest first, so that a family's current template version wins over an older one.
+        promoted = {one.family: one for one in reversed(stored) if one.state == "promoted"}
+        named = {**promoted, **{str(one.id): one for one in stored}}
+        if name in named or (name is None and len(promoted) == 1):
+            return named[name or next(iter(promoted))]
+        if not stored:
+            raise TunefarmError("this farm has no model yet; tune a workload, or import a recording")
+        cause = f"there is no model {name[:80]!r}" if name else f"{len(promoted)} families have a promoted model"
+        raise InputError(f"{cause}; name {' or '.join([*sorted(promoted), 'an id from `tunefarm model list`'])}")
+
+    def train(self, family: str | None) -> list[ModelInfo]:
+        return list(map(read_model, self._call("TrainModel", models_pb2.TrainModelRequest(family=family or "")).items))
+
+    def evaluate(self, model: ModelInfo | ModelBundle) -> ModelInfo:
+        request = models_pb2.EvaluateModelRequest()
+        if isinstance(model, ModelBundle):
+            request.bundle.files.update(model.to_files())
+        else:
+            request.id = model.id or 0
+        return read_model(self._call("EvaluateModel", request))
+
+    def bundle(self, model: ModelInfo) -> ModelBundle:
+        return ModelBundle.from_files(self._call("ExportModel", models_pb2.ExportModelRequest(id=model.id or 0)).files)
+
+    def adopt(self, bundle: ModelBundle, force: bool) -> ModelInfo:
+        request = models_pb2.ImportModelRequest(bundle=models_pb2.Bundle(files=bundle.to_files()), force=force)
+        return read_model(self._call("ImportModel", request))
+
+    def roll_back(self, name: str | None) -> ModelInfo:
+        """To the model with that id, or else to the one that was promoted before the family's present one."""
+        wanted = self.find(name)
+        if name != str(wanted.id):
+            family = wanted.family, wanted.template_version
+            earlier = [
+                one for one in self.all() if (one.family, one.template_version, one.state) == (*family, "retired")
+            ]
+            if not earlier:
+                raise TunefarmError(f"{wanted.family} has no earlier model to go back to; see `tunefarm model list`")
+            wanted = earlier[0]
+        return read_model(self._call("RestoreModel", models_pb2.RestoreModelRequest(id=wanted.id or 0)))
+
+    def import_trials(self, recordings: Sequence[Recording]) -> int:
+        """How many were new."""
+        request = models_pb2.ImportTrialsRequest(recordings=map(write_recording, recordings))
+        if request.ByteSize() > MOST_MESSAGE_BYTES:
+            raise InputError("these recordings have too many rows for one import; import fewer at a time")
+        return int(self._call("ImportTrials", request).added)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.close()
+
+    def _call(self, method: str, request: Message) -> Any:
+        return self._session.call(ModelsStub, method, request, _WORK_S)

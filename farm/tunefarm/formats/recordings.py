@@ -1,0 +1,89 @@
+"""Reads a CSV recording: a column for each knob, then `status`, then `time_ms`, then anything."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.recording import Recorded, Recording, Row
+from tunefarm.core.schedule import Value
+from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.formats.tables import Table, key, read_table
+
+_MOST_WORD = 200
+_NO_TIME = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none"}
+# Any other word for a failure is taken as a failure to run.
+_OUTCOMES = {
+    **{outcome.value: outcome for outcome in Outcome if outcome is not Outcome.LOST},
+    "compile_failed": Outcome.COMPILE_ERROR,
+    "build_timeout": Outcome.COMPILE_TIMEOUT,
+    "instantiation_failed": Outcome.INVALID,
+}
+
+
+def names_of(path: Path) -> tuple[str, str]:
+    """A recording's kernel is its folder's name, and its device is the file's name."""
+    folder = Path(os.path.normpath(path.absolute())).parent
+    device = re.sub(r"(?i)(\.(csv|tsv|txt))?(\.gz)?$", "", path.name)
+    if not (folder.name and device and f"{folder.name}{device}".isprintable()):
+        raise InputError(f"{path} names no kernel or no device; keep it as KERNEL/DEVICE.csv")
+    return folder.name, device
+
+
+def read_recordings(path: Path) -> list[Recording]:
+    """One for each shape that a first column `workload` names. Of equal configs, the first that worked is kept."""
+    table = read_table(path, ("status", "time_ms"))
+    keys, (kernel, device) = list(map(key, table.headings)), names_of(path)
+    named, status, time = keys[0] == "workload", keys.index("status"), keys.index("time_ms")
+    knobs = {table.headings[position]: _values(table, position) for position in range(named, min(status, time))}
+    if not knobs:
+        raise InputError(f"{path} has no column before status and time_ms; put the tuning parameters first")
+    shapes: dict[str, dict[tuple[Value, ...], Row]] = {}
+    for number, (result, *values) in enumerate(zip(_results(table, status, time), *knobs.values(), strict=True)):
+        rows = shapes.setdefault(table.rows[number][0] if named else "", {})
+        earlier = rows.get(tuple(values))
+        if earlier is None or (result.samples_us and not earlier.result.samples_us):
+            rows[tuple(values)] = Row(number, dict(zip(knobs, values, strict=True)), result)
+    return [Recording(Recorded(kernel, shape), device, tuple(rows.values())) for shape, rows in shapes.items()]
+
+
+def read_recording(path: Path) -> Recording:
+    """For replaying, which needs a single shape."""
+    first, *others = read_recordings(path)
+    if others:
+        raise InputError(f"{path} holds {1 + len(others)} shapes, and a replay takes one; keep the rows of one")
+    return first
+
+
+def _values(table: Table, position: int) -> Sequence[Value]:
+    cells, numbers, name = table.column(position), table.numbers(position), table.headings[position]
+    for row, cell in enumerate(cells):
+        if not 0 < len(cell) <= _MOST_WORD:
+            raise table.error(row, f"{name} is {'too long' if cell else 'empty'}; give a value, or remove the line")
+    if {cell.lower() for cell in set(cells)} <= {"true", "false"}:
+        return [cell.lower() == "true" for cell in cells]
+    if numbers.keys() != set(cells):
+        return cells
+    exact = {cell: int(value) if value.is_integer() else value for cell, value in numbers.items()}
+    return [exact[cell] for cell in cells]
+
+
+def _results(table: Table, status: int, time: int) -> list[Measurement]:
+    times_ms, words = table.numbers(time), {cell: key(cell) for cell in set(table.column(status))}
+    results = []
+    for row, cells in enumerate(table.rows):
+        word, text = words[cells[status]], cells[time]
+        if word == Outcome.OK:
+            if not 1e-9 < times_ms.get(text, 0) < 1e9:
+                raise table.error(row, f"the status is ok, but time_ms is {text[:40]!r}; give a number above 0")
+            results.append(Measurement(Outcome.OK, (1000 * times_ms[text],)))
+        elif not word:
+            raise table.error(row, "the status is empty; write ok, or a word for the failure")
+        elif word not in _OUTCOMES and text.lower() not in _NO_TIME:
+            cause = f"the status is {cells[status][:40]!r}, but there is a time; write ok, or leave time_ms empty"
+            raise table.error(row, cause)
+        else:
+            outcome = _OUTCOMES.get(word, Outcome.LAUNCH_ERROR)
+            results.append(Measurement(outcome, message=f"recorded as {word[:_MOST_WORD]}"))
+    return results

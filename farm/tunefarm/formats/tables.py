@@ -1,0 +1,109 @@
+"""Reads CSV as people and spreadsheets save it: any usual separator, lines above the header, decimal commas."""
+
+import csv
+import io
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunefarm.core.errors import InputError
+from tunefarm.formats.text import read_text
+
+_MOST_BYTES = 256 << 20
+_MOST_COLUMNS = 256
+_HEADER_WITHIN = 50
+_PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}([{mark} '\u00a0\u202f][0-9]{{3}})+([.,][0-9]*)?") for mark in ",."
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    headings: Sequence[str]
+    lines: Sequence[int]
+    rows: Sequence[Sequence[str]]
+
+    def error(self, row: int, cause: str) -> InputError:
+        return InputError(f"{self.path}, line {self.lines[row]}: {cause}")
+
+    def column(self, position: int) -> list[str]:
+        return [row[position] for row in self.rows]
+
+    def numbers(self, position: int) -> dict[str, float]:
+        """The value of each of the column's cells that is a number. All are read with one decimal mark."""
+        cells = set(self.column(position))
+        point, comma = ({cell: value for cell in cells if (value := _number(cell, mark)) is not None} for mark in ".,")
+        if len(point) != len(comma):
+            return max(point, comma, key=len)
+        doubtful = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
+        if doubtful and self.separator != ";":
+            cause = f"{min(doubtful)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
+            raise self.error(self.column(position).index(min(doubtful)), cause)
+        return comma if doubtful else point
+
+
+def key(heading: str) -> str:
+    """A heading, whatever its letter case and punctuation: `Time (ms)` is `time_ms`."""
+    return "_".join(re.findall(r"[^\W_]+", heading.lower()))
+
+
+def read_table(path: Path, needed: Collection[str]) -> Table:
+    """The rows under the first line that has all the needed headings."""
+    text = read_text(path, _MOST_BYTES)
+    for separator in ",;\t|":
+        records = _records(path, text, separator)
+        try:
+            above = itertools.islice(records, _HEADER_WITHIN)
+            headings = next((cells for _, cells in above if set(needed) <= set(map(key, cells))), None)
+        except InputError:
+            continue
+        if headings:
+            return _table(path, separator, headings, records)
+    raise InputError(f"{path} has no header line with the columns {' and '.join(needed)}; add one")
+
+
+def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for record in reader:
+            if any(cells := [cell.strip() for cell in record]) and not cells[0].startswith("# "):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}; check its quotes") from None
+
+
+def _table(path: Path, separator: str, headings: list[str], records: Iterator[tuple[int, list[str]]]) -> Table:
+    """Columns with no heading, such as a data frame's index, are left out."""
+    kept = [position for position, heading in enumerate(headings) if heading]
+    names = [headings[position] for position in kept]
+    if len(kept) > _MOST_COLUMNS:
+        raise InputError(f"{path} has more than {_MOST_COLUMNS} columns; drop the constant ones")
+    if twice := [name for number, name in enumerate(names) if name in names[:number]]:
+        raise InputError(f"{path} has two columns named {twice[0]!r}; rename one")
+    lines, rows = [], []
+    for line, cells in records:
+        if any(cells[len(headings) :]):
+            cause = f"it has {len(cells)} cells under {len(headings)} headings; quote cells that hold {separator!r}"
+            raise InputError(f"{path}, line {line}: {cause}")
+        if cells != headings:
+            cells += [""] * (len(headings) - len(cells))
+            lines.append(line)
+            rows.append([cells[position] for position in kept])
+    if not rows:
+        raise InputError(f"{path} has a header and no rows; name another file")
+    return Table(path, separator, names, lines, rows)
+
+
+def _number(cell: str, decimal_mark: str) -> float | None:
+    other = "," if decimal_mark == "." else "."
+    if _GROUPED[other].fullmatch(cell):
+        cell = re.sub(rf"(?<=[0-9])[{other} '\u00a0\u202f](?=[0-9]{{3}}(?![0-9]))", "", cell)
+    if other in cell or not _PLAIN.fullmatch(cell := cell.replace(",", ".").replace("\u2212", "-")):
+        return None
+    return value if math.isfinite(value := float(cell)) else None

@@ -1,0 +1,31 @@
+"""How well scores rank trials, and whether a model has earned promotion."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tunefarm.core.reports import ModelReport, Quality
+from tunefarm.core.workload import Array
+
+_NOISE = 1.02
+_MOST_TRIALS = 1500
+
+
+def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
+    """From each problem's scores and true speeds. None if no problem has two trials that differ."""
+    counts, pairs, firsts = [], [], []
+    for all_scores, all_speeds in problems:
+        stride = 1 + len(all_speeds) // _MOST_TRIALS
+        scores, speeds = all_scores[::stride], all_speeds[::stride]
+        faster = speeds[:, None] > _NOISE * speeds
+        if faster.any():
+            counts.append(len(speeds))
+            pairs.append((1 + np.sign(scores[:, None] - scores)[faster].mean()) / 2)
+            firsts.append(speeds[scores == scores.max()].mean() / speeds.max())
+    return Quality(sum(counts), float(np.average(pairs, weights=counts)), float(np.mean(firsts))) if counts else None
+
+
+def deserves_promotion(report: ModelReport) -> bool:
+    """Whether it ranks no worse than the promoted model or, if it is the first, than the analytic policy."""
+    ours, theirs = report.held_out, report.incumbent or report.analytic
+    return ours is None or theirs is None or ours.pairs_in_order >= theirs.pairs_in_order

@@ -1,0 +1,105 @@
+"""The shared model of a kernel family: each schedule's speed, and its chance of failing, on any problem."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.trial import DEVICE_FEATURE
+from tunefarm.core.workload import Array
+from tunefarm.model import specs
+from tunefarm.model.booster import Booster, Features, matrix
+from tunefarm.model.bundle import INPUT_SPEC, ModelBundle
+
+_MOST_DEVICES = 8
+_MOST_FEATURES = 512
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some of one problem's trials, as the model sees them."""
+
+    device: str
+    features: Sequence[Features]
+    speeds: Array
+    """As shares of the problem's best, so that any size and any device can be pooled. A failure has 0."""
+
+    def only(self, wanted: Sequence[bool]) -> "Examples":
+        rows = [row for row, kept in zip(self.features, wanted, strict=True) if kept]
+        return Examples(self.device, rows, self.speeds[np.array(wanted, bool)])
+
+
+@dataclass(frozen=True)
+class Forecast:
+    speed: Array
+    failure: Array
+    """NaN if the model does not say."""
+    elsewhere: Array
+    """On a device that the model has not seen, the speed on each one that it has, of which `speed` is the mean."""
+
+
+class SharedModel:
+    def __init__(self, booster: Booster, names: Sequence[str]) -> None:
+        """`names` are those of the booster's inputs."""
+        self._booster, self._names = booster, names
+        self._devices = {name: column for column, name in enumerate(names) if name.startswith(DEVICE_FEATURE)}
+
+    @classmethod
+    def train(cls, problems: Iterable[Examples]) -> Self:
+        """The first few devices get a feature each, beside those that the template gives for any device."""
+        problems = list(problems)
+        rows = [{**row, DEVICE_FEATURE + one.device: 1.0} for one in problems for row in one.features]
+        devices = list(dict.fromkeys(DEVICE_FEATURE + one.device for one in problems))
+        # Features of words come last, since a column of free text would make one for every row.
+        own = sorted(set().union(*rows) - set(devices), key=lambda name: ("=" in name, name))[:_MOST_FEATURES]
+        names, speeds = sorted(own + devices[:_MOST_DEVICES]), np.concatenate([one.speeds for one in problems])
+        weights = 0.05 + speeds**4  # Errors among fast schedules cost the most, since only those are ever chosen.
+        labels = np.column_stack([speeds, speeds == 0])
+        return cls(Booster.fit(matrix(rows, names), names, labels, weights, rounds=120, depth=8, rate=0.15), names)
+
+    @classmethod
+    def from_bundle(cls, bundle: ModelBundle) -> Self:
+        """Checks the specs against the model. One that was saved without names takes them from the spec, in order."""
+        try:
+            booster = Booster.from_bytes(bundle.model)
+        except InputError as error:
+            raise InputError(f"{bundle.model_file}: {error}; save or export it again") from None
+        listed = [tensor.name for tensor in bundle.inputs]
+        names = booster.names or listed
+        for number, name in enumerate(listed):
+            if name not in names[: booster.inputs]:
+                raise specs.bad_entry(INPUT_SPEC, number, name, "the model has no such input; remove the entry")
+        if len(listed) < booster.inputs:
+            lacking = next((repr(name) for name in names if name not in listed), f"number {len(listed) + 1}")
+            raise InputError(f"{INPUT_SPEC} lacks the model's input {lacking}; add an entry for it")
+        for number, output in enumerate(bundle.outputs):
+            if output.tensor.name not in specs.OUTPUTS[: booster.outputs]:
+                cause = f"this model has no output {output.tensor.name}; remove the entry"
+                raise specs.bad_entry("the output spec", number, output.logging_name, cause)
+            if output.logging_name in names:
+                cause = "an input has that name; choose another logging_name"
+                raise specs.bad_entry("the output spec", number, output.logging_name, cause)
+        return cls(booster, names)
+
+    def to_bundle(self, family: str, template_version: int) -> ModelBundle:
+        inputs, outputs = map(specs.Tensor, self._names), specs.default_outputs(self._booster.outputs)
+        return ModelBundle(family, template_version, self._booster.to_bytes(), tuple(inputs), tuple(outputs))
+
+    def forecast(self, rows: Sequence[Features], device: str) -> Forecast:
+        own = self._devices.get(DEVICE_FEATURE + device)
+        columns = list(self._devices.values())[:_MOST_DEVICES] if own is None else [own]
+        inputs = np.stack([matrix(rows, self._names)] * max(1, len(columns)))
+        for view, column in zip(inputs, columns, strict=False):
+            view[:, column] = 1
+        outputs = self._booster.predict(inputs.reshape(-1, len(self._names))).reshape(len(inputs), len(rows), -1)
+        outputs = np.nan_to_num(outputs)
+        mean = outputs.mean(axis=0)
+        failure = mean[:, 1].clip(0, 1) if self._booster.outputs > 1 else np.full(len(rows), np.nan)
+        return Forecast(mean[:, 0], failure, outputs[:, :, 0].T)
+
+    def features_that_matter(self, count: int) -> dict[str, float]:
+        """Each with its share of the error that the trees removed."""
+        gains = sorted(zip(self._names, map(float, self._booster.gains()), strict=True), key=lambda pair: -pair[1])
+        return {name: gain for name, gain in gains[:count] if gain > 0}

@@ -1,0 +1,21 @@
+"""When a search asks for trials, for how many, and when more are unlikely to pay. Jobs and replays share these."""
+
+from collections.abc import Sequence
+
+_PATIENCE, _POOLED_PATIENCE = 48, 28
+_REAL_GAIN = 1.02
+
+
+def trials_wanted(known: int, under_way: int, left: int, devices: int = 1, workers: int = 1) -> int:
+    """Enough are kept under way for all hands to be busy. Beyond that, early trials wait for each other's results."""
+    compilers = min(workers, 4 * max(1, devices))
+    window = 2 * max(0, devices - 1) + compilers // 3 + max(1, min(known // 8, 8 + 2 * compilers))
+    count = min(left, window) - under_way
+    return count if count >= max(1, min((window + 1) // 2, left - under_way)) else 0
+
+
+def has_levelled_off(latencies_us: Sequence[float | None], pooled: bool) -> bool:
+    """Whether the best has stood for long. A search that a model guides finds its gains sooner, so it waits less."""
+    patience = max(_POOLED_PATIENCE if pooled else _PATIENCE, len(latencies_us) // 2)
+    earlier, lately = (list(filter(None, part)) for part in (latencies_us[:-patience], latencies_us[-patience:]))
+    return bool(earlier) and min(earlier) <= _REAL_GAIN * min(lately, default=min(earlier))

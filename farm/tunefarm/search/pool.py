@@ -1,0 +1,90 @@
+"""The pool: a bounded sample of a kernel family's trials, and those of its problems that are nearest to a new one."""
+
+import itertools
+import json
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from tunefarm.core.schedule import Config
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Observation
+from tunefarm.core.workload import Workload
+
+Family = tuple[str, int]
+"""A template and its version."""
+
+MOST_PROBLEMS = 192
+MOST_TRIALS = 24_000
+LEAST_TRIALS = 16
+HINTS_FROM_EACH = 16
+_NEIGHBOURS = 6
+_UNLIKE = 2.0
+_HELD_OUT_ONE_IN = 8
+
+
+@dataclass(frozen=True)
+class PooledTrial:
+    digest: str
+    """Of its schedule."""
+    observation: Observation
+    number: int = 0
+    """Later trials have higher ones."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A problem's fastest trials, and as many again in the order of their digests, which is as good as random."""
+
+    problem: Problem
+    trials: Sequence[PooledTrial]
+
+    @property
+    def held_out(self) -> list[bool]:
+        """No model ever learns from these trials, so any two can be compared on them."""
+        salt = int(self.problem.key[:8], 16)
+        return [(int(trial.digest[-8:], 16) + salt) % _HELD_OUT_ONE_IN == 0 for trial in self.trials]
+
+
+@dataclass(frozen=True)
+class RawSample:
+    """As it was stored. Its JSON is left for a worker to parse, since a tracker has agents to answer meanwhile."""
+
+    problem: Problem
+    rows: Sequence[tuple[int, str, str, float | None, float | None, str | None]]
+
+    def parse(self) -> Sample:
+        found = [
+            PooledTrial(
+                digest, Observation(json.loads(config), latency, yardstick, json.loads(resources or "null")), number
+            )
+            for number, digest, config, latency, yardstick, resources in self.rows
+        ]
+        return Sample(self.problem, found)
+
+
+def half_share(problems: int) -> int:
+    """How many of each problem's trials go into each half of its sample."""
+    return MOST_TRIALS // max(1, problems) // 2
+
+
+def distance(one: Workload, other: Workload) -> float:
+    """Doublings between two workloads' sizes. The first is the batch, which changes a schedule least."""
+    sizes = itertools.zip_longest(one.extents, other.extents, fillvalue=1)
+    steps = [abs(math.log2(ours / theirs)) for ours, theirs in sizes]
+    return sum(steps) - 0.75 * sum(steps[:1])
+
+
+def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
+    variant = problem.workload.variant
+
+    def remoteness(other: Problem) -> float:
+        unlike = (other.target.name != problem.target.name) + (other.workload.variant != variant)
+        return distance(problem.workload, other.workload) + _UNLIKE * unlike
+
+    return sorted((other for other in others if other.key != problem.key), key=remoteness)[:_NEIGHBOURS]
+
+
+def in_turns(fastest: Iterable[Sequence[Config]]) -> list[Config]:
+    """Each neighbour's best, then each one's second, and so on."""
+    return [config for turn in itertools.zip_longest(*fastest) for config in turn if config]

@@ -1,0 +1,178 @@
+"""Chooses a problem's next trials: those most likely to beat its best, given the pool and its own trials."""
+
+import functools
+import random
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from tunefarm.core.schedule import Config
+from tunefarm.core.trial import Observation, relative_speeds
+from tunefarm.core.workload import Array
+from tunefarm.kernels.space import Space
+from tunefarm.model.shared import SharedModel
+from tunefarm.model.training_log import Scores
+from tunefarm.search.evolution import Population
+from tunefarm.search.guesses import Guesser
+from tunefarm.search.process import Belief, Process
+
+_SHORTLIST = 96
+_GENERATIONS = 5
+_STRANGERS = 48
+_NEIGHBOURS = 96
+_OFFSPRING = 48
+_FIRST_HINTS = 2
+_BLIND_TRIALS = 6
+_BLIND_DRAWS = 8
+_SCOUTS, _EARLY_SCOUTS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
+"""Trials that ignore the pool, since those that follow it cannot show that it misleads."""
+_ERRATIC = 0.7
+_HOPELESS = 3
+_FASTEST_KEPT, _LATEST_KEPT = 72, 40
+_MOST_AWAITED = 32
+_COLD_AMPLITUDE, _POOLED_AMPLITUDE = 0.25, 0.15
+_CLEAR_GAIN = 1.03
+_COLD_FLOOR, _POOLED_FLOOR = 0.5, 0.3
+
+
+class Search:
+    """It keeps only what it could work out again, so a proposal depends on nothing but its arguments."""
+
+    def __init__(
+        self,
+        space: Space,
+        device: str,
+        model: SharedModel | None = None,
+        hints: Sequence[Config] = (),
+        *,
+        learns: bool = True,
+    ) -> None:
+        """`hints` are the best schedules of the nearest problems. Unless it `learns`, the guesses alone decide."""
+        self._space, self._guesser, self._pooled, self._learns = (
+            space,
+            Guesser(space, device, model),
+            bool(model),
+            learns,
+        )
+        self._hints = list(map(space.adapt, hints))
+
+    def predict(self) -> Config:
+        """The best guess with no trial. A baseline is left only for a clear gain."""
+        best, default = self._shortlist[0], self._space.default()
+        ours, theirs = self._guesser.expected([best, default])
+        return default if self._space.has_baseline and ours <= _CLEAR_GAIN * theirs else best
+
+    def propose(
+        self, history: Sequence[Observation], awaited: Sequence[Config], taken: Collection[str], count: int, seed: str
+    ) -> list[tuple[Config, Scores]]:
+        """Up to `count` schedules whose digests are not `taken`, and fewer only if no more can be found.
+
+        `awaited` are being measured, and are among the taken.
+        """
+        rng = random.Random(seed)
+        choice = _Choice(self._space, taken, count)
+        self._open(choice, len(taken))
+        population = Population(self._space, self._guesser.key, rng)
+        population.bar([*(trial.config for trial in history), *awaited, *choice.configs])
+        fastest = [
+            one.config for one in sorted(history, key=lambda one: one.latency_us or np.inf)[:4] if one.latency_us
+        ]
+        self._scatter(choice, self._blind_picks(history, len(taken), count), rng)
+        if choice.wanted:
+            population.add([*self._shortlist, *self._hints] if self._pooled or not self._learns else self._hints)
+            population.add_strangers(max(_STRANGERS, 2 * count))
+            population.add_offspring(fastest + 2 * fastest[:1], max(_NEIGHBOURS, 4 * count))
+            if self._learns and (fastest or self._pooled) and population.configs:
+                self._improve(choice, population, history, [*awaited, *choice.configs][-_MOST_AWAITED:])
+            choice.offer(population.best(self._guesser.expected, len(population.configs)) if choice.wanted else ())
+        if choice.wanted:
+            choice.offer(self._space.leftovers(rng))
+        return [(config, self._guesser.scores(config)) for config in choice.configs]
+
+    @functools.cached_property
+    def _shortlist(self) -> list[Config]:
+        """What the guesses rank highest."""
+        population = Population(self._space, self._guesser.key, random.Random(0))
+        population.add([self._space.default(), *self._hints])
+        population.add_strangers(_NEIGHBOURS)
+        for _ in range(_GENERATIONS):
+            population.add_offspring(population.best(self._guesser.expected, _SHORTLIST // 4), _NEIGHBOURS)
+        return population.best(self._guesser.expected, _SHORTLIST)
+
+    def _open(self, choice: "_Choice", trials: int) -> None:
+        """A search starts with the baseline, and then with the best of its neighbours."""
+        choice.offer([self._space.default()] * self._space.has_baseline)
+        hints = self._hints
+        if hints and (self._pooled or not self._learns):
+            hints = [hints[row] for row in np.argsort(-self._guesser.expected(hints), kind="stable")]
+        choice.offer(hints, self._space.has_baseline + _FIRST_HINTS - trials - len(choice.configs))
+
+    def _blind_picks(self, history: Sequence[Observation], trials: int, count: int) -> int:
+        if self._learns and len(history) >= _HOPELESS and not any(trial.latency_us for trial in history):
+            return count
+        if not (self._learns and self._pooled):
+            return count if self._learns and len(history) < _BLIND_TRIALS else 0
+        # A sound pool's first choices all run, and at much the same speed.
+        erratic = history and np.median(relative_speeds([trial.latency_us for trial in history])) < _ERRATIC
+        return sum(trials <= number < trials + count for number in (*_SCOUTS, *(_EARLY_SCOUTS if erratic else ())))
+
+    def _scatter(self, choice: "_Choice", count: int, rng: random.Random) -> None:
+        """Picks at random, with a lean toward what the analytic policy likes."""
+        for _ in range(min(count, choice.wanted)):
+            draws = [self._space.sample(rng) for _ in range(_BLIND_DRAWS)]
+            choice.offer(sorted(draws, key=self._space.estimate, reverse=True), 1)
+
+    def _improve(
+        self, choice: "_Choice", population: Population, history: Sequence[Observation], awaited: Sequence[Config]
+    ) -> None:
+        """Picks by expected gain, and each pick lowers that of the schedules that are like it."""
+        process, guesser = self._fit(history), self._guesser
+
+        def gains(configs: Sequence[Config]) -> Array:
+            return np.asarray(Belief(process, guesser.points(configs)).gains() * guesser.chances(configs))
+
+        population.add_offspring(population.best(gains, 6), _OFFSPRING)
+        configs = [*awaited, *population.configs]
+        belief, chances = Belief(process, guesser.points(configs)), guesser.chances(configs)
+        free = np.arange(len(configs)) >= len(awaited)
+        for row in range(len(awaited)):
+            belief.await_trial(row)
+        while choice.wanted and free.any():
+            row = int(np.argmax(np.where(free, belief.gains() * chances, -1)))
+            free[row] = False
+            if choice.offer([configs[row]]) and choice.wanted:
+                belief.await_trial(row)
+
+    def _fit(self, history: Sequence[Observation]) -> Process:
+        speeds = relative_speeds([trial.latency_us for trial in history])
+        # How slow the slower trials are says little about where the best lies, and would swamp the differences that do.
+        working = speeds[speeds > 0] if speeds.any() else [0]
+        floored = np.maximum(speeds, np.quantile(working, _POOLED_FLOOR if self._pooled else _COLD_FLOOR))
+        kept = sorted({*np.argsort(-speeds)[:_FASTEST_KEPT].tolist(), *range(len(history))[-_LATEST_KEPT:]})
+        kept = kept if len(history) > _FASTEST_KEPT + _LATEST_KEPT else list(range(len(history)))
+        # With no trial yet, the default gives the points their width.
+        points = self._guesser.points([*(history[row].config for row in kept), self._space.default()])[: len(kept)]
+        return Process(points, floored[kept], _POOLED_AMPLITUDE if self._pooled else _COLD_AMPLITUDE)
+
+
+class _Choice:
+    """The schedules of one proposal."""
+
+    def __init__(self, space: Space, taken: Collection[str], count: int) -> None:
+        self._space, self._taken, self.wanted = space, taken, count
+        self._chosen: dict[str, Config] = {}
+
+    @property
+    def configs(self) -> list[Config]:
+        return list(self._chosen.values())
+
+    def offer(self, configs: Sequence[Config], most: int | None = None) -> int:
+        """Takes the first that are new, and says how many."""
+        before = self.wanted
+        for config in configs:
+            if not self.wanted or (most is not None and before - self.wanted >= most):
+                break
+            digest = self._space.schedule(config).digest
+            if digest not in self._taken and digest not in self._chosen:
+                self._chosen[digest], self.wanted = config, self.wanted - 1
+        return before - self.wanted

@@ -1,0 +1,60 @@
+"""Trains a family's shared model on its pool, and judges models on trials that none has learned from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tunefarm.core.reports import ModelReport, Quality
+from tunefarm.core.trial import relative_speeds, steadied
+from tunefarm.core.workload import Array
+from tunefarm.kernels.backends import space_for
+from tunefarm.model.quality import ranking_quality
+from tunefarm.model.shared import Examples, SharedModel
+from tunefarm.search.pool import Sample
+
+_FEATURES_SHOWN = 12
+
+
+class Lessons:
+    def __init__(self, pool: Sequence[Sample]) -> None:
+        self._pool, self._examples = pool, list(map(_examples, pool))
+        self._held_out = [one.only(sample.held_out) for sample, one in zip(pool, self._examples, strict=True)]
+        self.trials = sum(len(sample.trials) - sum(sample.held_out) for sample in pool)
+        """That a model may learn from."""
+
+    def train(self) -> SharedModel:
+        pairs = zip(self._pool, self._examples, strict=True)
+        return SharedModel.train(one.only([not held for held in sample.held_out]) for sample, one in pairs)
+
+    def score_batch(self, model: SharedModel | None, after: int) -> Quality | None:
+        """On the trials whose numbers are above `after`."""
+        pairs = zip(self._pool, self._examples, strict=True)
+        return _quality(model, [one.only([trial.number > after for trial in sample.trials]) for sample, one in pairs])
+
+    def judge(self, model: SharedModel, incumbent: SharedModel | None, batch: Quality | None = None) -> ModelReport:
+        return ModelReport(
+            held_out=_quality(model, self._held_out),
+            incumbent=_quality(incumbent, self._held_out) if incumbent else None,
+            analytic=_quality(None, self._held_out),
+            batch=batch,
+            features=model.features_that_matter(_FEATURES_SHOWN),
+        )
+
+
+def _examples(sample: Sample) -> Examples:
+    space, trials = space_for(sample.problem), steadied([trial.observation for trial in sample.trials])
+    features = [space.features(trial.config, trial.resources) for trial in trials]
+    return Examples(sample.problem.target.name, features, relative_speeds([trial.latency_us for trial in trials]))
+
+
+def _quality(model: SharedModel | None, problems: Sequence[Examples]) -> Quality | None:
+    """With no model, the analytic policy's."""
+
+    def scores(one: Examples) -> Array:
+        return (
+            model.forecast(one.features, one.device).speed
+            if model
+            else np.array([row["estimate"] for row in one.features])
+        )
+
+    return ranking_quality((scores(one), one.speeds) for one in problems if len(one.features) > 1)

@@ -1,0 +1,80 @@
+"""The gRPC service for cost models and imported trials."""
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import Any
+
+from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.reports import ModelInfo
+from tunefarm.core.target import Problem
+from tunefarm.model.bundle import ModelBundle
+from tunefarm.search.pool import LEAST_TRIALS
+from tunefarm.wire import model_messages
+from tunefarm_api.v1 import models_pb2
+from tunefarm_tracker import paging, tasks
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.store import models, pool
+
+
+class ModelsService:
+    def __init__(self, parts: Parts) -> None:
+        self._database, self._learner = parts.database, parts.learner
+
+    async def ListModels(self, request: models_pb2.ListModelsRequest) -> models_pb2.ListModelsResponse:
+        rows = await self._database.read(models.page, paging.number(request.page), paging.size(request.page))
+        return models_pb2.ListModelsResponse(**paging.listing(rows, request.page, model_messages.write_model))
+
+    async def ExportModel(self, request: models_pb2.ExportModelRequest) -> models_pb2.Bundle:
+        content = await self._learner.content_of(await self._database.read(models.require, request.id))
+        return models_pb2.Bundle(files=ModelBundle.from_bytes(content).to_files())
+
+    async def TrainModel(self, request: models_pb2.TrainModelRequest) -> models_pb2.TrainModelResponse:
+        known = await self._database.read(pool.families)
+        if request.family and request.family not in known:
+            choices = f"use one of {', '.join(known)}" if known else "tune a workload, or import a recording"
+            raise InputError(f"no trials of the family {request.family[:80]!r} are stored; {choices}")
+        families = [tasks.family_of(problem) for name, problem in known.items() if request.family in ("", name)]
+        trained = list(filter(None, [await self._learner.train(family) for family in families]))
+        if not trained:
+            raise TunefarmError(f"a model needs {LEAST_TRIALS} trials; tune a workload, or import a recording")
+        return models_pb2.TrainModelResponse(items=map(model_messages.write_model, trained))
+
+    async def EvaluateModel(self, request: models_pb2.EvaluateModelRequest) -> models_pb2.Model:
+        if request.HasField("bundle"):
+            bundle = ModelBundle.from_files(request.bundle.files)
+            report = await self._learner.evaluate((bundle.family, bundle.template_version), bundle.to_bytes())
+            info = ModelInfo(
+                id=None,
+                family=bundle.family,
+                template_version=bundle.template_version,
+                state="unstored",
+                source="imported",
+                trials=0,
+                created_unix_s=time.time(),
+                report=report,
+            )
+            return model_messages.write_model(info)
+        stored = await self._database.read(models.require, request.id)
+        family = stored.info.family, stored.info.template_version
+        report = await self._learner.evaluate(family, await self._learner.content_of(stored))
+        return model_messages.write_model(replace(stored.info, report=report))
+
+    async def ImportModel(self, request: models_pb2.ImportModelRequest) -> models_pb2.Model:
+        bundle = ModelBundle.from_files(request.bundle.files)
+        family = bundle.family, bundle.template_version
+        return model_messages.write_model(await self._learner.adopt(family, bundle.to_bytes(), request.force))
+
+    async def RestoreModel(self, request: models_pb2.RestoreModelRequest) -> models_pb2.Model:
+        return model_messages.write_model(await self._learner.restore(request.id))
+
+    async def ImportTrials(self, request: models_pb2.ImportTrialsRequest) -> models_pb2.ImportTrialsResponse:
+        def read() -> list[tuple[Problem, list[dict[str, Any]]]]:
+            recordings = map(model_messages.read_recording, request.recordings)
+            return [(recording.imported, pool.import_rows(recording)) for recording in recordings]
+
+        imports = await asyncio.to_thread(read)
+        added = await self._database.write(pool.add_imports, imports)
+        for family in {(rows[0]["template"], rows[0]["version"]) for _, rows in imports if added}:
+            self._learner.catch_up(family)
+        return models_pb2.ImportTrialsResponse(added=added, targets=[problem.target.name for problem, _ in imports])

@@ -1,0 +1,58 @@
+"""Which model a tracker's searches use, if any."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.keys import digest_bytes
+from tunefarm.core.schedule import Config
+from tunefarm.formats.model_folder import read_bundle
+from tunefarm.model.bundle import ModelBundle
+from tunefarm.model.specs import Output, Tensor
+from tunefarm.model.training_log import TrainingLog
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    """A bundle on its way to workers, which know it again by its digest."""
+
+    digest: str
+    content: bytes = field(compare=False, repr=False)
+    outputs: Sequence[Output] = field(compare=False)
+    inputs: Sequence[Tensor] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, content: bytes) -> "PackedModel":
+        bundle = ModelBundle.from_bytes(content)
+        return cls(digest_bytes(content), content, bundle.outputs, bundle.inputs)
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """All that a search takes from the pool."""
+
+    model: PackedModel | None
+    hints: Sequence[Config]
+    learns: bool
+
+
+@dataclass(frozen=True)
+class Policy:
+    under_training: ModelBundle | None = None
+    """It stands in for its family's promoted model."""
+    inference: bool = True
+    log: TrainingLog | None = None
+
+    @classmethod
+    def from_flags(cls, folder: Path | None, output_spec: Path | None, inference: bool, log: Path | None) -> "Policy":
+        if output_spec and not folder:
+            raise InputError("--output-spec-override is for --model-under-training; give both, or neither")
+        if folder and not inference:
+            raise InputError("--no-inference uses no model; leave out either it or --model-under-training")
+        bundle = read_bundle(folder, output_spec) if folder else None
+        if bundle:
+            from tunefarm.model.shared import SharedModel
+
+            SharedModel.from_bundle(bundle)
+        return cls(bundle, inference, TrainingLog(log) if log else None)

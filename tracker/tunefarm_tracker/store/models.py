@@ -1,0 +1,88 @@
+"""Cost models: each family's promoted one, and a bounded history."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.reports import ModelInfo, ModelReport
+from tunefarm.search.pool import Family
+from tunefarm_tracker.store import artifacts
+from tunefarm_tracker.store.schema import artifacts as artifact_table
+from tunefarm_tracker.store.schema import models
+
+_KEPT = {"retired": 10, "rejected": 3, "withdrawn": 3}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    id: int
+    info: ModelInfo
+    digest: str
+    last_trial: int
+    """The newest that it was trained or judged with."""
+
+
+def add(
+    connection: Connection, /, family: Family, content: bytes, report: ModelReport, promote: bool, **origin: object
+) -> StoredModel:
+    """`origin` has its source, its trials and its last_trial."""
+    values = {"family": family[0], "version": family[1], "report": asdict(report), "created_unix_s": time.time()}
+    insert = models.insert().values(artifact=artifacts.save(connection, content), state="rejected", **values, **origin)
+    number = connection.execute(insert.returning(models.c.id)).scalar_one()
+    stored = promote_model(connection, number, "retired") if promote else require(connection, number)
+    for state, kept in _KEPT.items():
+        old = _of(family).where(models.c.state == state).order_by(models.c.id.desc()).offset(kept)
+        for row in connection.execute(old).all():
+            remove(connection, row.id)
+    return stored
+
+
+def promote_model(connection: Connection, number: int, displaced: str) -> StoredModel:
+    """`displaced` is the state that the family's promoted model gets."""
+    info = require(connection, number).info
+    if earlier := promoted(connection, (info.family, info.template_version)):
+        connection.execute(models.update().where(models.c.id == earlier.id).values(state=displaced))
+    connection.execute(models.update().where(models.c.id == number).values(state="promoted"))
+    return require(connection, number)
+
+
+def remove(connection: Connection, number: int) -> None:
+    digest = connection.scalar(models.delete().where(models.c.id == number).returning(models.c.artifact))
+    if not connection.scalar(select(models.c.id).where(models.c.artifact == digest).limit(1)):
+        connection.execute(artifact_table.delete().where(artifact_table.c.digest == digest))
+
+
+def promoted(connection: Connection, family: Family) -> StoredModel | None:
+    row = connection.execute(_of(family).where(models.c.state == "promoted")).first()
+    return _read(row) if row else None
+
+
+def latest(connection: Connection, family: Family) -> StoredModel | None:
+    row = connection.execute(_of(family).order_by(models.c.id.desc()).limit(1)).first()
+    return _read(row) if row else None
+
+
+def require(connection: Connection, number: int) -> StoredModel:
+    row = connection.execute(select(models).where(models.c.id == number)).first()
+    if row is None:
+        raise InputError(f"there is no model {number}; `tunefarm model list` lists them")
+    return _read(row)
+
+
+def page(connection: Connection, before: int | None, size: int) -> list[tuple[int, ModelInfo]]:
+    query = select(models).order_by(models.c.id.desc()).limit(size)
+    rows = connection.execute(query if before is None else query.where(models.c.id < before))
+    return [(row.id, _read(row).info) for row in rows]
+
+
+def _of(family: Family) -> Any:
+    return select(models).where(models.c.family == family[0], models.c.version == family[1])
+
+
+def _read(row: Row[Any]) -> StoredModel:
+    plain = {name: getattr(row, name) for name in ("id", "family", "state", "source", "trials", "created_unix_s")}
+    info = ModelInfo(template_version=row.version, report=ModelReport.from_data(row.report), **plain)
+    return StoredModel(row.id, info, row.artifact, row.last_trial)

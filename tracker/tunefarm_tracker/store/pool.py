@@ -1,0 +1,100 @@
+"""A kernel family's trials from all jobs and imports. Every read is bounded, however many are stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Text, cast, func, select
+
+from tunefarm.core.recording import Recording
+from tunefarm.core.schedule import Config
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Origin
+from tunefarm.kernels.backends import space_for
+from tunefarm.search import pool
+from tunefarm.search.pool import Family, RawSample
+from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem, save_problem
+from tunefarm_tracker.store.schema import entries, problems, trials
+from tunefarm_tracker.store.trials import TELLING
+
+_MOST_NEIGHBOURS_SEEN = 2000
+_ROWS_AT_ONCE = 5000
+_COLUMNS = (
+    *(trials.c.id, trials.c.schedule, cast(trials.c.config, Text)),
+    *(trials.c.latency_us, trials.c.yardstick_us, cast(trials.c.resources, Text)),
+)
+
+
+def families(connection: Connection) -> dict[str, Problem]:
+    """Each with one of its problems."""
+    firsts = select(func.min(problems.c.key)).where(problems.c.family.is_not(None)).group_by(problems.c.family)
+    query = select(problems.c.family, *PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key.in_(firsts))
+    return {row.family: read_problem(row) for row in connection.execute(query.order_by(problems.c.family))}
+
+
+def sample(connection: Connection, family: Family) -> list[RawSample]:
+    """From the problems that were used last."""
+    latest = _latest_problems(connection, family[0], pool.MOST_PROBLEMS)
+    half, samples = pool.half_share(len(latest)), []
+    for problem in latest:
+        query = select(*_COLUMNS).where(trials.c.problem == problem.key, trials.c.version == family[1])
+        rows = {row.id: tuple(row) for row in connection.execute(_fastest(query, half))}
+        others = connection.execute(query.where(TELLING).order_by(trials.c.schedule).limit(2 * half)).all()
+        rows.update([(row.id, tuple(row)) for row in others if row.id not in rows][:half])
+        samples += [RawSample(problem, list(rows.values()))] * bool(rows)
+    return samples
+
+
+def has_trials_after(connection: Connection, family: Family, number: int) -> bool:
+    query = select(trials.c.id).where(trials.c.id > number, trials.c.template == family[0], TELLING)
+    return connection.scalar(query.where(trials.c.version == family[1]).limit(1)) is not None
+
+
+def hints(connection: Connection, problem: Problem, family: Family) -> list[Config]:
+    """The best schedules of the nearest problems. A cached one is surer than any single trial, so it comes first."""
+    fastest = []
+    for near in pool.nearest(problem, _latest_problems(connection, family[0], _MOST_NEIGHBOURS_SEEN)):
+        cached, tried = (
+            select(table.c.config).where(table.c.problem == near.key, table.c.version == family[1])
+            for table in (entries, trials)
+        )
+        fastest.append([*connection.scalars(cached), *connection.scalars(_fastest(tried, pool.HINTS_FROM_EACH))])
+    return pool.in_turns(fastest)
+
+
+def import_rows(recording: Recording) -> list[dict[str, Any]]:
+    problem = recording.imported
+    schedule = space_for(problem).schedule
+    return [
+        {
+            "problem": problem.key,
+            "schedule": (one := schedule(row.config)).digest,
+            "template": one.template,
+            "version": one.version,
+            "config": row.config,
+            "outcome": row.result.outcome.value,
+            "latency_us": row.result.latency_us,
+            "origin": Origin.IMPORTED.value,
+        }
+        for row in recording.rows
+    ]
+
+
+def add_imports(connection: Connection, imports: Sequence[tuple[Problem, Sequence[dict[str, Any]]]]) -> int:
+    """How many trials were new. An imported problem's key covers all its rows, so it is stored whole or not at all."""
+    added = 0
+    for problem, rows in imports:
+        if connection.scalar(select(problems.c.key).where(problems.c.key == problem.key)) is None:
+            save_problem(connection, problem, rows[0]["template"])
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                connection.execute(trials.insert(), rows[start : start + _ROWS_AT_ONCE])
+            added += len(rows)
+    return added
+
+
+def _fastest(query: Any, count: int) -> Any:
+    return query.where(trials.c.latency_us.is_not(None)).order_by(trials.c.latency_us).limit(count)
+
+
+def _latest_problems(connection: Connection, family: str, most: int) -> list[Problem]:
+    query = select(*PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.family == family)
+    return list(map(read_problem, connection.execute(query.order_by(problems.c.used_unix_s.desc()).limit(most))))
