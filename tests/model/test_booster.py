@@ -11,7 +11,9 @@ from tunefarm.model.booster import Booster, matrix
 def step_model():
     """oldest_xgboost.ubj is such a model, as saved by xgboost-cpu 2.1.1."""
     rows, names = [{"x": float(x), "kind=<[a]%3C": float(x % 2)} for x in range(40)], ["kind=<[a]%3C", "x"]
-    return Booster.fit(matrix(rows, names), names, np.arange(40) >= 20, np.ones(40), rounds=30, depth=1, rate=0.15)
+    return Booster.fit(
+        matrix(rows, names), names, np.arange(40)[:, None] >= 20, np.ones_like, rounds=30, depth=1, rate=0.15
+    )
 
 
 def assert_is_step(model):

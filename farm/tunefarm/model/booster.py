@@ -1,7 +1,7 @@
 """XGBoost, behind features that bind by name. No other module imports it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -42,12 +42,25 @@ class Booster:
 
     @classmethod
     def fit(
-        cls, inputs: Array, names: Sequence[str], labels: Array, weights: Array, *, rounds: int, depth: int, rate: float
+        cls,
+        inputs: Array,
+        names: Sequence[str],
+        labels: Array,
+        weigh: Callable[[Array], Array],
+        *,
+        rounds: int,
+        depth: int,
+        rate: float,
     ) -> Self:
-        """`labels` has a column for each output."""
+        """`labels` has a column for each output. In each round, `weigh` gives their weights from the predictions."""
         safe = [re.sub(r"[%<\[\]]", lambda found: f"%{ord(found[0]):02X}", name) for name in names]
-        data = xgboost.DMatrix(inputs, labels, weight=weights, feature_names=safe, nthread=1)
-        return cls(xgboost.train({**_SETTINGS, "max_depth": depth, "eta": rate}, data, rounds))
+        data = xgboost.DMatrix(inputs, labels, feature_names=safe, nthread=1)
+
+        def squared_error(predictions: Array, _: object) -> tuple[Array, Array]:
+            weights = weigh(predictions := predictions.reshape(labels.shape))
+            return weights * (predictions - labels), weights
+
+        return cls(xgboost.train({**_SETTINGS, "max_depth": depth, "eta": rate}, data, rounds, obj=squared_error))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:

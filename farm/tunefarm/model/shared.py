@@ -55,9 +55,14 @@ class SharedModel:
         # Features of words come last, since a column of free text would make one for every row.
         own = sorted(set().union(*rows) - set(devices), key=lambda name: ("=" in name, name))[:_MOST_FEATURES]
         names, speeds = sorted(own + devices[:_MOST_DEVICES]), np.concatenate([one.speeds for one in problems])
-        weights = 0.05 + speeds**4  # Errors among fast schedules cost the most, since only those are ever chosen.
         labels = np.column_stack([speeds, speeds == 0])
-        return cls(Booster.fit(matrix(rows, names), names, labels, weights, rounds=120, depth=8, rate=0.15), names)
+
+        def weigh(predictions: Array) -> Array:
+            """Errors count most where a schedule is fast or is thought to be, since only those are ever chosen."""
+            hopes = np.maximum(speeds, predictions[:, 0]).clip(0, 1)
+            return np.column_stack([0.03 + hopes**5, np.ones(len(speeds))])
+
+        return cls(Booster.fit(matrix(rows, names), names, labels, weigh, rounds=120, depth=8, rate=0.15), names)
 
     @classmethod
     def from_bundle(cls, bundle: ModelBundle) -> Self:

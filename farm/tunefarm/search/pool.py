@@ -15,7 +15,7 @@ Family = tuple[str, int]
 """A template and its version."""
 
 MOST_PROBLEMS = 192
-MOST_TRIALS = 24_000
+MOST_TRIALS = 32_000
 LEAST_TRIALS = 16
 HINTS_FROM_EACH = 16
 _NEIGHBOURS = 6
