@@ -28,6 +28,7 @@ from tunefarm.search.pacing import trials_wanted
 from tunefarm.search.proposing import Search
 from tunefarm_tracker.store import problems, schema
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.location import Location
 
 BERT = tunefarm.bmm(16, 384, 384, 64)
 
@@ -76,7 +77,7 @@ def main():
         await database.write(fill, options.problems, options.trials // options.problems)
 
     with empty_state() as home:
-        with contextlib.closing(Database(database_in(home))) as database:
+        with contextlib.closing(Database(Location(database_in(home)))) as database:
             asyncio.run(store(database))
         with tunefarm.connect() as farm, Models(None, None) as models, ThreadPoolExecutor(1) as thread:
             farm.tune(BERT, trials=1)

@@ -5,6 +5,7 @@ python -m benchmarks.transfer [--state FOLDER] [--seed 0]
 
 import argparse
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -17,6 +18,8 @@ import numpy as np
 
 import tunefarm
 from benchmarks.commands import await_exit
+from tunefarm.client.models import Models
+from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, space_for
 from tunefarm.runtime.host import cpu_target
@@ -68,15 +71,15 @@ def times_over_last(workload, configs):
 
 
 def poor_defaults(farm, workloads):
-    """New shapes with their best schedules after 256 trials. One that shows no gain of 8% after 48 is dropped."""
-    found = {}
+    """New shapes, each tuned with 256 trials. One that shows no gain of 8% after 48 is dropped."""
+    found = []
     for _, workload in zip(range(MOST_SCREENED), workloads, strict=False):
         best = tuned_to(farm, workload, 48)
         if best.default_latency_us > 1.08 * best.latency_us:
             best = tuned_to(farm, workload, 256)
         gain = times_over_last(workload, [None, best.config])[0]
         print(f"{workload}: the default takes {gain:.2f} times the best", file=sys.stderr)
-        found |= {workload: best} if gain >= POOR else {}
+        found += [workload] * bool(gain >= POOR)
         if len(found) == NEW:
             break
     return found
@@ -94,8 +97,14 @@ def main():
             for _, workload in zip(range(POOLED), workloads, strict=False):
                 best = tuned_to(farm, workload, 128)
                 print(f"pooled {workload}: {best.default_latency_us / best.latency_us:.2f}", file=sys.stderr)
+            with Models(None, None) as models:
+                models.train(None)
         with farm_in(state / "long", copy_of=state / "pool") as farm:
-            new = poor_defaults(farm, workloads)
+            if not (chosen := state / "chosen.json").exists():
+                chosen.write_text(json.dumps([workload.to_spec() for workload in poor_defaults(farm, workloads)]))
+            new = {
+                workload: farm.query(workload) for workload in map(workload_from_spec, json.loads(chosen.read_text()))
+            }
         print("Time over that of a 256-trial tune\n\n| Workload | Default | No trial | 16 trials |\n|---|--:|--:|--:|")
         ratios = []
         for number, (workload, best) in enumerate(new.items()):

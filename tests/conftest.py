@@ -1,6 +1,6 @@
 import pytest
 
-pytest_plugins = ["tests.support.farms"]
+pytest_plugins = ["tests.support.postgres", "tests.support.farms"]
 
 
 def pytest_addoption(parser):
@@ -21,6 +21,13 @@ def home(tmp_path, monkeypatch, request):
     monkeypatch.setenv("TUNEFARM_HOME", str(tmp_path / "home"))
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    for name in ("TUNEFARM_TRACKER", "TUNEFARM_TOKEN"):
+    for name in (
+        "TUNEFARM_TRACKER",
+        "TUNEFARM_TOKEN",
+        "TUNEFARM_DB",
+        "TUNEFARM_TLS_CA",
+        "TUNEFARM_TLS_CERT",
+        "TUNEFARM_TLS_KEY",
+    ):
         monkeypatch.delenv(name, raising=False)
     return tmp_path / "home"

@@ -2,11 +2,15 @@
 
 import contextlib
 import logging
+import math
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
+from tunefarm.core.logs import about
 from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel, SessionOverError
 from tunefarm.wire.messages import write_registration, write_target
 from tunefarm_agent.devices import LocalDevice
@@ -28,11 +32,22 @@ _FAREWELL_TIMEOUT_S = 2.0
 class Agent:
     def __init__(self, address: str, find_token: Callable[[], str | None], device: LocalDevice) -> None:
         """`find_token` is asked until it has one, since a tracker that starts later may be the one to make it."""
-        self._channel, self._find_token, self._device = Channel(address, find_token()), find_token, device
+        self._channel, self._find_token, self.device = Channel(address, find_token()), find_token, device
         self.joined = threading.Event()
         self._stopping, self._lease_unwanted = threading.Event(), threading.Event()
         self._session, self._lease_token, self._heartbeat_s = "", "", _RETRY_S
-        self._complaint = ""
+        self._complaint, self._worked = "", time.monotonic()
+        self.busy_s = 0.0
+        self.outcomes: Counter[str] = Counter()
+
+    @property
+    def in_fleet(self) -> bool:
+        return bool(self._session) and not self._complaint
+
+    @property
+    def idle_s(self) -> float:
+        """Since it last had work for a job."""
+        return max(0.0, time.monotonic() - self._worked)
 
     def run(self) -> None:
         """Returns after `stop`. It outlasts a tracker that is away, and raises for what waiting cannot mend."""
@@ -40,7 +55,7 @@ class Agent:
         pulse = threading.Thread(target=self._beat, args=(ended,), name="heartbeat", daemon=True)
         pulse.start()
         try:
-            with contextlib.closing(Sandbox(self._device.ordinal)) as sandbox:
+            with about(device=self.device.description.id), contextlib.closing(Sandbox(self.device.ordinal)) as sandbox:
                 while not self._stopping.is_set():
                     with contextlib.suppress(SessionOverError, AbandonedError):
                         self._serve(self._join(sandbox))
@@ -55,23 +70,23 @@ class Agent:
         self._channel.interrupt()
 
     def _join(self, sandbox: Sandbox) -> TrialRunner | ReplayRunner:
-        device, replayed = self._device.description, self._device.replayed
+        device, replayed = self.device.description, self.device.replayed
         self._lease_unwanted.clear()
         runner = ReplayRunner(replayed, self._abandon) if replayed else self._tested_runner(sandbox)
         registration = write_registration(device)
         registration.choices = replayed.recording.problem.choices if replayed else b""
         reply = self._persist("registering", lambda: self._channel.call(FleetStub, "Register", registration))
         self._session, self._heartbeat_s = reply.session, reply.heartbeat_s
-        log.info("joined %s as %s (%s)", self._channel.address, device.id, device.target.name)
+        log.info("joined %s as %s (%s)", self._channel.address.place, device.id, device.target.name)
         self.joined.set()
         return runner
 
     def _tested_runner(self, sandbox: Sandbox) -> TrialRunner:
-        request = fleet_pb2.GetSelfTestRequest(target_json=write_target(self._device.description.target))
+        request = fleet_pb2.GetSelfTestRequest(target_json=write_target(self.device.description.target))
         self_test = self._persist(
             "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
         )
-        runner = TrialRunner(sandbox, self._device, self_test, self._abandon)
+        runner = TrialRunner(sandbox, self.device, self_test, self._abandon)
         runner.check_device()
         return runner
 
@@ -79,25 +94,38 @@ class Agent:
         return self._stopping.is_set() or self._lease_unwanted.is_set()
 
     def _serve(self, runner: TrialRunner | ReplayRunner) -> None:
-        request = fleet_pb2.SyncRequest(session=self._session, wait_s=_POLL_S)
+        request, job = fleet_pb2.SyncRequest(session=self._session, wait_s=_POLL_S), ""
         try:
             while True:
-                lease = self._persist(
+                reply = self._persist(
                     "asking for work",
                     lambda: self._channel.call(FleetStub, "Sync", request, timeout_s=_POLL_S + CALL_TIMEOUT_S),
-                ).lease
-                request.report.CopyFrom(fleet_pb2.Report(lease_token=lease.token))
-                if lease.token:
-                    self._lease_unwanted.clear()
-                    self._lease_token = lease.token
-                    runner.run(lease, request.report)
-                    self._lease_token = ""
+                )
+                if reply.recorded:
+                    with about(job=job, trials=list(reply.recorded)):
+                        log.debug("the tracker has recorded the results")
+                request.report.CopyFrom(fleet_pb2.Report(lease_token=reply.lease.token))
+                if reply.lease.token:
+                    with about(job=(job := reply.lease.job)):
+                        self._work(runner, reply.lease, request.report)
         finally:
             self._session = self._lease_token = ""
             request.leaving = True
-            farewell = Channel(self._channel.address, self._channel.token)  # Ours may have been interrupted.
+            farewell = Channel(str(self._channel.address), self._channel.token)  # Ours may have been interrupted.
             with contextlib.closing(farewell), contextlib.suppress(TunefarmError):
                 farewell.call(FleetStub, "Sync", request, timeout_s=_FAREWELL_TIMEOUT_S)
+
+    def _work(self, runner: TrialRunner | ReplayRunner, lease: fleet_pb2.Lease, report: fleet_pb2.Report) -> None:
+        self._lease_unwanted.clear()
+        self._lease_token, started = lease.token, time.monotonic()
+        self._worked = math.inf if lease.job else self._worked
+        runner.run(lease, report)
+        self._lease_token, self._worked = "", min(self._worked, time.monotonic())
+        self.busy_s += time.monotonic() - started
+        if lease.job and not lease.final_round:
+            self.outcomes.update(result.outcome for result in report.results.values())
+        if report.failure or report.busy:
+            log.warning("handing work back: %s", report.failure or report.busy)
 
     def _persist(self, step: str, call: Callable[[], Reply]) -> Reply:
         while not self._stopping.is_set():

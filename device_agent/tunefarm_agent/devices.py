@@ -18,8 +18,9 @@ from tunefarm.core.keys import digest_json
 from tunefarm.core.target import Device, Target
 from tunefarm.runtime.cores import claim_slot
 from tunefarm.runtime.cuda.driver import NO_DEVICE, CudaError, NoDriverError
-from tunefarm.runtime.cuda.gpu import visible_gpus
+from tunefarm.runtime.cuda.gpu import Gpu, visible_gpus
 from tunefarm.runtime.host import cpu_target, machine_id, memory_bytes, siblings
+from tunefarm_agent.monitor import Nvml
 from tunefarm_agent.replay import Replayed
 
 _PROBE_LIMIT_S = 120
@@ -33,6 +34,7 @@ class LocalDevice:
     """A CPU's, in the order in which to use them."""
     ordinal: int | None = None
     """A GPU's number among those that are visible."""
+    bus_id: str = ""
     replayed: Replayed | None = None
 
 
@@ -60,7 +62,7 @@ def find_cpu(name: str | None = None, cores: Sequence[int] = (), isa: str | None
     # One of each physical core first. Compiles take the lowest free core, so timing starts from the highest.
     order = sorted(cores or allowed, key=lambda core: (max(siblings(core)) != core, -core))
     device_id = f"cpu-{digest_json([machine_id(), host, order, target.name])[:10]}"
-    return LocalDevice(Device(device_id, host, target, len(order), memory_bytes()), tuple(order))
+    return LocalDevice(Device(device_id, host, target, len(order), memory_bytes(), os.uname().release), tuple(order))
 
 
 def replay_device(replayed: Replayed, name: str | None = None) -> LocalDevice:
@@ -83,7 +85,11 @@ def find_gpus(name: str | None = None, *, expected: bool = False) -> list[LocalD
             return []
         raise TunefarmError(found["error"])
     gpus = [
-        LocalDevice(Device(gpu["id"], _host(name), Target(**gpu["target"]), 1, gpu["memory_bytes"]), ordinal=ordinal)
+        LocalDevice(
+            Device(gpu["id"], _host(name), Target(**gpu["target"]), 1, gpu["memory_bytes"], gpu["driver"]),
+            ordinal=ordinal,
+            bus_id=gpu["bus_id"],
+        )
         for ordinal, gpu in enumerate(found["gpus"])
     ]
     usable = [gpu for gpu in gpus if gpu.description.target.properties["sm"] >= OLDEST_SM]
@@ -132,7 +138,15 @@ def _probe() -> dict[str, object]:
             isinstance(error, CudaError) and error.code in (NO_DEVICE, _STUB_LIBRARY)
         )
         return {"error": str(error), "absent": absent and not any(Path("/dev").glob("nvidia[0-9]*"))}
-    return {"gpus": [{"id": gpu.id, "target": gpu.target.to_spec(), "memory_bytes": gpu.memory_bytes} for gpu in gpus]}
+    return {"gpus": list(map(_describe, gpus))}
+
+
+def _describe(gpu: Gpu) -> dict[str, object]:
+    driver = Nvml(gpu.bus_id).driver_version()
+    with contextlib.suppress(OSError):
+        driver = driver or Path("/sys/module/nvidia/version").read_text().strip()
+    place = {"id": gpu.id, "bus_id": gpu.bus_id.decode(errors="replace")}
+    return {**place, "target": gpu.target.to_spec(), "memory_bytes": gpu.memory_bytes, "driver": driver}
 
 
 if __name__ == "__main__":

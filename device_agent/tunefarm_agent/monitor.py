@@ -15,6 +15,7 @@ SLOWDOWNS = {
     0x80: "the power brake",
     POWER_CAP: "its power cap",
 }
+_CLOCKS = {"sm": 1, "memory": 2}
 _PAUSES_S = (0.01, 0.03, 0.1, 0.3, 1.0)
 _IDLE_PERCENT = 2
 _SETTLE_S = 2.5  # NVML averages utilisation over periods of up to a second, so our own work can show for two.
@@ -52,6 +53,23 @@ class Nvml:
         rates = (ctypes.c_uint * 2)()
         self._call("nvmlDeviceGetUtilizationRates", rates)
         return int(rates[0])
+
+    def temperature_celsius(self) -> int:
+        return self._reading("nvmlDeviceGetTemperature", 0)
+
+    def clocks_mhz(self) -> dict[str, int]:
+        return {name: mhz for name, kind in _CLOCKS.items() if (mhz := self._reading("nvmlDeviceGetClockInfo", kind))}
+
+    def driver_version(self) -> str:
+        text = ctypes.create_string_buffer(80)
+        if function := getattr(self._library, "nvmlSystemGetDriverVersion", None):
+            function(text, len(text))
+        return text.value.decode(errors="replace")
+
+    def _reading(self, name: str, which: int) -> int:
+        value = ctypes.c_uint()
+        self._call(name, which, ctypes.byref(value))
+        return value.value
 
     def _call(self, name: str, *arguments: object) -> None:
         if function := getattr(self._library, name, None):

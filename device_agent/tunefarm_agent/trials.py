@@ -18,6 +18,11 @@ _UUID_LENGTH = 40  # Of "GPU-" and a UUID. A second agent's id has more.
 class DeviceFaultError(TunefarmError):
     """A known-good kernel fails here."""
 
+    def __init__(self, message: str, wrong: bool = False) -> None:
+        """`wrong` says that its answer was wrong, which casts doubt on the device's earlier results too."""
+        super().__init__(message)
+        self.wrong = wrong
+
 
 class _UnfinishedError(Exception):
     """The rest of the lease cannot be run, for a reason that is no candidate's fault."""
@@ -38,7 +43,8 @@ class TrialRunner:
             raise DeviceFaultError(f"the self-test could not run: {error}") from None
         if result.outcome is not Outcome.OK:
             raise DeviceFaultError(
-                f"a known-good kernel fails on this device ({result.outcome}: {result.message}); check the host"
+                f"a known-good kernel fails on this device ({result.outcome}: {result.message}); check the host",
+                wrong=result.outcome is Outcome.WRONG_RESULT,
             )
 
     def run(self, lease: Lease, report: Report) -> None:
@@ -56,7 +62,8 @@ class TrialRunner:
             pass
         except BusyError as error:
             report.busy = str(error)
-        except DeviceFaultError:
+        except DeviceFaultError as error:
+            report.fault = str(error) if error.wrong else ""
             raise
         except (_UnfinishedError, TunefarmError) as error:
             report.failure = str(error)

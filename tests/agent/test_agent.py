@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import socket
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import pytest
 import tunefarm
 from tests.support.kernels import planted
 from tests.support.programs import until
+from tests.support.proxy import Proxy
 from tunefarm.core.schedule import Build
 from tunefarm_tracker import tasks
 
@@ -37,35 +37,15 @@ def test_an_agent_with_a_wrong_token_exits_and_names_the_step(rig):
 
 
 def test_an_agent_that_fails_its_self_test_never_joins(rig, monkeypatch):
-    monkeypatch.setattr(tasks, "build_self_test", lambda target: planted(""))
+    monkeypatch.setattr(tasks, "build_default", lambda problem: planted(""))
     with pytest.raises(tunefarm.TunefarmError, match="known-good kernel fails"):
         rig.add_agent().ended.result(60)
     assert rig.farm.devices() == []
 
 
-@contextlib.contextmanager
-def forwarder(address):
-    def pump(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-
-    def accept():
-        with contextlib.suppress(OSError):
-            while True:
-                ends = listener.accept()[0], socket.create_connection(address.split(":"))
-                for pair in (ends, ends[::-1]):
-                    sockets.enter_context(pair[0])
-                    threading.Thread(target=pump, args=pair, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as sockets:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 def test_an_agent_behind_a_port_forwarder_works(rig):
-    with forwarder(rig.address) as address:
-        rig.add_agent(address)
+    with contextlib.closing(Proxy(int(rig.address.split(":")[1]))) as proxy:
+        rig.add_agent(proxy.address)
         assert rig.farm.tune(WORKLOAD, trials=2).outcomes == {"ok": 2}
 
 

@@ -10,7 +10,7 @@ from tunefarm.formats.model_folder import read_bundle, write_bundle
 from tunefarm.model.quality import deserves_promotion, ranking_quality
 from tunefarm.model.shared import Examples, SharedModel
 
-ROWS = [{"x": x, "y": x % 3} for x in range(1, 60)] * 4
+ROWS = [{"x": x, "y": x % 3} for x in range(1, 60)] * 30
 SPEEDS = np.array([0 if row["y"] == 2 else row["x"] / 59 for row in ROWS])
 MODEL = SharedModel.train([Examples("a", ROWS, SPEEDS)])
 

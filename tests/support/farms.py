@@ -4,21 +4,26 @@ import asyncio
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 import tunefarm
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
+from tunefarm.client.admin import Admin
+from tunefarm.core.home import make_state_folder
 from tunefarm.core.target import Device
 from tunefarm.wire import messages
+from tunefarm.wire.address import Address
 from tunefarm.wire.channel import Channel
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import claim, find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
-from tunefarm_tracker.policy import Policy
+from tunefarm_tracker.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
+from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.workers import Workers
 
 TOKEN = "a-token-for-tests"
@@ -34,22 +39,25 @@ class ThreadWorkers(Workers):
 
 
 class Rig:
-    def __init__(self, database, policy=None):
-        self.policy = policy or Policy()
-        self.database, self.workers, self.now, self.address = database, ThreadWorkers(), 0.0, "127.0.0.1:0"
+    def __init__(self, database, listeners=None, **settings):
+        """`database` is a path or a URL."""
+        self.database, self.workers, self.now = database, ThreadWorkers(), 0.0
+        self.listeners, self._settings = listeners or Listeners(), settings
+        make_state_folder()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._cleanup = contextlib.ExitStack()
         self.start()
         self.farm = self._cleanup.enter_context(tunefarm.connect(self.address, token=TOKEN))
+        self.admin = self._cleanup.enter_context(Admin(self.address, TOKEN))
 
     def start(self):
         """The tracker's clock stands still unless a test moves `now`."""
-        self._serving = serve(
-            Settings(self.database, [TOKEN], self.address, policy=self.policy), self.workers, lambda: self.now
-        )
+        settings = Settings(Location.named(str(self.database)), [TOKEN], self.listeners, **self._settings)
+        self._serving = serve(settings, self.workers, lambda: self.now)
         self.tracker = self.run(self._serving.__aenter__())
         self.address = self.tracker.address
+        self.listeners = replace(self.listeners, listen=Address.parse(self.address).place)
 
     def stop(self):
         self.run(self._serving.__aexit__(None, None, None))
@@ -58,6 +66,15 @@ class Rig:
         self.stop()
         self.start()
         until(self._answers)
+
+    def token(self, role, name=""):
+        return self.admin.create_token(role, name)[1]
+
+    def connect_as(self, role, name=""):
+        return self._cleanup.enter_context(tunefarm.connect(self.address, token=self.token(role, name)))
+
+    def states(self):
+        return {device.id: device.state for device in self.farm.devices()}
 
     def add_agent(self, address=None, token=TOKEN, device=None):
         agent = Agent(address or self.address, lambda: token, self._cleanup.enter_context(claim(device or find_cpu())))
@@ -87,10 +104,10 @@ class Rig:
 class Puppet:
     """An agent whose every call the test makes. It runs nothing, and its times are made up."""
 
-    def __init__(self, address, name, target=None, cores=4):
+    def __init__(self, address, name, target=None, cores=4, token=TOKEN, driver=""):
         self.channel, self.device = (
-            Channel(address, TOKEN),
-            Device(name, name, target or made_up_target(), cores, 1 << 34),
+            Channel(address, token),
+            Device(name, name, target or made_up_target(), cores, 1 << 34, driver),
         )
         self.session = self.call("Register", messages.write_registration(self.device)).session
         self.latency_us, self.seen = lambda candidate, lease: 100.0, []
@@ -139,4 +156,10 @@ class Puppet:
 @pytest.fixture
 def rig(tmp_path):
     with contextlib.closing(Rig(tmp_path / "farm.db")) as rig:
+        yield rig
+
+
+@pytest.fixture
+def rig_on_each_store(store_url):
+    with contextlib.closing(Rig(store_url)) as rig:
         yield rig

@@ -16,6 +16,11 @@ WORKLOAD = tunefarm.matmul(48, 80, 40)
 DEFAULT = space_for(Problem(WORKLOAD, made_up_target())).default()
 
 
+@pytest.fixture
+def rig(rig_on_each_store):
+    return rig_on_each_store
+
+
 def by_digest(candidate, lease):
     return 100 + int(candidate.kernel.sha256[:4], 16) / 100
 
@@ -147,7 +152,9 @@ def test_the_tracker_keeps_nothing_of_an_ended_job_in_memory(rig):
     rig.farm.tune(WORKLOAD, trials=6)
     rig.farm.submit(WORKLOAD, trials=50).cancel()
     fleet = rig.tracker.parts.fleet
-    until(lambda: not (rig.tracker.busy or fleet.scheduler.queues or fleet._awaited or fleet._tokens))
+    until(
+        lambda: not (rig.tracker.busy or any(lane.queues for lane in fleet.scheduler.lanes.values()) or fleet._awaited)
+    )
     assert not rig.tracker.jobs.running
 
 

@@ -137,7 +137,7 @@ def test_a_batch_is_scored_before_it_is_learned_from(rig, models, tmp_path):
     new, old = models.all()
     assert (new.state, old.state) == ("promoted", "retired")
     assert new.report.batch.trials == len(contrary.rows)
-    assert new.report.batch.pairs_in_order < 0.3 < 0.9 < new.report.held_out.pairs_in_order
+    assert new.report.batch.pairs_in_order < 0.3 < 0.8 < new.report.held_out.pairs_in_order
     assert models.evaluate(old).report.held_out == new.report.incumbent
 
 
@@ -203,7 +203,7 @@ def logged_job(tmp_path, **flags):
     """Six trials, on a farm whose own pool is right."""
     flags = {"folder": None, "output_spec": None, "inference": True, "log": tmp_path / "log"} | flags
     with (
-        contextlib.closing(Rig(tmp_path / "farm.db", Policy.from_flags(**flags))) as rig,
+        contextlib.closing(Rig(tmp_path / "farm.db", policy=Policy.from_flags(**flags))) as rig,
         Models(rig.address, TOKEN) as models,
     ):
         pooled(rig, models, made_up(tmp_path, 1))

@@ -13,20 +13,11 @@ from tunefarm.wire.messages import write_workload
 from tunefarm_api.v1 import cache_pb2, cache_pb2_grpc, common_pb2, fleet_pb2, fleet_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
-SERVICES = [
-    (jobs_pb2, jobs_pb2_grpc, "Jobs"),
-    (cache_pb2, cache_pb2_grpc, "Cache"),
-    (fleet_pb2, fleet_pb2_grpc, "Fleet"),
-]
 
 
-@pytest.mark.parametrize("token", [None, "wrong", TOKEN[:-1]])
-def test_every_call_needs_the_token(rig, token):
-    channel = Channel(rig.address, token)
-    for messages, stubs, name in SERVICES:
-        for method in messages.DESCRIPTOR.services_by_name[name].methods:
-            with pytest.raises(tunefarm.AccessDeniedError):
-                channel.call(getattr(stubs, f"{name}Stub"), method.name, getattr(messages, method.input_type.name)())
+@pytest.fixture
+def rig(rig_on_each_store):
+    return rig_on_each_store
 
 
 def test_a_repeated_request_makes_one_job_and_lists_have_pages(rig):

@@ -5,23 +5,36 @@ import sqlite3
 from pathlib import Path
 
 import pytest
-import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 import tunefarm
 from tests.support.farms import TOKEN, Rig, ThreadWorkers
+from tests.support.postgres import PASSWORD
+from tests.support.programs import until
+from tests.support.recordings import made_up
+from tunefarm.client.models import Models
+from tunefarm.core.home import make_state_folder
+from tunefarm.core.recording import Recorded
+from tunefarm.wire.channel import SessionOverError
+from tunefarm_tracker.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
 from tunefarm_tracker.store import artifacts, schema
+from tunefarm_tracker.store.backups import back_up, restore
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.location import Location
 
+WORKLOAD = tunefarm.matmul(48, 80, 40)
 SAVED = sorted(Path(__file__).with_name("databases").glob("*.sql"))
 
 
-def test_the_migrations_build_the_schema_that_the_code_uses(tmp_path):
-    Database(tmp_path / "a.db").close()
-    with sqlalchemy.create_engine(f"sqlite:///{tmp_path}/a.db").connect() as connection:
+def open_store(url):
+    return contextlib.closing(Database(Location.named(str(url))))
+
+
+def test_the_migrations_build_the_schema_that_the_code_uses(store_url):
+    with open_store(store_url), Location.named(store_url).engine().connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
     scripts = ScriptDirectory(str(Path(schema.__file__).with_name("migrations")))
     assert scripts.get_heads() == [schema.REVISION]
@@ -29,10 +42,13 @@ def test_the_migrations_build_the_schema_that_the_code_uses(tmp_path):
 
 
 @pytest.mark.parametrize("saved", SAVED, ids=lambda path: path.stem)
-def test_a_database_saved_at_each_revision_opens_whole(saved, tmp_path):
+def test_a_database_saved_at_each_revision_opens_whole(saved, store_url, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as connection:
         connection.executescript(saved.read_text())
-    with contextlib.closing(Rig(tmp_path / "old.db")) as rig:
+    if store_url.startswith("postgresql"):
+        make_state_folder()
+        restore(tmp_path / "old.db", Location.named(store_url))
+    with contextlib.closing(Rig(store_url if store_url.startswith("postgresql") else tmp_path / "old.db")) as rig:
         (job,), (entry,), (device,) = rig.farm.jobs(), rig.farm.cache(), rig.farm.devices()
         assert (job.state, job.outcomes, job.best) == ("done", {"ok": 2}, entry)
         assert [trial.device for trial in rig.farm.job(job.job).trials()] == [device.id] * 2
@@ -41,7 +57,7 @@ def test_a_database_saved_at_each_revision_opens_whole(saved, tmp_path):
 
 
 def test_files_that_are_not_ours_to_change_are_refused_and_left_alone(tmp_path):
-    Database(tmp_path / "newer.db").close()
+    Database(Location(tmp_path / "newer.db")).close()
     for name, statement in (
         ("newer", "UPDATE alembic_version SET version_num = '9999'"),
         ("foreign", "CREATE TABLE t(x)"),
@@ -52,11 +68,11 @@ def test_files_that_are_not_ours_to_change_are_refused_and_left_alone(tmp_path):
     for name, message in (("newer", "upgrade tunefarm"), ("foreign", "another program's"), ("text", "not a database")):
         before = (tmp_path / f"{name}.db").read_bytes()
         with pytest.raises(tunefarm.TunefarmError, match=message):
-            Database(tmp_path / f"{name}.db")
+            open_store(tmp_path / f"{name}.db")
         assert (tmp_path / f"{name}.db").read_bytes() == before
 
 
-def test_a_failed_write_is_undone_and_does_not_fail_its_group(tmp_path):
+def test_a_failed_write_is_undone_and_does_not_fail_its_group(store_url):
     def save_then_fail(connection):
         raise KeyError(artifacts.save(connection, b"undone"))
 
@@ -69,20 +85,118 @@ def test_a_failed_write_is_undone_and_does_not_fail_its_group(tmp_path):
         first, error, last = await asyncio.gather(*writes, return_exceptions=True)
         return [await database.read(artifacts.load, digest) for digest in (first, error.args[0], last)]
 
-    with contextlib.closing(Database(tmp_path / "a.db")) as database:
+    with open_store(store_url) as database:
         assert asyncio.run(write(database)) == [b"a", None, b"b"]
 
 
-def test_a_second_tracker_on_one_port_or_one_database_fails_and_says_why(rig, tmp_path):
+def test_a_second_tracker_on_one_port_or_one_database_fails_and_says_why(rig_on_each_store, tmp_path, monkeypatch):
     async def start(database, listen):
-        async with serve(Settings(database, [TOKEN], listen), ThreadWorkers()):
+        async with serve(Settings(Location.named(str(database)), [TOKEN], Listeners(listen)), ThreadWorkers()):
             pass
 
+    rig = rig_on_each_store
+    monkeypatch.setenv("TUNEFARM_HOME", str(tmp_path))
     for database, listen, message in [
         (tmp_path / "other.db", rig.address, "address already in use"),
         (rig.database, "127.0.0.1:0", "in use by another tracker"),
-        (tmp_path / "other.db", "0.0.0.0:0", "pass --insecure"),
+        (tmp_path / "other.db", "0.0.0.0:0", "pass --tls, or pass --insecure"),
     ]:
-        with pytest.raises(tunefarm.TunefarmError, match=message):
+        with pytest.raises(tunefarm.TunefarmError, match=message) as refusal:
             asyncio.run(start(database, listen))
+        assert PASSWORD not in str(refusal.value)
     assert rig.farm.jobs() == []
+
+
+def fill(rig, folder):
+    """Something of every kind."""
+    rig.add_puppet("größe\0").serve().latency_us = lambda one, _: 100 + one.id / 3
+    rig.farm.tune(WORKLOAD, trials=3)
+    with Models(rig.address, TOKEN) as models:
+        models.import_trials([made_up(folder)])
+    until(lambda: not rig.tracker.busy)
+    return rig.token("reader")
+
+
+def contents(rig):
+    with Models(rig.address, TOKEN) as models:
+        bundles = [(one, models.bundle(one)) for one in models.all()]
+    jobs, devices = rig.farm.jobs(), [(one.id, one.host) for one in rig.farm.devices()]
+    guess = rig.farm.query(Recorded("stencil"))
+    return (
+        jobs,
+        [rig.farm.job(one.job).trials() for one in jobs],
+        rig.farm.cache(),
+        devices,
+        rig.admin.tokens(),
+        bundles,
+        guess,
+    )
+
+
+@pytest.mark.parametrize("onto", ["sqlite", "postgresql"])
+def test_a_backup_of_a_running_farm_restores_whole_onto_either_store(
+    rig_on_each_store, onto, request, tmp_path, monkeypatch
+):
+    rig, file = rig_on_each_store, tmp_path / "backup"
+    reader, before = fill(rig, tmp_path), contents(rig)
+    assert all(before)
+    assert back_up(Location.named(rig.database), file)["entries"] == 1
+    rig.farm.tune(WORKLOAD, trials=1)
+    monkeypatch.setenv("TUNEFARM_HOME", str(tmp_path))
+    url = request.getfixturevalue("postgres").new_database() if onto == "postgresql" else str(tmp_path / "new.db")
+    restore(file, Location.named(url))
+    with pytest.raises(tunefarm.InputError, match="not empty"):
+        restore(file, Location.named(url))
+    with contextlib.closing(Rig(url)) as new, tunefarm.connect(new.address, token=reader) as farm:
+        assert contents(new) == before
+        assert farm.export(WORKLOAD, tmp_path / "export")
+        new.add_puppet().serve()
+        assert new.farm.tune(WORKLOAD, trials=2).outcomes == {"ok": 2}
+        with pytest.raises(tunefarm.TunefarmError, match="in use"):
+            restore(file, Location.named(url))
+
+
+def test_a_backup_overwrites_nothing_and_a_damaged_one_restores_nothing(rig, store_url, tmp_path):
+    rig.admin.create_token("reader")
+    back_up(Location.named(str(rig.database)), file := tmp_path / "backup")
+    with pytest.raises(tunefarm.InputError, match="exists"):
+        back_up(Location.named(str(rig.database)), file)
+    new = Location.named(store_url.replace("farm.db", "new.db"))
+    for content in (file.read_bytes()[:9000], b"", b"some text" * 100):
+        (tmp_path / "damaged").write_bytes(content)
+        with pytest.raises(tunefarm.TunefarmError, match=r"damaged"):
+            restore(tmp_path / "damaged", new)
+    assert restore(file, new)["tokens"] == 1
+
+
+def test_pruning_deletes_only_what_nothing_refers_to(rig_on_each_store, tmp_path):
+    rig = rig_on_each_store
+    fill(rig, tmp_path)
+    rig.farm.tune(other := tunefarm.matmul(9, 9, 9), trials=1)
+    assert rig.admin.prune() == (0, 0)
+    rig.admin.remove_entry(other)
+    until(lambda: not rig.tracker.busy)
+    before, (count, size_bytes) = contents(rig), rig.admin.prune(dry_run=True)
+    assert (count, rig.admin.prune(), rig.admin.prune()) == (2, (2, size_bytes), (0, 0))
+    assert contents(rig) == before
+    assert rig.farm.export(WORKLOAD, tmp_path / "export")
+
+
+def test_a_job_outlasts_its_database_and_no_result_is_acknowledged_meanwhile(postgres, tmp_path, monkeypatch):
+    with contextlib.closing(Rig(url := postgres.new_database())) as rig:
+        puppet, job = rig.add_puppet(), rig.farm.submit(WORKLOAD, trials=3)
+        lease = puppet.take()
+        postgres.stop()
+        try:
+            with pytest.raises(SessionOverError):
+                puppet.sync(puppet.report(lease))
+            with pytest.raises(tunefarm.UnreachableError, match="the tracker's store cannot be") as refusal:
+                rig.farm.submit(WORKLOAD, trials=1)
+        finally:
+            postgres.start()
+        assert PASSWORD not in str(refusal.value)
+        until(lambda: not rig.tracker.parts.database.trouble)
+        rig.add_puppet().serve()
+        assert job.wait().outcomes == {"ok": 3}
+        with pytest.raises(tunefarm.TunefarmError, match="in use by another tracker"):
+            open_store(url)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunefarm.core.errors import CacheMissError
+from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
@@ -56,6 +56,17 @@ class Cache:
         problem = await self._database.read(with_choices, problems[0])
         config = await self._workers.run(tasks.predict, problem, await self._learner.guidance(problem, warnings))
         return await self._guess(problem, config, None, with_build)
+
+    async def remove(self, workload: Workload, targets: Sequence[Target]) -> ScheduleInfo:
+        found = list(filter(None, [await self._database.read(entries.find, Problem(workload, one)) for one in targets]))
+        if not found:
+            raise CacheMissError(f"the cache has no entry for {workload} there; `tunefarm cache` lists them")
+        if len(found) > 1:
+            names = ", ".join(entry.problem.target.name for entry in found)
+            raise InputError(f"{workload} is tuned for several targets; choose one with --target: {names}")
+        await self._database.write(entries.remove, found[0])
+        log.info("removed %s for %s from the cache", workload, found[0].problem.target.name)
+        return found[0].describe(workload)
 
     async def _neighbour(self, problem: Problem) -> Entry | None:
         """The entry of the nearest tuned workload, if that is near enough."""

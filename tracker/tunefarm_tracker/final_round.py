@@ -12,8 +12,8 @@ from tunefarm.core.trial import Observation, Outcome, run_limit_s
 from tunefarm.kernels.backends import peak_probe
 from tunefarm.search.finals import choose_winner
 from tunefarm_tracker import tasks
+from tunefarm_tracker.leases import Queue, Work
 from tunefarm_tracker.parts import Parts
-from tunefarm_tracker.scheduler import Queue, Work
 from tunefarm_tracker.store import entries, jobs
 from tunefarm_tracker.store.jobs import Order
 
@@ -42,7 +42,7 @@ async def run_final_round(
     digests = [build.binary.digest for _, build in contenders]
     binaries = {digests.index(build.binary.digest): build.binary for _, build in contenders}
     probe, probe_flops = await _build_probe(parts, problem)
-    queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload))
+    queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
     try:
         finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe))
     finally:
@@ -59,7 +59,7 @@ async def run_final_round(
     if not samples_us:
         reason = next((f"{one.outcome}: {tasks.summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")
-    winner = choose_winner(samples_us, 0 if kept else None)
+    winner = choose_winner(samples_us, 0 if kept and not order.budget.remeasure else None)
     baseline = next((results[digests.index(build.binary.digest)] for one, build in contenders if one == default), None)
     figures = {
         "latency_us": results[winner].latency_us,

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter, defaultdict
+from contextvars import Context
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ModelInfo, ModelReport
 from tunefarm.core.target import Problem
 from tunefarm.model.quality import deserves_promotion
 from tunefarm.search.pool import LEAST_TRIALS, Family, RawSample
-from tunefarm_tracker import tasks
+from tunefarm_tracker import metrics, tasks
 from tunefarm_tracker.policy import Guidance, PackedModel, Policy
 from tunefarm_tracker.store import artifacts, models, pool
 from tunefarm_tracker.store.database import Database
@@ -35,6 +36,7 @@ class Learner:
         self._loading = asyncio.Lock()
         self._changing: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._due: set[Family] = set()
+        self._doubted: dict[Family, int] = {}
         self.training: dict[Family, asyncio.Task[None]] = {}
 
     async def guidance(self, problem: Problem, warnings: list[str], earlier: Guidance | None = None) -> Guidance:
@@ -58,12 +60,17 @@ class Learner:
         self._unlearned.pop(family, None)
         self._due.add(family)
         if family not in self.training:
-            self.training[family] = asyncio.create_task(self._keep_training(family))
+            self.training[family] = asyncio.create_task(self._keep_training(family), context=Context())
+
+    def unlearn(self, family: Family, first_trial: int) -> None:
+        """Trials from this one on may have been set aside, so models that saw them go, and another is trained."""
+        self._doubted[family] = min(first_trial, self._doubted.get(family, first_trial))
+        self.catch_up(family)
 
     async def train(self, family: Family) -> ModelInfo | None:
         """None if there are too few trials."""
         async with self._changing[family]:
-            samples = await self._database.read(pool.sample, family)
+            samples = await self._database.read_much(pool.sample, family)
             if sum(len(one.rows) for one in samples) < LEAST_TRIALS:
                 return None
             incumbent, stored = await self._current(family, []), await self._database.read(models.promoted, family)
@@ -76,7 +83,7 @@ class Learner:
             return await self._store(family, content, report, deserves_promotion(report), origin)
 
     async def evaluate(self, family: Family, content: bytes) -> ModelReport:
-        samples, incumbent = await self._database.read(pool.sample, family), await self._current(family, [])
+        samples, incumbent = await self._database.read_much(pool.sample, family), await self._current(family, [])
         await self._workers.start()  # A model from outside may crash XGBoost, so it is never first read here.
         return await self._workers.run_aside(tasks.judge, samples, PackedModel.of(content), incumbent)
 
@@ -110,6 +117,11 @@ class Learner:
         stored = await self._database.write(models.add, family, content, report, promote, **origin)
         if promote:
             self._promoted[family] = PackedModel.of(content)
+        metrics.MODELS.labels(stored.info.state).inc()
+        deciding = report.held_out if promote else report.incumbent
+        for name, quality in {"model": deciding, "analytic": report.analytic, "batch": report.batch}.items():
+            if quality:
+                metrics.MODEL_QUALITY.labels(metrics.template(family[0]), name).set(quality.pairs_in_order)
         log.info("model %d for %s: %s", stored.id, family[0], stored.info.state)
         return stored.info
 
@@ -138,13 +150,27 @@ class Learner:
         log.warning("%s", warnings[-1])
         return None
 
+    async def _withdraw(self, family: Family) -> bool:
+        if (first := self._doubted.get(family)) is None:
+            return False
+        async with self._changing[family]:
+            await self._database.write(models.withdraw_since, family, first)
+            self._promoted.pop(family, None)
+        if self._doubted[family] == first:
+            del self._doubted[family]
+        return True
+
     async def _keep_training(self, family: Family) -> None:
         try:
             while family in self._due:
                 self._due.remove(family)
                 latest = await self._database.read(models.latest, family)
-                if await self._database.read(pool.has_trials_after, family, latest.last_trial if latest else 0):
+                if await self._withdraw(family) or await self._database.read(
+                    pool.has_trials_after, family, latest.last_trial if latest else 0
+                ):
                     await self.train(family)
+        except TunefarmError as error:
+            log.warning("training the model for %s failed, so the earlier one stays: %s", family[0], error)
         except Exception:
             log.exception("training the model for %s failed, so the earlier one stays", family[0])
         finally:

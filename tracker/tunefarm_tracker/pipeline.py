@@ -1,6 +1,8 @@
 """A job's search. Proposing, compiling and measuring overlap, so that no device waits for a round to end."""
 
 import asyncio
+import contextlib
+import math
 import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
@@ -11,16 +13,18 @@ from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s, steadied
 from tunefarm.model.training_log import Scores
 from tunefarm.search.pacing import has_levelled_off, trials_wanted
-from tunefarm_tracker import tasks
+from tunefarm.wire.channel import StoreDownError
+from tunefarm_tracker import metrics, tasks
+from tunefarm_tracker.leases import Queue, Work
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.policy import Guidance
-from tunefarm_tracker.scheduler import Queue, Work
 from tunefarm_tracker.store import jobs, trials
 from tunefarm_tracker.store.jobs import Order
 from tunefarm_tracker.store.trials import PastTrial
 from tunefarm_tracker.trial_log import TrialLog
 
 _HOPELESS_AFTER = 8
+_MOST_HISTORY = 512
 _TICK_S = 0.2
 _SAVE_EVERY_S = 1.0
 _LAST_REPORTS_S = 2.0
@@ -38,12 +42,15 @@ class Pipeline:
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == order.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past}
-        self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload))
+        self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
         self._any_works = False
+        self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
         for trial in past:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
                 self._observe(trial.observation)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._ended: list[asyncio.Task[None]] = []
+        self._stirred = asyncio.Event()
         self._awaited: dict[Schedule, tuple[Guidance, Scores]] = {}
         self._guidance: Guidance | None = None
         self._proposing = False
@@ -61,7 +68,7 @@ class Pipeline:
         if self._default is None:
             self._default_tried.set()
         elif self._default.digest in self._taken:
-            if any(trial.latency_us and trial.config == self._default.config for trial in self.history):
+            if self._default_works:
                 build = await self._parts.workers.run(tasks.build, self._problem, self._default.config)
                 self._queue.yardstick = None if isinstance(build, Measurement) else build.binary
             self._default_tried.set()
@@ -76,9 +83,11 @@ class Pipeline:
             raise TunefarmError(self._why_nothing_worked())
 
     async def _spend(self) -> None:
-        saved = time.monotonic()
+        scheduler, saved, counted, devices = self._parts.fleet.scheduler, time.monotonic(), -math.inf, 0
+        scheduler.open(self._queue)
         while (left := self._order.budget.trials_left(len(self._own), self._spent_s)) > 0 and not self._should_stop():
-            devices = self._parts.fleet.scheduler.takers(self._problem)
+            if time.monotonic() - counted > _TICK_S:  # Counting a large fleet after every trial would be costly.
+                devices, counted = scheduler.fair_devices(self._queue), time.monotonic()
             count = trials_wanted(len(self.history), len(self._awaited), left, devices, self._parts.workers.count)
             if count and not (self._proposing or self._exhausted):
                 self._proposing = True
@@ -105,19 +114,26 @@ class Pipeline:
         return has_levelled_off([trial.latency_us for trial in steadied(self.history)], pooled)
 
     async def _tick(self) -> None:
-        done, _ = await asyncio.wait(self._tasks, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            self._tasks.remove(task)
+        """Waits for a step to end, and raises what it raised."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TICK_S):
+                await self._stirred.wait()
+        self._stirred.clear()
+        while self._ended:
+            self._tasks.remove(task := self._ended.pop())
             task.result()
 
     def _spawn(self, step: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(asyncio.create_task(step))
+        self._tasks.add(task := asyncio.create_task(step))
+        task.add_done_callback(self._ended.append)
+        task.add_done_callback(lambda _: self._stirred.set())
 
     async def _propose(self, count: int) -> None:
         guidance = self._guidance = await self._parts.learner.guidance(self._problem, self.notes, self._guidance)
         seed = f"{self._order.id if self._order.budget.seed is None else self._order.budget.seed}/{len(self._taken)}"
         known = steadied(self.history), [schedule.config for schedule in self._awaited], set(self._taken)
-        picks = await self._parts.workers.run(tasks.propose, self._problem, guidance, *known, count, seed)
+        with metrics.SEARCH_SECONDS.time():
+            picks = await self._parts.workers.run(tasks.propose, self._problem, guidance, *known, count, seed)
         self._proposing, self._exhausted = False, not picks
         for config, scores in [] if self._queue.withdrawn else picks:
             schedule = self._space.schedule(config)
@@ -126,7 +142,8 @@ class Pipeline:
             self._spawn(self._try(schedule))
 
     async def _try(self, schedule: Schedule) -> None:
-        build = await self._parts.workers.run(tasks.build, self._problem, schedule.config)
+        with metrics.COMPILE_SECONDS.labels(metrics.family(self._problem.target)).time():
+            build = await self._parts.workers.run(tasks.build, self._problem, schedule.config)
         result = await self._measure(schedule, build)
         chosen_by = self._awaited.pop(schedule)
         if schedule == self._default:
@@ -143,6 +160,11 @@ class Pipeline:
 
     def _observe(self, trial: Observation) -> None:
         self.history.append(trial)
+        if len(self.history) > 2 * _MOST_HISTORY:  # The search needs only the fastest and the latest.
+            earlier = sorted(
+                self.history[:-_MOST_HISTORY], key=lambda one: (one.latency_us or math.inf) / (one.yardstick_us or 1)
+            )
+            self.history = earlier[: _MOST_HISTORY // 4] + self.history[-_MOST_HISTORY:]
         self._any_works |= trial.latency_us is not None
         if trial.latency_us and trial.yardstick_us:
             self._queue.best_ratio = min(trial.latency_us / trial.yardstick_us, self._queue.best_ratio or 1)
@@ -152,6 +174,7 @@ class Pipeline:
         database, identity = self._parts.database, (self._order.id, self._problem, schedule)
         if isinstance(build, Measurement):
             await database.write(trials.add_unbuilt, *identity, build)
+            metrics.count_trials(self._problem.target, [build.outcome])
             return build
         # The default is the yardstick for all the others, so they wait until it is known to be sound.
         if schedule == self._default:
@@ -174,7 +197,8 @@ class Pipeline:
         give_up = time.monotonic() + _LAST_REPORTS_S
         while self._parts.fleet.holds(self._queue) and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
-        await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
+        with contextlib.suppress(StoreDownError):  # It must not take the place of a cancellation.
+            await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
 
     def _why_nothing_worked(self) -> str:
         if not self._own:

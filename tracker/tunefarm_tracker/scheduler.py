@@ -2,127 +2,104 @@
 
 import math
 import secrets
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tunefarm.core.schedule import Binary
-from tunefarm.core.target import Device, Problem
+from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import setup_limit_s
 from tunefarm.wire.channel import SessionOverError
+from tunefarm_tracker import metrics
+from tunefarm_tracker.leases import Lease, Member, Queue, Work
+from tunefarm_tracker.shares import Shares
+from tunefarm_tracker.standing import Standing
 
-HEARTBEAT_S = 1.0
+HEARTBEAT_S = 2.0
 SILENCE_S = 12.0
 MOST_ATTEMPTS = 3
 _MOST_IN_A_LEASE = 4
 
 
-@dataclass(eq=False)
-class Work:
-    """One trial, or the contenders of a final round."""
+@dataclass
+class Lane:
+    """One target's online devices and open queues."""
 
-    binaries: Mapping[int, Binary]
-    final: bool = False
-    peak_probe: Binary | None = None
-    attempts: int = 0
-    failure: str = ""
-
-    @property
-    def alone(self) -> bool:
-        """Work that has failed goes alone, so that a second failure counts against nothing else."""
-        return self.final or self.attempts > 0
-
-
-@dataclass(eq=False)
-class Queue:
-    """One job's work."""
-
-    problem: Problem
-    run_limit_s: float
-    yardstick: Binary | None = None
-    best_ratio: float | None = None
-    waiting: deque[Work] = field(default_factory=deque)
-    withdrawn: bool = False
-
-
-@dataclass(frozen=True)
-class Lease:
-    token: str
-    queue: Queue
-    works: tuple[Work, ...]
-    deadline: float
-
-
-@dataclass(eq=False)
-class Member:
-    device: Device
-    session: str = ""
-    """Empty while the device is out of the fleet."""
-    seen: float = 0.0
-    lease: Lease | None = None
-    absence: str = "offline"
-    busy: str = ""
-    """Why its last lease could not be timed."""
-
-    @property
-    def state(self) -> str:
-        return self.absence if not self.session else "busy" if self.lease else "idle"
-
-    def takes(self, problem: Problem) -> bool:
-        same = self.device.target.name == problem.target.name
-        return bool(self.session) and same and not self.device.refusal(problem.workload)
+    shares: Shares
+    members: set[Member] = field(default_factory=set)
+    queues: list[Queue] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(
-        self, known: Iterable[Device], clock: Callable[[], float], drop: Callable[[Queue, Work], None]
+        self, known: Mapping[Device, Standing], clock: Callable[[], float], drop: Callable[[Queue, Work], None]
     ) -> None:
         """`drop` is told of work that will never be leased again: it is withdrawn, or has used up its attempts."""
-        self.members = {device.id: Member(device) for device in known}
+        self.members = {device.id: Member(device, standing) for device, standing in known.items()}
         self._clock, self._drop = clock, drop
-        self._sessions: dict[str, Member] = {}
-        self.queues: list[Queue] = []
+        self.sessions: dict[str, Member] = {}
+        self.lanes: dict[str, Lane] = {}
 
-    def register(self, device: Device) -> Member:
+    def register(self, device: Device, token: str = "", standing: Standing | None = None) -> Member:
         if earlier := self.members.get(device.id):
             self.dismiss(earlier, "offline", "its agent started again while holding the lease")
-        member = self.members[device.id] = Member(device, secrets.token_hex(16), self._clock())
-        self._sessions[member.session] = member
+        member = Member(device, standing or Standing(), secrets.token_hex(16), token, self._clock())
+        self.members[device.id] = self.sessions[member.session] = member
+        self._lane(device.target).members.add(member)
         return member
 
-    def hear(self, session: str) -> Member:
-        if session not in self._sessions:
+    def hear(self, session: str, token: str = "") -> Member:
+        member = self.sessions.get(session)
+        if member is None or member.token != token:
             raise SessionOverError("this session has ended; register again")
-        self._sessions[session].seen = self._clock()
-        return self._sessions[session]
+        member.seen = self._clock()
+        return member
 
     def dismiss(self, member: Member, absence: str, failure: str = "") -> None:
-        if lease := member.lease:
+        if member.check:
+            self.withdraw(member.check)
+        if lease := self.end_lease(member, "lost" if failure else "returned"):
             self.give_back(lease.queue, lease.works, failure)
-        self._sessions.pop(member.session, None)
-        member.session, member.lease, member.absence = "", None, absence
+        self.sessions.pop(member.session, None)
+        self._lane(member.device.target).members.discard(member)
+        member.session, member.absence = "", absence
 
-    def expire(self) -> None:
-        now = self._clock()
-        for member in list(self._sessions.values()):
-            if now - member.seen > SILENCE_S:
-                self.dismiss(member, "offline", f"device {member.device.id} fell silent")
-            elif member.lease and now > member.lease.deadline:
-                self.dismiss(member, "unhealthy", f"device {member.device.id} did not finish its lease in time")
+    def expire(self) -> list[tuple[Member, str]]:
+        """Dismisses those that have fallen silent or overrun a lease, and says which and why."""
+        now, dismissed = self._clock(), []
+        for member in list(self.sessions.values()):
+            silent = now - member.seen > SILENCE_S
+            if silent or (member.lease and now > member.lease.deadline):
+                why = f"device {member.device.id} {'fell silent' if silent else 'did not finish its lease in time'}"
+                self.dismiss(member, "offline" if silent else "unhealthy", why)
+                dismissed.append((member, why))
+        return dismissed
+
+    def forgive(self, seconds: float) -> None:
+        """For a time in which the tracker itself could not hear."""
+        for member in self.sessions.values():
+            member.seen += seconds
+            member.lease = member.lease and replace(member.lease, deadline=member.lease.deadline + seconds)
+
+    def open(self, queue: Queue) -> None:
+        if queue.checks:
+            queue.checks.check = queue
+        elif queue not in (queues := self._lane(queue.problem.target).queues):
+            queues.append(queue)
 
     def add(self, queue: Queue, work: Work) -> None:
         if queue.withdrawn:
             self._drop(queue, work)
             return
+        self.open(queue)
         queue.waiting.append(work)
-        if queue not in self.queues:
-            self.queues.append(queue)
 
     def withdraw(self, queue: Queue) -> None:
         queue.withdrawn = True
         while queue.waiting:
             self._drop(queue, queue.waiting.pop())
-        self.queues = [other for other in self.queues if other is not queue]
+        lane = self._lane(queue.problem.target)
+        lane.queues = [other for other in lane.queues if other is not queue]
+        if queue.checks and queue.checks.check is queue:
+            queue.checks.check = None
 
     def give_back(self, queue: Queue, works: Iterable[Work], failure: str = "") -> None:
         """Queues leased work again. It loses an attempt only if there was a failure."""
@@ -134,26 +111,48 @@ class Scheduler:
             else:
                 self.add(queue, work)
 
-    def takers(self, problem: Problem) -> int:
-        return sum(member.takes(problem) and not member.busy for member in self._sessions.values())
+    def takers(self, queue: Queue) -> list[Member]:
+        members = self._lane(queue.problem.target).members
+        return [member for member in members if member.standing.takes_work and queue.fits(member.device)]
 
-    def hindrance(self, problem: Problem) -> str:
-        return next((member.busy for member in self._sessions.values() if member.takes(problem) and member.busy), "")
+    def fair_devices(self, queue: Queue) -> int:
+        """How many devices the queue can expect, which is what its job should keep work ready for."""
+        ours = queue.claim
+        rivals = [
+            one.claim for one in self._lane(queue.problem.target).queues if one.claim.precedence >= ours.precedence
+        ]
+        submitters = {claim.submitter for claim in rivals} | {ours.submitter}
+        own = sum(claim.submitter == ours.submitter and claim.priority >= ours.priority for claim in rivals)
+        return math.ceil(sum(not member.busy for member in self.takers(queue)) / len(submitters) / max(1, own))
 
     def lease(self, member: Member) -> Lease | None:
-        """The next lease for a member that holds none. Jobs take turns."""
-        queue = next((queue for queue in self.queues if member.takes(queue.problem)), None)
-        if queue is None:
+        """The next lease for a member that holds none."""
+        lane, queue = self._lane(member.device.target), member.check
+        if member.available and not (queue and queue.waiting):
+            queue = lane.shares.choose(one for one in lane.queues if one.waiting and one.fits(member.device))
+        if not (member.session and queue and queue.waiting):
             return None
-        share = min(_MOST_IN_A_LEASE, math.ceil(len(queue.waiting) / len(self._sessions)))
+        share = min(_MOST_IN_A_LEASE, math.ceil(len(queue.waiting) / len(lane.members)))
         works = [queue.waiting.popleft()]
         while len(works) < share and not (works[0].alone or queue.waiting[0].alone):
             works.append(queue.waiting.popleft())
-        self.queues.remove(queue)
-        if queue.waiting:
-            self.queues.append(queue)
-        member.lease = Lease(secrets.token_hex(16), queue, tuple(works), self._clock() + _allowance_s(queue, works))
+        if not queue.checks:
+            lane.queues.remove(queue)
+            lane.queues.append(queue)
+        lane.shares.take(queue.claim)
+        now = self._clock()
+        member.lease = Lease(secrets.token_hex(16), queue, tuple(works), now, now + _allowance_s(queue, works))
         return member.lease
+
+    def end_lease(self, member: Member, end: str) -> Lease | None:
+        lease, member.lease = member.lease, None
+        if lease:
+            self._lane(member.device.target).shares.release(lease.queue.claim)
+            metrics.count_lease(member.device.target, end, self._clock() - lease.started)
+        return lease
+
+    def _lane(self, target: Target) -> Lane:
+        return self.lanes.get(target.name) or self.lanes.setdefault(target.name, Lane(Shares(self._clock)))
 
 
 def _allowance_s(queue: Queue, works: list[Work]) -> float:

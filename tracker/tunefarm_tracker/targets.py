@@ -1,4 +1,4 @@
-"""Works out which target a name means."""
+"""Works out which targets a name means, and which devices can take a workload."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from tunefarm.core.errors import InputError
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.target import FAMILIES, RECORDING, Device, Target
+from tunefarm.core.workload import Workload
+from tunefarm_tracker.leases import Member
 
 
 def matching(asked: str, known: Collection[Target]) -> list[Target]:
@@ -29,8 +31,37 @@ def recordings(asked: str, known: Collection[Target]) -> list[Target]:
     return found
 
 
-def absence(asked: str, online: Iterable[Device]) -> str:
-    """Says that no device of the kind asked for is online, and what is."""
-    counts = Counter(device.target.name for device in online)
-    fleet = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
-    return f"no {asked + ' ' if asked else ''}device is online" + (f"; the fleet has {fleet}" if fleet else "")
+def able_devices(workload: Workload, asked: str, online: Iterable[Member]) -> Counter[Target]:
+    able: Counter[Target] = Counter()
+    for device, count in _kinds(member for member in online if member.available):
+        if (not asked or device.target.answers_to(asked)) and not device.refusal(workload):
+            able[device.target] += count
+    return able
+
+
+def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str:
+    """Why none of the online devices can take the workload now, if none can."""
+    if able_devices(workload, asked, (member for member in online if not member.busy)):
+        return ""
+    named = [
+        one
+        for one in online
+        if one.device.target.suits(workload) and (not asked or one.device.target.answers_to(asked))
+    ]
+    if held := next((member for member in named if not member.device.refusal(workload)), None):
+        state = "being checked" if held.state in ("idle", "busy") else held.state
+        return held.busy if held.available else f"{held.device.id} is {state}; see `tunefarm devices`"
+    if named:
+        return named[0].device.refusal(workload) or ""
+    counts = Counter(member.device.target.name for member in online)
+    fleet = "; the fleet has " * bool(counts) + ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+    command = "tunefarm agent" + " --device replay:FILE" * workload.recorded
+    return f"no {asked + ' ' if asked else ''}device is online{fleet}; `{command}` adds one"
+
+
+def _kinds(members: Iterable[Member]) -> list[tuple[Device, int]]:
+    """A large fleet has few kinds of device."""
+    kinds: dict[tuple[str, int, int], list[Device]] = {}
+    for device in (member.device for member in members):
+        kinds.setdefault((device.target.name, device.cores, device.memory_bytes), []).append(device)
+    return [(alike[0], len(alike)) for alike in kinds.values()]

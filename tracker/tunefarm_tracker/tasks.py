@@ -48,9 +48,9 @@ def build_source(target: Target, source: Source) -> Build:
     return result
 
 
-def build_self_test(target: Target) -> Binary:
-    space = space_of(Problem(backends.SELF_TEST, target))
-    return build_source(target, space.render(space.default())).binary
+def build_default(problem: Problem) -> Binary:
+    space = space_of(problem)
+    return build_source(problem.target, space.render(space.default())).binary
 
 
 def summary(message: str) -> str:

@@ -1,21 +1,27 @@
 """Runs functions on Ray. No other module imports it, and it starts only when there is something to tune."""
 
 import asyncio
+import contextlib
+import functools
 import logging
 import os
 import secrets
 import shutil
 import site
+import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.runtime.cores import lowest_core, spare_core
+from tunefarm.wire.address import Address
 from tunefarm_tracker.janitor import clearing_up
 
 Arguments = ParamSpec("Arguments")
@@ -39,12 +45,14 @@ _OBJECT_STORE_BYTES = 100 << 20
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
 
 
-class _RayFailedError(TunefarmError):
+class RayFailedError(TunefarmError):
     pass
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, address: str | None = None) -> None:
+        """With an address it joins that cluster, and otherwise starts a Ray of its own."""
+        self.address = Address.parse(address) if address else None
         self.count = len(os.sched_getaffinity(0))
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
@@ -76,11 +84,11 @@ class Workers:
     ) -> Result:
         remote, task = self._remote, (function, args, kwargs)
         if remote is None or not remote.done() or remote.exception():
-            result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs, aside)
+            result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs, aside, _release())
         else:
             try:
                 result = await self._on_ray(remote, *task, aside=aside)
-            except _RayFailedError:
+            except RayFailedError:
                 result = await self._on_ray(await self._replace(remote), *task, aside=aside)
         if isinstance(result, TunefarmError):
             raise result
@@ -114,16 +122,34 @@ class Workers:
     async def _on_ray(remote: Future[Any], *task: object, aside: bool) -> Any:
         import ray
 
-        reference = (remote.result().options(num_cpus=0) if aside else remote.result()).remote(*task, aside)
+        reference = (remote.result().options(num_cpus=0) if aside else remote.result()).remote(*task, aside, _release())
         try:
             return await reference
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
-        except ray.exceptions.RayTaskError:
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ImportError) or "ModuleNotFoundError" in str(error):
+                raise TunefarmError(
+                    "a Ray node cannot import tunefarm; install the same release on every node"
+                ) from error
             raise
         except ray.exceptions.RayError as error:
-            raise _RayFailedError(f"Ray keeps failing ({_first_line(error)}); check the tracker's memory") from error
+            raise RayFailedError(f"Ray keeps failing ({_first_line(error)}); check the tracker's memory") from error
+
+    def _failure(self) -> str:
+        return (
+            f"cannot join the Ray cluster at {self.address}, of which this host must be a node"
+            if self.address
+            else "Ray did not start"
+        )
+
+    def _arguments(self, folder: Path) -> dict[str, Any]:
+        if self.address:  # Ray would try for many minutes.
+            socket.create_connection((self.address.socket_host, self.address.port), 5).close()
+            return {"address": self.address.place}
+        sizes = {"num_cpus": self.count, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
+        return {"address": "local", "include_dashboard": False, "_temp_dir": str(folder), **sizes}
 
     def _keep_ray(self, started: Future[Any], closing: threading.Event) -> None:
         """Linux ends Ray's processes when the thread that started them ends, even if this process is killed."""
@@ -131,37 +157,39 @@ class Workers:
         folder = None
         try:
             folder = Path(tempfile.mkdtemp(prefix="tf-", dir=None if short else "/tmp"))
-            with _quiet_environment(folder):
+            with _quiet_environment(folder, self.address):
                 import ray
 
-                ray.init(
-                    address="local",
-                    num_cpus=self.count,
-                    num_gpus=0,
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    _temp_dir=str(folder),
-                )
+                ray.init(log_to_driver=False, logging_level=logging.ERROR, **self._arguments(folder))
+                self.count = max(1, int(ray.cluster_resources().get("CPU", 1)))
             with clearing_up(folder):
-                started.set_result(ray.remote(_call))
+                started.set_result(ray.remote(max_retries=8)(_call))
                 closing.wait()
                 ray.shutdown()
         except Exception as error:
-            log.exception("Ray failed")
+            log.debug("Ray failed", exc_info=True)
+            with contextlib.suppress(Exception):
+                sys.modules["ray"].shutdown()
             if not started.done():
-                started.set_exception(TunefarmError(f"Ray did not start ({_first_line(error)}); see the tracker's log"))
+                started.set_exception(RayFailedError(f"{self._failure()} ({_first_line(error)}); --verbose logs more"))
         finally:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _quiet_environment(home: Path) -> Iterator[None]:
+def _quiet_environment(home: Path, cluster: Address | None) -> Iterator[None]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(_QUIET, RAY_AUTH_MODE="token")
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.update(_QUIET)
+    if cluster is None:
+        os.environ.update(RAY_AUTH_MODE="token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    else:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        if (own := Path.home() / ".ray/auth_token").exists():
+            os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(own))
+        if not cluster.is_loopback:  # Workers on other hosts must be able to call back.
+            del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     inherited = {**_LEAN, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "TUNEFARM_TOKEN": ""}
     before = {name: os.environ.get(name) for name in inherited}
     os.environ.update(inherited)
@@ -176,14 +204,24 @@ def _quiet_environment(home: Path) -> Iterator[None]:
 
 
 def _call(
-    function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool
+    function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool, release: str
 ) -> Result | TunefarmError:
     """An error meant for the user is returned, since Ray would wrap a raised one in a traceback."""
+    if release != _release():
+        return TunefarmError(
+            f"the Ray node {socket.gethostname()} has tunefarm {_release()}, and the tracker {release}; "
+            "install the same on all"
+        )
     try:
         with lowest_core() if aside else spare_core():
             return function(*args, **kwargs)
     except TunefarmError as error:
         return error
+
+
+@functools.cache
+def _release() -> str:
+    return metadata.version("tunefarm")
 
 
 def _first_line(error: Exception) -> str:

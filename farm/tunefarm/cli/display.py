@@ -2,10 +2,12 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from tunefarm.core.logs import printable
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.schedule import Config
 
@@ -13,11 +15,6 @@ from tunefarm.core.schedule import Config
 def say(message: str) -> None:
     """Progress and messages go to standard error."""
     print(printable(message), file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Names and messages come from other hosts, so their control characters must not reach a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def print_json(value: Any) -> None:
@@ -42,6 +39,10 @@ def duration(latency_us: float | None) -> str | None:
 
 
 _UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
+
+
+def when(unix_s: float | None) -> str | None:
+    return None if unix_s is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_s))
 
 
 def knobs(config: Config) -> str:

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
-from tunefarm.cli.serving import STOP_SIGNALS, prepare_daemon
+from tunefarm.cli.daemons import STOP_SIGNALS, prepare_daemon
 from tunefarm.client.embedded import CLIENTS_LOCK
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.home import database_in, make_state_folder, try_lock
@@ -22,6 +22,7 @@ from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.server import Settings, Tracker, serve
+from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.workers import Workers
 
 _LINGER_S = 1.5
@@ -80,7 +81,7 @@ async def _run(workers: Workers) -> None:
     with (folder / CLIENTS_LOCK).open("a") as clients:
         agents = {device.description: LocalAgent(device, token) for device in devices}
         embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)
-        async with serve(Settings(database_in(folder), [token], embedding=embedding), workers) as tracker:
+        async with serve(Settings(Location(database_in(folder)), [token], embedding=embedding), workers) as tracker:
             for agent in agents.values():
                 agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -1,13 +1,15 @@
-"""The commands that read the cache and the fleet."""
+"""The commands that use the cache."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option, Typer
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import duration, print_json, print_schedule, print_table, say
 from tunefarm.core.errors import CacheMissError
+
+cache_app = Typer()
 
 
 def query(
@@ -63,8 +65,13 @@ def export(
         print(f"exported {workload} for {', '.join(schedule.target for schedule in schedules)} to {output}")
 
 
-def cache(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False) -> None:
-    """List the tuned workloads."""
+@cache_app.callback(invoke_without_command=True)
+def cache(
+    context: Context, tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False
+) -> None:
+    """List the tuned workloads, or remove one."""
+    if o.defers_to_subcommand(context):
+        return
     with o.open_farm(tracker, token_file) as farm:
         found = farm.cache()
     if as_json:
@@ -78,15 +85,23 @@ def cache(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_j
     print_table(("WORKLOAD", "TARGET", "TIME", "GFLOP/S", "ORIGIN"), rows, empty)
 
 
-def devices(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False) -> None:
-    """List the fleet's devices."""
-    with o.open_farm(tracker, token_file) as farm:
-        found = farm.devices()
+@cache_app.command(context_settings=o.TAKES_WORKLOAD)
+def remove(
+    words: o.Words,
+    dtype: o.Dtype = "float32",
+    out_dtype: o.OutDtype = None,
+    epilogue: o.Epilogue = "",
+    threads: o.Threads = 1,
+    target: o.TargetName = None,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
+) -> None:
+    """Take a workload's entry out of the cache. Its trials stay, and the next `tune` times their best again."""
+    workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
+    with o.open_admin(tracker, token_file) as admin:
+        schedule = admin.remove_entry(workload, target)
     if as_json:
-        print_json(found)
-        return
-    rows = [
-        (one.id, one.target, one.state, one.cores, f"{one.memory_bytes / 2**30:.1f} GiB", one.host) for one in found
-    ]
-    empty = "no device has joined; run `tunefarm agent --tracker HOST:PORT` on each host"
-    print_table(("DEVICE", "TARGET", "STATE", "CORES", "MEMORY", "HOST"), rows, empty)
+        print_json(schedule)
+    else:
+        print(f"removed {schedule.workload} for {schedule.target} from the cache")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli import lookup, models, recordings, serving, tuning
+from tunefarm.cli import agent, devices, lookup, models, recordings, storing, tokens, tracker, tuning
 from tunefarm.cli.display import say
 from tunefarm.cli.options import TAKES_WORKLOAD
 from tunefarm.core.errors import TunefarmError
@@ -22,13 +22,18 @@ app = typer.Typer(
 )
 for command in (tuning.tune, tuning.submit, lookup.query, lookup.export):
     app.command(context_settings=TAKES_WORKLOAD)(command)
-for other in (tuning.watch, tuning.cancel, tuning.jobs, tuning.trials, lookup.cache, lookup.devices):
+for other in (tuning.watch, tuning.cancel, tuning.jobs, tuning.trials, recordings.replay):
     app.command()(other)
 app.command("import")(recordings.import_)
-app.command()(recordings.replay)
-app.add_typer(models.app, name="model")
-app.command()(serving.tracker)
-app.command()(serving.agent)
+for operating in (tracker.tracker, agent.agent, storing.backup, storing.restore, storing.prune):
+    app.command()(operating)
+for name, group in {
+    "cache": lookup.cache_app,
+    "devices": devices.app,
+    "model": models.app,
+    "token": tokens.app,
+}.items():
+    app.add_typer(group, name=name)
 
 
 def _print_version(asked: bool) -> None:
@@ -52,7 +57,7 @@ def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = app(prog_name="tunefarm", standalone_mode=sys.argv[1:] in ([], ["model"]))
+        status = app(prog_name="tunefarm", standalone_mode=sys.argv[1:] in ([], ["model"], ["token"]))
         sys.stdout.flush()
     except TunefarmError as error:
         say(f"error: {error}")

@@ -1,6 +1,5 @@
 """The commands that show and manage cost models."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import print_fields, print_json, print_table, say
+from tunefarm.cli.display import print_fields, print_json, print_table, say, when
 from tunefarm.core.reports import ModelInfo, Quality
 
 app = typer.Typer(no_args_is_help=True, help="Show and manage the shared cost models.")
@@ -124,7 +123,7 @@ def _print_list(found: list[ModelInfo], as_json: bool) -> None:
             one.family,
             one.state,
             one.source,
-            _when(one),
+            when(one.created_unix_s),
             one.trials or None,
             held and f"{held.pairs_in_order:.1%}",
         )
@@ -140,7 +139,7 @@ def _print_model(info: ModelInfo, as_json: bool) -> None:
         print_json(info)
         return
     report, made = info.report, f"trained on {info.trials:,} trials" if info.source == "trained" else info.source
-    lines = {"model": f"{info.id}: {info.state}; {made}, {_when(info)}" if info.id else "not stored"}
+    lines = {"model": f"{info.id}: {info.state}; {made}, {when(info.created_unix_s)}" if info.id else "not stored"}
     lines["family"] = f"{info.family}, template version {info.template_version}"
     lines["ranking"] = (
         _quality(report.held_out, "held-out trials") if report.held_out else "no held-out trial to judge it on"
@@ -157,7 +156,3 @@ def _quality(quality: Quality, what: str) -> str:
         f"{quality.pairs_in_order:.1%} of pairs in order, first choice at {quality.first_choice:.1%} of the best speed"
         f" ({quality.trials:,} {what})"
     )
-
-
-def _when(info: ModelInfo) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_unix_s))

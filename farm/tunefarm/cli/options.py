@@ -4,9 +4,10 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 if TYPE_CHECKING:
+    from tunefarm.client.admin import Admin
     from tunefarm.client.farm import Farm
     from tunefarm.client.models import Models
     from tunefarm.core.workload import Workload
@@ -34,9 +35,16 @@ Trials = Annotated[int | None, Option(help="Measure this many new schedules. Def
 Seconds = Annotated[float | None, Option(help="Search for this long, not counting start-up or waiting for a device.")]
 Seed = Annotated[int | None, Option(help="Seeds the search.")]
 RunTimeout = Annotated[float | None, Option(help="Seconds that one trial may take. The default grows with the size.")]
+Priority = Annotated[int, Option(help="From -100 to 100, among your own jobs. An admin's passes everyone's.")]
+Remeasure = Annotated[bool, Option("--remeasure", help="Set earlier trials aside, and time the cached kernel again.")]
 
+DatabaseUrl = Annotated[
+    str | None,
+    Option(metavar="URL", help="sqlite:///PATH or postgresql://... Default: TUNEFARM_DB, else in the state folder."),
+]
 TrackerAddress = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="The tracker. Default: TUNEFARM_TRACKER, else an embedded farm.")
+    str | None,
+    Option(metavar="ADDRESS", help="HOST:PORT or tls://... Default: TUNEFARM_TRACKER, else an embedded farm."),
 ]
 TokenFile = Annotated[Path | None, Option(help="Holds the token. Default: TUNEFARM_TOKEN, else the state folder's.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
@@ -57,15 +65,34 @@ def read_workload(words: list[str], dtype: str, out_dtype: str | None, epilogue:
     return workload_from_words(words, dtype=dtype, out_dtype=out_dtype, epilogue=epilogue, threads=threads)
 
 
+def defers_to_subcommand(context: Context) -> bool:
+    """For a command that also has subcommands. Its options, if given before one's name, are passed on."""
+    if context.invoked_subcommand:
+        context.default_map = {
+            context.invoked_subcommand: {name: value for name, value in context.params.items() if value}
+        }
+    return bool(context.invoked_subcommand)
+
+
 def open_farm(tracker: str | None, token_file: Path | None) -> "Farm":
     from tunefarm.client.farm import connect
-    from tunefarm.wire.tokens import read_token
 
-    return connect(tracker, token=read_token(token_file) if token_file else None)
+    return connect(tracker, token=_token(token_file))
 
 
 def open_models(tracker: str | None, token_file: Path | None) -> "Models":
     from tunefarm.client.models import Models
+
+    return Models(tracker, _token(token_file))
+
+
+def open_admin(tracker: str | None, token_file: Path | None) -> "Admin":
+    from tunefarm.client.admin import Admin
+
+    return Admin(tracker, _token(token_file))
+
+
+def _token(token_file: Path | None) -> str | None:
     from tunefarm.wire.tokens import read_token
 
-    return Models(tracker, read_token(token_file) if token_file else None)
+    return read_token(token_file) if token_file else None

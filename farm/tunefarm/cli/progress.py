@@ -5,7 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from tunefarm.cli.display import duration, printable, say
+from tunefarm.cli.display import duration, say
+from tunefarm.core.logs import printable
 from tunefarm.core.reports import ENDED_STATES, JobInfo
 
 _LINE_EVERY_S = 2.0

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import duration, print_table, printable, say
+from tunefarm.cli.display import duration, print_table, say
 from tunefarm.core.errors import InputError
+from tunefarm.core.logs import printable
 
 if TYPE_CHECKING:
     from tunefarm.core.recording import Recording, Row

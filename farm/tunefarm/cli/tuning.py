@@ -1,13 +1,12 @@
 """The commands that start, follow and list jobs."""
 
 import signal
-import time
 from collections.abc import Callable
 
 import typer
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import duration, knobs, print_job, print_json, print_table, say, tally
+from tunefarm.cli.display import duration, knobs, print_job, print_json, print_table, say, tally, when
 from tunefarm.cli.progress import show_progress
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
 
@@ -25,6 +24,8 @@ def tune(
     threads: o.Threads = 1,
     target: o.TargetName = None,
     run_timeout: o.RunTimeout = None,
+    priority: o.Priority = 0,
+    remeasure: o.Remeasure = False,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
@@ -36,7 +37,7 @@ def tune(
     from tunefarm.core.budget import Budget
 
     workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
-    Budget(trials, seconds, seed, run_timeout)  # Refuses a bad one before a farm is started.
+    Budget(trials, seconds, seed, run_timeout, priority)  # Refuses a bad one before a farm is started.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with o.open_farm(tracker, token_file) as farm:
         _follow(
@@ -48,6 +49,8 @@ def tune(
                 seconds=seconds,
                 seed=seed,
                 run_timeout=run_timeout,
+                priority=priority,
+                remeasure=remeasure,
             ),
             as_json,
         )
@@ -64,6 +67,8 @@ def submit(
     threads: o.Threads = 1,
     target: o.TargetName = None,
     run_timeout: o.RunTimeout = None,
+    priority: o.Priority = 0,
+    remeasure: o.Remeasure = False,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
@@ -71,7 +76,16 @@ def submit(
     """Start a job, print its id, and leave it running."""
     workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
     with o.open_farm(tracker, token_file) as farm:
-        job = farm.submit(workload, target=target, trials=trials, seconds=seconds, seed=seed, run_timeout=run_timeout)
+        job = farm.submit(
+            workload,
+            target=target,
+            trials=trials,
+            seconds=seconds,
+            seed=seed,
+            run_timeout=run_timeout,
+            priority=priority,
+            remeasure=remeasure,
+        )
         info = job.info()
     if as_json or not info.job:
         print_job(info, as_json)
@@ -110,7 +124,8 @@ def jobs(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_js
     rows = [
         (
             info.job,
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(info.created_unix_s)),
+            when(info.created_unix_s),
+            info.submitter or None,
             info.state,
             info.workload,
             info.target,
@@ -120,7 +135,7 @@ def jobs(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_js
         )
         for info in found
     ]
-    headings = ("JOB", "SUBMITTED", "STATE", "WORKLOAD", "TARGET", "TRIALS", "BEST", "NOTE")
+    headings = ("JOB", "SUBMITTED", "BY", "STATE", "WORKLOAD", "TARGET", "TRIALS", "BEST", "NOTE")
     print_table(headings, rows, "no jobs yet; try `tunefarm tune bmm 16 384 384 64`")
 
 

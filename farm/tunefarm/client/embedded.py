@@ -14,12 +14,10 @@ import time
 from pathlib import Path
 
 from tunefarm.core.errors import TunefarmError, UnreachableError
-from tunefarm.core.home import database_in, find_owner, make_state_folder
+from tunefarm.core.home import DAEMON_ENVIRONMENT, database_in, find_owner, make_state_folder
 from tunefarm.wire.tokens import ensure_token
 
 CLIENTS_LOCK = "clients.lock"
-# A daemon's children only exec, so gRPC's handlers for a fork would be all cost. Nor does it multiply matrices.
-DAEMON_ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "OPENBLAS_NUM_THREADS": "1"}
 _START_LIMIT_S = 60.0
 _MOST_LOG_BYTES = 1 << 20
 

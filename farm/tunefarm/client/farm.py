@@ -10,7 +10,7 @@ from typing import Self, TypedDict, Unpack
 
 from tunefarm.client.session import Session
 from tunefarm.core.budget import Budget
-from tunefarm.core.errors import InputError, TunefarmError, UnreachableError
+from tunefarm.core.errors import TunefarmError, UnreachableError
 from tunefarm.core.reports import ENDED_STATES, DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
@@ -37,6 +37,8 @@ class JobOptions(TypedDict, total=False):
     seconds: float | None
     seed: int | None
     run_timeout: float | None
+    priority: int
+    remeasure: bool
 
 
 class Job:
@@ -115,7 +117,7 @@ class Farm:
             raise
 
     def job(self, job_id: str) -> Job:
-        request = jobs_pb2.GetJobRequest(id=_text("the job id", job_id))
+        request = jobs_pb2.GetJobRequest(id=messages.plain("the job id", job_id))
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "GetJob", request)))
 
     def jobs(self) -> list[JobInfo]:
@@ -174,7 +176,7 @@ class Farm:
     ) -> cache_pb2.QueryResponse:
         request = cache_pb2.QueryRequest(
             workload_json=messages.write_workload(workload),
-            target=_text("the target", target),
+            target=messages.plain("the target", target),
             exact=exact,
             with_kernel=with_kernel,
         )
@@ -189,12 +191,6 @@ class Farm:
 def connect(address: str | None = None, *, token: str | None = None) -> Farm:
     """Connects to the tracker at `host:port`, else to the one in TUNEFARM_TRACKER, else to an embedded farm."""
     return Farm(Session(address, token))
-
-
-def _text(what: str, value: object) -> str:
-    if not (value is None or (isinstance(value, str) and value.isprintable())):
-        raise InputError(f"{what} is {value!r}; give it as plain text")
-    return value or ""
 
 
 def _own_gpu(target: str | None) -> str:
@@ -212,10 +208,12 @@ def _job_request(
     seconds: float | None = None,
     seed: int | None = None,
     run_timeout: float | None = None,
+    priority: int = 0,
+    remeasure: bool = False,
 ) -> jobs_pb2.SubmitJobRequest:
     return jobs_pb2.SubmitJobRequest(
         request_id=secrets.token_hex(16),
         workload_json=messages.write_workload(workload),
-        target=_text("the target", target),
-        **vars(Budget(trials, seconds, seed, run_timeout)),
+        target=messages.plain("the target", target),
+        **vars(Budget(trials, seconds, seed, run_timeout, priority, bool(remeasure))),
     )

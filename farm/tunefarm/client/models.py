@@ -1,7 +1,7 @@
 """Calls about cost models and imported trials."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -18,12 +18,9 @@ from tunefarm_api.v1.models_pb2_grpc import ModelsStub
 _WORK_S = 600.0
 
 
-class Models:
-    def __init__(self, address: str | None, token: str | None) -> None:
-        self._session = Session(address, token)
-
+class Models(Session):
     def all(self) -> list[ModelInfo]:
-        return list(map(read_model, self._session.pages(ModelsStub, "ListModels", models_pb2.ListModelsRequest())))
+        return list(map(read_model, self.pages(ModelsStub, "ListModels", models_pb2.ListModelsRequest())))
 
     def find(self, name: str | None) -> ModelInfo:
         """By its id, or a family's promoted model, or with no name the only one that is promoted."""
@@ -76,11 +73,5 @@ class Models:
             raise InputError("these recordings have too many rows for one import; import fewer at a time")
         return int(self._call("ImportTrials", request).added)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._session.close()
-
     def _call(self, method: str, request: Message) -> Any:
-        return self._session.call(ModelsStub, method, request, _WORK_S)
+        return self.call(ModelsStub, method, request, _WORK_S)

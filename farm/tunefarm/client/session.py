@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from google.protobuf.message import Message
 
@@ -55,3 +55,9 @@ class Session:
         self._channel.close()
         if self._attachment:
             self._attachment.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -20,6 +20,8 @@ class Budget:
     seconds: float | None = None
     seed: int | None = None
     run_timeout_s: float | None = None
+    priority: int = 0
+    remeasure: bool = False
 
     def __post_init__(self) -> None:
         if self.trials is not None and positive_int("--trials", self.trials) > _MOST:
@@ -30,10 +32,15 @@ class Budget:
         whole = isinstance(self.seed, numbers.Integral) and not isinstance(self.seed, bool)
         if self.seed is not None and not (whole and abs(int(self.seed)) < 2**63):
             raise InputError(f"--seed is {self.seed!r}; give a whole number of at most 18 digits")
+        if not (isinstance(self.priority, numbers.Integral) and abs(int(self.priority)) <= 100):
+            raise InputError(f"--priority is {self.priority!r}; give a whole number from -100 to 100")
+
+    @property
+    def takes_cached(self) -> bool:
+        return not (self.given or self.remeasure)
 
     @property
     def given(self) -> bool:
-        """Whether the user asked for tuning, rather than for an answer that the cache may have."""
         return self.trials is not None or self.seconds is not None
 
     def trials_left(self, trials: int, spent_s: float) -> int:

@@ -26,6 +26,6 @@ class UnreachableError(TunefarmError):
 
 
 class AccessDeniedError(TunefarmError):
-    """The token is missing, or the tracker refused it."""
+    """The tracker refused the token or its role, or is not the one that the address pins."""
 
     exit_status = 4

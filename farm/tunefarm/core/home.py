@@ -13,6 +13,12 @@ from typing import TextIO
 
 from tunefarm.core.errors import InputError, TunefarmError
 
+# A daemon's children only exec, so gRPC's handlers for a fork would be all cost. Nor does it multiply matrices.
+DAEMON_ENVIRONMENT = {
+    "GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "NONE"),
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+}
 _PROBE_GRACE_S = 0.3
 _EMBEDDED_GRACE_S = 5.0
 

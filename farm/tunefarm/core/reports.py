@@ -47,6 +47,8 @@ class JobInfo:
     seconds: float | None
     spent_s: float
     created_unix_s: float
+    submitter: str = ""
+    priority: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,17 @@ class DeviceInfo:
     host: str
     cores: int
     memory_bytes: int
+    note: str = ""
+    driver: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenInfo:
+    id: str
+    name: str
+    role: str
+    created_unix_s: float
+    revoked_unix_s: float | None
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ class Device:
     target: Target
     cores: int
     memory_bytes: int
+    driver: str = ""
 
     def refusal(self, workload: Workload) -> str | None:
         """Why the workload cannot be measured here, if it cannot."""

@@ -20,6 +20,8 @@ from tunefarm.kernels.space import Source, Space
 
 SELF_TEST = bmm(2, 13, 35, 19)
 """Small, and ragged on every axis."""
+HEALTH_CHECK = bmm(8, 256, 256, 256)
+"""Long enough on a GPU to show its speed, and short enough on a CPU to cost little."""
 
 
 def space_for(problem: Problem) -> Space:

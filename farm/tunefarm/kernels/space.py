@@ -138,6 +138,11 @@ class Space(ABC):
     def free_knobs(self) -> list[Knob]:
         return [knob for knob in self.knobs if len(knob.values) > 1]
 
+    @functools.cached_property
+    def default_estimate(self) -> float:
+        """Estimates over this one compare between workloads, as the model's labels do."""
+        return self.estimate(self.default())
+
     def feature_names(self) -> list[str]:
         words = (name for knob in self.knobs for value in knob.values for name in knob_features({knob.name: value}))
         return sorted({*self.features(self.default()), *self.words, *(name for name in words if "=" in name)})

@@ -14,10 +14,11 @@ Features = Mapping[str, float]
 
 _SETTINGS = {
     "objective": "reg:squarederror",
-    "base_score": 0.0,
+    "base_score": 0.7,
     "subsample": 0.8,
     "colsample_bytree": 0.7,
-    "min_child_weight": 0.5,
+    "min_child_weight": 2,
+    "lambda": 5,
     "max_bin": 64,
     "nthread": 1,
     "verbosity": 0,

@@ -60,9 +60,9 @@ class SharedModel:
         def weigh(predictions: Array) -> Array:
             """Errors count most where a schedule is fast or is thought to be, since only those are ever chosen."""
             hopes = np.maximum(speeds, predictions[:, 0]).clip(0, 1)
-            return np.column_stack([0.03 + hopes**5, np.ones(len(speeds))])
+            return np.column_stack([0.08 + hopes**5, np.ones(len(speeds))])
 
-        return cls(Booster.fit(matrix(rows, names), names, labels, weigh, rounds=120, depth=8, rate=0.15), names)
+        return cls(Booster.fit(matrix(rows, names), names, labels, weigh, rounds=120, depth=8, rate=0.12), names)
 
     @classmethod
     def from_bundle(cls, bundle: ModelBundle) -> Self:

@@ -30,7 +30,7 @@ class Guesser:
         self._space, self._device, self._model = space, device, model
         self._names = [knob.name for knob in space.knobs]
         self._places = [(knob.name, _coordinates(knob)) for knob in space.free_knobs]
-        self._unit = space.estimate(space.default()) if space.has_baseline else 1.0
+        self._unit = space.default_estimate if space.has_baseline else 1.0
         self._known: dict[Key, tuple[list[float], list[float]]] = {}
 
     def key(self, config: Config) -> Key:

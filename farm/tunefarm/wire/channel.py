@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,9 @@ import grpc
 from google.protobuf.message import Message
 
 from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
+from tunefarm.wire.address import Address
+from tunefarm.wire.tls import establish_trust
+from tunefarm.wire.versions import version_metadata
 
 CALL_TIMEOUT_S = 15.0
 MOST_MESSAGE_BYTES = 64 << 20
@@ -24,6 +28,11 @@ _OPTIONS = [
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # A connection that dies with no word, as in a network's partition, is given up and made again.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
@@ -31,7 +40,20 @@ class SessionOverError(TunefarmError):
     """The tracker no longer knows this agent's session."""
 
 
+class UnknownTokenError(AccessDeniedError):
+    """As against one that is known, and lacks the role."""
+
+
+class StoreDownError(UnreachableError):
+    """The tracker's database is away or full, which may pass."""
+
+    PREFIX = "the tracker's store "
+
+
 STATUS_CODES: dict[type[TunefarmError], grpc.StatusCode] = {
+    UnknownTokenError: grpc.StatusCode.UNAUTHENTICATED,
+    AccessDeniedError: grpc.StatusCode.PERMISSION_DENIED,
+    StoreDownError: grpc.StatusCode.UNAVAILABLE,
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     CacheMissError: grpc.StatusCode.NOT_FOUND,
     SessionOverError: grpc.StatusCode.ABORTED,
@@ -40,22 +62,11 @@ STATUS_CODES: dict[type[TunefarmError], grpc.StatusCode] = {
 _UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
-def split_address(address: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", str(address).strip())
-    if not found or int(found[2]) > 65535:
-        raise InputError(f"cannot read the address {address!r}; write it as HOST:PORT, as in 127.0.0.1:7470")
-    return found[1], int(found[2])
-
-
 class Channel:
     def __init__(self, address: str, token: str | None) -> None:
-        host, port = split_address(address)
-        self.address, self.token = f"{host}:{port}", token
-        # Resolving "localhost" may ask a DNS server, and an explicit scheme keeps a host named "unix" a host.
-        loopback = host.lower() == "localhost"
-        self._channel = grpc.insecure_channel(
-            f"ipv4:127.0.0.1:{port}" if loopback else f"dns:///{self.address}", _OPTIONS
-        )
+        self.address, self.token = Address.parse(address), token
+        self._channel: grpc.Channel | None = None
+        self._opening = threading.Lock()
         self._stubs: dict[Callable[[grpc.Channel], object], object] = {}
         self._calls: set[Any] = set()
         self._interrupted = False
@@ -71,8 +82,8 @@ class Channel:
     ) -> Any:
         """The reply. While the tracker cannot be reached, the call is repeated for `patience_s`."""
         if service not in self._stubs:
-            self._stubs[service] = service(self._channel)
-        metadata = [("authorization", f"Bearer {self.token}")] if self.token else []
+            self._stubs[service] = service(self._open())
+        metadata = version_metadata() + [("authorization", f"Bearer {self.token}")] * bool(self.token)
         give_up = time.monotonic() + patience_s
         while True:
             call = getattr(self._stubs[service], method).future(request, timeout=timeout_s, metadata=metadata)
@@ -97,7 +108,27 @@ class Channel:
         for call in tuple(self._calls):
             call.cancel()
 
+    def _open(self) -> grpc.Channel:
+        address = self.address
+        # Resolving "localhost" may ask a DNS server, and an explicit scheme keeps a host named "unix" a host.
+        target = f"ipv4:127.0.0.1:{address.port}" if address.host.lower() == "localhost" else f"dns:///{address.place}"
+        with self._opening:
+            if self._channel is None and address.tls:
+                trust = establish_trust(address)
+                credentials = grpc.ssl_channel_credentials(trust.roots, trust.key, trust.certificate)
+                options = [*_OPTIONS, ("grpc.ssl_target_name_override", trust.name)]
+                self._channel = grpc.secure_channel(target, credentials, options)
+            self._channel = self._channel or grpc.insecure_channel(target, _OPTIONS)
+        return self._channel
+
     def _explain(self, code: grpc.StatusCode, details: str) -> TunefarmError:
+        place = f"the tracker at {self.address.place}"
+        if code is grpc.StatusCode.UNAVAILABLE and details.startswith(StoreDownError.PREFIX):
+            return UnreachableError(details)
+        if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._interrupted:
+            establish_trust(self.address)  # It raises if the certificate is the cause.
+        if code is grpc.StatusCode.PERMISSION_DENIED:
+            return AccessDeniedError(details)
         if code in _UNREACHABLE:
             known = re.search("Connection refused|No route to host|Network is unreachable", details)
             reason = known[0].lower() if known else "no connection"
@@ -105,21 +136,23 @@ class Channel:
                 reason = "no answer in time"
             elif re.search("resolv|lookup", details):
                 reason = "its name does not resolve"
-            return UnreachableError(
-                f"cannot reach the tracker at {self.address} ({reason}); check the address, and that it is running"
-            )
+            advice = "that it is running"
+            if reason == "no connection" and not self.address.tls:
+                advice += "; one with TLS is reached by the tls:// address that it prints"
+            return UnreachableError(f"cannot reach {place} ({reason}); check the address, and {advice}")
         if code is grpc.StatusCode.UNAUTHENTICATED:
             problem = "refused the token" if self.token else "needs a token"
             return AccessDeniedError(
-                f"the tracker at {self.address} {problem}; give the one in its state folder's token file, "
+                f"{place} {problem}; give one from `tunefarm token create`, or the one in its state folder, "
                 "with TUNEFARM_TOKEN or --token-file"
             )
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return UnreachableError(
-                f"{self.address} is not a tunefarm tracker, or is an older one; check or upgrade it"
+                f"{self.address.place} is no tunefarm tracker, or is too old; check the address, or upgrade the tracker"
             )
         kind = next((kind for kind, own in STATUS_CODES.items() if own is code), None)
         return kind(details) if kind else TunefarmError(f"the tracker failed ({details}); see its log")
 
     def close(self) -> None:
-        self._channel.close()
+        if self._channel:
+            self._channel.close()

@@ -8,12 +8,12 @@ from google.protobuf.message import Message
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.operators import workload_from_spec
-from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TrialInfo
+from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TokenInfo, TrialInfo
 from tunefarm.core.schedule import Binary, Entrypoint, Launch
 from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
-from tunefarm_api.v1 import common_pb2, fleet_pb2, jobs_pb2
+from tunefarm_api.v1 import admin_pb2, common_pb2, fleet_pb2, jobs_pb2
 
 _MOST_JSON = 1 << 16
 _MOST_NAME = 255
@@ -29,6 +29,17 @@ def _read_object(text: str, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"the {what} is not a JSON object of at most {_MOST_JSON} characters")
     return value
+
+
+def storable(text: str) -> str:
+    """PostgreSQL takes any character but this one."""
+    return text.replace("\0", "\ufffd")
+
+
+def plain(what: str, value: object) -> str:
+    if not (value is None or (isinstance(value, str) and value.isprintable())):
+        raise InputError(f"{what} is {value!r}; give it as plain text")
+    return value or ""
 
 
 def write_workload(workload: Workload) -> str:
@@ -61,6 +72,7 @@ def write_registration(device: Device) -> fleet_pb2.RegisterRequest:
         target_json=write_target(device.target),
         cores=device.cores,
         memory_bytes=device.memory_bytes,
+        driver=device.driver,
     )
 
 
@@ -69,7 +81,8 @@ def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
         raise InputError(f"a device needs an id, and its id and host name may have at most {_MOST_NAME} characters")
     if not (0 < request.cores < 2**31 and 0 < request.memory_bytes < 2**63):
         raise InputError("a device must report its cores and its memory")
-    return Device(request.id, request.host, read_target(request.target_json), request.cores, request.memory_bytes)
+    sizes, driver = (request.cores, request.memory_bytes), storable(request.driver[:_MOST_NAME])
+    return Device(storable(request.id), storable(request.host), read_target(request.target_json), *sizes, driver)
 
 
 def write_binary(binary: Binary) -> common_pb2.Kernel:
@@ -103,7 +116,7 @@ def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
     if len(message.samples_us) > _MOST_SAMPLES:
         raise InputError(f"a measurement may have at most {_MOST_SAMPLES} samples")
     yardstick_us = message.yardstick_us if message.HasField("yardstick_us") else None
-    text = message.message[:_MOST_MESSAGE]
+    text = storable(message.message[:_MOST_MESSAGE])
     return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, yardstick_us)
 
 
@@ -139,6 +152,10 @@ def read_trial(message: jobs_pb2.Trial) -> TrialInfo:
 
 def read_device(message: fleet_pb2.Device) -> DeviceInfo:
     return DeviceInfo(**_fields(message, DeviceInfo))
+
+
+def read_token(message: admin_pb2.Token) -> TokenInfo:
+    return TokenInfo(**_fields(message, TokenInfo))
 
 
 def _fields(message: Message, kind: type, **converted: object) -> dict[str, Any]:

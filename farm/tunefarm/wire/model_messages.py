@@ -1,5 +1,6 @@
 """Converts models and recordings to protobuf messages and back. What arrives is checked here."""
 
+import functools
 from dataclasses import fields
 
 from tunefarm.core.choices import Choices
@@ -68,5 +69,11 @@ def read_recording(message: models_pb2.Recording) -> Recording:
 
 def read_replayed(target: Target, choices: bytes) -> Problem:
     """The problem that a replay device answers."""
-    Choices.from_bytes(choices)
+    _check_choices(choices)
     return Problem(Recorded(*map(target.properties.get, ("kernel", "shape"), ("", ""))), target, choices=choices)
+
+
+@functools.lru_cache(maxsize=8)
+def _check_choices(choices: bytes) -> None:
+    """Many devices may replay one recording."""
+    Choices.from_bytes(choices)

@@ -4,10 +4,11 @@ import contextlib
 import os
 import re
 import secrets
+import shlex
 import tempfile
 from pathlib import Path
 
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.home import state_folder
 
 _MOST_BYTES = 1024
@@ -30,12 +31,32 @@ def ensure_token(folder: Path) -> str:
     """The state folder's token, which is made on first use and which only its owner can read."""
     path = folder / "token"
     if not path.exists():
-        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".token-") as file:
-            print(secrets.token_hex(24), file=file, flush=True)
-            os.fsync(file.fileno())
-            with contextlib.suppress(FileExistsError):
-                os.link(file.name, path)
+        write_private(path, f"{new_token()}\n".encode(), replace=False)
     return read_token(path)
+
+
+def new_token() -> str:
+    return secrets.token_hex(24)
+
+
+def join_line(address: str, token: str) -> str:
+    return f"TUNEFARM_TOKEN={token} tunefarm agent --tracker {shlex.quote(address)}"
+
+
+def write_private(path: Path, content: bytes, replace: bool = True) -> None:
+    """The file appears whole, and only its owner can read it."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+            with open(
+                draft := Path(folder, "draft"), "xb", opener=lambda name, flags: os.open(name, flags, 0o600)
+            ) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            with contextlib.suppress(FileExistsError):
+                (os.replace if replace else os.link)(draft, path)
+    except OSError as error:
+        raise TunefarmError(f"cannot write {path} ({error.strerror}); check its folder and its disk") from None
 
 
 def read_token(path: Path) -> str:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/cache.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"m\n\x0cQueryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x13\n\x0bwith_kernel\x18\x04 \x01(\x08\x12\x12\n\nown_target\x18\x05 \x01(\t\"\x99\x01\n\rQueryResponse\x12+\n\x08schedule\x18\x01 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08\x63ompiler\x18\x04 \x01(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\"9\n\x12ListEntriesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"X\n\x13ListEntriesResponse\x12(\n\x05items\x18\x01 \x03(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xa9\x01\n\x05\x43\x61\x63he\x12\x46\n\x05Query\x12\x1d.tunefarm_api.v1.QueryRequest\x1a\x1e.tunefarm_api.v1.QueryResponse\x12X\n\x0bListEntries\x12#.tunefarm_api.v1.ListEntriesRequest\x1a$.tunefarm_api.v1.ListEntriesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/cache.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"m\n\x0cQueryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x13\n\x0bwith_kernel\x18\x04 \x01(\x08\x12\x12\n\nown_target\x18\x05 \x01(\t\"\x99\x01\n\rQueryResponse\x12+\n\x08schedule\x18\x01 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08\x63ompiler\x18\x04 \x01(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\"9\n\x12ListEntriesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"X\n\x13ListEntriesResponse\x12(\n\x05items\x18\x01 \x03(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\";\n\x12RemoveEntryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t2\xf8\x01\n\x05\x43\x61\x63he\x12\x46\n\x05Query\x12\x1d.tunefarm_api.v1.QueryRequest\x1a\x1e.tunefarm_api.v1.QueryResponse\x12X\n\x0bListEntries\x12#.tunefarm_api.v1.ListEntriesRequest\x1a$.tunefarm_api.v1.ListEntriesResponse\x12M\n\x0bRemoveEntry\x12#.tunefarm_api.v1.RemoveEntryRequest\x1a\x19.tunefarm_api.v1.Scheduleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,6 +40,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTENTRIESREQUEST']._serialized_end=402
   _globals['_LISTENTRIESRESPONSE']._serialized_start=404
   _globals['_LISTENTRIESRESPONSE']._serialized_end=492
-  _globals['_CACHE']._serialized_start=495
-  _globals['_CACHE']._serialized_end=664
+  _globals['_REMOVEENTRYREQUEST']._serialized_start=494
+  _globals['_REMOVEENTRYREQUEST']._serialized_end=553
+  _globals['_CACHE']._serialized_start=556
+  _globals['_CACHE']._serialized_end=804
 # @@protoc_insertion_point(module_scope)

@@ -109,3 +109,22 @@ class ListEntriesResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["items", b"items", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListEntriesResponse = ListEntriesResponse
+
+@typing.final
+class RemoveEntryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_JSON_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    workload_json: builtins.str
+    target: builtins.str
+    """It must allow one entry only."""
+    def __init__(
+        self,
+        *,
+        workload_json: builtins.str = ...,
+        target: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["target", b"target", "workload_json", b"workload_json"]) -> None: ...
+
+global___RemoveEntryRequest = RemoveEntryRequest

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tunefarm_api.v1 import cache_pb2 as tunefarm__api_dot_v1_dot_cache__pb2
+from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
@@ -44,6 +45,11 @@ class CacheStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesResponse.FromString,
                 _registered_method=True)
+        self.RemoveEntry = channel.unary_unary(
+                '/tunefarm_api.v1.Cache/RemoveEntry',
+                request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.RemoveEntryRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_common__pb2.Schedule.FromString,
+                _registered_method=True)
 
 
 class CacheServicer(object):
@@ -62,6 +68,13 @@ class CacheServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RemoveEntry(self, request, context):
+        """Answers with the entry that went. The workload's trials stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CacheServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -74,6 +87,11 @@ def add_CacheServicer_to_server(servicer, server):
                     servicer.ListEntries,
                     request_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesResponse.SerializeToString,
+            ),
+            'RemoveEntry': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveEntry,
+                    request_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.RemoveEntryRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_common__pb2.Schedule.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -130,6 +148,33 @@ class Cache(object):
             '/tunefarm_api.v1.Cache/ListEntries',
             tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveEntry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Cache/RemoveEntry',
+            tunefarm__api_dot_v1_dot_cache__pb2.RemoveEntryRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_common__pb2.Schedule.FromString,
             options,
             channel_credentials,
             insecure,

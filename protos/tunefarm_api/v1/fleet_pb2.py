@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/fleet.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\")\n\x12GetSelfTestRequest\x12\x13\n\x0btarget_json\x18\x01 \x01(\t\"v\n\x0fRegisterRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x13\n\x0btarget_json\x18\x03 \x01(\t\x12\r\n\x05\x63ores\x18\x04 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x04\x12\x0f\n\x07\x63hoices\x18\x06 \x01(\x0c\"8\n\x10RegisterResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x13\n\x0bheartbeat_s\x18\x02 \x01(\x01\"@\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x03\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\"\x88\x02\n\x05Lease\x12\r\n\x05token\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12.\n\ncandidates\x18\x03 \x03(\x0b\x32\x1a.tunefarm_api.v1.Candidate\x12\x13\n\x0brun_limit_s\x18\x04 \x01(\x01\x12\x17\n\nbest_ratio\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12+\n\npeak_probe\x18\x06 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12*\n\tyardstick\x18\x07 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x13\n\x0b\x66inal_round\x18\x08 \x01(\x08\x42\r\n\x0b_best_ratio\"o\n\x0bMeasurement\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x12\n\nsamples_us\x18\x02 \x03(\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x19\n\x0cyardstick_us\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_yardstick_us\"\xb8\x02\n\x06Report\x12\x13\n\x0blease_token\x18\x01 \x01(\t\x12\x35\n\x07results\x18\x02 \x03(\x0b\x32$.tunefarm_api.v1.Report.ResultsEntry\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x30\n\npeak_probe\x18\x04 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12-\n\x07library\x18\x05 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12\x14\n\x0clibrary_name\x18\x06 \x01(\t\x12\x0c\n\x04\x62usy\x18\x07 \x01(\t\x1aL\n\x0cResultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement:\x02\x38\x01\"h\n\x0bSyncRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Report\x12\x0e\n\x06wait_s\x18\x03 \x01(\x01\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\"5\n\x0cSyncResponse\x12%\n\x05lease\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Lease\"#\n\x10HeartbeatRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\")\n\x11HeartbeatResponse\x12\x14\n\x0cwanted_lease\x18\x01 \x01(\t\"9\n\x12ListDevicesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"f\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\r\n\x05\x63ores\x18\x05 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\"V\n\x13ListDevicesResponse\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.tunefarm_api.v1.Device\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x97\x03\n\x05\x46leet\x12J\n\x0bGetSelfTest\x12#.tunefarm_api.v1.GetSelfTestRequest\x1a\x16.tunefarm_api.v1.Lease\x12O\n\x08Register\x12 .tunefarm_api.v1.RegisterRequest\x1a!.tunefarm_api.v1.RegisterResponse\x12\x43\n\x04Sync\x12\x1c.tunefarm_api.v1.SyncRequest\x1a\x1d.tunefarm_api.v1.SyncResponse\x12R\n\tHeartbeat\x12!.tunefarm_api.v1.HeartbeatRequest\x1a\".tunefarm_api.v1.HeartbeatResponse\x12X\n\x0bListDevices\x12#.tunefarm_api.v1.ListDevicesRequest\x1a$.tunefarm_api.v1.ListDevicesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/fleet.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\")\n\x12GetSelfTestRequest\x12\x13\n\x0btarget_json\x18\x01 \x01(\t\"\x86\x01\n\x0fRegisterRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x13\n\x0btarget_json\x18\x03 \x01(\t\x12\r\n\x05\x63ores\x18\x04 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x04\x12\x0f\n\x07\x63hoices\x18\x06 \x01(\x0c\x12\x0e\n\x06\x64river\x18\x07 \x01(\t\"8\n\x10RegisterResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x13\n\x0bheartbeat_s\x18\x02 \x01(\x01\"@\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x03\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\"\x95\x02\n\x05Lease\x12\r\n\x05token\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12.\n\ncandidates\x18\x03 \x03(\x0b\x32\x1a.tunefarm_api.v1.Candidate\x12\x13\n\x0brun_limit_s\x18\x04 \x01(\x01\x12\x17\n\nbest_ratio\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12+\n\npeak_probe\x18\x06 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12*\n\tyardstick\x18\x07 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x13\n\x0b\x66inal_round\x18\x08 \x01(\x08\x12\x0b\n\x03job\x18\t \x01(\tB\r\n\x0b_best_ratio\"o\n\x0bMeasurement\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x12\n\nsamples_us\x18\x02 \x03(\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x19\n\x0cyardstick_us\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_yardstick_us\"\xc7\x02\n\x06Report\x12\x13\n\x0blease_token\x18\x01 \x01(\t\x12\x35\n\x07results\x18\x02 \x03(\x0b\x32$.tunefarm_api.v1.Report.ResultsEntry\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x30\n\npeak_probe\x18\x04 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12-\n\x07library\x18\x05 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12\x14\n\x0clibrary_name\x18\x06 \x01(\t\x12\x0c\n\x04\x62usy\x18\x07 \x01(\t\x12\r\n\x05\x66\x61ult\x18\x08 \x01(\t\x1aL\n\x0cResultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement:\x02\x38\x01\"h\n\x0bSyncRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Report\x12\x0e\n\x06wait_s\x18\x03 \x01(\x01\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\"G\n\x0cSyncResponse\x12%\n\x05lease\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Lease\x12\x10\n\x08recorded\x18\x02 \x03(\x03\"#\n\x10HeartbeatRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\")\n\x11HeartbeatResponse\x12\x14\n\x0cwanted_lease\x18\x01 \x01(\t\"9\n\x12ListDevicesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\x84\x01\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\r\n\x05\x63ores\x18\x05 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\x12\x0c\n\x04note\x18\x07 \x01(\t\x12\x0e\n\x06\x64river\x18\x08 \x01(\t\"1\n\x13ManageDeviceRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\"V\n\x13ListDevicesResponse\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.tunefarm_api.v1.Device\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xe6\x03\n\x05\x46leet\x12J\n\x0bGetSelfTest\x12#.tunefarm_api.v1.GetSelfTestRequest\x1a\x16.tunefarm_api.v1.Lease\x12O\n\x08Register\x12 .tunefarm_api.v1.RegisterRequest\x1a!.tunefarm_api.v1.RegisterResponse\x12\x43\n\x04Sync\x12\x1c.tunefarm_api.v1.SyncRequest\x1a\x1d.tunefarm_api.v1.SyncResponse\x12R\n\tHeartbeat\x12!.tunefarm_api.v1.HeartbeatRequest\x1a\".tunefarm_api.v1.HeartbeatResponse\x12X\n\x0bListDevices\x12#.tunefarm_api.v1.ListDevicesRequest\x1a$.tunefarm_api.v1.ListDevicesResponse\x12M\n\x0cManageDevice\x12$.tunefarm_api.v1.ManageDeviceRequest\x1a\x17.tunefarm_api.v1.Deviceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,34 +36,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORT_RESULTSENTRY']._serialized_options = b'8\001'
   _globals['_GETSELFTESTREQUEST']._serialized_start=78
   _globals['_GETSELFTESTREQUEST']._serialized_end=119
-  _globals['_REGISTERREQUEST']._serialized_start=121
-  _globals['_REGISTERREQUEST']._serialized_end=239
-  _globals['_REGISTERRESPONSE']._serialized_start=241
-  _globals['_REGISTERRESPONSE']._serialized_end=297
-  _globals['_CANDIDATE']._serialized_start=299
-  _globals['_CANDIDATE']._serialized_end=363
-  _globals['_LEASE']._serialized_start=366
-  _globals['_LEASE']._serialized_end=630
-  _globals['_MEASUREMENT']._serialized_start=632
-  _globals['_MEASUREMENT']._serialized_end=743
-  _globals['_REPORT']._serialized_start=746
-  _globals['_REPORT']._serialized_end=1058
-  _globals['_REPORT_RESULTSENTRY']._serialized_start=982
-  _globals['_REPORT_RESULTSENTRY']._serialized_end=1058
-  _globals['_SYNCREQUEST']._serialized_start=1060
-  _globals['_SYNCREQUEST']._serialized_end=1164
-  _globals['_SYNCRESPONSE']._serialized_start=1166
-  _globals['_SYNCRESPONSE']._serialized_end=1219
-  _globals['_HEARTBEATREQUEST']._serialized_start=1221
-  _globals['_HEARTBEATREQUEST']._serialized_end=1256
-  _globals['_HEARTBEATRESPONSE']._serialized_start=1258
-  _globals['_HEARTBEATRESPONSE']._serialized_end=1299
-  _globals['_LISTDEVICESREQUEST']._serialized_start=1301
-  _globals['_LISTDEVICESREQUEST']._serialized_end=1358
-  _globals['_DEVICE']._serialized_start=1360
-  _globals['_DEVICE']._serialized_end=1462
-  _globals['_LISTDEVICESRESPONSE']._serialized_start=1464
-  _globals['_LISTDEVICESRESPONSE']._serialized_end=1550
-  _globals['_FLEET']._serialized_start=1553
-  _globals['_FLEET']._serialized_end=1960
+  _globals['_REGISTERREQUEST']._serialized_start=122
+  _globals['_REGISTERREQUEST']._serialized_end=256
+  _globals['_REGISTERRESPONSE']._serialized_start=258
+  _globals['_REGISTERRESPONSE']._serialized_end=314
+  _globals['_CANDIDATE']._serialized_start=316
+  _globals['_CANDIDATE']._serialized_end=380
+  _globals['_LEASE']._serialized_start=383
+  _globals['_LEASE']._serialized_end=660
+  _globals['_MEASUREMENT']._serialized_start=662
+  _globals['_MEASUREMENT']._serialized_end=773
+  _globals['_REPORT']._serialized_start=776
+  _globals['_REPORT']._serialized_end=1103
+  _globals['_REPORT_RESULTSENTRY']._serialized_start=1027
+  _globals['_REPORT_RESULTSENTRY']._serialized_end=1103
+  _globals['_SYNCREQUEST']._serialized_start=1105
+  _globals['_SYNCREQUEST']._serialized_end=1209
+  _globals['_SYNCRESPONSE']._serialized_start=1211
+  _globals['_SYNCRESPONSE']._serialized_end=1282
+  _globals['_HEARTBEATREQUEST']._serialized_start=1284
+  _globals['_HEARTBEATREQUEST']._serialized_end=1319
+  _globals['_HEARTBEATRESPONSE']._serialized_start=1321
+  _globals['_HEARTBEATRESPONSE']._serialized_end=1362
+  _globals['_LISTDEVICESREQUEST']._serialized_start=1364
+  _globals['_LISTDEVICESREQUEST']._serialized_end=1421
+  _globals['_DEVICE']._serialized_start=1424
+  _globals['_DEVICE']._serialized_end=1556
+  _globals['_MANAGEDEVICEREQUEST']._serialized_start=1558
+  _globals['_MANAGEDEVICEREQUEST']._serialized_end=1607
+  _globals['_LISTDEVICESRESPONSE']._serialized_start=1609
+  _globals['_LISTDEVICESRESPONSE']._serialized_end=1695
+  _globals['_FLEET']._serialized_start=1698
+  _globals['_FLEET']._serialized_end=2184
 # @@protoc_insertion_point(module_scope)

@@ -38,6 +38,7 @@ class RegisterRequest(google.protobuf.message.Message):
     CORES_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
+    DRIVER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Opaque text, as is the host."""
     host: builtins.str
@@ -49,6 +50,8 @@ class RegisterRequest(google.protobuf.message.Message):
     """For a replay device, the configs that its recording lists, with no result: zlib-compressed JSON of the form
     [[knob, [its values, rising], [for each row, a position among them]], ...], with the rows sorted.
     """
+    driver: builtins.str
+    """When it changes, so may the device's speed."""
     def __init__(
         self,
         *,
@@ -58,8 +61,9 @@ class RegisterRequest(google.protobuf.message.Message):
         cores: builtins.int = ...,
         memory_bytes: builtins.int = ...,
         choices: builtins.bytes = ...,
+        driver: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "target_json", b"target_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "driver", b"driver", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "target_json", b"target_json"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -115,6 +119,7 @@ class Lease(google.protobuf.message.Message):
     PEAK_PROBE_FIELD_NUMBER: builtins.int
     YARDSTICK_FIELD_NUMBER: builtins.int
     FINAL_ROUND_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
     run_limit_s: builtins.float
@@ -123,6 +128,8 @@ class Lease(google.protobuf.message.Message):
     """Timing may stop early on a candidate whose time over the yardstick's is clearly more than this."""
     final_round: builtins.bool
     """The candidates, the library and the probe are timed in turns, and sample i of each comes from round i."""
+    job: builtins.str
+    """Empty for the known kernel that checks the device."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]: ...
     @property
@@ -144,9 +151,10 @@ class Lease(google.protobuf.message.Message):
         peak_probe: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         yardstick: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         final_round: builtins.bool = ...,
+        job: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "final_round", b"final_round", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "final_round", b"final_round", "job", b"job", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease
@@ -209,12 +217,15 @@ class Report(google.protobuf.message.Message):
     LIBRARY_FIELD_NUMBER: builtins.int
     LIBRARY_NAME_FIELD_NUMBER: builtins.int
     BUSY_FIELD_NUMBER: builtins.int
+    FAULT_FIELD_NUMBER: builtins.int
     lease_token: builtins.str
     failure: builtins.str
     """Why the rest could not be run, if that may happen again. It counts against their attempts."""
     library_name: builtins.str
     busy: builtins.str
     """Why the device's times cannot be trusted just now. The rest is queued again, with no attempt counted."""
+    fault: builtins.str
+    """How a known-good kernel has failed here. The device is quarantined."""
     @property
     def results(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Measurement]:
         """By candidate id."""
@@ -235,9 +246,10 @@ class Report(google.protobuf.message.Message):
         library: global___Measurement | None = ...,
         library_name: builtins.str = ...,
         busy: builtins.str = ...,
+        fault: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["library", b"library", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "fault", b"fault", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
 
 global___Report = Report
 
@@ -274,17 +286,23 @@ class SyncResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LEASE_FIELD_NUMBER: builtins.int
+    RECORDED_FIELD_NUMBER: builtins.int
     @property
     def lease(self) -> global___Lease:
         """Unset if there is no work."""
+
+    @property
+    def recorded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The candidates whose results this call committed."""
 
     def __init__(
         self,
         *,
         lease: global___Lease | None = ...,
+        recorded: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lease", b"lease"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease", b"lease", "recorded", b"recorded"]) -> None: ...
 
 global___SyncResponse = SyncResponse
 
@@ -346,13 +364,18 @@ class Device(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     CORES_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    DRIVER_FIELD_NUMBER: builtins.int
     id: builtins.str
     target: builtins.str
     state: builtins.str
-    """idle, busy, unhealthy or offline"""
+    """idle, busy, draining, drained, quarantined, unhealthy, offline or removed"""
     host: builtins.str
     cores: builtins.int
     memory_bytes: builtins.int
+    note: builtins.str
+    """Why it takes no work."""
+    driver: builtins.str
     def __init__(
         self,
         *,
@@ -362,10 +385,31 @@ class Device(google.protobuf.message.Message):
         host: builtins.str = ...,
         cores: builtins.int = ...,
         memory_bytes: builtins.int = ...,
+        note: builtins.str = ...,
+        driver: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cores", b"cores", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "state", b"state", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cores", b"cores", "driver", b"driver", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "note", b"note", "state", b"state", "target", b"target"]) -> None: ...
 
 global___Device = Device
+
+@typing.final
+class ManageDeviceRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    action: builtins.str
+    """drain, resume or remove"""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        action: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "id", b"id"]) -> None: ...
+
+global___ManageDeviceRequest = ManageDeviceRequest
 
 @typing.final
 class ListDevicesResponse(google.protobuf.message.Message):

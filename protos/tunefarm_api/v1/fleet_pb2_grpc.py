@@ -61,6 +61,11 @@ class FleetStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesResponse.FromString,
                 _registered_method=True)
+        self.ManageDevice = channel.unary_unary(
+                '/tunefarm_api.v1.Fleet/ManageDevice',
+                request_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.ManageDeviceRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.Device.FromString,
+                _registered_method=True)
 
 
 class FleetServicer(object):
@@ -76,7 +81,7 @@ class FleetServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Register(self, request, context):
-        """Ends any earlier session of the same device.
+        """Ends any earlier session of the same device, unless that is another token's. A session is its token's alone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,6 +103,12 @@ class FleetServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListDevices(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ManageDevice(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,6 +141,11 @@ def add_FleetServicer_to_server(servicer, server):
                     servicer.ListDevices,
                     request_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesResponse.SerializeToString,
+            ),
+            'ManageDevice': grpc.unary_unary_rpc_method_handler(
+                    servicer.ManageDevice,
+                    request_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.ManageDeviceRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.Device.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -269,6 +285,33 @@ class Fleet(object):
             '/tunefarm_api.v1.Fleet/ListDevices',
             tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ManageDevice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Fleet/ManageDevice',
+            tunefarm__api_dot_v1_dot_fleet__pb2.ManageDeviceRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_fleet__pb2.Device.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,6 +24,8 @@ class SubmitJobRequest(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     RUN_TIMEOUT_S_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    REMEASURE_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Required. A repeated id gives the same job."""
     workload_json: builtins.str
@@ -33,6 +35,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
     seconds: builtins.float
     seed: builtins.int
     run_timeout_s: builtins.float
+    priority: builtins.int
+    """From -100 to 100. It orders the submitter's own jobs. An admin's, if above 0, also passes everyone else's."""
+    remeasure: builtins.bool
+    """Sets the workload's earlier trials aside, and times its cache entry again."""
     def __init__(
         self,
         *,
@@ -43,9 +49,11 @@ class SubmitJobRequest(google.protobuf.message.Message):
         seconds: builtins.float | None = ...,
         seed: builtins.int | None = ...,
         run_timeout_s: builtins.float | None = ...,
+        priority: builtins.int = ...,
+        remeasure: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_run_timeout_s", b"_run_timeout_s", "_seconds", b"_seconds", "_seed", b"_seed", "_trials", b"_trials", "run_timeout_s", b"run_timeout_s", "seconds", b"seconds", "seed", b"seed", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_run_timeout_s", b"_run_timeout_s", "_seconds", b"_seconds", "_seed", b"_seed", "_trials", b"_trials", "request_id", b"request_id", "run_timeout_s", b"run_timeout_s", "seconds", b"seconds", "seed", b"seed", "target", b"target", "trials", b"trials", "workload_json", b"workload_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_run_timeout_s", b"_run_timeout_s", "_seconds", b"_seconds", "_seed", b"_seed", "_trials", b"_trials", "priority", b"priority", "remeasure", b"remeasure", "request_id", b"request_id", "run_timeout_s", b"run_timeout_s", "seconds", b"seconds", "seed", b"seed", "target", b"target", "trials", b"trials", "workload_json", b"workload_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_run_timeout_s", b"_run_timeout_s"]) -> typing.Literal["run_timeout_s"] | None: ...
     @typing.overload
@@ -122,6 +130,8 @@ class Job(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     SPENT_S_FIELD_NUMBER: builtins.int
     CREATED_UNIX_S_FIELD_NUMBER: builtins.int
+    SUBMITTER_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
     """queued, running, done, failed or cancelled"""
@@ -133,6 +143,8 @@ class Job(google.protobuf.message.Message):
     seconds: builtins.float
     spent_s: builtins.float
     created_unix_s: builtins.float
+    submitter: builtins.str
+    priority: builtins.int
     @property
     def outcomes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -153,9 +165,11 @@ class Job(google.protobuf.message.Message):
         seconds: builtins.float | None = ...,
         spent_s: builtins.float = ...,
         created_unix_s: builtins.float = ...,
+        submitter: builtins.str = ...,
+        priority: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seconds", b"_seconds", "_trials", b"_trials", "best", b"best", "seconds", b"seconds", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seconds", b"_seconds", "_trials", b"_trials", "best", b"best", "created_unix_s", b"created_unix_s", "id", b"id", "message", b"message", "outcomes", b"outcomes", "seconds", b"seconds", "spent_s", b"spent_s", "state", b"state", "target", b"target", "trials", b"trials", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seconds", b"_seconds", "_trials", b"_trials", "best", b"best", "created_unix_s", b"created_unix_s", "id", b"id", "message", b"message", "outcomes", b"outcomes", "priority", b"priority", "seconds", b"seconds", "spent_s", b"spent_s", "state", b"state", "submitter", b"submitter", "target", b"target", "trials", b"trials", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seconds", b"_seconds"]) -> typing.Literal["seconds"] | None: ...
     @typing.overload

@@ -78,7 +78,7 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """Keeps the trials that finished. A job that has ended stays as it is.
+        """Keeps the trials that finished. A job that has ended stays as it is. Only its submitter or an admin may.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -16,3 +16,6 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **device) { return *d
 int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, unsigned long long *reasons) { return *reasons = reading(0), 0; }
 int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, void *room) { return *count = reading(1), 7; }
 int nvmlDeviceGetUtilizationRates(void *device, unsigned *rates) { return rates[0] = reading(2), 0; }
+int nvmlDeviceGetTemperature(void *device, int sensor, unsigned *celsius) { return *celsius = 61, sensor; }
+int nvmlDeviceGetClockInfo(void *device, int kind, unsigned *mhz) { return *mhz = kind == 1 ? 1530 : kind == 2 ? 877 : 0, 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned room) { return snprintf(text, room, "570.1"), 0; }

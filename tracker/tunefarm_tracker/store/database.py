@@ -2,52 +2,52 @@
 
 import asyncio
 import contextlib
-import os
+import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import sqlalchemy
-from sqlalchemy import Connection, Engine, event
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
-from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm_tracker.store.schema import REVISION
+from tunefarm.core.errors import TunefarmError
+from tunefarm.wire.channel import StoreDownError
+from tunefarm_tracker import metrics
+from tunefarm_tracker.store.location import InUseError, Location, cause_of
+from tunefarm_tracker.store.migrating import migrate
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_Write = tuple[Callable[[Connection], Any], Future[Any]]
+_Write = tuple[Callable[[Connection], Any], asyncio.Future[Any]]
 
+log = logging.getLogger(__name__)
 
-def database_path(url: str) -> Path:
-    if "://" in url and not url.startswith("sqlite:///"):
-        raise InputError(f"cannot use a {url.partition('://')[0]} database; give sqlite:///PATH")
-    path = url.removeprefix("sqlite:///")
-    if path in ("", ":memory:"):
-        raise InputError("the database must be a file, so that nothing is lost; give sqlite:///PATH")
-    return Path(path).expanduser().absolute()
+_OUTAGES = (OperationalError, InterfaceError, InUseError)
+_PING_S = 2.0
+_CLAIM_GRACE_S = 1.0
 
 
 class Database:
-    """Writes run in the order given. One thread commits them in groups, and each is answered after its commit."""
+    """Writes run in the order given. One thread commits them in groups, and each is answered after its commit.
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._engine = path, _sqlite_engine(path)
+    While the database is away or full, calls raise `StoreDownError`. A write that raises it may have been made.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self._location, self._engine = location, location.engine()
+        self._connection: Connection | None = None
+        self.trouble = ""
+        """Why the last write failed, if it did."""
         try:
-            with self._engine.begin() as connection:
-                _migrate(connection, path)
-            # This changes the file for good, so it waits until the file is known to be ours.
-            with contextlib.closing(self._engine.raw_connection()) as raw:
-                raw.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
-        except DBAPIError as error:
+            self._open()
+        except BaseException:
+            self._disconnect()
             self._engine.dispose()
-            raise TunefarmError(
-                f"cannot open {path} ({error.orig}); restore it from a backup, or move it away to start afresh"
-            ) from None
-        self._readers = ThreadPoolExecutor(2, "store-reader")
+            raise
+        self._readers, self._slow_reader = ThreadPoolExecutor(2, "store-reader"), ThreadPoolExecutor(1, "store-slow")
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write_groups, name="store-writer", daemon=True)
         self._writer.start()
@@ -58,11 +58,16 @@ class Database:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> asyncio.Future[Result]:
-        def run() -> Result:
-            with self._engine.connect() as connection:
-                return function(connection, *args, **kwargs)
+        return asyncio.wrap_future(self._readers.submit(self._read, lambda one: function(one, *args, **kwargs)))
 
-        return asyncio.wrap_future(self._readers.submit(run))
+    def read_much(
+        self,
+        function: Callable[Concatenate[Connection, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> asyncio.Future[Result]:
+        """On a thread that no query waits for."""
+        return asyncio.wrap_future(self._slow_reader.submit(self._read, lambda one: function(one, *args, **kwargs)))
 
     def write(
         self,
@@ -71,70 +76,107 @@ class Database:
         **kwargs: Arguments.kwargs,
     ) -> asyncio.Future[Result]:
         """Queued at once, and made even if its caller stops waiting. It may run twice, so it may touch nothing else."""
-        future: Future[Result] = Future()
-        future.set_running_or_notify_cancel()
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._writes.put((lambda connection: function(connection, *args, **kwargs), future))
-        return asyncio.wrap_future(future)
+        return future
 
     def close(self) -> None:
         self._writes.put(None)
         self._writer.join()
         self._readers.shutdown()
+        self._slow_reader.shutdown()
+        self._disconnect()
         self._engine.dispose()
+
+    def _open(self) -> None:
+        try:
+            with (connection := self._connect()).begin():
+                migrate(connection, self._location)
+            if self._location.server is None:  # This changes the file for good, so it waits until the file is ours.
+                connection.connection.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
+        except DBAPIError as error:
+            advice = "check the URL, and that the server runs"
+            if self._location.server is None:
+                advice = "check its folder and its disk; if it is damaged, move it away and restore a backup"
+            raise TunefarmError(f"cannot open {self._location} ({cause_of(error)}); {advice}") from None
+
+    def _connect(self) -> Connection:
+        """The one connection that writes. A server takes a moment to notice that an earlier one has gone."""
+        give_up = time.monotonic() + _CLAIM_GRACE_S
+        while self._connection is None:
+            self._connection = self._engine.connect()
+            try:
+                self._location.claim(self._connection)
+            except InUseError:
+                self._disconnect()
+                if time.monotonic() > give_up:
+                    raise
+                time.sleep(0.1)
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            connection.invalidate()
+            connection.close()
+
+    def _read(self, function: Callable[[Connection], Result], again: bool = True) -> Result:
+        try:
+            with self._engine.connect() as connection:
+                return function(connection)
+        except (OperationalError, InterfaceError) as error:
+            if again and error.connection_invalidated:
+                return self._read(function, again=False)
+            raise self._down("read", error) from None
 
     def _write_groups(self) -> None:
         while True:
-            group = [self._writes.get()]
+            try:
+                group = [self._writes.get(timeout=None if self._location.server is None else _PING_S)]
+            except queue.Empty:  # A server that has restarted has forgotten that it is ours.
+                self._commit([lambda connection: connection.exec_driver_sql("SELECT 1").close()])
+                continue
             while not self._writes.empty():
                 group.append(self._writes.get())
-            self._commit([write for write in group if write])
+            if writes := [write for write in group if write]:
+                results = self._commit([function for function, _ in writes])
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    writes[0][1].get_loop().call_soon_threadsafe(_answer, writes, results)
             if None in group:
                 return
 
-    def _commit(self, group: list[_Write]) -> None:
+    def _commit(self, functions: list[Callable[[Connection], Any]]) -> list[Any]:
+        """Each one's result, or the exception that is raised again where it is awaited."""
         try:
-            with self._engine.begin() as connection:
-                results = [function(connection) for function, _ in group]
-        except Exception as error:  # noqa: BLE001 - it is raised again where the write is awaited
-            if len(group) == 1:
-                full = isinstance(error, sqlalchemy.exc.OperationalError)
-                reason = f"cannot write to {self._path} ({getattr(error, 'orig', '')}); check its disk"
-                group[0][1].set_exception(TunefarmError(reason) if full else error)
-                return
-            for write in group:  # One bad write must not fail its neighbours.
-                self._commit([write])
-            return
-        for (_, future), result in zip(group, results, strict=True):
+            with metrics.COMMIT_SECONDS.time(), (connection := self._connect()).begin():
+                results = [function(connection) for function in functions]
+        except _OUTAGES as error:
+            self._disconnect()
+            down = self._down("written to", error)
+            if not self.trouble:
+                log.error("%s", down)
+            self.trouble = str(down)
+            metrics.STORE_FAILURES.inc()
+            return [StoreDownError(self.trouble) for _ in functions]
+        except Exception as error:  # noqa: BLE001 - one bad write must not fail its neighbours
+            return [error] if len(functions) == 1 else [self._commit([function])[0] for function in functions]
+        if self.trouble:
+            log.info("the store can be written to again")
+        self.trouble = ""
+        return results
+
+    def _down(self, verb: str, error: Exception) -> StoreDownError:
+        cause = cause_of(error) if isinstance(error, DBAPIError) else "another tracker has taken it"
+        part = "disk" if self._location.server is None else "server and its disk"
+        return StoreDownError(f"{StoreDownError.PREFIX}cannot be {verb} ({cause}); check its {part}")
+
+
+def _answer(writes: list[_Write], results: list[Any]) -> None:
+    for (_, future), result in zip(writes, results, strict=True):
+        if future.done():
+            continue
+        if isinstance(result, Exception):
+            future.set_exception(result)
+            future.exception()  # Nobody may be waiting any more, which is no news for the log.
+        else:
             future.set_result(result)
-
-
-def _sqlite_engine(path: Path) -> Engine:
-    with contextlib.suppress(OSError):  # SQLite has the better message.
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    engine = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(path)), connect_args={"timeout": 30})
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.isolation_level = None  # The driver's own transactions leave out reads and schema changes.
-        for pragma in ("synchronous = FULL", "foreign_keys = ON"):
-            connection.execute(f"PRAGMA {pragma}")
-
-    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
-    return engine
-
-
-def _migrate(connection: Connection, path: Path) -> None:
-    tables = sqlalchemy.inspect(connection).get_table_names()
-    if tables and "alembic_version" not in tables:
-        raise InputError(f"{path} is another program's database; choose another --db or TUNEFARM_HOME")
-    revision = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if tables else None
-    if revision == REVISION:
-        return
-    if revision and revision > REVISION:
-        raise TunefarmError(f"{path} was written by a newer tunefarm (schema {revision}); upgrade tunefarm here")
-    # Imported late, because it would add a fifth of a second to every start.
-    from alembic import command, config
-
-    settings = config.Config(attributes={"connection": connection})
-    settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    command.upgrade(settings, REVISION)

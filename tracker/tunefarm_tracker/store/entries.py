@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, bindparam, select
 
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Build, Entrypoint, Schedule
@@ -17,6 +17,7 @@ from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, put, 
 from tunefarm_tracker.store.schema import entries, problems
 
 _ENTRIES = select(entries, *PROBLEM_COLUMNS).select_from(WITH_TARGETS.join(entries))
+_FIND = _ENTRIES.where(entries.c.problem == bindparam("key"))
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def save(
 
 
 def find(connection: Connection, problem: Problem) -> Entry | None:
-    row = connection.execute(_ENTRIES.where(entries.c.problem == problem.key)).first()
+    row = connection.execute(_FIND, {"key": problem.key}).first()
     return _read(row) if row else None
 
 

@@ -9,14 +9,15 @@ from sqlalchemy import Connection, Row, func, select
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError
 from tunefarm.core.operators import workload_from_spec
-from tunefarm.core.reports import ENDED_STATES, JobInfo, ScheduleInfo
+from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
+from tunefarm_tracker.shares import Claim
 from tunefarm_tracker.store.problems import save_problem
 from tunefarm_tracker.store.schema import jobs, trials
 
-_OPEN = jobs.c.state.not_in(ENDED_STATES)
+_OPEN = jobs.c.state.in_(("queued", "running"))
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,13 @@ class Order:
     workload: Workload
     target: str
     budget: Budget
+    submitter: str
+    precedence: int = 0
     spent_s: float = 0.0
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.id, self.submitter, self.budget.priority, self.precedence)
 
 
 def create(connection: Connection, request_id: str, order: Order) -> str:
@@ -37,7 +44,9 @@ def create(connection: Connection, request_id: str, order: Order) -> str:
     budget = {name: value for name, value in asdict(order.budget).items() if value is not None}
     asked = {"request_id": request_id, "workload": order.workload.to_spec(), "target": order.target, "budget": budget}
     fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}
-    connection.execute(jobs.insert().values(id=order.id, **asked, **fresh))
+    connection.execute(
+        jobs.insert().values(id=order.id, submitter=order.submitter, precedence=order.precedence, **asked, **fresh)
+    )
     return order.id
 
 
@@ -46,11 +55,26 @@ def find_request(connection: Connection, request_id: str) -> str | None:
     return found
 
 
-def unfinished(connection: Connection) -> list[Order]:
-    rows = connection.execute(select(jobs).where(_OPEN).order_by(jobs.c.number))
-    return [
-        Order(row.id, workload_from_spec(row.workload), row.target, Budget(**row.budget), row.spent_s) for row in rows
-    ]
+def unfinished(connection: Connection) -> list[str]:
+    return list(connection.scalars(select(jobs.c.id).where(_OPEN).order_by(jobs.c.number)))
+
+
+def order_of(connection: Connection, job: str) -> Order | None:
+    """None once it has ended."""
+    row = connection.execute(select(jobs).where(jobs.c.id == job, _OPEN)).first()
+    return (
+        None
+        if row is None
+        else Order(
+            row.id,
+            workload_from_spec(row.workload),
+            row.target,
+            Budget(**row.budget),
+            row.submitter,
+            row.precedence,
+            row.spent_s,
+        )
+    )
 
 
 def settle_on(connection: Connection, job: str, problem: Problem, family: str) -> None:
@@ -68,7 +92,7 @@ def finish(connection: Connection, job: str, best: ScheduleInfo, message: str) -
 
 
 def require(connection: Connection, job: str) -> Row[Any]:
-    row = connection.execute(select(jobs).where(jobs.c.id == job)).first()
+    row = connection.execute(select(jobs).where(jobs.c.id == job)).first() if job.isprintable() else None
     if row is None:
         raise InputError(f"there is no job {job[:80]!r}; `tunefarm jobs` lists them")
     return row
@@ -99,11 +123,13 @@ def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
         seconds=budget.seconds,
         spent_s=row.spent_s,
         created_unix_s=row.created_unix_s,
+        submitter=row.submitter,
+        priority=budget.priority,
     )
 
 
 def _fastest_trial(connection: Connection, job: Row[Any], workload: Workload) -> ScheduleInfo | None:
-    timed = select(trials).where(trials.c.job == job.id, trials.c.outcome == "ok")
+    timed = select(trials).where(trials.c.job == job.id, trials.c.outcome == "ok", trials.c.set_aside.is_(None))
     trial = connection.execute(timed.order_by(trials.c.latency_us).limit(1)).first()
     if trial is None:
         return None

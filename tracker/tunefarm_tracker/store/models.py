@@ -49,6 +49,19 @@ def promote_model(connection: Connection, number: int, displaced: str) -> Stored
     return require(connection, number)
 
 
+def withdraw_since(connection: Connection, family: Family, trial: int) -> None:
+    """Withdraws the models that may have learned from this trial, and promotes the newest that is left."""
+    own = (models.c.family == family[0], models.c.version == family[1], models.c.state.in_(("promoted", "retired")))
+    connection.execute(
+        models.update()
+        .where(*own, models.c.source == "trained", models.c.last_trial >= trial)
+        .values(state="withdrawn")
+    )
+    newest = connection.scalar(select(models.c.id).where(*own).order_by(models.c.id.desc()).limit(1))
+    if newest and not promoted(connection, family):
+        promote_model(connection, newest, "retired")
+
+
 def remove(connection: Connection, number: int) -> None:
     digest = connection.scalar(models.delete().where(models.c.id == number).returning(models.c.artifact))
     if not connection.scalar(select(models.c.id).where(models.c.artifact == digest).limit(1)):

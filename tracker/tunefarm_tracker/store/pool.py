@@ -92,7 +92,11 @@ def add_imports(connection: Connection, imports: Sequence[tuple[Problem, Sequenc
 
 
 def _fastest(query: Any, count: int) -> Any:
-    return query.where(trials.c.latency_us.is_not(None)).order_by(trials.c.latency_us).limit(count)
+    return (
+        query.where(trials.c.latency_us.is_not(None), trials.c.set_aside.is_(None))
+        .order_by(trials.c.latency_us)
+        .limit(count)
+    )
 
 
 def _latest_problems(connection: Connection, family: str, most: int) -> list[Problem]:

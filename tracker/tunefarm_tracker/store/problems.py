@@ -7,11 +7,12 @@ from typing import Any
 from sqlalchemy import Connection, Table, select
 
 from tunefarm.core.operators import workload_from_spec
-from tunefarm.core.target import Device, Problem, Target
-from tunefarm_tracker.store.schema import devices, problems, targets
+from tunefarm.core.target import Problem, Target
+from tunefarm_tracker.store.schema import problems, targets
 
 WITH_TARGETS = problems.join(targets)
 PROBLEM_COLUMNS = (problems.c.workload, problems.c.timing, targets.c.spec)
+_TARGETS = select(targets.c.spec)
 
 
 def put(connection: Connection, table: Table, **values: Any) -> None:
@@ -21,19 +22,8 @@ def put(connection: Connection, table: Table, **values: Any) -> None:
         connection.execute(table.insert(), values)
 
 
-def save_device(connection: Connection, device: Device) -> None:
-    put(connection, targets, name=device.target.name, spec=device.target.to_spec())
-    sizes = {"cores": device.cores, "memory_bytes": device.memory_bytes}
-    put(connection, devices, id=device.id, host=device.host, target=device.target.name, **sizes)
-
-
-def all_devices(connection: Connection) -> list[Device]:
-    rows = connection.execute(select(devices, targets.c.spec).join(targets))
-    return [Device(row.id, row.host, Target(**row.spec), row.cores, row.memory_bytes) for row in rows]
-
-
 def all_targets(connection: Connection) -> list[Target]:
-    return [Target(**spec) for spec in connection.scalars(select(targets.c.spec))]
+    return [Target(**spec) for spec in connection.scalars(_TARGETS)]
 
 
 def save_problem(connection: Connection, problem: Problem, family: str | None) -> None:

@@ -15,7 +15,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -35,6 +35,19 @@ devices = Table(
     Column("target", Text, ForeignKey("targets.name"), nullable=False),
     Column("cores", Integer, nullable=False),
     Column("memory_bytes", BigInteger, nullable=False),
+    Column("driver", Text, nullable=False, server_default=""),
+    Column("standing", JSON(none_as_null=True)),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("sha256", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("created_unix_s", Double, nullable=False),
+    Column("revoked_unix_s", Double),
 )
 
 problems = Table(
@@ -67,6 +80,9 @@ jobs = Table(
     Column("spent_s", Double, nullable=False),
     Column("best", JSON(none_as_null=True)),
     Column("created_unix_s", Double, nullable=False),
+    Column("submitter", Text, nullable=False, server_default="owner"),
+    Column("precedence", Integer, nullable=False, server_default="0"),
+    Index("jobs_by_state", "state"),
     UniqueConstraint("id", name="one_job_an_id"),
     UniqueConstraint("request_id", name="one_job_a_request"),
 )
@@ -91,6 +107,8 @@ trials = Table(
     Column("origin", Text),
     Column("device", Text),
     Column("resources", JSON(none_as_null=True)),
+    Column("finished_unix_s", Double),
+    Column("set_aside", Text),  # Why it may guide no search and no model.
     UniqueConstraint("job", "schedule", name="one_trial_a_schedule"),
     Index("trials_by_speed", "problem", "latency_us"),
     Index("trials_by_schedule", "problem", "schedule"),

@@ -1,10 +1,11 @@
 """Trials. A row is made when a candidate is built, gets a token when it is leased, and gets its result once."""
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, exists, or_, select
+from sqlalchemy import Connection, bindparam, exists, or_, select
 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Build, Schedule
@@ -14,9 +15,13 @@ from tunefarm_tracker.store.jobs import require
 from tunefarm_tracker.store.schema import jobs, trials
 
 _PENDING = trials.c.outcome.is_(None)
+# These run for every trial, and building a statement costs more than running it.
+_ADD = trials.insert().returning(trials.c.id)
+_UPDATE = trials.update().where(trials.c.id == bindparam("trial"), _PENDING)
+_RECORD = _UPDATE.where(trials.c.lease == bindparam("token"))
 # A lost trial says nothing of its schedule. Nor does a failure in a job that failed, where the compiler or the
 # time limit was likelier at fault. Later jobs may try such schedules again, and the model never sees them.
-TELLING = or_(
+TELLING = trials.c.set_aside.is_(None) & or_(
     trials.c.outcome == Outcome.OK,
     (trials.c.outcome != Outcome.LOST) & ~exists().where(jobs.c.id == trials.c.job, jobs.c.state == "failed"),
 )
@@ -32,8 +37,13 @@ class PastTrial:
     message: str
 
 
-def reopen(connection: Connection, job: str, problem: Problem) -> list[PastTrial]:
+def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = False) -> list[PastTrial]:
     """Drops the problem's unfinished trials, and returns those that the job should know of."""
+    if afresh:
+        earlier = trials.update().where(
+            trials.c.problem == problem.key, trials.c.job != job, trials.c.set_aside.is_(None)
+        )
+        connection.execute(earlier.values(set_aside=f"job {job} measured its workload afresh"))
     connection.execute(trials.delete().where(trials.c.problem == problem.key, _PENDING))
     query = select(trials).where(trials.c.problem == problem.key, or_(trials.c.job == job, TELLING))
     return [
@@ -50,15 +60,10 @@ def reopen(connection: Connection, job: str, problem: Problem) -> list[PastTrial
 
 
 def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
-    values: dict[str, object] = {
-        "template": schedule.template,
-        "version": schedule.version,
-        "config": dict(schedule.config),
-    }
+    values = {"template": schedule.template, "version": schedule.version, "config": dict(schedule.config)}
     built = {"binary": build.binary.digest, "resources": dict(build.resources) or None} if build else {}
-    values["origin"] = problem.target.origin
-    insert = trials.insert().values(job=job, problem=problem.key, schedule=schedule.digest, **built, **values)
-    return int(connection.execute(insert.returning(trials.c.id)).scalar_one())
+    own = {"job": job, "problem": problem.key, "schedule": schedule.digest, "origin": problem.target.origin.value}
+    return int(connection.execute(_ADD, {**own, **built, **values}).scalar_one())
 
 
 def add_unbuilt(connection: Connection, job: str, problem: Problem, schedule: Schedule, failure: Measurement) -> None:
@@ -66,21 +71,24 @@ def add_unbuilt(connection: Connection, job: str, problem: Problem, schedule: Sc
 
 
 def lease(connection: Connection, token: str, ids: Collection[int]) -> None:
-    connection.execute(trials.update().where(trials.c.id.in_(ids), _PENDING).values(lease=token))
+    connection.execute(_UPDATE, [{"trial": trial, "lease": token} for trial in ids])
 
 
-def record(connection: Connection, token: str | None, device: str | None, results: Mapping[int, Measurement]) -> int:
-    """Stores results for those trials that this lease holds and that have none yet, and says how many those were."""
-    stored = 0
+def record(
+    connection: Connection, token: str | None, device: str | None, results: Mapping[int, Measurement]
+) -> list[int]:
+    """Stores results for those trials that have none yet and that this lease holds, and says which those were.
+
+    The tracker's own verdicts have no token.
+    """
+    stored, common = (
+        [],
+        {"device": device, "lease": None, "finished_unix_s": time.time(), **({"token": token} if token else {})},
+    )
     for trial, result in results.items():
-        update = trials.update().where(trials.c.id == trial, trials.c.lease == token, _PENDING)
-        timing = {
-            "latency_us": result.latency_us,
-            "samples_us": list(result.samples_us),
-            "yardstick_us": result.yardstick_us,
-        }
-        values = update.values(outcome=result.outcome, message=result.message, device=device, lease=None, **timing)
-        stored += connection.execute(values).rowcount
+        timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.yardstick_us}
+        values = {"trial": trial, "outcome": result.outcome.value, "message": result.message, **timing, **common}
+        stored += [trial] * connection.execute(_RECORD if token else _UPDATE, values).rowcount
     return stored
 
 
@@ -96,7 +104,7 @@ def page(connection: Connection, job: str, after: int | None, size: int) -> list
                 latency_us=row.latency_us,
                 origin=row.origin,
                 device=row.device,
-                message=row.message,
+                message=f"set aside: {row.set_aside}" if row.set_aside else row.message,
                 samples_us=tuple(row.samples_us),
             ),
         )

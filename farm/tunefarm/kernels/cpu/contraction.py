@@ -192,6 +192,7 @@ class CpuContraction(Space):
             **{f"log_{name}": math.log2(size) for name, size in sizes.items()},
             **{f"{cause}_share": cycles / total for cause, cycles in costs.items()},
             "estimate": self._ideal_cycles / total,
+            "estimate_over_default": self._ideal_cycles / total / self.default_estimate,
             "accumulators": plan.tile_rows * plan.tile_vectors,
             "loads_per_fma": 1 / plan.tile_rows + 1 / plan.tile_vectors,
             "edge_rows": plan.rows % plan.tile_rows / plan.rows,

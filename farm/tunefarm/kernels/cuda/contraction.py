@@ -153,7 +153,8 @@ class CudaContraction(Space):
         padded = plan.blocks * plan.block_rows * plan.block_columns * plan.steps * plan.block_depth
         return {
             **knob_features(config),
-            **self._behaviour(plan, resources or {}),
+            **(behaviour := self._behaviour(plan, resources or {})),
+            "estimate_over_default": behaviour["estimate"] / self.default_estimate,
             **{f"log_{name}": math.log2(size) for name, size in sizes.items()},
             "useful_share": self.workload.flops / 2 / padded,
             "warps": plan.warps,

@@ -1,4 +1,4 @@
-"""Every list is sent in pages."""
+"""Bounds on what one call may ask for: a page of a list, or a wait."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -26,3 +26,7 @@ def listing(
 ) -> dict[str, Any]:
     token = str(rows[-1][0]) if len(rows) == size(page) else ""
     return {"items": [write(item) for _, item in rows], "next_page_token": token}
+
+
+def wait_s(seconds: float, most: float) -> float:
+    return min(seconds, most) if seconds > 0 else 0.0

@@ -1,4 +1,4 @@
-"""The gRPC service for cost models and imported trials."""
+"""Cost models and imported trials."""
 
 import asyncio
 import time
@@ -12,8 +12,9 @@ from tunefarm.model.bundle import ModelBundle
 from tunefarm.search.pool import LEAST_TRIALS
 from tunefarm.wire import model_messages
 from tunefarm_api.v1 import models_pb2
-from tunefarm_tracker import paging, tasks
+from tunefarm_tracker import tasks
 from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import models, pool
 
 

@@ -1,0 +1,32 @@
+"""What the commands that run until they are stopped have in common."""
+
+import logging
+import os
+import signal
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from tunefarm.core.home import DAEMON_ENVIRONMENT
+from tunefarm.core.logs import Formatter
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+LogFormatOption = Annotated[LogFormat, Option(help="Of the lines on standard error.")]
+Verbose = Annotated[bool, Option("--verbose", help="Log every lease too.")]
+
+
+def prepare_daemon(log_format: LogFormat = LogFormat.TEXT, verbose: bool = False) -> None:
+    os.environ.update(DAEMON_ENVIRONMENT)  # gRPC and numpy read it as they are imported.
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(log_format is LogFormat.JSON))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    for name in ("tunefarm", "tunefarm_tracker", "tunefarm_agent"):
+        logging.getLogger(name).setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -1,0 +1,78 @@
+"""A real PostgreSQL server on loopback, in a folder of its own."""
+
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+
+PASSWORD = "a-password-for-tests"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def find_programs():
+    found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl")), *filter(None, [shutil.which("pg_ctl")])]
+    return Path(found[-1]).parent if found else None
+
+
+class Postgres:
+    def __init__(self):
+        self._programs, self.port, self._numbers = find_programs(), free_port(), itertools.count()
+        self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
+        self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+        (self._folder / "password").write_text(PASSWORD)
+        for path in (self._folder, self._folder / "password") if self._user else ():
+            shutil.chown(path, "postgres")
+        self._run(
+            "initdb", "--no-sync", "--username=farm", "--auth=scram-sha-256", "--pwfile=password", "--encoding=UTF8"
+        )
+        self.start()
+
+    def start(self):
+        options = f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories=''"
+        self._run("pg_ctl", "start", "--wait", "--log=log", "-o", options)
+
+    def stop(self):
+        """As in a crash, so that it starts again from its write-ahead log."""
+        self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+    def new_database(self):
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {(name := f'farm{next(self._numbers)}')}")
+        return self._url(name)
+
+    def close(self):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def _url(self, name):
+        return f"postgresql://farm:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def _run(self, program, *words):
+        command = [self._programs / program, *words, "-D", "data"]
+        subprocess.run(command, check=True, cwd=self._folder, stdout=subprocess.DEVNULL, timeout=120, **self._user)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not find_programs():
+        pytest.skip("PostgreSQL is not installed")
+    server = Postgres()
+    yield server
+    server.close()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/farm.db"
+    return request.getfixturevalue("postgres").new_database()

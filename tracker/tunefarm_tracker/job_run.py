@@ -1,0 +1,118 @@
+"""One job, from its wait for a device to its end. It can start again from the store at any moment."""
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from collections.abc import Awaitable, Callable
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.logs import about
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import steadied
+from tunefarm.wire.channel import StoreDownError
+from tunefarm_tracker import metrics, targets, tasks
+from tunefarm_tracker.final_round import run_final_round
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.pipeline import Pipeline
+from tunefarm_tracker.store import entries, jobs, problems, trials
+from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.workers import RayFailedError
+
+log = logging.getLogger(__name__)
+
+Turns = weakref.WeakValueDictionary[str, asyncio.Lock]
+
+_RETRY_S = 1.0
+_MOST_RAY_FAILURES = 5
+
+
+class JobRun:
+    def __init__(self, parts: Parts, order: Order, turns: Turns, prepare: Callable[[Order], Awaitable[None]]) -> None:
+        """`turns` has a lock for each problem that is being tuned. `prepare` is called before each start."""
+        self._parts, self._database, self._turns, self._prepare = parts, parts.database, turns, prepare
+        self.order, self.doing = order, ""
+        self.problem: Problem | None = None
+        self._attempt: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._run())
+
+    def restart(self) -> None:
+        if self._attempt and not self._attempt.cancelling():
+            self._attempt.cancel()
+
+    def hindrance(self) -> str:
+        """Why no device can work for it, if none can."""
+        asked = self.problem.target.name if self.problem else self.order.target
+        return targets.hindrance(self.order.workload, asked, self._parts.fleet.scheduler.sessions.values())
+
+    async def _run(self) -> None:
+        with about(job=self.order.id):
+            log.info("tuning %s for %r", self.order.workload, self.order.submitter)
+            try:
+                await self._persist()
+                log.info("done")
+                metrics.JOBS_ENDED.labels("done").inc()
+                return
+            except TunefarmError as error:
+                message = str(error)
+                log.warning("failed: %s", message)
+            except Exception as error:
+                message = f"the tracker met a bug ({type(error).__name__}); please report it, with the tracker's log"
+                log.exception("failed")
+            with contextlib.suppress(StoreDownError):  # It then stays unfinished, and is started again.
+                await self._database.write(jobs.update, self.order.id, state="failed", message=message)
+                metrics.JOBS_ENDED.labels("failed").inc()
+
+    async def _persist(self) -> None:
+        ray_failures, complaint = 0, ""
+        while True:
+            try:
+                self._attempt = asyncio.create_task(self._tune())
+                await self._attempt
+                return
+            except asyncio.CancelledError:
+                if self.task.cancelling():
+                    raise
+            except (StoreDownError, RayFailedError) as error:
+                ray_failures += isinstance(error, RayFailedError)
+                if ray_failures >= _MOST_RAY_FAILURES:
+                    raise
+                if str(error) != complaint:
+                    log.warning("waiting to go on: %s", complaint := str(error))
+                self.doing = f"waiting: {error}"
+                await asyncio.sleep(_RETRY_S * max(1, ray_failures))
+
+    async def _tune(self) -> None:
+        parts, order = self._parts, await self._database.read(jobs.order_of, self.order.id)
+        if order is None:
+            return
+        await self._prepare(order)
+        problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(order))
+        await self._database.write(jobs.settle_on, order.id, problem, tasks.family_of(problem)[0])
+        turn = self._turns.setdefault(problem.key, asyncio.Lock())
+        self.doing = "waiting for an equal job, whose trials it will build on" if turn.locked() else ""
+        async with turn:
+            past = await self._database.write(trials.reopen, order.id, problem, order.budget.remeasure)
+            entry = await self._database.read(entries.find, problem)
+            if entry and order.budget.takes_cached:
+                await self._database.write(jobs.finish, order.id, entry.describe(order.workload), "an equal job did it")
+                return
+            self.doing = "starting Ray"
+            await self._database.write(jobs.update, order.id, state="running")
+            await parts.workers.start()
+            self.doing = ""
+            pipeline, past = Pipeline(parts, order, problem, past), []
+            try:
+                await pipeline.run()
+                self.doing = "timing the finalists again"
+                await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
+            finally:
+                parts.learner.catch_up(tasks.family_of(problem))
+
+    async def _await_device(self, order: Order) -> Problem:
+        """The problem on the allowed target that has the most devices able to take it."""
+        while True:
+            members = self._parts.fleet.scheduler.sessions.values()
+            if able := targets.able_devices(order.workload, order.target, members):
+                return Problem(order.workload, able.most_common(1)[0][0])
+            await asyncio.sleep(0.2)

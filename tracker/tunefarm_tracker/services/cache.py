@@ -1,0 +1,53 @@
+"""Queries, and the list of entries."""
+
+from tunefarm.core.errors import CacheMissError, InputError
+from tunefarm.core.gpus import catalogued
+from tunefarm.wire import messages
+from tunefarm_api.v1 import cache_pb2, common_pb2
+from tunefarm_tracker import metrics
+from tunefarm_tracker.jobs import Jobs
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.services import paging
+from tunefarm_tracker.store import entries
+
+
+class CacheService:
+    def __init__(self, parts: Parts, running: Jobs) -> None:
+        self._parts, self._jobs = parts, running
+
+    async def Query(self, request: cache_pb2.QueryRequest) -> cache_pb2.QueryResponse:
+        workload = messages.read_workload(request.workload_json)
+        targets = await self._jobs.known_targets(workload, request.target, request.own_target)
+        if workload.recorded and request.with_kernel:
+            raise InputError(f"{workload} has no code to load or export; `tunefarm query` gives its best config")
+        if workload.recorded and not targets:
+            raise CacheMissError(f"this farm has no such recording as {workload}; `tunefarm import FILE` adds one")
+        if not targets and (typical := catalogued(request.target)):
+            targets = [typical]
+        if not targets:
+            kind = f"{request.target} " if request.target else ""
+            raise CacheMissError(f"no {kind}device has ever joined this farm; run `tunefarm agent` on one")
+        warnings: list[str] = []
+        try:
+            answer = await self._parts.cache.query(workload, targets, request.exact, request.with_kernel, warnings)
+        except CacheMissError:
+            metrics.QUERIES.labels("miss").inc()
+            raise
+        metrics.QUERIES.labels(answer.schedule.match).inc()
+        response = cache_pb2.QueryResponse(schedule=messages.write_schedule(answer.schedule), warnings=warnings)
+        if answer.build:
+            response.kernel.CopyFrom(messages.write_binary(answer.build.binary))
+            response.source, response.compiler = answer.build.source, answer.build.compiler
+        return response
+
+    async def ListEntries(self, request: cache_pb2.ListEntriesRequest) -> cache_pb2.ListEntriesResponse:
+        rows = await self._parts.database.read(
+            entries.page, messages.storable(request.page.token), paging.size(request.page)
+        )
+        return cache_pb2.ListEntriesResponse(**paging.listing(rows, request.page, messages.write_schedule))
+
+    async def RemoveEntry(self, request: cache_pb2.RemoveEntryRequest) -> common_pb2.Schedule:
+        workload = messages.read_workload(request.workload_json)
+        return messages.write_schedule(
+            await self._parts.cache.remove(workload, await self._jobs.known_targets(workload, request.target))
+        )

@@ -1,0 +1,102 @@
+"""What agents call, and the list of devices."""
+
+import asyncio
+
+from tunefarm.core.trial import run_limit_s
+from tunefarm.kernels.backends import SELF_TEST
+from tunefarm.wire import messages, model_messages
+from tunefarm_api.v1 import fleet_pb2
+from tunefarm_tracker.access import caller
+from tunefarm_tracker.embedding import Embedding
+from tunefarm_tracker.fleet import Report
+from tunefarm_tracker.leases import Lease
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.scheduler import HEARTBEAT_S, SILENCE_S
+from tunefarm_tracker.services import paging
+from tunefarm_tracker.store import problems
+from tunefarm_tracker.warden import Warden
+
+
+class FleetService:
+    def __init__(self, parts: Parts, warden: Warden, embedding: Embedding | None) -> None:
+        self._database, self._fleet, self._warden, self._embedding = parts.database, parts.fleet, warden, embedding
+
+    async def GetSelfTest(self, request: fleet_pb2.GetSelfTestRequest) -> fleet_pb2.Lease:
+        binary = await self._warden.known_kernel(SELF_TEST, messages.read_target(request.target_json))
+        return fleet_pb2.Lease(
+            workload_json=messages.write_workload(SELF_TEST),
+            candidates=[fleet_pb2.Candidate(kernel=messages.write_binary(binary))],
+            run_limit_s=run_limit_s(SELF_TEST),
+        )
+
+    async def Register(self, request: fleet_pb2.RegisterRequest) -> fleet_pb2.RegisterResponse:
+        device = messages.read_registration(request)
+        if device.target.recorded:
+            problem = await asyncio.to_thread(model_messages.read_replayed, device.target, request.choices)
+            await self._database.write(problems.save_problem, problem, None)
+        else:
+            # A target that nothing can be built for is refused.
+            await self._warden.known_kernel(SELF_TEST, device.target)
+        return fleet_pb2.RegisterResponse(
+            session=await self._fleet.register(device, caller.get().id), heartbeat_s=HEARTBEAT_S
+        )
+
+    async def Sync(self, request: fleet_pb2.SyncRequest) -> fleet_pb2.SyncResponse:
+        report, wait_s = _read_report(request.report), paging.wait_s(request.wait_s, SILENCE_S / 2)
+        member = self._fleet.member(request.session, caller.get().id)
+        try:
+            recorded, lease = await self._fleet.sync(
+                member, report, wait_s, request.leaving or bool(request.report.fault)
+            )
+        finally:
+            if request.report.fault:
+                await asyncio.shield(self._warden.quarantine(member, messages.storable(request.report.fault[:300])))
+        return fleet_pb2.SyncResponse(lease=_write_lease(lease) if lease else None, recorded=recorded)
+
+    async def Heartbeat(self, request: fleet_pb2.HeartbeatRequest) -> fleet_pb2.HeartbeatResponse:
+        lease = self._fleet.member(request.session, caller.get().id).lease
+        return fleet_pb2.HeartbeatResponse(wanted_lease=lease.token if lease and not lease.queue.withdrawn else "")
+
+    async def ManageDevice(self, request: fleet_pb2.ManageDeviceRequest) -> fleet_pb2.Device:
+        return fleet_pb2.Device(**vars(await self._warden.manage(request.id, request.action)))
+
+    async def ListDevices(self, request: fleet_pb2.ListDevicesRequest) -> fleet_pb2.ListDevicesResponse:
+        if self._embedding:
+            await self._embedding.start(self._embedding.agents)
+        members = self._fleet.scheduler.members
+        ids = sorted(name for name in members if name > request.page.token)[: paging.size(request.page)]
+        rows = [(name, members[name].describe()) for name in ids]
+        return fleet_pb2.ListDevicesResponse(
+            **paging.listing(rows, request.page, lambda one: fleet_pb2.Device(**vars(one)))
+        )
+
+
+def _read_report(report: fleet_pb2.Report) -> Report:
+    return Report(
+        report.lease_token,
+        {key: messages.read_measurement(result) for key, result in report.results.items()},
+        messages.storable(report.failure[:1000]),
+        messages.read_measurement(report.peak_probe) if report.HasField("peak_probe") else None,
+        messages.read_measurement(report.library) if report.HasField("library") else None,
+        messages.storable(report.library_name),
+        report.busy[:200],
+    )
+
+
+def _write_lease(lease: Lease) -> fleet_pb2.Lease:
+    probe = lease.works[0].peak_probe
+    return fleet_pb2.Lease(
+        token=lease.token,
+        workload_json=messages.write_workload(lease.queue.problem.workload),
+        candidates=[
+            fleet_pb2.Candidate(id=key, kernel=messages.write_binary(binary))
+            for work in lease.works
+            for key, binary in work.binaries.items()
+        ],
+        run_limit_s=lease.queue.run_limit_s,
+        best_ratio=lease.queue.best_ratio,
+        yardstick=messages.write_binary(lease.queue.yardstick) if lease.queue.yardstick else None,
+        peak_probe=messages.write_binary(probe) if probe else None,
+        job=lease.queue.claim.job,
+        final_round=lease.works[0].final,
+    )

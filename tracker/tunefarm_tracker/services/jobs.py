@@ -1,0 +1,45 @@
+"""Submitting, following and cancelling jobs."""
+
+from tunefarm.core.budget import Budget
+from tunefarm.core.errors import InputError
+from tunefarm.wire import messages
+from tunefarm_api.v1 import jobs_pb2
+from tunefarm_tracker.access import caller
+from tunefarm_tracker.jobs import Jobs
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.services import paging
+from tunefarm_tracker.store import jobs, trials
+
+_MOST_WAIT_S = 60.0
+
+
+class JobsService:
+    def __init__(self, parts: Parts, running: Jobs) -> None:
+        self._database, self._jobs = parts.database, running
+
+    async def SubmitJob(self, request: jobs_pb2.SubmitJobRequest) -> jobs_pb2.Job:
+        if not (0 < len(request.request_id) <= 128 and request.request_id.isprintable()):
+            raise InputError("a job needs a request id of 1 to 128 characters")
+        names = ("trials", "seconds", "seed", "run_timeout_s", "priority", "remeasure")
+        budget = Budget(**{field.name: value for field, value in request.ListFields() if field.name in names})
+        workload = messages.read_workload(request.workload_json)
+        target = messages.plain("the target", request.target)
+        return messages.write_job(await self._jobs.submit(request.request_id, workload, target, budget, caller.get()))
+
+    async def GetJob(self, request: jobs_pb2.GetJobRequest) -> jobs_pb2.Job:
+        wait_s = paging.wait_s(request.wait_s, _MOST_WAIT_S)
+        return messages.write_job(await self._jobs.describe(request.id, wait_s, resume=wait_s > 0))
+
+    async def CancelJob(self, request: jobs_pb2.CancelJobRequest) -> jobs_pb2.Job:
+        return messages.write_job(await self._jobs.cancel(request.id, caller.get()))
+
+    async def ListJobs(self, request: jobs_pb2.ListJobsRequest) -> jobs_pb2.ListJobsResponse:
+        rows = await self._database.read(jobs.page, paging.number(request.page), paging.size(request.page))
+        listing = paging.listing(rows, request.page, lambda info: messages.write_job(self._jobs.annotate(info)))
+        return jobs_pb2.ListJobsResponse(**listing)
+
+    async def ListTrials(self, request: jobs_pb2.ListTrialsRequest) -> jobs_pb2.ListTrialsResponse:
+        rows = await self._database.read(
+            trials.page, request.job, paging.number(request.page), paging.size(request.page)
+        )
+        return jobs_pb2.ListTrialsResponse(**paging.listing(rows, request.page, messages.write_trial))

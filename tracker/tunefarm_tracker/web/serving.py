@@ -1,0 +1,38 @@
+"""Runs the HTTP routes in the tracker's own event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+
+import uvicorn
+from starlette.applications import Starlette
+
+from tunefarm.wire.address import Address
+from tunefarm_tracker.certificates import Identity
+from tunefarm_tracker.listening import open_socket
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the tracker's."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def serve_http(app: Starlette, listen: str, identity: Identity | None) -> AsyncIterator[str]:
+    """Gives its URL."""
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=1
+    )
+    config.load()
+    config.ssl = identity.context() if identity else None
+    with open_socket(address := Address.parse(listen), "--http") as listener:
+        place, server = replace(address, port=listener.getsockname()[1]).place, _Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"{'https' if identity else 'http'}://{place}"
+        finally:
+            server.should_exit = True
+            await serving
