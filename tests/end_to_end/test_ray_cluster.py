@@ -34,8 +34,8 @@ def test_a_cluster_compiles_on_several_nodes_and_shares_no_folder_with_the_track
         "RAY_AUTH_TOKEN": token,
     }
     short = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
-    command = [sys.executable, Path(__file__).parents[1] / "support/ray_cluster.py", short]
-    environment = {**os.environ, **QUIET, **{name: str(value) for name, value in own.items()}}
+    command = [sys.executable, Path(__file__).parents[1] / "support/ray_cluster.py"]
+    environment = {**os.environ, **QUIET, "RAY_TMPDIR": short, **{name: str(value) for name, value in own.items()}}
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as cluster:

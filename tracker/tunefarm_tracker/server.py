@@ -101,7 +101,7 @@ async def serve(
         }
         server.add_generic_rpc_handlers(guard.handlers(services, access, lambda: not database.trouble))
         await server.start()
-        stack.push_async_callback(server.stop, 0.1)
+        stack.push_async_callback(_stop_serving, server, fleet)
         chores = [asyncio.create_task(chore) for chore in (fleet.keep_watch(), warden.keep_checking(), jobs.keep_up())]
         stack.push_async_callback(_stop, chores, jobs, learner)
         http = None
@@ -125,3 +125,11 @@ async def _stop(chores: list[asyncio.Task[None]], jobs: Jobs, learner: Learner) 
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _stop_serving(server: grpc.aio.Server, fleet: Fleet) -> None:
+    """Agents that are waiting for work are answered, so that no call is cut off."""
+    stopping = asyncio.create_task(server.stop(1))
+    while not stopping.done():
+        await asyncio.wait([stopping], timeout=0.01)
+        fleet.expel(fleet.scheduler.sessions.values())

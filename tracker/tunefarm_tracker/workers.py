@@ -38,6 +38,7 @@ _QUIET = {
 }
 _LEAN = {
     "OPENBLAS_NUM_THREADS": "1",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would print a stack trace for a plain SIGTERM.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
