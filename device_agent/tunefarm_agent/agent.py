@@ -67,7 +67,7 @@ class Agent:
     def stop(self) -> None:
         """Safe from any thread. Finished trials are reported, and the rest of the lease goes back."""
         self._stopping.set()
-        self._channel.interrupt()
+        self._channel.close()
 
     def _join(self, sandbox: Sandbox) -> TrialRunner | ReplayRunner:
         device, replayed = self.device.description, self.device.replayed
@@ -111,7 +111,7 @@ class Agent:
         finally:
             self._session = self._lease_token = ""
             request.leaving = True
-            farewell = Channel(str(self._channel.address), self._channel.token)  # Ours may have been interrupted.
+            farewell = Channel(str(self._channel.address), self._channel.token)  # Ours may have been closed.
             with contextlib.closing(farewell), contextlib.suppress(TunefarmError):
                 farewell.call(FleetStub, "Sync", request, timeout_s=_FAREWELL_TIMEOUT_S)
 

@@ -43,7 +43,7 @@ class Pipeline:
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past}
         self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
-        self._any_works = False
+        self._any_works, self._known = False, 0
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
         for trial in past:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
@@ -88,7 +88,7 @@ class Pipeline:
         while (left := self._order.budget.trials_left(len(self._own), self._spent_s)) > 0 and not self._should_stop():
             if time.monotonic() - counted > _TICK_S:  # Counting a large fleet after every trial would be costly.
                 devices, counted = scheduler.fair_devices(self._queue), time.monotonic()
-            count = trials_wanted(len(self.history), len(self._awaited), left, devices, self._parts.workers.count)
+            count = trials_wanted(self._known, len(self._awaited), left, devices, self._parts.workers.count)
             if count and not (self._proposing or self._exhausted):
                 self._proposing = True
                 self._spawn(self._propose(count))
@@ -160,6 +160,7 @@ class Pipeline:
 
     def _observe(self, trial: Observation) -> None:
         self.history.append(trial)
+        self._known += 1
         if len(self.history) > 2 * _MOST_HISTORY:  # The search needs only the fastest and the latest.
             earlier = sorted(
                 self.history[:-_MOST_HISTORY], key=lambda one: (one.latency_us or math.inf) / (one.yardstick_us or 1)

@@ -9,7 +9,8 @@ _REAL_GAIN = 1.02
 def trials_wanted(known: int, under_way: int, left: int, devices: int = 1, workers: int = 1) -> int:
     """Enough are kept under way for all hands to be busy. Beyond that, early trials wait for each other's results."""
     compilers = min(workers, 4 * max(1, devices))
-    window = 2 * max(0, devices - 1) + compilers // 3 + max(1, min(known // 8, 8 + 2 * compilers))
+    depth = min(8, 2 + 2 * (known // (16 * max(1, devices))))  # Late in a long job, leases may be fuller.
+    window = depth * max(0, devices - 1) + compilers // 3 + max(1, min(known // 8, 8 + 2 * compilers))
     count = min(left, window) - under_way
     return count if count >= max(1, min((window + 1) // 2, left - under_way)) else 0
 

@@ -68,8 +68,7 @@ class Channel:
         self._channel: grpc.Channel | None = None
         self._opening = threading.Lock()
         self._stubs: dict[Callable[[grpc.Channel], object], object] = {}
-        self._calls: set[Any] = set()
-        self._interrupted = False
+        self._closed = False
 
     def call(
         self,
@@ -81,32 +80,21 @@ class Channel:
         patience_s: float = 0.0,
     ) -> Any:
         """The reply. While the tracker cannot be reached, the call is repeated for `patience_s`."""
-        if service not in self._stubs:
-            self._stubs[service] = service(self._open())
         metadata = version_metadata() + [("authorization", f"Bearer {self.token}")] * bool(self.token)
         give_up = time.monotonic() + patience_s
         while True:
-            call = getattr(self._stubs[service], method).future(request, timeout=timeout_s, metadata=metadata)
-            self._calls.add(call)
-            if self._interrupted:
-                call.cancel()
             try:
-                return call.result()
-            except grpc.FutureCancelledError:
-                raise self._explain(grpc.StatusCode.CANCELLED, "") from None
+                if service not in self._stubs:
+                    self._stubs[service] = service(self._open())
+                return getattr(self._stubs[service], method)(request, timeout=timeout_s, metadata=metadata)
             except grpc.RpcError as error:
-                if error.code() not in _UNREACHABLE or time.monotonic() >= give_up:
+                if error.code() not in _UNREACHABLE or time.monotonic() >= give_up or self._closed:
                     raise self._explain(error.code(), error.details() or "") from None
-            finally:
-                self._calls.discard(call)
-                call.cancel()
+            except ValueError:
+                if not self._closed:
+                    raise
+                raise self._explain(grpc.StatusCode.CANCELLED, "") from None
             time.sleep(0.1)
-
-    def interrupt(self) -> None:
-        """Makes the calls that other threads are waiting in, and all later ones, raise `UnreachableError`."""
-        self._interrupted = True
-        for call in tuple(self._calls):
-            call.cancel()
 
     def _open(self) -> grpc.Channel:
         address = self.address
@@ -119,13 +107,15 @@ class Channel:
                 options = [*_OPTIONS, ("grpc.ssl_target_name_override", trust.name)]
                 self._channel = grpc.secure_channel(target, credentials, options)
             self._channel = self._channel or grpc.insecure_channel(target, _OPTIONS)
+        if self._closed:
+            self._channel.close()
         return self._channel
 
     def _explain(self, code: grpc.StatusCode, details: str) -> TunefarmError:
         place = f"the tracker at {self.address.place}"
         if code is grpc.StatusCode.UNAVAILABLE and details.startswith(StoreDownError.PREFIX):
             return UnreachableError(details)
-        if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._interrupted:
+        if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._closed:
             establish_trust(self.address)  # It raises if the certificate is the cause.
         if code is grpc.StatusCode.PERMISSION_DENIED:
             return AccessDeniedError(details)
@@ -154,5 +144,7 @@ class Channel:
         return kind(details) if kind else TunefarmError(f"the tracker failed ({details}); see its log")
 
     def close(self) -> None:
+        """Calls that other threads are waiting in, and all later ones, raise `UnreachableError`."""
+        self._closed = True
         if self._channel:
             self._channel.close()
