@@ -12,7 +12,8 @@ def trials_wanted(known: int, under_way: int, left: int, devices: int = 1, worke
     depth = min(8, 2 + 2 * (known // (16 * max(1, devices))))  # Late in a long job, leases may be fuller.
     window = depth * max(0, devices - 1) + compilers // 3 + max(1, min(known // 8, 8 + 2 * compilers))
     count = min(left, window) - under_way
-    return count if count >= max(1, min((window + 1) // 2, left - under_way)) else 0
+    batch = window // 4 if devices > 1 else (window + 1) // 2  # Many devices would run dry while half is made.
+    return count if count >= max(1, min(batch, left - under_way)) else 0
 
 
 def has_levelled_off(latencies_us: Sequence[float | None], pooled: bool) -> bool:
