@@ -46,7 +46,7 @@ def test_a_recording_is_imported_learned_from_exported_and_used_on_a_replay_devi
             read_until(tracker.stderr, "promoted")
             assert "recording.stencil" in run("model", "list").stdout
             assert "of pairs in order" in run("model", "show").stdout
-            assert "tile" in run_json("model", "show", "recording.stencil")["report"]["features"]
+            assert "knob:tile" in run_json("model", "show", "recording.stencil")["report"]["features"]
             run("model", "export", "-o", bundle)
             assert json.loads((bundle / "output_spec.json").read_text())[0]["logging_name"] == "speed"
             report = run_json("model", "eval", bundle)["report"]

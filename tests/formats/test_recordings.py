@@ -43,7 +43,7 @@ def test_the_folder_names_the_kernel_and_the_file_the_device(tmp_path, monkeypat
         "Results, March\n\n" + CLEAN.replace("\n", "\n,,,,,\n\n"),
         CLEAN.replace("status,time_ms", "Status,Time (ms)").replace("ok", "OK").replace(",", " , "),
         "".join(f"{number - 1 if number else ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
-        CLEAN + "32,rows,0.5,ok,9,again\n",
+        CLEAN.replace("compile_failed,", "compile_failed,10000"),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
@@ -65,6 +65,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN.replace("way", "block"), "two columns named 'block'"),
         ("status,time_ms\nok,1\n", "no column before status"),
         (CLEAN.splitlines()[0], "a header and no rows"),
+        (CLEAN.replace("64,", "#DIV/0!,"), "line 3: block is '#DIV/0!', among numbers"),
+        ("a;status;time_ms\n1;ok;980\n2;ok;1.250\n", "line 3: '1.250' may have a decimal point"),
         ("", "no header line"),
         (b"\0\1\2", "not a text file"),
         (gzip.compress(CLEAN.encode())[:30], "cut-off gzip"),
@@ -87,3 +89,16 @@ def test_a_first_column_named_workload_holds_shapes(tmp_path):
     assert found == [("T4", (8, 64), [0, 2]), ("T4", (16, 64), [1])]
     with pytest.raises(InputError, match="holds 2 shapes"):
         read_recording(path)
+
+
+def test_rows_that_differ_are_never_merged_and_repeats_are_reported(tmp_path):
+    lines = ['"1,1",9007199254740992', '"1,10",9007199254740992', '"1,1",9007199254740993', '"1,1",9007199254740993']
+    with pytest.warns(UserWarning, match="1 rows repeat"):
+        recording = read_recording(
+            save(tmp_path, "tile,mask,status,time_ms\n" + "".join(f"{one},ok,1\n" for one in lines))
+        )
+    assert [tuple(row.config.values()) for row in recording.rows] == [
+        ("1,1", 2**53),
+        ("1,10", 2**53),
+        ("1,1", 2**53 + 1),
+    ]

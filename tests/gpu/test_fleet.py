@@ -14,6 +14,7 @@ from tests.gpu.conftest import build_library
 from tests.support.commands import read_until, run, run_json, start
 from tests.support.farms import TOKEN
 from tests.support.programs import until
+from tests.support.scraping import fetch, total
 from tunefarm.core.gpus import catalogued
 from tunefarm.kernels.cuda.contraction import CudaContraction
 
@@ -110,3 +111,19 @@ with tunefarm.connect() as farm:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
     assert done.stdout.split() == [catalogued("v100").name, "cuBLAS", "True", "3"], done.stderr
+
+
+def test_a_gpu_agent_reports_its_driver_its_heat_and_its_clocks(stand_in, rig):
+    environment = {**os.environ, "TUNEFARM_TOKEN": TOKEN, "STAND_IN_GPUS": "v100"}
+    with start("agent", "--tracker", rig.address, "--http", "127.0.0.1:0", env=environment) as agent:
+        try:
+            url = read_until(agent.stderr, "serving metrics").split()[-1]
+            (device,) = until(rig.farm.devices)
+            (stand_in / "nvml").write_text("32 1 0")
+            text = fetch(url)
+        finally:
+            agent.terminate()
+    assert device.driver == "570.1"
+    assert total(text, "tunefarm_agent_gpu_temperature_celsius", device=device.id) == 61
+    assert total(text, "tunefarm_agent_gpu_clock_hertz", clock="sm") == 1530e6
+    assert total(text, "tunefarm_agent_gpu_throttled") == 1

@@ -88,12 +88,12 @@ def test_with_no_budget_it_stops_near_the_best_and_sooner_with_a_pool(recording,
 
 
 def test_it_goes_on_while_the_best_improves():
-    flat = [10.0, None] * 20
-    assert has_levelled_off(flat, pooled=True)
-    assert has_levelled_off([*flat, 9.9], pooled=True)
-    assert not has_levelled_off(flat, pooled=False)
-    assert not has_levelled_off([*flat, 9.0], pooled=True)
-    assert not has_levelled_off([None] * 40, pooled=True)
+    flat = [10.0, None] * 30
+    assert has_levelled_off(flat)
+    assert has_levelled_off([*flat, 9.9])
+    assert not has_levelled_off(flat[:40])
+    assert not has_levelled_off([*flat, 9.0])
+    assert not has_levelled_off([None] * 60)
 
 
 def test_early_trials_wait_for_each_other_unless_devices_would_idle():

@@ -4,6 +4,7 @@ import math
 import sqlite3
 import threading
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -218,7 +219,11 @@ def test_the_training_log_has_features_outputs_both_scores_and_the_result(tmp_pa
     ((context, rows),) = read_log(tmp_path / "log").items()
     assert (context, list(rows[0])[-5:]) == (job, ["failure", "model_used", "analytic_score", "speed", "calls_per_s"])
     for trial, row in zip(trials, rows, strict=True):
-        assert (row["block_x"], row[f"way={trial.config['way']}"], row["model_used"]) == (trial.config["block_x"], 1, 1)
+        assert (row["knob:block_x"], row[f"knob:way={trial.config['way']}"], row["model_used"]) == (
+            trial.config["block_x"],
+            1,
+            1,
+        )
         assert row["calls_per_s"] == pytest.approx(1e6 / trial.latency_us)
         assert (row["analytic_score"], row["speed"]) == (
             row["estimate"],
@@ -250,3 +255,25 @@ def test_a_model_under_training_decides_and_the_override_names_what_is_logged(tm
     assert list(rows[0])[-5:-1] == ["risk", "model_used", "analytic_score", "choice"]
     assert all(row["choice"] < 0.5 for row in rows[:2]), "the pool's best come first, and this model dislikes them"
     assert max(trial.latency_us or math.inf for trial in trials) > 3000
+
+
+def test_knobs_may_have_any_name(rig, models, tmp_path):
+    path = write_recording(tmp_path)
+    path.write_text(path.read_text().replace("block_x,block_y,tile,way", "speed,estimate,model_used,device", 1))
+    pooled(rig, models, recording := read_recording(path))
+    assert score(recording, [recording.find(rig.farm.query(STENCIL).config)]) > 0.9
+
+
+def test_a_model_that_no_job_would_use_is_refused_and_training_on_nothing_new_adds_none(rig, models, tmp_path):
+    pooled(rig, models, recording := made_up(tmp_path))
+    bundle = bundle_of(recording)
+    for wrong, message in (
+        (replace(bundle, family="recordng.a"), "no family"),
+        (replace(bundle, template_version=7), "version 7"),
+    ):
+        write_bundle(wrong, folder := tmp_path / message)
+        with pytest.raises(tunefarm.InputError, match=message):
+            models.adopt(wrong, force=True)
+        with pytest.raises(tunefarm.InputError, match=message):
+            Policy.from_flags(folder, None, True, None)
+    assert models.train(None) == models.all()

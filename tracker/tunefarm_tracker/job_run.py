@@ -102,6 +102,8 @@ class JobRun:
             await parts.workers.start()
             self.doing = ""
             pipeline, past = Pipeline(parts, order, problem, past), []
+            if (bundle := parts.learner.policy.under_training) and bundle.family != tasks.family_of(problem)[0]:
+                pipeline.notes.append(f"the model under training is for {bundle.family}, so it took no part")
             try:
                 await pipeline.run()
                 self.doing = "timing the finalists again"

@@ -9,6 +9,7 @@ from contextvars import Context
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ModelInfo, ModelReport
 from tunefarm.core.target import Problem
+from tunefarm.kernels.backends import check_family
 from tunefarm.model.quality import deserves_promotion
 from tunefarm.search.pool import LEAST_TRIALS, Family, RawSample
 from tunefarm_tracker import metrics, tasks
@@ -79,10 +80,13 @@ class Learner:
                 tasks.train, family, samples, incumbent, stored.last_trial if stored else 0
             )
             self._learned[family] = trials
+            if stored and incumbent and incumbent.content == content:
+                return stored.info
             origin = {"source": "trained", "trials": trials, "last_trial": _last_trial(samples)}
             return await self._store(family, content, report, deserves_promotion(report), origin)
 
     async def evaluate(self, family: Family, content: bytes) -> ModelReport:
+        check_family(*family)
         samples, incumbent = await self._database.read_much(pool.sample, family), await self._current(family, [])
         await self._workers.start()  # A model from outside may crash XGBoost, so it is never first read here.
         return await self._workers.run_aside(tasks.judge, samples, PackedModel.of(content), incumbent)

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from tunefarm.core.target import FAMILIES, RECORDING, Target
 from tunefarm.core.trial import Outcome
+from tunefarm.kernels.backends import TEMPLATES
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -53,7 +54,7 @@ def family(target: Target) -> str:
 
 def template(name: str) -> str:
     """Recorded kernels share one label, since users name them."""
-    return name if name in ("cpu.contraction", "cuda.contraction", "cuda.tensor_contraction") else "other"
+    return name if name in TEMPLATES else "other"
 
 
 def count_lease(target: Target, end: str, seconds: float) -> None:

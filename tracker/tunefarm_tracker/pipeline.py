@@ -110,8 +110,7 @@ class Pipeline:
         return True
 
     def _has_levelled_off(self) -> bool:
-        pooled = bool(self._guidance and self._guidance.model)
-        return has_levelled_off([trial.latency_us for trial in steadied(self.history)], pooled)
+        return has_levelled_off([trial.latency_us for trial in steadied(self.history)])
 
     async def _tick(self) -> None:
         """Waits for a step to end, and raises what it raised."""

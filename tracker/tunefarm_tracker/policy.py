@@ -1,5 +1,6 @@
 """Which model a tracker's searches use, if any."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.schedule import Config
 from tunefarm.formats.model_folder import read_bundle
+from tunefarm.kernels.backends import check_family
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.specs import Output, Tensor
 from tunefarm.model.training_log import TrainingLog
@@ -54,5 +56,7 @@ class Policy:
         if bundle:
             from tunefarm.model.shared import SharedModel
 
+            check_family(bundle.family, bundle.template_version)
             SharedModel.from_bundle(bundle)
+            logging.getLogger(__name__).info("%s decides for the family %s, and for no other", folder, bundle.family)
         return cls(bundle, inference, TrainingLog(log) if log else None)

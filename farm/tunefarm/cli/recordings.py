@@ -71,6 +71,8 @@ def replay(
         if (kernel := found[0].workload.kernel) != recording.workload.kernel:
             say(f"warning: {path} is left out: its kernel is {kernel}, not {recording.workload.kernel}")
         else:
+            if any(one.problem == recording.problem for one in found):
+                say(f"warning: {path} is the recording that is being searched, so the pool holds the answer")
             others += found
     from tunefarm.search.replay import Replay
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,11 @@ _OUTCOMES = {
     "compile_failed": Outcome.COMPILE_ERROR,
     "build_timeout": Outcome.COMPILE_TIMEOUT,
     "instantiation_failed": Outcome.INVALID,
+    "constraints": Outcome.INVALID,
+    "compile": Outcome.COMPILE_ERROR,
+    "correctness": Outcome.WRONG_RESULT,
+    "timeout": Outcome.RUN_TIMEOUT,
+    **dict.fromkeys(("runtime", "run_failed", "failed"), Outcome.LAUNCH_ERROR),
 }
 
 
@@ -45,6 +51,8 @@ def read_recordings(path: Path) -> list[Recording]:
         earlier = rows.get(tuple(values))
         if earlier is None or (result.samples_us and not earlier.result.samples_us):
             rows[tuple(values)] = Row(number, dict(zip(knobs, values, strict=True)), result)
+    if repeats := len(table.rows) - sum(map(len, shapes.values())):
+        warnings.warn(f"{path}: {repeats:,} rows repeat another's knobs, and are left out", stacklevel=2)
     return [Recording(Recorded(kernel, shape), device, tuple(rows.values())) for shape, rows in shapes.items()]
 
 
@@ -63,10 +71,22 @@ def _values(table: Table, position: int) -> Sequence[Value]:
             raise table.error(row, f"{name} is {'too long' if cell else 'empty'}; give a value, or remove the line")
     if {cell.lower() for cell in set(cells)} <= {"true", "false"}:
         return [cell.lower() == "true" for cell in cells]
-    if numbers.keys() != set(cells):
+    if (words := set(cells) - numbers.keys()) and numbers and all(map(_is_blank, words)):
+        row = cells.index(min(words))
+        raise table.error(row, f"{name} is {cells[row]!r}, among numbers; give a number, or remove the line")
+    fractions = [value for value in numbers.values() if not value.is_integer()]
+    if words or len(set(fractions)) < len(fractions):  # As with the versions 1.1 and 1.10.
         return cells
-    exact = {cell: int(value) if value.is_integer() else value for cell, value in numbers.items()}
+    exact = {
+        cell: int(cell if cell.isdecimal() else value) if value.is_integer() else value
+        for cell, value in numbers.items()
+    }
     return [exact[cell] for cell in cells]
+
+
+def _is_blank(cell: str) -> bool:
+    """What a program or a spreadsheet writes where it has no number."""
+    return cell.lower() in _NO_TIME - {"none"} or cell.startswith("#")
 
 
 def _results(table: Table, status: int, time: int) -> list[Measurement]:
@@ -76,7 +96,9 @@ def _results(table: Table, status: int, time: int) -> list[Measurement]:
         word, text = words[cells[status]], cells[time]
         if word == Outcome.OK:
             if not 1e-9 < times_ms.get(text, 0) < 1e9:
-                raise table.error(row, f"the status is ok, but time_ms is {text[:40]!r}; give a number above 0")
+                raise table.error(
+                    row, f"the status is ok, but time_ms is {text[:40]!r}; give a number from 1e-9 to 1e9"
+                )
             results.append(Measurement(Outcome.OK, (1000 * times_ms[text],)))
         elif not word:
             raise table.error(row, "the status is empty; write ok, or a word for the failure")

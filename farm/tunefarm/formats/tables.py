@@ -45,6 +45,10 @@ class Table:
         if doubtful and self.separator != ";":
             cause = f"{min(doubtful)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
             raise self.error(self.column(position).index(min(doubtful)), cause)
+        dotted = [cell for cell in point if "." in cell and point[cell] != comma.get(cell)]
+        if dotted and self.separator == ";" and not doubtful and any(map(str.isdecimal, point)):
+            cause = f"{min(dotted)!r} may have a decimal point or a thousands point; write numbers without grouping"
+            raise self.error(self.column(position).index(min(dotted)), cause)
         return comma if doubtful else point
 
 

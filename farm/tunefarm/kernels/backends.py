@@ -5,7 +5,7 @@ from tunefarm.core.contraction import Contraction, bmm
 from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Recorded
 from tunefarm.core.schedule import Binary, Build
-from tunefarm.core.target import Problem, Target
+from tunefarm.core.target import RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement
 from tunefarm.kernels.cpu import compiler as cpu_compiler
 from tunefarm.kernels.cpu import peak as cpu_peak
@@ -22,6 +22,23 @@ SELF_TEST = bmm(2, 13, 35, 19)
 """Small, and ragged on every axis."""
 HEALTH_CHECK = bmm(8, 256, 256, 256)
 """Long enough on a GPU to show its speed, and short enough on a CPU to cost little."""
+TEMPLATES = {
+    CpuContraction.template: CpuContraction.version,
+    **dict.fromkeys(("cuda.contraction", "cuda.tensor_contraction"), CudaContraction.version),
+}
+
+
+def check_family(template: str, version: int) -> None:
+    """Refuses a model that no job would ever use."""
+    current = ListedSpace.version if template.startswith(f"{RECORDING}.") else TEMPLATES.get(template)
+    if current is None:
+        raise InputError(
+            f"there is no family {template!r}; bundle.json may name {', '.join(TEMPLATES)} or {RECORDING}.KERNEL"
+        )
+    if version != current:
+        raise InputError(
+            f"this model is for version {version} of {template}, which is now at {current}; train a new one"
+        )
 
 
 def space_for(problem: Problem) -> Space:

@@ -18,6 +18,7 @@ _WARP = 32
 _ODD_PENALTY = 0.6
 _MOST_PRODUCT = 1e15
 _MOST_PAIRED = 8
+_MOST_WORDS = 64
 _TRIES = 6
 
 
@@ -30,6 +31,8 @@ class ListedSpace(Space):
         self.template, self._rows = f"recording.{workload.kernel}", choices.rows
         self.knobs = tuple(Knob(name, values) for name, values in choices.values.items())
         self._listed = set(choices.rows)
+        worded = (knob for knob in self.knobs if isinstance(knob.values[0], str))
+        self.words = [f"knob:{knob.name.lower()}={word}" for knob in worded for word in knob.values[:_MOST_WORDS]]
         self._sizes = {f"size_{number}": float(size) for number, size in enumerate(workload.extents)}
 
     def default(self) -> Config:
@@ -71,7 +74,8 @@ class ListedSpace(Space):
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         plain = dict(zip(_plain_names(tuple(config)), config.values(), strict=True))
         sizes = {name: max(1.0, value) for name, value in plain.items() if not isinstance(value, str)}
-        features = {**self._sizes, **knob_features(plain)}
+        # With the prefix, no knob's name can be taken for another feature's, or for an output's.
+        features = {**self._sizes, **{f"knob:{name}": value for name, value in knob_features(plain).items()}}
         features.update((f"odd:{name}", is_odd_size(size)) for name, size in sizes.items())
         kin = _kin(tuple(sizes)).items()
         products = {word: min(_MOST_PRODUCT, math.prod([sizes[name] for name in names])) for word, names in kin}

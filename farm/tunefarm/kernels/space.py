@@ -61,6 +61,10 @@ def knob_features(config: Config) -> dict[str, float]:
     )
 
 
+def word_features(knobs: Iterable[Knob]) -> set[str]:
+    return {f"{knob.name}={value}" for knob in knobs for value in knob.values if isinstance(value, str)}
+
+
 def is_odd_size(value: Value) -> bool:
     """Whether it is a number above 2 that is no power of two."""
     return not isinstance(value, str) and value > 2 and math.frexp(value)[0] != 0.5
@@ -74,7 +78,7 @@ class Space(ABC):
     has_baseline = True
     """Whether the default is what a user would run untuned. It is then measured first, and beside every trial."""
     words: Collection[str] = ()
-    """Features of knobs' words that other problems of this template have, and this one may lack."""
+    """The features that stand for knobs' words, on any problem of this template. A config has only some."""
 
     @abstractmethod
     def default(self) -> Config: ...
@@ -144,5 +148,4 @@ class Space(ABC):
         return self.estimate(self.default())
 
     def feature_names(self) -> list[str]:
-        words = (name for knob in self.knobs for value in knob.values for name in knob_features({knob.name: value}))
-        return sorted({*self.features(self.default()), *self.words, *(name for name in words if "=" in name)})
+        return sorted({*self.features(self.default()), *self.words})

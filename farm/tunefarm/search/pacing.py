@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_PATIENCE, _POOLED_PATIENCE = 48, 28
+_PATIENCE = 48
 _REAL_GAIN = 1.02
 
 
@@ -16,8 +16,8 @@ def trials_wanted(known: int, under_way: int, left: int, devices: int = 1, worke
     return count if count >= max(1, min(batch, left - under_way)) else 0
 
 
-def has_levelled_off(latencies_us: Sequence[float | None], pooled: bool) -> bool:
-    """Whether the best has stood for long. A search that a model guides finds its gains sooner, so it waits less."""
-    patience = max(_POOLED_PATIENCE if pooled else _PATIENCE, len(latencies_us) // 2)
+def has_levelled_off(latencies_us: Sequence[float | None]) -> bool:
+    """Whether the best has stood for long."""
+    patience = max(_PATIENCE, len(latencies_us) // 2)
     earlier, lately = (list(filter(None, part)) for part in (latencies_us[:-patience], latencies_us[-patience:]))
     return bool(earlier) and min(earlier) <= _REAL_GAIN * min(lately, default=min(earlier))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation
@@ -42,7 +43,7 @@ class Sample:
     @property
     def held_out(self) -> list[bool]:
         """No model ever learns from these trials, so any two can be compared on them."""
-        salt = int(self.problem.key[:8], 16)
+        salt = int(digest_json([self.problem.workload.digest, self.problem.target.name])[:8], 16)
         return [(int(trial.digest[-8:], 16) + salt) % _HELD_OUT_ONE_IN == 0 for trial in self.trials]
 
 

@@ -28,7 +28,6 @@ class Replay:
         )
         model = lessons.train() if sum(len(sample.trials) for sample in samples) >= pool.LEAST_TRIALS else None
         model = model if model and deserves_promotion(lessons.judge(model, None)) else None
-        self._pooled = model is not None
         self._search = Search(self._space, recording.problem.target.name, model, hints)
 
     def run(self, trials: int | None, seed: int) -> list[Row]:
@@ -39,7 +38,7 @@ class Replay:
         taken: set[str] = set()
         exhausted = False
         while (left := (trials or MOST_UNBUDGETED_TRIALS) - len(rows)) > 0:
-            if trials is None and pacing.has_levelled_off([trial.latency_us for trial in history], self._pooled):
+            if trials is None and pacing.has_levelled_off([trial.latency_us for trial in history]):
                 break
             if not exhausted and (count := pacing.trials_wanted(len(history), len(awaited), left)):
                 picks = self._search.propose(history, list(awaited), taken, count, f"{seed}/{len(taken)}")

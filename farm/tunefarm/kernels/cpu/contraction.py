@@ -13,7 +13,7 @@ from tunefarm.kernels.cpu.estimate import caches_of, cycle_costs
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.loops import render_contraction
 from tunefarm.kernels.cpu.plan import STRETCH, Plan, even_block
-from tunefarm.kernels.space import Knob, Source, Space, knob_features
+from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
 from tunefarm.kernels.text import ceil_div
 from tunefarm.kernels.view import View, matrix_view
 
@@ -24,7 +24,6 @@ _SWITCH = (False, True)
 class CpuContraction(Space):
     template = "cpu.contraction"
     version = 1
-    words = tuple(f"vectorise={axis}" for axis in ("columns", "rows", "depth", "batch"))
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.workload, self.isa = workload.simplified(), isa_of(target)
@@ -51,6 +50,7 @@ class CpuContraction(Space):
             Knob("split_rows", splits),  # Threads share the batch, with each matrix cut into this many parts.
             Knob("split_columns", splits),
         )
+        self.words = word_features([*self.knobs, Knob("vectorise", ("columns", "rows", "depth", "batch"))])
 
     def _useful_views(self) -> dict[str, View]:
         """Other axes than the columns are offered where the columns are few, or scattered in some tensor."""

@@ -15,7 +15,7 @@ from tunefarm.kernels.cuda.compiler import blocks_per_sm
 from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, cycle_costs, guess_registers, products_a_cycle, total_cycles
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.space import Knob, Source, Space, knob_features
+from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
 from tunefarm.kernels.view import matrix_view
 
 _MOST_WARPS = 8
@@ -27,7 +27,6 @@ _IDLE_SM_PENALTY = 1.3
 
 class CudaContraction(Space):
     version = 1
-    words = ("engine=mma", "layout=swizzled")
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.limits, self.sm, self.sms = limits_of(target), target.properties["sm"], target.properties["sms"]
@@ -53,6 +52,7 @@ class CudaContraction(Space):
             Knob("group_rows", (1, 2, 4, 8)),  # The order of the blocks.
             Knob("split_depth", _SPLITS),
         )
+        self.words = word_features(self.knobs) | ({"engine=mma", "layout=swizzled"} if half else set())
 
     def plan(self, config: Config) -> Plan:
         return Plan(self.workload, self.view, self.sm, config)
