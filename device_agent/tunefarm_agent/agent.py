@@ -59,6 +59,7 @@ class Agent:
                 while not self._stopping.is_set():
                     with contextlib.suppress(SessionOverError, AbandonedError):
                         self._serve(self._join(sandbox))
+                    self._stopping.wait(_RETRY_S)
         finally:
             ended.set()
             pulse.join()
@@ -105,6 +106,8 @@ class Agent:
                     with about(job=job, trials=list(reply.recorded)):
                         log.debug("the tracker has recorded the results")
                 request.report.CopyFrom(fleet_pb2.Report(lease_token=reply.lease.token))
+                if reply.work_coming:
+                    self._worked = time.monotonic() + _POLL_S
                 if reply.lease.token:
                     with about(job=(job := reply.lease.job)):
                         self._work(runner, reply.lease, request.report)

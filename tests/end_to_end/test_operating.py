@@ -76,6 +76,8 @@ def test_from_nothing_to_tls_two_hosts_a_backup_and_a_move_to_postgresql(daemon,
     assert run_json("prune")["artifacts"] == 2
     stop(agents[0])
     assert PASSWORD not in stop(tracker)
+    for words, status in ((("jobs",), 1), (("backup", tmp_path / "empty"), 2)):
+        assert "farm is kept in postgresql://farm@127.0.0.1" in run(*words, status=status).stderr
 
 
 def test_the_slurm_script_runs_a_lean_agent_that_leaves_when_it_is_idle(rig, tmp_path):

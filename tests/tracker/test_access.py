@@ -18,6 +18,7 @@ from tests.support.scraping import fetch
 from tunefarm.wire import channel, versions
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_api.v1 import fleet_pb2
+from tunefarm_tracker import turns
 from tunefarm_tracker.listening import Listeners
 from tunefarm_tracker.web.app import make_app
 
@@ -123,6 +124,35 @@ def test_an_agent_can_use_neither_the_session_nor_the_name_of_another(rig):
     with pytest.raises(tunefarm.TunefarmError, match="under another token"):
         rig.add_puppet("holder", token=thief.channel.token)
     assert (thief.sync(report).token, job.trials(), rig.states()["holder"]) == ("", [], "busy")
+    rig.restart()
+    with pytest.raises(tunefarm.AccessDeniedError, match="under another token"):
+        rig.add_puppet("holder", token=thief.channel.token)
+    rig.admin.revoke_token(min(rig.admin.tokens(), key=lambda token: token.created_unix_s).id)
+    assert rig.add_puppet("holder", token=thief.channel.token).session
+
+
+def test_a_given_token_is_used_on_the_trackers_own_host_too(home):
+    home.mkdir()
+    with (
+        contextlib.closing(Rig(home / "tunefarm.db")) as rig,
+        tunefarm.connect(token=rig.token("reader")) as farm,
+        pytest.raises(tunefarm.AccessDeniedError, match="role reader"),
+    ):
+        farm.submit(WORKLOAD)
+
+
+def test_a_long_job_gives_way_to_an_equal_one_that_outranks_it_or_has_long_waited(rig, monkeypatch):
+    monkeypatch.setattr(turns, "SLICE_S", 3600)
+    rig.add_puppet().serve()
+    ada, bo = rig.connect_as("submitter", "ada"), rig.connect_as("submitter", "bo")
+    endless = ada.submit(WORKLOAD, trials=10**6)
+    until(endless.trials)
+    assert ada.tune(WORKLOAD, trials=1, priority=1).outcomes == {"ok": 1}
+    monkeypatch.setattr(turns, "SLICE_S", 0.5)
+    assert rig.farm.tune(WORKLOAD, trials=1, priority=1).outcomes == {"ok": 1}
+    assert bo.tune(WORKLOAD, trials=1).outcomes == {"ok": 1}
+    before = len(endless.trials())
+    until(lambda: len(endless.trials()) > before)
 
 
 def test_a_job_is_cancelled_only_by_its_submitter_or_an_admin_and_only_an_admins_priority_passes_others(rig):

@@ -111,8 +111,9 @@ def test_a_real_agent_that_gets_the_known_kernel_wrong_is_quarantined(tmp_path, 
 
 
 def test_an_agent_that_finds_its_own_device_wrong_has_it_quarantined(rig):
-    puppet = rig.add_puppet()
-    puppet.sync(fleet_pb2.Report(fault="a known-good kernel fails"), leaving=True)
+    puppet, _ = rig.add_puppet(), rig.farm.submit(WORKLOAD, trials=1)
+    lease = puppet.sync(fleet_pb2.Report(fault="with no lease, it is not believed"), wait_s=5)
+    puppet.sync(fleet_pb2.Report(lease_token=lease.token, fault="a known-good kernel fails"), leaving=True)
     assert [(one.state, one.note) for one in rig.farm.devices()] == [("quarantined", "a known-good kernel fails")]
 
 
@@ -153,3 +154,23 @@ def test_remeasuring_or_removing_corrects_a_stale_entry(rig_on_each_store):
     for miss in (lambda: rig.farm.query(WORKLOAD, exact=True), lambda: rig.admin.remove_entry(WORKLOAD)):
         with pytest.raises(tunefarm.CacheMissError):
             miss()
+
+
+def test_a_device_that_fails_every_lease_costs_no_trial_while_another_is_sound(rig):
+    broken, sound = rig.add_puppet("broken"), rig.add_puppet("sound")
+    broken.report = lambda lease: fleet_pb2.Report(lease_token=lease.token, failure="out of memory" * bool(lease.token))
+    broken.serve()
+    jobs = [rig.farm.submit(tunefarm.matmul(rows, 64, 32), trials=2) for rows in (10, 20, 30)]
+    until(lambda: rig.states()["broken"] == "unhealthy")
+    sound.serve()
+    assert [job.wait().outcomes for job in jobs] == [{"ok": 2}] * 3
+    assert rig.farm.devices()[0].note == "out of memory"
+
+
+def test_a_remeasuring_that_is_cancelled_sets_nothing_aside(rig):
+    rig.add_puppet().serve()
+    first = rig.farm.tune(WORKLOAD, trials=2)
+    job = rig.farm.submit(WORKLOAD, trials=1000, remeasure=True)
+    until(job.trials)
+    job.cancel()
+    assert [trial.message for trial in rig.farm.job(first.job).trials()] == ["", ""]

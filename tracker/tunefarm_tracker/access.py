@@ -53,6 +53,13 @@ class Access:
             )
         return token
 
+    def may_take(self, other: str) -> bool:
+        """Whether the caller may take over a device from the token with that id."""
+        return caller.get().role == "admin" or other in self.revoked()
+
+    def revoked(self) -> set[str]:
+        return {token.id for token in self._stored.values() if token.revoked_unix_s}
+
     def all(self) -> list[TokenInfo]:
         return sorted(self._stored.values(), key=lambda token: token.id)
 

@@ -14,7 +14,7 @@ from tunefarm.search.finals import choose_winner
 from tunefarm_tracker import tasks
 from tunefarm_tracker.leases import Queue, Work
 from tunefarm_tracker.parts import Parts
-from tunefarm_tracker.store import entries, jobs
+from tunefarm_tracker.store import entries, jobs, trials
 from tunefarm_tracker.store.jobs import Order
 
 _FINALISTS = 8
@@ -92,5 +92,7 @@ def _crown(
 ) -> None:
     if not jobs.update(connection, order.id, message=message):
         return  # It was cancelled a moment ago.
+    if order.budget.remeasure:
+        trials.supersede(connection, order.id, problem)
     entry = entries.save(connection, problem, schedule, build, device, figures)
     jobs.finish(connection, order.id, entry.describe(order.workload), message)

@@ -1,6 +1,7 @@
 """Joins the scheduler to the store and to the event loop: jobs await results, and agents await work."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _REST_S = 1.0
 _WATCH_S = 0.25
 _STALL_S = 2.0
+_NEWCOMER_S = 2.0
 _REFUSED = f"{StoreDownError.PREFIX}has lost track of a lease"
 
 
@@ -53,6 +55,7 @@ class Fleet:
         self._awaited: dict[Work, asyncio.Future[Finished | None]] = {}
         self._idle: defaultdict[str, dict[Member, asyncio.Future[None]]] = defaultdict(dict)
         self._removed: set[str] = set()
+        self._newcomer = asyncio.Event()
 
     async def run(self, queue: Queue, work: Work) -> Finished | None:
         """The result once it is stored, or None if the queue was withdrawn first."""
@@ -64,11 +67,24 @@ class Fleet:
         finally:
             del self._awaited[work]
 
-    async def register(self, device: Device, token: str) -> str:
-        await self._database.write(devices.save, device, self._standing_for(device, token))
+    async def register(self, device: Device, token: str, may_take: Callable[[str], bool]) -> str:
+        """A device stays with the token that registered it. `may_take` says if this one may take another's."""
+        await self._database.write(devices.save, device, self._standing_for(device, token, may_take))
+        standing, earlier = self._standing_for(device, token, may_take), self.scheduler.members.get(device.id)
         with about(device=device.id):
+            if earlier and earlier.session:
+                log.warning("joined again while in the fleet; if that goes on, two agents share it, or one keeps dying")
             log.info("joined from %r as %s", device.host, device.target.name)
-        return self.scheduler.register(device, token, self._standing_for(device, token)).session
+        session = self.scheduler.register(device, token, standing).session
+        self._newcomer.set()
+        self._newcomer = asyncio.Event()
+        return session
+
+    async def await_newcomer(self) -> None:
+        """Or a while, in which a device may have been put back to work."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NEWCOMER_S):
+                await self._newcomer.wait()
 
     def member(self, session: str, token: str) -> Member:
         if session in self._removed:
@@ -125,12 +141,15 @@ class Fleet:
                 for queue in lane.queues:
                     self._wake(queue, len(queue.waiting))
 
-    def _standing_for(self, device: Device, token: str) -> Standing:
+    def _standing_for(self, device: Device, token: str, may_take: Callable[[str], bool]) -> Standing:
         earlier = self.scheduler.members.get(device.id)
-        if earlier and earlier.session and earlier.token != token:
-            raise SessionOverError(f"the device {device.id!r} is in the fleet already, under another token")
         standing = earlier.standing if earlier else Standing()
-        return replace(standing, sound_unix_s=standing.sound_unix_s or time.time())
+        if standing.token not in ("", token) and not may_take(standing.token):
+            raise AccessDeniedError(
+                f"the device {device.id} is known under another token; use that one, or have an admin revoke it "
+                "or run `tunefarm devices remove`"
+            )
+        return replace(standing, token=token, sound_unix_s=standing.sound_unix_s or time.time())
 
     def _lease(self, member: Member) -> Lease | None:
         lease = None if member.lease else self.scheduler.lease(member)
@@ -154,8 +173,11 @@ class Fleet:
         )
         self.scheduler.give_back(lease.queue, [work for work in lease.works if work not in done], report.failure)
         if report.failure:
+            self.scheduler.blame(member, set(lease.works) - set(done), report.failure)
             with about(job=lease.queue.claim.job, device=device.id):
                 log.warning("a lease failed: %s", report.failure)
+        elif done:
+            member.failures = 0
         if not (done and lease.holds_trials):
             self._resolve(done, finished)
             return False
@@ -181,12 +203,12 @@ class Fleet:
 
     def _drop(self, queue: Queue, work: Work) -> None:
         message = f"no result after {MOST_ATTEMPTS} attempts; the last time, {work.failure}"
+        lost = dict.fromkeys(work.binaries, Measurement(Outcome.LOST, message=message))
         if queue.withdrawn or queue.checks:
-            self._resolve([work], None)
+            self._resolve([work], None if queue.withdrawn else Finished("", Report(results=lost)))
         elif work.final:
             self._resolve([work], TunefarmError(f"the final round gave {message}"))
         else:
-            lost = dict.fromkeys(work.binaries, Measurement(Outcome.LOST, message=message))
             self._store(queue, [work], None, lost, Finished("", Report(results=lost)))
 
     def _resolve(self, works: Iterable[Work], result: Finished | BaseException | None) -> None:

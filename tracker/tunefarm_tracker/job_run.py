@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import weakref
 from collections.abc import Awaitable, Callable
 
 from tunefarm.core.errors import TunefarmError
@@ -17,19 +16,19 @@ from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.pipeline import Pipeline
 from tunefarm_tracker.store import entries, jobs, problems, trials
 from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.turns import Turns
 from tunefarm_tracker.workers import RayFailedError
 
 log = logging.getLogger(__name__)
 
-Turns = weakref.WeakValueDictionary[str, asyncio.Lock]
-
 _RETRY_S = 1.0
+_FINISHING = "timing the finalists again"
 _MOST_RAY_FAILURES = 5
 
 
 class JobRun:
     def __init__(self, parts: Parts, order: Order, turns: Turns, prepare: Callable[[Order], Awaitable[None]]) -> None:
-        """`turns` has a lock for each problem that is being tuned. `prepare` is called before each start."""
+        """`prepare` is called before each start."""
         self._parts, self._database, self._turns, self._prepare = parts, parts.database, turns, prepare
         self.order, self.doing = order, ""
         self.problem: Problem | None = None
@@ -39,6 +38,10 @@ class JobRun:
     def restart(self) -> None:
         if self._attempt and not self._attempt.cancelling():
             self._attempt.cancel()
+
+    def _give_way(self) -> None:
+        if self.doing != _FINISHING:
+            self.restart()
 
     def hindrance(self) -> str:
         """Why no device can work for it, if none can."""
@@ -89,9 +92,8 @@ class JobRun:
         await self._prepare(order)
         problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(order))
         await self._database.write(jobs.settle_on, order.id, problem, tasks.family_of(problem)[0])
-        turn = self._turns.setdefault(problem.key, asyncio.Lock())
-        self.doing = "waiting for an equal job, whose trials it will build on" if turn.locked() else ""
-        async with turn:
+        self.doing = "waiting for an equal job, whose trials it will build on" * self._turns.is_taken(problem.key)
+        async with self._turns.take(problem.key, order.claim, self._give_way):
             past = await self._database.write(trials.reopen, order.id, problem, order.budget.remeasure)
             entry = await self._database.read(entries.find, problem)
             if entry and order.budget.takes_cached:
@@ -106,7 +108,7 @@ class JobRun:
                 pipeline.notes.append(f"the model under training is for {bundle.family}, so it took no part")
             try:
                 await pipeline.run()
-                self.doing = "timing the finalists again"
+                self.doing = _FINISHING
                 await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
             finally:
                 parts.learner.catch_up(tasks.family_of(problem))
@@ -117,4 +119,4 @@ class JobRun:
             members = self._parts.fleet.scheduler.sessions.values()
             if able := targets.able_devices(order.workload, order.target, members):
                 return Problem(order.workload, able.most_common(1)[0][0])
-            await asyncio.sleep(0.2)
+            await self._parts.fleet.await_newcomer()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import time
-import weakref
 from dataclasses import replace
 
 from tunefarm.core.budget import Budget
@@ -16,10 +15,11 @@ from tunefarm.kernels.backends import check_toolchain
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics, targets
 from tunefarm_tracker.embedding import Embedding
-from tunefarm_tracker.job_run import JobRun, Turns
+from tunefarm_tracker.job_run import JobRun
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.store import entries, jobs, problems
 from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.turns import Turns
 
 _SWEEP_S = 5.0
 
@@ -28,7 +28,7 @@ class Jobs:
     def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
         self._parts, self._database, self._embedding = parts, parts.database, embedding
         self.running: dict[str, JobRun] = {}
-        self._turns: Turns = weakref.WeakValueDictionary()
+        self._turns = Turns()
         self._resumed, self._starting = False, asyncio.Lock()
         self._paused: dict[str, str] = {}
         self._closed = self.lacks_compiler = False
@@ -81,7 +81,10 @@ class Jobs:
                 run.restart()
 
     def waiting_for_devices(self) -> int:
-        return sum(bool(run.hindrance()) for run in self.running.values())
+        return sum(not run.problem or bool(run.hindrance()) for run in self.running.values())
+
+    def wants(self, target: Target) -> bool:
+        return any(run.problem and run.problem.target.name == target.name for run in self.running.values())
 
     async def describe(self, job: str, wait_s: float = 0.0, resume: bool = False) -> JobInfo:
         if resume and not self._resumed and (await self._database.read(jobs.describe, job)).state not in ENDED_STATES:

@@ -12,6 +12,8 @@ from tunefarm.core.target import Device, Problem
 from tunefarm_tracker.shares import Claim
 from tunefarm_tracker.standing import Standing
 
+MOST_FAILURES = 3
+
 
 @dataclass(eq=False)
 class Work:
@@ -22,6 +24,7 @@ class Work:
     peak_probe: Binary | None = None
     attempts: int = 0
     failure: str = ""
+    failed_on: set[str] = field(default_factory=set)
 
     @property
     def alone(self) -> bool:
@@ -78,6 +81,10 @@ class Member:
     absence: str = "offline"
     busy: str = ""
     """Why its last lease could not be timed."""
+    failures: int = 0
+    """Leases in a row that it could not run."""
+    failure: str = ""
+    failed: float = 0.0
     storing: asyncio.Future[Any] | None = None
     """Its last report's write."""
 
@@ -87,6 +94,8 @@ class Member:
             return "quarantined"
         if self.standing.drained:
             return "draining" if self.lease else "drained"
+        if self.session and self.failures >= MOST_FAILURES:
+            return "unhealthy"
         return self.absence if not self.session else "busy" if self.lease else "idle"
 
     @property
@@ -94,7 +103,7 @@ class Member:
         return bool(self.session) and self.standing.takes_work
 
     def describe(self) -> DeviceInfo:
-        device, note = self.device, self.standing.note or self.busy
+        device, note = self.device, self.standing.note or self.busy or self.failure * bool(self.failures)
         return DeviceInfo(
             id=device.id,
             target=device.target.name,

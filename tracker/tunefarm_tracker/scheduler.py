@@ -9,7 +9,7 @@ from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import setup_limit_s
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.leases import Lease, Member, Queue, Work
+from tunefarm_tracker.leases import MOST_FAILURES, Lease, Member, Queue, Work
 from tunefarm_tracker.shares import Shares
 from tunefarm_tracker.standing import Standing
 
@@ -17,6 +17,7 @@ HEARTBEAT_S = 2.0
 SILENCE_S = 12.0
 MOST_ATTEMPTS = 3
 _MOST_IN_A_LEASE = 4
+_SHUNNED_S = 60.0
 
 
 @dataclass
@@ -129,7 +130,9 @@ class Scheduler:
         """The next lease for a member that holds none."""
         lane, queue = self._lane(member.device.target), member.check
         if member.available and not (queue and queue.waiting):
-            queue = lane.shares.choose(one for one in lane.queues if one.waiting and one.fits(member.device))
+            queue = lane.shares.choose(
+                one for one in lane.queues if one.fits(member.device) and self._bring_forward(one, member)
+            )
         if not (member.session and queue and queue.waiting):
             return None
         share = min(_MOST_IN_A_LEASE, math.ceil(len(queue.waiting) / len(lane.members)))
@@ -144,12 +147,34 @@ class Scheduler:
         member.lease = Lease(secrets.token_hex(16), queue, tuple(works), now, now + _allowance_s(queue, works))
         return member.lease
 
+    def blame(self, member: Member, works: Iterable[Work], failure: str) -> None:
+        """For a lease that the device gave back as failed. Whether it or the work is at fault shows on another."""
+        member.failures, member.failure, member.failed = member.failures + 1, failure, self._clock()
+        for work in works:
+            work.failed_on.add(member.device.id)
+
     def end_lease(self, member: Member, end: str) -> Lease | None:
         lease, member.lease = member.lease, None
         if lease:
             self._lane(member.device.target).shares.release(lease.queue.claim)
             metrics.count_lease(member.device.target, end, self._clock() - lease.started)
         return lease
+
+    def _bring_forward(self, queue: Queue, member: Member) -> bool:
+        """Puts first the work that the member may take. It may not take what another device has better odds with."""
+
+        def doubted(one: Member, work: Work) -> bool:
+            shunned = one.failures >= MOST_FAILURES and self._clock() < one.failed + _SHUNNED_S
+            return shunned or one.device.id in work.failed_on
+
+        if not queue.waiting or not doubted(member, queue.waiting[0]):
+            return bool(queue.waiting)
+        others = self.takers(queue)
+        for position, work in enumerate(queue.waiting):
+            if not doubted(member, work) or all(doubted(other, work) for other in others):
+                queue.waiting.rotate(-position)
+                return True
+        return False
 
     def _lane(self, target: Target) -> Lane:
         return self.lanes.get(target.name) or self.lanes.setdefault(target.name, Lane(Shares(self._clock)))

@@ -81,6 +81,7 @@ async def serve(
     async with contextlib.AsyncExitStack() as stack:
         claim = stack.enter_context(claim_database(settings.location.path, embedded=embedding is not None))
         database = stack.enter_context(contextlib.closing(Database(settings.location)))
+        settings.location.leave_note()
         access = Access(database, await database.read(tokens.by_digest), settings.tokens)
         fleet = Fleet(database, await database.read(devices.all_known), clock)
         learner = Learner(database, workers, settings.policy)
@@ -93,7 +94,7 @@ async def serve(
         services = {
             jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(parts, jobs),
             cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(parts, jobs),
-            fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(parts, warden, embedding),
+            fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(parts, warden, jobs, access, embedding),
             models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(parts),
             admin_pb2.DESCRIPTOR.services_by_name["Admin"]: AdminService(
                 parts, access, "" if embedding else advertised

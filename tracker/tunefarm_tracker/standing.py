@@ -11,6 +11,8 @@ _TOLERANCE = {"cuda": 1.15, "cpu": 1.6}
 
 @dataclass(frozen=True)
 class Standing:
+    token: str = ""
+    """The id of the one that registered it."""
     drained: bool = False
     quarantine: str = ""
     """Why, if it is."""

@@ -88,19 +88,18 @@ class Warden:
         else:
             afresh = action == "resume" and member.standing.quarantine
             standing = (
-                Standing(sound_unix_s=time.time()) if afresh else replace(member.standing, drained=action == "drain")
+                Standing(member.standing.token, sound_unix_s=time.time())
+                if afresh
+                else replace(member.standing, drained=action == "drain")
             )
-            await self._save(member, standing)
+            member.standing = standing
+            await self._parts.database.write(devices.save_standing, device, standing)
             if afresh:
                 self._due.pop(member, None)
             info = self._scheduler.members.get(device, member).describe()
         with about(device=device):
             log.info("is now %s", info.state)
         return info
-
-    async def _save(self, member: Member, standing: Standing) -> None:
-        await self._parts.database.write(devices.save_standing, member.device.id, standing)
-        self._scheduler.members.get(member.device.id, member).standing = standing
 
     async def _check(self, member: Member) -> None:
         device, wait_s = member.device, min(self._every_s, _AGAIN_S)

@@ -16,7 +16,7 @@ from typing import TextIO
 from tunefarm.cli.daemons import STOP_SIGNALS, prepare_daemon
 from tunefarm.client.embedded import CLIENTS_LOCK
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.home import database_in, make_state_folder, try_lock
+from tunefarm.core.home import make_state_folder, try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
@@ -81,7 +81,7 @@ async def _run(workers: Workers) -> None:
     with (folder / CLIENTS_LOCK).open("a") as clients:
         agents = {device.description: LocalAgent(device, token) for device in devices}
         embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)
-        async with serve(Settings(Location(database_in(folder)), [token], embedding=embedding), workers) as tracker:
+        async with serve(Settings(Location.default(), [token], embedding=embedding), workers) as tracker:
             for agent in agents.values():
                 agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -25,7 +25,7 @@ _MOST_LOG_BYTES = 1 << 20
 class Attachment:
     def __init__(self) -> None:
         self._folder = make_state_folder()
-        self._standalone = False
+        self.standalone = False
         self.token = ensure_token(self._folder)
         self._presence = (self._folder / CLIENTS_LOCK).open("a")
         fcntl.flock(self._presence, fcntl.LOCK_SH)
@@ -46,9 +46,9 @@ class Attachment:
                     if farm and farm.stdout:
                         farm.stdout.close()
                         threading.Thread(target=farm.wait, name="tunefarm-reaper", daemon=True).start()
-                    self._standalone = not owner.embedded
+                    self.standalone = not owner.embedded
                     return owner.address
-                if self._standalone:
+                if self.standalone:
                     raise UnreachableError(f"the tracker for {self._folder} has stopped; start it again")
                 if owner is None and farm is None:
                     farm = self._start()

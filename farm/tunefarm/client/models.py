@@ -10,7 +10,6 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.recording import Recording
 from tunefarm.core.reports import ModelInfo
 from tunefarm.model.bundle import ModelBundle
-from tunefarm.wire.channel import MOST_MESSAGE_BYTES
 from tunefarm.wire.model_messages import read_model, write_recording
 from tunefarm_api.v1 import models_pb2
 from tunefarm_api.v1.models_pb2_grpc import ModelsStub
@@ -69,8 +68,6 @@ class Models(Session):
     def import_trials(self, recordings: Sequence[Recording]) -> int:
         """How many were new."""
         request = models_pb2.ImportTrialsRequest(recordings=map(write_recording, recordings))
-        if request.ByteSize() > MOST_MESSAGE_BYTES:
-            raise InputError("these recordings have too many rows for one import; import fewer at a time")
         return int(self._call("ImportTrials", request).added)
 
     def _call(self, method: str, request: Message) -> Any:

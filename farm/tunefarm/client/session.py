@@ -15,17 +15,20 @@ from tunefarm.wire.tokens import checked_token, given_token, stored_token
 class Session:
     def __init__(self, address: str | None, token: str | None) -> None:
         address = address or os.environ.get("TUNEFARM_TRACKER")
+        token = given_token() if token is None else checked_token(token, "the token argument")
         self._attachment = None if address else Attachment()
         self._closed = False
         if self._attachment:
             try:
-                self._channel = Channel(self._attachment.address(), self._attachment.token)
+                found = self._attachment.address()
+                self._channel = Channel(
+                    found, token if token and self._attachment.standalone else self._attachment.token
+                )
             except BaseException:
                 self._attachment.close()
                 raise
         else:
-            token = given_token() or stored_token() if token is None else checked_token(token, "the token argument")
-            self._channel = Channel(address or "", token)
+            self._channel = Channel(address or "", token or stored_token())
 
     def call(self, service: Callable[[Any], object], method: str, request: Message, wait_s: float = 0) -> Any:
         """`wait_s` is how long the tracker may rightly take."""
@@ -38,7 +41,7 @@ class Session:
             try:
                 return self._channel.call(service, method, request, timeout_s=timeout_s, patience_s=0.2)
             except UnreachableError:
-                old, self._channel = self._channel, Channel(self._attachment.address(), self._attachment.token)
+                old, self._channel = self._channel, Channel(self._attachment.address(), self._channel.token)
                 old.close()
         return self._channel.call(service, method, request, timeout_s=timeout_s)
 

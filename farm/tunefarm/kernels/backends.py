@@ -6,7 +6,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Recorded
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.target import RECORDING, Problem, Target
-from tunefarm.core.trial import Measurement
+from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels.cpu import compiler as cpu_compiler
 from tunefarm.kernels.cpu import peak as cpu_peak
 from tunefarm.kernels.cpu.contraction import CpuContraction
@@ -18,6 +18,7 @@ from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.listed import ListedSpace
 from tunefarm.kernels.space import Source, Space
 
+MOST_SOURCE_BYTES, MOST_BINARY_BYTES = 4 << 20, 5 << 20
 SELF_TEST = bmm(2, 13, 35, 19)
 """Small, and ragged on every axis."""
 HEALTH_CHECK = bmm(8, 256, 256, 256)
@@ -61,6 +62,16 @@ def check_toolchain(target: Target) -> None:
 
 
 def compile_for(target: Target, source: Source) -> Build | Measurement:
+    """A final round's binaries must fit one message."""
+    if len(source.text) > MOST_SOURCE_BYTES:
+        return Measurement(Outcome.INVALID, message=f"its source is larger than {MOST_SOURCE_BYTES >> 20} MiB")
+    result = _compile(target, source)
+    if isinstance(result, Build) and len(result.binary.content) > MOST_BINARY_BYTES:
+        return Measurement(Outcome.INVALID, message=f"its binary is larger than {MOST_BINARY_BYTES >> 20} MiB")
+    return result
+
+
+def _compile(target: Target, source: Source) -> Build | Measurement:
     if target.recorded:
         return Build(Binary(source.entrypoint, source.text.encode()), source.text, compiler="")
     if target.backend == "cuda":

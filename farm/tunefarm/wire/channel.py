@@ -117,6 +117,8 @@ class Channel:
             return UnreachableError(details)
         if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._closed:
             establish_trust(self.address)  # It raises if the certificate is the cause.
+        if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+            return InputError(f"a message may have at most {MOST_MESSAGE_BYTES >> 20} MiB; send less at a time")
         if code is grpc.StatusCode.PERMISSION_DENIED:
             return AccessDeniedError(details)
         if code in _UNREACHABLE:

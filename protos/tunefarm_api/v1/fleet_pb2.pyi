@@ -287,6 +287,9 @@ class SyncResponse(google.protobuf.message.Message):
 
     LEASE_FIELD_NUMBER: builtins.int
     RECORDED_FIELD_NUMBER: builtins.int
+    WORK_COMING_FIELD_NUMBER: builtins.int
+    work_coming: builtins.bool
+    """There is no lease yet, but a job has chosen this device's target."""
     @property
     def lease(self) -> global___Lease:
         """Unset if there is no work."""
@@ -300,9 +303,10 @@ class SyncResponse(google.protobuf.message.Message):
         *,
         lease: global___Lease | None = ...,
         recorded: collections.abc.Iterable[builtins.int] | None = ...,
+        work_coming: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lease", b"lease", "recorded", b"recorded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease", b"lease", "recorded", b"recorded", "work_coming", b"work_coming"]) -> None: ...
 
 global___SyncResponse = SyncResponse
 

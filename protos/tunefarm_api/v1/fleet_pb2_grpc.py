@@ -81,7 +81,7 @@ class FleetServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Register(self, request, context):
-        """Ends any earlier session of the same device, unless that is another token's. A session is its token's alone.
+        """Ends any earlier session of the same device. A device stays with its token until that is revoked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -22,9 +22,11 @@ class AdminService:
         )
 
     async def RevokeToken(self, request: admin_pb2.RevokeTokenRequest) -> admin_pb2.Token:
-        token, fleet = await self._access.revoke(request.id), self._parts.fleet
-        fleet.expel(member for member in fleet.scheduler.sessions.values() if member.token == token.id)
-        return admin_pb2.Token(**vars(token))
+        try:
+            return admin_pb2.Token(**vars(await self._access.revoke(request.id)))
+        finally:
+            fleet, revoked = self._parts.fleet, self._access.revoked()
+            fleet.expel(member for member in fleet.scheduler.sessions.values() if member.token in revoked)
 
     async def Prune(self, request: admin_pb2.PruneRequest) -> admin_pb2.PruneResponse:
         count, size_bytes = await self._parts.database.write(artifacts.prune, request.dry_run)

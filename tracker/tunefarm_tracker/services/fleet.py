@@ -6,9 +6,10 @@ from tunefarm.core.trial import run_limit_s
 from tunefarm.kernels.backends import SELF_TEST
 from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import fleet_pb2
-from tunefarm_tracker.access import caller
+from tunefarm_tracker.access import Access, caller
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.fleet import Report
+from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.leases import Lease
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.scheduler import HEARTBEAT_S, SILENCE_S
@@ -18,7 +19,8 @@ from tunefarm_tracker.warden import Warden
 
 
 class FleetService:
-    def __init__(self, parts: Parts, warden: Warden, embedding: Embedding | None) -> None:
+    def __init__(self, parts: Parts, warden: Warden, jobs: Jobs, access: Access, embedding: Embedding | None) -> None:
+        self._jobs, self._access = jobs, access
         self._database, self._fleet, self._warden, self._embedding = parts.database, parts.fleet, warden, embedding
 
     async def GetSelfTest(self, request: fleet_pb2.GetSelfTestRequest) -> fleet_pb2.Lease:
@@ -38,20 +40,22 @@ class FleetService:
             # A target that nothing can be built for is refused.
             await self._warden.known_kernel(SELF_TEST, device.target)
         return fleet_pb2.RegisterResponse(
-            session=await self._fleet.register(device, caller.get().id), heartbeat_s=HEARTBEAT_S
+            session=await self._fleet.register(device, caller.get().id, self._access.may_take), heartbeat_s=HEARTBEAT_S
         )
 
     async def Sync(self, request: fleet_pb2.SyncRequest) -> fleet_pb2.SyncResponse:
         report, wait_s = _read_report(request.report), paging.wait_s(request.wait_s, SILENCE_S / 2)
         member = self._fleet.member(request.session, caller.get().id)
+        fault = request.report.fault if member.lease and member.lease.token == report.lease_token else ""
         try:
-            recorded, lease = await self._fleet.sync(
-                member, report, wait_s, request.leaving or bool(request.report.fault)
-            )
+            recorded, lease = await self._fleet.sync(member, report, wait_s, request.leaving or bool(fault))
         finally:
-            if request.report.fault:
-                await asyncio.shield(self._warden.quarantine(member, messages.storable(request.report.fault[:300])))
-        return fleet_pb2.SyncResponse(lease=_write_lease(lease) if lease else None, recorded=recorded)
+            if fault:
+                await asyncio.shield(self._warden.quarantine(member, messages.storable(fault[:300])))
+        coming = not lease and member.available and self._jobs.wants(member.device.target)
+        return fleet_pb2.SyncResponse(
+            lease=_write_lease(lease) if lease else None, recorded=recorded, work_coming=coming
+        )
 
     async def Heartbeat(self, request: fleet_pb2.HeartbeatRequest) -> fleet_pb2.HeartbeatResponse:
         lease = self._fleet.member(request.session, caller.get().id).lease

@@ -18,6 +18,7 @@ from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
 from tunefarm_tracker.store.location import InUseError, Location, cause_of
 from tunefarm_tracker.store.migrating import migrate
+from tunefarm_tracker.store.schema import artifacts
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -132,9 +133,15 @@ class Database:
     def _write_groups(self) -> None:
         while True:
             try:
-                group = [self._writes.get(timeout=None if self._location.server is None else _PING_S)]
+                group = [self._writes.get(timeout=_PING_S if self._location.server or self.trouble else None)]
             except queue.Empty:  # A server that has restarted has forgotten that it is ours.
-                self._commit([lambda connection: connection.exec_driver_sql("SELECT 1").close()])
+                self._commit(
+                    [
+                        _try_writing
+                        if self.trouble
+                        else lambda connection: connection.exec_driver_sql("SELECT 1").close()
+                    ]
+                )
                 continue
             while not self._writes.empty():
                 group.append(self._writes.get())
@@ -180,3 +187,8 @@ def _answer(writes: list[_Write], results: list[Any]) -> None:
             future.exception()  # Nobody may be waiting any more, which is no news for the log.
         else:
             future.set_result(result)
+
+
+def _try_writing(connection: Connection) -> None:
+    connection.execute(artifacts.insert().values(digest="", content=bytes(1 << 14)))
+    connection.execute(artifacts.delete().where(artifacts.c.digest == ""))

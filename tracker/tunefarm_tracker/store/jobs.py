@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, func, select
 
 from tunefarm.core.budget import Budget
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.target import Problem
@@ -17,6 +17,8 @@ from tunefarm_tracker.shares import Claim
 from tunefarm_tracker.store.problems import save_problem
 from tunefarm_tracker.store.schema import jobs, trials
 
+MOST_UNFINISHED = 1000
+"""For each submitter."""
 _OPEN = jobs.c.state.in_(("queued", "running"))
 
 
@@ -41,6 +43,11 @@ def create(connection: Connection, request_id: str, order: Order) -> str:
     """The job's id, which is an earlier job's if the request is a repeat."""
     if earlier := find_request(connection, request_id):
         return earlier
+    unfinished = select(func.count()).where(_OPEN, jobs.c.submitter == order.submitter)
+    if connection.execute(unfinished).scalar_one() >= MOST_UNFINISHED:
+        raise TunefarmError(
+            f"{order.submitter} has {MOST_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
+        )
     budget = {name: value for name, value in asdict(order.budget).items() if value is not None}
     asked = {"request_id": request_id, "workload": order.workload.to_spec(), "target": order.target, "budget": budget}
     fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}

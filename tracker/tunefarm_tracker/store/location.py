@@ -14,6 +14,7 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.home import database_in, state_folder
 
 _FORMS = "give sqlite:///PATH or postgresql://USER@HOST/NAME"
+_MOVED = "moved-to"
 _ADVISORY_LOCK = 0x74756E656661726D  # "tunefarm"
 # Both ends notice within a minute that the other has gone, so that a dead tracker's lock does not outlive it.
 _POSTGRESQL = {
@@ -40,7 +41,7 @@ class Location:
     def named(cls, url: str | None) -> Self:
         url = os.environ.get("TUNEFARM_DB") or None if url is None else url
         if url is None:
-            return cls(database_in(state_folder()))
+            return cls.default()
         if re.match(r"postgres(ql)?(\+\w+)?://", url):
             try:
                 return cls(database_in(state_folder()), sqlalchemy.make_url(url).set(drivername="postgresql+psycopg"))
@@ -51,6 +52,21 @@ class Location:
         if (path := url.removeprefix("sqlite:///")) in ("", ":memory:"):
             raise InputError(f"the database must outlast the tracker, so that nothing is lost; {_FORMS}")
         return cls(Path(path).expanduser().absolute())
+
+    @classmethod
+    def default(cls) -> Self:
+        """It is refused once the state folder's farm has moved to a server, since it would be empty or out of date."""
+        if (note := state_folder() / _MOVED).exists():
+            raise InputError(
+                f"this state folder's farm is kept in {note.read_text(errors='replace').strip()}; name that to "
+                f"`tunefarm tracker` or `backup` with --db or TUNEFARM_DB (or delete {note} to use SQLite again)"
+            )
+        return cls(database_in(state_folder()))
+
+    def leave_note(self) -> None:
+        if self.server is not None:
+            with contextlib.suppress(OSError):
+                self.path.with_name(_MOVED).write_text(f"{self}\n")
 
     def __str__(self) -> str:
         """Without a password."""

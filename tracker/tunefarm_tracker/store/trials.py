@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, exists, or_, select
+from sqlalchemy import Connection, bindparam, exists, func, or_, select
 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Build, Schedule
@@ -39,13 +39,10 @@ class PastTrial:
 
 def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = False) -> list[PastTrial]:
     """Drops the problem's unfinished trials, and returns those that the job should know of."""
-    if afresh:
-        earlier = trials.update().where(
-            trials.c.problem == problem.key, trials.c.job != job, trials.c.set_aside.is_(None)
-        )
-        connection.execute(earlier.values(set_aside=f"job {job} measured its workload afresh"))
     connection.execute(trials.delete().where(trials.c.problem == problem.key, _PENDING))
-    query = select(trials).where(trials.c.problem == problem.key, or_(trials.c.job == job, TELLING))
+    query = select(trials).where(
+        trials.c.problem == problem.key, trials.c.job == job if afresh else or_(trials.c.job == job, TELLING)
+    )
     return [
         PastTrial(
             row.job,
@@ -57,6 +54,15 @@ def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = Fa
         )
         for row in connection.execute(query.order_by(trials.c.id))
     ]
+
+
+def supersede(connection: Connection, job: str, problem: Problem) -> None:
+    """Sets aside the problem's trials from before the job."""
+    earlier = func.coalesce(trials.c.finished_unix_s, 0) < require(connection, job).created_unix_s
+    update = trials.update().where(
+        trials.c.problem == problem.key, earlier, trials.c.job != job, trials.c.set_aside.is_(None)
+    )
+    connection.execute(update.values(set_aside=f"job {job} measured its workload afresh"))
 
 
 def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
