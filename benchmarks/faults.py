@@ -40,7 +40,7 @@ class Daemon:
 
     def __init__(self, lab, *words):
         self._lab, self._command = lab, [*COMMAND, *map(str, words), "--log-format", "json", "--verbose"]
-        self._readers, self.paused = [], False
+        self._readers, self.paused, self.last_line = [], False, b""
         self.start()
 
     def start(self):
@@ -75,6 +75,7 @@ class Daemon:
     def _read(self, stream):
         with stream:
             for line in stream:
+                self.last_line = line
                 try:
                     self._lab.hear(json.loads(line))
                 except ValueError:
@@ -116,6 +117,8 @@ class Lab:
     def await_progress(self):
         """So that the next fault meets a farm that is at work."""
         before = len(self.acknowledged)
+        for daemon in (self.tracker, *self.agents):
+            assert daemon.process.poll() is None, f"it has exited by itself: {daemon.last_line}"
         until(lambda: self.keep_jobs_running() or time.sleep(0.2) or len(self.acknowledged) > before)
         time.sleep(self.rng.random())
 

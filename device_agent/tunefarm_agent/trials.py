@@ -32,7 +32,7 @@ class TrialRunner:
     def __init__(self, sandbox: Sandbox, device: LocalDevice, self_test: Lease, abandon: Callable[[], bool]) -> None:
         self._sandbox, self._device, self._self_test, self._abandon = sandbox, device, self_test, abandon
 
-    def check_device(self) -> None:
+    def check_device(self, tries: int = 3) -> None:
         test, cores = self._self_test, self._device.cores[:1]
         try:
             self._prepare(test, cores)
@@ -40,6 +40,9 @@ class TrialRunner:
         except BusyError:
             return  # A kernel is timed only once it has been verified.
         except _UnfinishedError as error:
+            if tries > 1:  # Its process may have been killed from outside, which says nothing of the device.
+                self.check_device(tries - 1)
+                return
             raise DeviceFaultError(f"the self-test could not run: {error}") from None
         if result.outcome is not Outcome.OK:
             raise DeviceFaultError(

@@ -109,3 +109,10 @@ def test_dropping_the_last_reduction_steps_is_a_wrong_result(dtype, depth, dropp
     assert verifier.fault() is None
     out[...] = np.float32(a[:, :-dropped]) @ np.float32(b[:-dropped])
     assert "outputs are wrong" in verifier.fault()
+
+
+def test_a_self_test_whose_child_is_killed_is_run_again(tmp_path):
+    once = planted(f'int mkdir(const char *, unsigned), raise(int); if (!mkdir("{tmp_path}/killed", 0700)) raise(9);')
+    with contextlib.closing(Sandbox()) as sandbox, pytest.raises(DeviceFaultError, match="wrong_result"):
+        TrialRunner(sandbox, find_cpu(), lease(SMALL, once), lambda: False).check_device()
+    assert (tmp_path / "killed").exists()
