@@ -8,7 +8,7 @@ from tunefarm.core.trial import run_limit_s
 
 
 def test_a_job_ends_at_whichever_limit_comes_first():
-    assert Budget().trials_left(28, 1e6) == 100
+    assert Budget().trials_left(56, 1e6) == 200
     assert Budget(trials=10, seconds=5).trials_left(3, 4.9) == 7
     assert Budget(trials=10, seconds=5).trials_left(3, 5.0) == 0
     assert Budget(seconds=5).trials_left(5000, 4.9) > 0

@@ -57,6 +57,16 @@ def _extract(x, start, length):
     return _shift(x, start & 255, left=False) & _shift(one, length & 255, left=True) - one
 
 
+def _permute(low, high, selectors):
+    """Each of four nibbles picks one of eight bytes, or with its top bit set that byte's sign."""
+    pair, result = np.uint64(high) << np.uint64(32) | np.uint64(low), np.uint64(0)
+    for place in map(np.uint64, range(4)):
+        nibble = np.uint64(selectors) >> np.uint64(4) * place & np.uint64(15)
+        byte = pair >> np.uint64(8) * (nibble & np.uint64(7)) & np.uint64(255)
+        result = result | np.where(nibble > 7, (byte >> np.uint64(7)) * np.uint64(255), byte) << np.uint64(8) * place
+    return result.astype("u4")
+
+
 def _flushed(x):
     return np.where(np.abs(x) < np.finfo("f4").tiny, 0 * x, x)
 
@@ -122,6 +132,7 @@ for opcode, count, compute in [
 _define(
     "dp2a.lo.u32.u32", "u32", ["u32"] * 3, lambda a, b, c: (a & 0xFFFF) * (b & 255) + (a >> 16) * (b >> 8 & 255) + c
 )
+_define("prmt.b32", "b32", ["b32"] * 3, _permute)
 _define("cvt.f32.f16", "f32", ["f16"], lambda x: x.astype("f4"))
 _define("cvt.rn.f16.f32", "f16", ["f32"], lambda x: x.astype("f2"))
 _define("cvta.to.global.u64", "u64", ["u64"], lambda x: x)
