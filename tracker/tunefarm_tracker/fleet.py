@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from tunefarm.core.errors import AccessDeniedError, InputError, TunefarmError
 from tunefarm.core.logs import about
-from tunefarm.core.target import Device
+from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.wire.channel import SessionOverError, StoreDownError
 from tunefarm_tracker import metrics
@@ -50,10 +50,12 @@ class Finished:
 
 
 class Fleet:
-    def __init__(self, database: Database, known: Mapping[Device, Standing], clock: Callable[[], float]) -> None:
+    def __init__(self, database: Database, known: Mapping[Device, Standing], targets: Iterable[Target], clock: Callable[[], float]) -> None:
         self._database, self.scheduler = database, Scheduler(known, clock, self._drop)
         self._awaited: dict[Work, asyncio.Future[Finished | None]] = {}
         self._idle: defaultdict[str, dict[Member, asyncio.Future[None]]] = defaultdict(dict)
+        self.real_targets = {target for target in targets if not target.recorded}
+        """Of every device that has ever joined. They are kept here, since every query needs them."""
         self._removed: set[str] = set()
         self._newcomer = asyncio.Event()
 
@@ -76,6 +78,8 @@ class Fleet:
                 log.warning("joined again while in the fleet; if that goes on, two agents share it, or one keeps dying")
             log.info("joined from %r as %s", device.host, device.target.name)
         session = self.scheduler.register(device, token, standing).session
+        if not device.target.recorded:
+            self.real_targets.add(device.target)
         self._newcomer.set()
         self._newcomer = asyncio.Event()
         return session

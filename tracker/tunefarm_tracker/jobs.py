@@ -35,10 +35,10 @@ class Jobs:
 
     async def known_targets(self, workload: Workload, asked: str, own: str = "") -> list[Target]:
         """Those that the name allows, with the caller's own or the embedded farm's first."""
-        known = {target for target in await self._database.read(problems.all_targets) if target.suits(workload)}
-        first = {own}
         if workload.recorded:
-            return targets.recordings(asked, known)
+            stored = await self._database.read(problems.all_targets)
+            return targets.recordings(asked, [target for target in stored if target.suits(workload)])
+        known, first = self._parts.fleet.real_targets, {own}
         if self._embedding:
             known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target()
             first = {target.name for target in self._embedding.targets}

@@ -28,7 +28,7 @@ from tunefarm_tracker.services.cache import CacheService
 from tunefarm_tracker.services.fleet import FleetService
 from tunefarm_tracker.services.jobs import JobsService
 from tunefarm_tracker.services.models import ModelsService
-from tunefarm_tracker.store import devices, tokens
+from tunefarm_tracker.store import devices, problems, tokens
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.warden import Warden
@@ -83,7 +83,7 @@ async def serve(
         database = stack.enter_context(contextlib.closing(Database(settings.location)))
         settings.location.leave_note()
         access = Access(database, await database.read(tokens.by_digest), settings.tokens)
-        fleet = Fleet(database, await database.read(devices.all_known), clock)
+        fleet = Fleet(database, await database.read(devices.all_known), await database.read(problems.all_targets), clock)
         learner = Learner(database, workers, settings.policy)
         parts = Parts(database, workers, fleet, learner, Cache(database, workers, learner))
         jobs = Jobs(parts, embedding)

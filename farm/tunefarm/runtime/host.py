@@ -21,6 +21,7 @@ def _cpuinfo() -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
 
 
+@functools.cache
 def cpu_features() -> frozenset[str]:
     info = _cpuinfo()
     return frozenset(info.get("flags", info.get("Features", "")).split())
@@ -44,6 +45,7 @@ def cpu_target(isa: str | None = None) -> Target:
     return Target("cpu", identity | {f"l{level}_bytes": size for level, size in _cache_bytes().items()})
 
 
+@functools.cache
 def _cache_bytes() -> dict[int, int]:
     sizes = dict(_USUAL_CACHE_BYTES)
     for cache in _CPUS.glob("cpu0/cache/index*"):
