@@ -50,7 +50,13 @@ class Finished:
 
 
 class Fleet:
-    def __init__(self, database: Database, known: Mapping[Device, Standing], targets: Iterable[Target], clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        known: Mapping[Device, Standing],
+        targets: Iterable[Target],
+        clock: Callable[[], float],
+    ) -> None:
         self._database, self.scheduler = database, Scheduler(known, clock, self._drop)
         self._awaited: dict[Work, asyncio.Future[Finished | None]] = {}
         self._idle: defaultdict[str, dict[Member, asyncio.Future[None]]] = defaultdict(dict)

@@ -83,7 +83,9 @@ async def serve(
         database = stack.enter_context(contextlib.closing(Database(settings.location)))
         settings.location.leave_note()
         access = Access(database, await database.read(tokens.by_digest), settings.tokens)
-        fleet = Fleet(database, await database.read(devices.all_known), await database.read(problems.all_targets), clock)
+        fleet = Fleet(
+            database, await database.read(devices.all_known), await database.read(problems.all_targets), clock
+        )
         learner = Learner(database, workers, settings.policy)
         parts = Parts(database, workers, fleet, learner, Cache(database, workers, learner))
         jobs = Jobs(parts, embedding)
