@@ -115,8 +115,8 @@ def queries(stack, new_store, _):
         farm.grow_to(1, find_cpu())
         farm.client.tune(workload, trials=1)
     times_ms = {trials: [] for trials in farms}
-    for _ in range(5000):
-        for trials, farm in farms.items():
+    for _ in range(25):  # The trackers take turns, with 200 queries each.
+        for trials, farm in (pair for pair in farms.items() for _ in range(200)):
             started = time.perf_counter()
             farm.client.query(workload, exact=True)
             times_ms[trials].append(1000 * (time.perf_counter() - started))
