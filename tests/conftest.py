@@ -1,6 +1,6 @@
 import pytest
 
-pytest_plugins = ["tests.support.postgres", "tests.support.farms"]
+pytest_plugins = ["tests.support.commands", "tests.support.postgres", "tests.support.farms"]
 
 
 def pytest_addoption(parser):

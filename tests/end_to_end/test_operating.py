@@ -1,6 +1,5 @@
 """The operator's guide, followed with real processes."""
 
-import contextlib
 import json
 import os
 import shlex
@@ -8,28 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import tunefarm
-from tests.support.commands import read_until, run, run_json, start
+from tests.support.commands import read_until, run, run_json
 from tests.support.postgres import PASSWORD, free_port
 from tests.support.programs import until
 from tests.support.recordings import write_recording
 from tunefarm.core.recording import Recorded
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def daemon():
-    with contextlib.ExitStack() as cleanup:
-
-        def daemon(*words, **options):
-            process = cleanup.enter_context(start(*words, **options))
-            cleanup.callback(process.terminate)
-            return process
-
-        yield daemon
 
 
 def stop(process):

@@ -1,6 +1,5 @@
 """`tunefarm tracker` and `tunefarm agent` as processes of their own."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,20 +9,8 @@ import psutil
 import pytest
 
 import tunefarm
-from tests.support.commands import family_of, living, read_until, run, run_json, start
+from tests.support.commands import family_of, living, read_until, run, run_json
 from tests.support.programs import until
-
-
-@pytest.fixture
-def daemon():
-    with contextlib.ExitStack() as cleanup:
-
-        def daemon(*words):
-            process = cleanup.enter_context(start(*words))
-            cleanup.callback(process.terminate)
-            return process
-
-        yield daemon
 
 
 def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 COMMAND = [sys.executable, "-m", "tunefarm"]
 
@@ -49,3 +50,15 @@ def living(processes):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
+
+
+@pytest.fixture
+def daemon():
+    with contextlib.ExitStack() as cleanup:
+
+        def daemon(*words, **options):
+            process = cleanup.enter_context(start(*words, **options))
+            cleanup.callback(process.terminate)
+            return process
+
+        yield daemon

@@ -10,7 +10,6 @@ from itertools import accumulate
 
 from tunefarm.core.schedule import Config, Entrypoint, Resources, Schedule, Value
 
-_FALL = 1.0
 _LEFTOVERS = 2000
 
 
@@ -43,7 +42,7 @@ class Knob:
 @functools.lru_cache(maxsize=4096)
 def _odds(count: int, here: int, unordered: bool) -> list[float]:
     return list(
-        accumulate(0 if place == here else 1 if unordered else abs(place - here) ** -_FALL for place in range(count))
+        accumulate(0 if place == here else 1 if unordered else abs(place - here) ** -1.0 for place in range(count))
     )
 
 
