@@ -1,7 +1,7 @@
 """How a CPU's kernels are verified and timed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,14 +10,24 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Computation
 from tunefarm.runtime.library import Library
+from tunefarm_agent.cold import cycling
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Timer, await_quiet, on_host
 from tunefarm_agent.verifying import Guarded, Verifier
 
 
 class _Loaded:
     def __init__(self, binary: Binary, verifier: Verifier) -> None:
-        self._library, self.workspace = Library(binary), Guarded(binary.entrypoint.workspace_bytes)
-        self.call = self._library.bind(verifier.arrays, self.workspace.bytes)
+        self._library, self._arrays = Library(binary), list(verifier.arrays)
+        self.own = [Guarded(binary.entrypoint.workspace_bytes)]
+        self._constant = verifier.workload.constant_place if binary.entrypoint.packing else None
+        if binary.entrypoint.packing and self._constant is not None:
+            self.own.append(Guarded(binary.entrypoint.packing.packed_bytes))
+            self._arrays[self._constant] = self._library.pack(self._arrays[self._constant], self.own[1].bytes)
+        self.call = self._library.bind(self._arrays, self.own[0].bytes)
+
+    def timed(self) -> Callable[[], object]:
+        workspace = self.own[0].bytes
+        return cycling(lambda arrays: self._library.bind(arrays, workspace), self._arrays, self._constant)
 
 
 class CpuBench:
@@ -37,7 +47,7 @@ class CpuBench:
         if fault := self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         beside = _Loaded(yardstick, self._verifier) if yardstick else None
-        result = self._timer.measure(on_host(kernel.call), on_host(beside.call) if beside else None, best_ratio)
+        result = self._timer.measure(on_host(kernel.timed()), on_host(beside.timed()) if beside else None, best_ratio)
         self._verifier.poison_output()
         kernel.call()
         if fault := self._fault(kernel):
@@ -47,14 +57,17 @@ class CpuBench:
     def race(self, binaries: Sequence[Binary], peak_probe: Binary) -> Race:
         """Times verified kernels in turns, with the probe and numpy."""
         kernels = [_Loaded(binary, self._verifier) for binary in (*binaries, peak_probe)]
-        *inputs, out = self._verifier.arrays
-        calls = [*(kernel.call for kernel in kernels), self.workload.numpy_call(inputs, out)]
+        workload, arrays = self._verifier.workload, self._verifier.arrays
+        # For float16, each of numpy's calls would keep a widened copy of its own.
+        constant = workload.constant_place if arrays[0].dtype == np.float32 else None
+        by_numpy = cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant)
+        calls = [*(kernel.timed() for kernel in kernels), by_numpy]
         settle = await_quiet if self.workload.threads > 1 else None
         *results, peak, library = self._timer.race([on_host(call) for call in calls], FINAL_ROUND_S, settle)
         return Race(results, peak, library, _library_name())
 
     def _fault(self, kernel: _Loaded) -> str | None:
-        return self._verifier.fault() if kernel.workspace.intact() else "it wrote outside its workspace"
+        return self._verifier.fault() if all(one.intact() for one in kernel.own) else "it wrote outside its workspace"
 
 
 def _library_name() -> str:

@@ -93,11 +93,15 @@ class _Mirror:
 
 
 class _Loaded:
-    def __init__(self, station: Station, binary: Binary, addresses: Sequence[int]) -> None:
-        self.workspace = _Mirror(station.gpu, Guarded(binary.entrypoint.workspace_bytes))
-        program = Program(station.gpu, binary)
+    def __init__(self, station: Station, binary: Binary, addresses: Sequence[int], constant: int | None) -> None:
+        self.own = [_Mirror(station.gpu, Guarded(binary.entrypoint.workspace_bytes))]
+        program, addresses = Program(station.gpu, binary), list(addresses)
+        if binary.entrypoint.packing and constant is not None:
+            self.own.append(_Mirror(station.gpu, Guarded(binary.entrypoint.packing.packed_bytes)))
+            program.pack(addresses[constant], self.own[1].address, station.stream)
+            addresses[constant] = self.own[1].address
         self.enqueue: Callable[[], None] = functools.partial(
-            program.launch, [*addresses, self.workspace.address], station.stream
+            program.launch, [*addresses, self.own[0].address], station.stream
         )
 
 
@@ -122,15 +126,13 @@ class GpuBench:
 
     def check(self, binary: Binary) -> str | None:
         """What is wrong with a kernel's result, if anything."""
-        kernel = _Loaded(self._station, binary, self._addresses)
-        return self._fault(kernel.enqueue, kernel.workspace)
+        kernel = self._load(binary)
+        return self._fault(kernel.enqueue, kernel.own)
 
     def race(self, binaries: Sequence[Binary], peak_probe: Binary) -> Race:
         """Times verified kernels in turns, with the probe and cuBLAS."""
         station = self._station
-        kernels = [_Loaded(station, binary, self._addresses) for binary in binaries] + [
-            _Loaded(station, peak_probe, [])
-        ]
+        kernels = [*map(self._load, binaries), _Loaded(station, peak_probe, [], None)]
         library = self._library_call()
         calls = [kernel.enqueue for kernel in kernels] + ([library] if library else [])
         station.monitor.require_solitude()
@@ -140,28 +142,29 @@ class GpuBench:
         return Race(results[: len(binaries)], results[len(binaries)], *baseline)
 
     def _measure(self, binary: Binary, yardstick: Binary | None, best_ratio: float | None) -> Measurement:
-        station, kernel = self._station, _Loaded(self._station, binary, self._addresses)
-        if fault := self._fault(kernel.enqueue, kernel.workspace):
+        station, kernel = self._station, self._load(binary)
+        if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        beside = _Loaded(station, yardstick, self._addresses) if yardstick else None
+        beside = self._load(yardstick) if yardstick else None
         result = self._timer.measure(
             station.sampler(kernel.enqueue), station.sampler(beside.enqueue) if beside else None, best_ratio
         )
-        if fault := self._fault(kernel.enqueue, kernel.workspace):
+        if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         station.monitor.require_solitude(suspect=self._pace.has_slowed(result.yardstick_us))
         self._pace.note(result.yardstick_us)
         return result
 
-    def _fault(self, enqueue: Callable[[], None], workspace: _Mirror | None = None) -> str | None:
+    def _load(self, binary: Binary) -> _Loaded:
+        return _Loaded(self._station, binary, self._addresses, self.workload.constant_place)
+
+    def _fault(self, enqueue: Callable[[], None], own: Sequence[_Mirror] = ()) -> str | None:
         self._mirrors[-1].poison()
         enqueue()
         driver().call("cuStreamSynchronize", self._station.stream)
-        for mirror in (*self._mirrors, *([workspace] if workspace else [])):
+        for mirror in (*self._mirrors, *own):
             mirror.download()
-        return (
-            "it wrote outside its workspace" if workspace and not workspace.buffer.intact() else self._verifier.fault()
-        )
+        return self._verifier.fault() if all(one.buffer.intact() for one in own) else "it wrote outside its workspace"
 
     def _library_call(self) -> Callable[[], None] | None:
         """Only if it gives the right result, so that a ratio to it means something."""

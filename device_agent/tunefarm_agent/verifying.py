@@ -32,7 +32,7 @@ class Verifier:
     def __init__(self, workload: Computation, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
         if workload.check_bytes > memory_bytes():
             raise MemoryError
-        self.workload = workload
+        workload = self.workload = workload.as_packed()
         self._originals = workload.make_inputs(np.random.default_rng(_SEED))
         self.buffers = [Guarded(argument.size_bytes, offset, guard_bytes) for argument in workload.arguments]
         self.arrays = list(map(_shaped, self.buffers, workload.arguments))

@@ -1,5 +1,7 @@
 """Compiles CUDA source with the real NVRTC, and runs what it emits in the interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.gpu.ptx.machine import launch
@@ -39,7 +41,12 @@ def run_on(source, arrays, nvrtc=None, **options):
 
 
 def interpret(source, workload, inputs, **options):
-    out = np.full(workload.arguments[-1].shape, np.nan, workload.out_dtype)
+    out = np.full(workload.arguments[-1].shape, np.nan, workload.arguments[-1].dtype)
     arrays = list(map(placed, (*inputs, out), source.entrypoint.alignments))
+    if (place := workload.constant_place) is not None:
+        given = inputs[place].transpose(workload.arguments[place].pack_order)
+        packing = replace(source.entrypoint, steps=(source.entrypoint.packing.launch,))
+        arrays[place].fill(np.nan)
+        run_on(replace(source, entrypoint=packing), [placed(given, given.itemsize), arrays[place]])
     run_on(source, arrays, **options)
     return arrays[-1]

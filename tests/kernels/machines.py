@@ -21,6 +21,7 @@ _MASKS = "".join(
 )
 _HALF = "union half { unsigned short bits; _Float16 value; };\n"
 _CONVERSIONS = {
+    r'__asm__\("vsqrtss.*': "root = __builtin_sqrtf(x);",
     r'__asm__\("vcvtph2ps.*': "for (int i = 0; i < sizeof wide / 4; i++) wide[i] = (union half){v[i]}.value;",
     r'__asm__\("vcvtps2ph.*': "for (int i = 0; i < sizeof v / 4; i++) h[i] = (union half){.value = v[i]}.bits;",
 }
@@ -42,13 +43,21 @@ class Machine:
     def run(self, source, workload, inputs):
         library, out = self._folder / "kernel.so", workload.arguments[-1]
         self._build(source, library)
-        files = [self._folder / argument.name for argument in workload.arguments]
-        for file, values in zip(files, [*inputs, np.full(out.shape, np.nan, out.dtype)], strict=True):
+        entrypoint, inputs = source.entrypoint, list(inputs)
+        if (place := workload.constant_place) is not None:
+            given = inputs[place].transpose(workload.arguments[place].pack_order)
+            room = np.full(entrypoint.packing.packed_bytes, 0xFF, np.uint8)
+            inputs[place] = self._call(library, entrypoint.packing.symbol, 0, [given, room])
+        arrays = [*inputs, np.full(out.shape, np.nan, out.dtype)]
+        return self._call(library, entrypoint.symbol, entrypoint.workspace_bytes, arrays)
+
+    def _call(self, library, symbol, workspace_bytes, arrays):
+        files = [self._folder / f"argument{number}" for number in range(len(arrays))]
+        for file, values in zip(files, arrays, strict=True):
             file.write_bytes(values.tobytes())
-        entrypoint = source.entrypoint
-        words = [self._folder / "driver", library, entrypoint.symbol, str(entrypoint.workspace_bytes), *files]
+        words = [self._folder / "driver", library, symbol, str(workspace_bytes), *files]
         subprocess.run([*self._launcher, *words], check=True, timeout=120)
-        return np.fromfile(files[-1], out.dtype).reshape(out.shape)
+        return np.fromfile(files[-1], arrays[-1].dtype).reshape(arrays[-1].shape)
 
     def _build(self, source, library):
         if not self._lowered:
@@ -59,5 +68,5 @@ class Machine:
         text = source.text
         for assembly, plain in _CONVERSIONS.items():
             text = re.sub(assembly, plain, text)
-        command = [need("gcc"), "-w", "-Wno-psabi", "-shared", "-fPIC", "-fopenmp", "-xc", "-", "-o", library]
+        command = [need("gcc"), "-w", "-Wno-psabi", "-shared", "-fPIC", "-fopenmp", "-xc", "-", "-o", library, "-lm"]
         subprocess.run(command, input=_MASKS + _HALF + text, text=True, check=True)

@@ -32,6 +32,9 @@ def random_contraction(rng, choices=_SIZES):
         out_dtype=rng.choice((None, None, "float32", "float16")),
         epilogue=rng.sample(_STEPS, rng.choice((0, 0, 1, 2, 3))),
         threads=rng.choice((1, 1, 1, 2, 3, 4)),
+        constant=rng.choice(
+            [None, None, *(name for name, term in (("a", a), ("b", b)) if len(set(term)) == len(term))]
+        ),
     )
 
 

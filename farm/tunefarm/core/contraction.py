@@ -9,7 +9,7 @@ import numpy as np
 from tunefarm.core.epilogue import OPERAND_STEPS, Step, apply_exactly, apply_step, parse_epilogue
 from tunefarm.core.errors import InputError
 from tunefarm.core.indices import Indices, positive_int
-from tunefarm.core.workload import Argument, Array, Computation, dtype_name
+from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
 
 # Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
 # float16 gets there sooner, since tensor cores cut off where other units round.
@@ -23,6 +23,8 @@ class Contraction(Computation):
     out_dtype: str
     epilogue: tuple[Step, ...]
     threads: int
+    constant: str = ""
+    """The operand that is a weight, if one is."""
 
     @classmethod
     def from_spec(cls, spec: Mapping[str, Any]) -> "Contraction":
@@ -35,7 +37,25 @@ class Contraction(Computation):
 
     def simplified(self) -> "Contraction":
         biased = self.indices.out[-1:] if Step("bias") in self.epilogue else ""
-        return replace(self, indices=self.indices.simplified(keep=biased))
+        return replace(self, indices=self.as_packed().indices.simplified(keep=biased))
+
+    def as_packed(self) -> "Contraction":
+        if not self.constant:
+            return self
+        return self.with_constant_as(self._packed_term)
+
+    def with_constant_as(self, term: str) -> "Contraction":
+        a, b = (term, self.indices.b) if self.constant == "a" else (self.indices.a, term)
+        return replace(self, indices=replace(self.indices, a=a, b=b))
+
+    @property
+    def _packed_term(self) -> str:
+        """As in a plain batched product, whatever the order in which the constant was given."""
+        indices = self.indices
+        own, other = (indices.a, indices.b) if self.constant == "a" else (indices.b, indices.a)
+        summed = "".join(sorted(indices.summed, key=lambda letter: (other + own).index(letter)))
+        order = indices.batch + (indices.rows + summed if self.constant == "a" else summed + indices.columns)
+        return "".join(letter for letter in order if letter in own)
 
     @property
     def terms(self) -> dict[str, str]:
@@ -53,6 +73,7 @@ class Contraction(Computation):
                 self.dtype if name in ("a", "b") else self.out_dtype,
                 self.indices.shape(letters),
                 "out" if name == "out" else "in",
+                tuple(map(letters.index, self._packed_term)) if name == self.constant else None,
             )
             for name, letters in self.terms.items()
         )
@@ -113,11 +134,10 @@ class Contraction(Computation):
     def _options(self) -> dict[str, Any]:
         steps = [str(step) for step in self.epilogue]
         given = {"dtype": self.dtype, "out_dtype": self.out_dtype, "epilogue": steps, "threads": self.threads}
-        defaults = {"dtype": "float32", "out_dtype": self.dtype, "epilogue": [], "threads": 1}
-        return {name: value for name, value in given.items() if value != defaults[name]}
+        return changed_options({**given, "constant": self.constant}, out_dtype=self.dtype, epilogue=[], constant="")
 
     def _identity(self) -> tuple[object, ...]:
-        return self.indices.renamed(), self.dtype, self.out_dtype, self.epilogue, self.threads
+        return self.indices.renamed(), self.dtype, self.out_dtype, self.epilogue, self.threads, self.constant
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Contraction) and self._identity() == other._identity()
@@ -132,12 +152,7 @@ class Contraction(Computation):
             words = [spelling, *map(str, indices.shape(indices.out + indices.summed))]
         else:
             words = ["einsum", f"'{indices.equation}'", *(f"{name}={size}" for name, size in indices.sizes.items())]
-        for name, value in self._options().items():
-            words += [f"--{name.replace('_', '-')}", ",".join(value) if isinstance(value, list) else str(value)]
-        return " ".join(words)
-
-    def __repr__(self) -> str:
-        return f"<Workload {self}>"
+        return " ".join([*words, *option_words(self._options())])
 
 
 def _contract(indices: Indices, a: Array, b: Array, out: Array) -> Callable[[], object]:
@@ -160,6 +175,7 @@ class Options(TypedDict, total=False):
     out_dtype: object
     epilogue: str | Iterable[str]
     threads: int
+    constant: str | None
 
 
 def einsum(
@@ -171,20 +187,28 @@ def einsum(
     out_dtype: object = None,
     epilogue: str | Iterable[str] = (),
     threads: int = 1,
+    constant: str | None = None,
     **named_sizes: int,
 ) -> Contraction:
     """Any contraction of two operands, as in `einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64)`.
 
     Sums are float32 whatever the dtypes. A bias and a residual have the output's dtype.
+    `constant` names the operand, `a` or `b`, that is a weight and may be packed once.
     """
     if unknown := [name for name in named_sizes if len(name) > 1]:
-        raise InputError(f"unknown option {unknown[0]!r}; use dtype, out_dtype, epilogue or threads")
+        raise InputError(f"unknown option {unknown[0]!r}; use dtype, out_dtype, epilogue, threads or constant")
+    indices, weight = Indices.parse(equation, {**(sizes or {}), **named_sizes}), str(constant or "").lower()
+    if weight not in ("", "a", "b"):
+        raise InputError(f"the constant is {constant!r}; name one operand, a or b")
+    if weight and len(set(term := getattr(indices, weight))) < len(term):
+        raise InputError(f"the constant {weight} repeats an index; take its diagonal first")
     return Contraction(
-        Indices.parse(equation, {**(sizes or {}), **named_sizes}),
+        indices,
         dtype_name(dtype),
         dtype_name(dtype if out_dtype is None else out_dtype),
         parse_epilogue(epilogue),
         positive_int("threads", threads),
+        weight,
     )
 
 

@@ -1,5 +1,8 @@
 """Errors that a user can act on. Each message is one line that names the cause and the next step."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class TunefarmError(Exception):
     """The job or command failed."""
@@ -29,3 +32,10 @@ class AccessDeniedError(TunefarmError):
     """The tracker refused the token or its role, or is not the one that the address pins."""
 
     exit_status = 4
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """The next step for a misspelt word, if a choice is near it."""
+    spelt = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(str(word).lower()[:100], spelt, 1)
+    return f"did you mean {spelt[near[0]]}?" if near else ""

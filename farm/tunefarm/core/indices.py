@@ -1,12 +1,15 @@
 """The index structure of a two-operand einsum: parsing it, and bringing it to one spelling."""
 
 import math
+import numbers
 import operator
 import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from tunefarm.core.errors import InputError
 
@@ -23,6 +26,20 @@ def positive_int(name: str, value: Any) -> int:
     if number < 1:
         raise InputError(f"{name} is {value!r}; give a whole number of 1 or more")
     return number
+
+
+def positive_float(name: str, value: Any) -> float:
+    """Rounded to float32, in its shortest spelling, so that a model's two formats give one workload."""
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 1e-37 < float(value) < 1e38):
+        raise InputError(f"{name} is {value!r}; give a number above 0 that fits float32")
+    return float(str(np.float32(float(value))))
+
+
+def checked_sizes(**sizes: Any) -> list[int]:
+    checked = [positive_int(f"size {name}", size) for name, size in sizes.items()]
+    if math.prod(checked) > _MOST_PRODUCTS:
+        raise InputError("the problem is larger than any device's memory; use smaller sizes")
+    return checked
 
 
 @dataclass(frozen=True)
@@ -54,10 +71,7 @@ class Indices:
             raise InputError(f"no size for {', '.join(missing)}; give each index one, as in {missing[0]}=64")
         if unused := [name for name in sizes if name not in letters]:
             raise InputError(f"{unused[0]!r} is not an index of {equation!r}; remove its size")
-        checked = {letter: positive_int(f"size {letter}", sizes[letter]) for letter in sizes}
-        if math.prod(checked.values()) > _MOST_PRODUCTS:
-            raise InputError("the problem is larger than any device's memory; use smaller sizes")
-        return cls(a, b, out, checked)
+        return cls(a, b, out, dict(zip(sizes, checked_sizes(**sizes), strict=True)))
 
     @property
     def equation(self) -> str:

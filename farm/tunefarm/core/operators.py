@@ -1,21 +1,42 @@
 """Finds the operator for a stored spec or for words on a command line."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from tunefarm.core.contraction import Contraction, Options, bmm, einsum, matmul
-from tunefarm.core.errors import InputError
+from tunefarm.core.attention import attention
+from tunefarm.core.contraction import Contraction, bmm, einsum, matmul
+from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.recording import Recorded
+from tunefarm.core.rows import layernorm, softmax
 from tunefarm.core.target import RECORDING
 from tunefarm.core.workload import Workload
 
-_READERS: dict[str, Callable[[Mapping[str, Any]], Workload]] = {
+_Reader = Callable[[Mapping[str, Any]], Workload]
+_COMMON = ("dtype", "threads")
+_OF_CONTRACTIONS = (*_COMMON, "out_dtype", "epilogue", "constant")
+_SIZED: dict[str, tuple[str, Callable[..., Workload], Collection[str]]] = {
+    "matmul": ("M N K", matmul, _OF_CONTRACTIONS),
+    "bmm": ("B M N K", bmm, _OF_CONTRACTIONS),
+    "softmax": ("ROWS COLS", softmax, _COMMON),
+    "layernorm": ("ROWS COLS", layernorm, (*_COMMON, "eps", "residual")),
+    "attention": ("B H S D", attention, (*_COMMON, "mask", "causal", "keys", "scale", "layout")),
+}
+"""Each with its sizes, its function and its options."""
+USAGE = ", ".join(
+    [*(f"{name} {sizes}" for name, (sizes, *_) in _SIZED.items()), "einsum 'mk,kn->mn' m=… n=… k=…", "or a file"]
+)
+
+
+def _sized_reader(make: Callable[..., Workload]) -> _Reader:
+    return lambda spec: make(*spec["sizes"], **{name: spec[name] for name in spec.keys() - {"operator", "sizes"}})
+
+
+_READERS: dict[str, _Reader] = {
     "einsum": Contraction.from_spec,
     RECORDING: Recorded.from_spec,
+    **{make.__name__: _sized_reader(make) for make in (softmax, layernorm, attention)},
 }
-_SIZED: dict[str, tuple[str, Callable[..., Workload]]] = {"matmul": ("MNK", matmul), "bmm": ("BMNK", bmm)}
-_USAGE = "use matmul M N K, bmm B M N K, or einsum 'mk,kn->mn' m=… n=… k=…"
 
 
 def workload_from_spec(spec: Mapping[str, Any]) -> Workload:
@@ -28,29 +49,40 @@ def workload_from_spec(spec: Mapping[str, Any]) -> Workload:
         raise InputError(f"malformed workload ({error!r}); make it with tunefarm's own functions") from None
 
 
-def workload_from_words(words: Sequence[str], **options: Unpack[Options]) -> Workload:
+def workload_from_words(words: Sequence[str], **options: Any) -> Workload:
+    """`options` are those that the user gave."""
     if not words:
-        raise InputError(f"no workload given; {_USAGE}")
+        raise InputError(f"no workload given; use {USAGE}")
     name, rest = words[0].lower(), words[1:]
     if name == "einsum" and rest:
-        return einsum(rest[0], _named_sizes(rest[1:]), **options)
+        return einsum(rest[0], named_sizes(rest[1:]), **only_options(name, options, _OF_CONTRACTIONS))
     if name == "einsum":
         raise InputError("einsum needs an equation and sizes, as in einsum 'mk,kn->mn' m=64 n=64 k=64")
     if name == RECORDING:
         if not 0 < len(rest) < 3:
             raise InputError("recording takes a kernel's name and perhaps a shape, as in recording gemm")
-        if matmul(1, 1, 1, **options) != matmul(1, 1, 1):
-            raise InputError("a recorded kernel takes no dtype, epilogue or threads; leave them out")
+        only_options("a recorded kernel", options, ())
         return Recorded(*rest)
     if name not in _SIZED:
-        raise InputError(f"unknown workload {words[0]!r}; {_USAGE}")
-    letters, make = _SIZED[name]
-    if len(rest) != len(letters):
-        raise InputError(f"{name} takes {len(letters)} sizes, not {len(rest)}; write {name} {' '.join(letters)}")
-    return make(*map(_size, letters, rest), **options)
+        raise InputError(f"unknown workload {words[0]!r}; {suggestion(name, [*_SIZED, 'einsum']) or f'use {USAGE}'}")
+    sizes, make, allowed = _SIZED[name]
+    if len(rest) != len(letters := sizes.split()):
+        raise InputError(f"{name} takes {len(letters)} sizes, not {len(rest)}; write {name} {sizes}")
+    if name == "layernorm" and options.get("epilogue") == "residual":
+        options["residual"] = bool(options.pop("epilogue"))
+    return make(*map(read_size, letters, rest), **only_options(name, options, allowed))
 
 
-def _named_sizes(words: Sequence[str]) -> dict[str, int]:
+def only_options(what: str, options: Mapping[str, Any], allowed: Collection[str]) -> dict[str, Any]:
+    """Those that are allowed. Any other is an error, unless it changes nothing."""
+    idle = {"dtype": "float32", "out_dtype": options.get("dtype", "float32"), "threads": 1, "epilogue": ""}
+    for name, value in options.items():
+        if name not in allowed and value != idle.get(name):
+            raise InputError(f"{what} takes no --{name.replace('_', '-')}; leave it out")
+    return {name: value for name, value in options.items() if name in allowed}
+
+
+def named_sizes(words: Sequence[str]) -> dict[str, int]:
     sizes = {}
     for word in words:
         name, equals, text = word.partition("=")
@@ -58,11 +90,11 @@ def _named_sizes(words: Sequence[str]) -> dict[str, int]:
             raise InputError(f"cannot read {word!r} as a size; write it as INDEX=SIZE, as in m=64")
         if name in sizes:
             raise InputError(f"size {name} is given twice; give it once")
-        sizes[name] = _size(name, text)
+        sizes[name] = read_size(name, text)
     return sizes
 
 
-def _size(name: str, text: str) -> int:
+def read_size(name: str, text: str) -> int:
     if not re.fullmatch(r"[-+]?[0-9]{1,40}", text):
         raise InputError(f"size {name} is {text!r}; give a whole number of 1 or more")
     return int(text)

@@ -37,6 +37,19 @@ class Launch:
     block: tuple[int, ...]
     shared_bytes: int
 
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Launch":
+        return cls(data["symbol"], tuple(data["grid"]), tuple(data["block"]), data["shared_bytes"])
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a constant is packed. The function's arguments are the constant and its packed copy."""
+
+    symbol: str
+    packed_bytes: int
+    launch: Launch | None = None
+
 
 @dataclass(frozen=True)
 class Entrypoint:
@@ -49,16 +62,17 @@ class Entrypoint:
     steps: tuple[Launch, ...] = ()
     alignments: tuple[int, ...] = ()
     """In bytes, for each argument. Empty if their dtypes' will do."""
+    packing: Packing | None = None
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Entrypoint":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        steps = [
-            Launch(step["symbol"], tuple(step["grid"]), tuple(step["block"]), step["shared_bytes"])
-            for step in data.get("steps", ())
-        ]
+        steps, packing = tuple(map(Launch.from_data, data.get("steps", ()))), data.get("packing")
+        if packing:
+            launch = packing["launch"] and Launch.from_data(packing["launch"])
+            packing = Packing(packing["symbol"], packing["packed_bytes"], launch)
         requires, alignments = tuple(data["requires"]), tuple(data.get("alignments", ()))
-        return cls(data["symbol"], data["workspace_bytes"], requires, tuple(steps), alignments)
+        return cls(data["symbol"], data["workspace_bytes"], requires, steps, alignments, packing)
 
     @property
     def sm(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -26,6 +26,20 @@ def dtype_name(dtype: object) -> str:
     return name
 
 
+def changed_options(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
+    defaults = {"dtype": "float32", "threads": 1, **defaults}
+    return {name: value for name, value in given.items() if value != defaults[name]}
+
+
+def option_words(options: Mapping[str, Any]) -> list[str]:
+    """As the command line takes them."""
+    words = []
+    for name, value in options.items():
+        words.append(f"--{name.replace('_', '-')}")
+        words += [] if value is True else [",".join(value) if isinstance(value, list) else str(value)]
+    return words
+
+
 @dataclass(frozen=True)
 class Argument:
     """One row-major buffer that a kernel reads or writes."""
@@ -33,11 +47,24 @@ class Argument:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    role: Literal["in", "out"] = "in"
+    role: Literal["in", "out", "inout"] = "in"
+    pack_order: tuple[int, ...] | None = None
+    """For a constant, which is packed once: its axes in the order in which the packing reads them."""
+    value: int | float | None = None
+    """For a scalar, which is part of the workload and not given in a call."""
+
+    @property
+    def item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def bits(self) -> int:
+        """A scalar's bytes, as one number."""
+        return int.from_bytes(np.array(self.value, self.dtype).tobytes(), "little")
 
     def check(self, dtype: str, shape: tuple[int, ...]) -> None:
         if (dtype, shape) != (self.dtype, self.shape):
@@ -53,6 +80,8 @@ class Workload(ABC):
     threads: int
     recorded = False
     """Whether it is known only from recordings."""
+    custom = False
+    """Whether its source is a user's."""
 
     @abstractmethod
     def to_spec(self) -> dict[str, Any]:
@@ -65,7 +94,7 @@ class Workload(ABC):
     @property
     @abstractmethod
     def arguments(self) -> tuple[Argument, ...]:
-        """The inputs in calling order, then the output."""
+        """In calling order. A built-in operator's output comes last."""
 
     @property
     @abstractmethod
@@ -75,6 +104,18 @@ class Workload(ABC):
     @abstractmethod
     def extents(self) -> tuple[int, ...]:
         """The sizes by which two workloads of one operator are near or far."""
+
+    def as_packed(self) -> Self:
+        """With its constant in the layout that the packing reads."""
+        return self
+
+    @property
+    def constant_place(self) -> int | None:
+        """Among the arguments."""
+        return next((place for place, one in enumerate(self.arguments) if one.pack_order is not None), None)
+
+    def __repr__(self) -> str:
+        return f"<Workload {self}>"
 
     @property
     def variant(self) -> str:

@@ -1,20 +1,29 @@
 """Chooses the template and the compiler for a problem. A new operator or backend is added here, and nowhere above."""
 
+from typing import Any
+
+from tunefarm.core.attention import Attention
 from tunefarm.core.choices import Choices
 from tunefarm.core.contraction import Contraction, bmm
 from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Recorded
+from tunefarm.core.rows import RowOperator
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.target import RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu import compiler as cpu_compiler
 from tunefarm.kernels.cpu import peak as cpu_peak
+from tunefarm.kernels.cpu.attention import CpuAttention
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cpu.rows import CpuRows
 from tunefarm.kernels.cuda import compiler as cuda_compiler
 from tunefarm.kernels.cuda import peak as cuda_peak
-from tunefarm.kernels.cuda.contraction import CudaContraction
+from tunefarm.kernels.cuda.attention import CudaAttention
+from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
+from tunefarm.kernels.cuda.rows import CudaRows
 from tunefarm.kernels.listed import ListedSpace
 from tunefarm.kernels.space import Source, Space
 
@@ -23,10 +32,15 @@ SELF_TEST = bmm(2, 13, 35, 19)
 """Small, and ragged on every axis."""
 HEALTH_CHECK = bmm(8, 256, 256, 256)
 """Long enough on a GPU to show its speed, and short enough on a CPU to cost little."""
-TEMPLATES = {
-    CpuContraction.template: CpuContraction.version,
-    **dict.fromkeys(("cuda.contraction", "cuda.tensor_contraction"), CudaContraction.version),
+_SPACES: dict[tuple[type[Workload], str], Any] = {
+    (Contraction, "cpu"): CpuContraction,
+    (Contraction, "cuda"): CudaContraction,
+    (RowOperator, "cpu"): CpuRows,
+    (RowOperator, "cuda"): CudaRows,
+    (Attention, "cpu"): CpuAttention,
+    (Attention, "cuda"): CudaAttention,
 }
+TEMPLATES = {space.template: space.version for space in _SPACES.values()} | {TENSOR_TEMPLATE: CudaContraction.version}
 
 
 def check_family(template: str, version: int) -> None:
@@ -44,10 +58,10 @@ def check_family(template: str, version: int) -> None:
 
 def space_for(problem: Problem) -> Space:
     workload, target = problem.workload, problem.target
-    if isinstance(workload, Contraction) and target.backend == "cpu":
-        return CpuContraction(workload, target)
-    if isinstance(workload, Contraction) and target.backend == "cuda":
-        return CudaContraction(workload, target)
+    for (kind, backend), make in _SPACES.items():
+        if isinstance(workload, kind) and target.backend == backend:
+            space: Space = make(workload, target)
+            return space
     if isinstance(workload, Recorded) and target.recorded:
         return ListedSpace(workload, Choices.from_bytes(problem.choices) if problem.choices else Choices({}, ()))
     raise InputError(f"no template builds {workload} for {target.backend}; choose another target")

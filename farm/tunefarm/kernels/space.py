@@ -146,5 +146,10 @@ class Space(ABC):
         """Estimates over this one compare between workloads, as the model's labels do."""
         return self.estimate(self.default())
 
+    def common_features(self, config: Config, **sizes: float) -> dict[str, float]:
+        estimate = self.estimate(config)
+        logs = {f"log_{name}": math.log2(size) for name, size in sizes.items()}
+        return {**logs, "estimate": estimate, "estimate_over_default": estimate / self.default_estimate}
+
     def feature_names(self) -> list[str]:
         return sorted({*self.features(self.default()), *self.words})

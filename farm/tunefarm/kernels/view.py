@@ -72,6 +72,13 @@ class View:
     def out(self) -> Tensor:
         return self.tensors["out"]
 
+    def __str__(self) -> str:
+        batch, rows, columns, depth = self.extents.values()
+        return (
+            f"as {batch} products of {rows} x {depth} (left: {self.left.name})"
+            f" by {depth} x {columns} (right: {self.right.name})."
+        )
+
 
 def matrix_view(workload: Contraction, *, swapped: bool = False, batch_as_columns: bool = False) -> View:
     """Columns are the side that holds the output's last unshared index, or with `swapped` the other side.

@@ -13,31 +13,43 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Workload
 from tunefarm.runtime.library import Library, aligned_bytes, guard_forks
+from tunefarm.runtime.signature import Packed, Signature, packed_for
 
 _first_byte: Any = ctypes.c_char.from_buffer
 
 
 class HostCall:
     def __init__(self, workload: Workload, binary: Binary) -> None:
-        *self._inputs, self._output = map(HostParameter, workload.arguments)
+        self._signature, self._parameters = Signature(workload), list(map(HostParameter, workload.arguments))
         self._library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
         self._threaded = workload.threads > 1
-        self._pack = struct.Struct("P" * len(workload.arguments)).pack
+        self._pointers = struct.Struct("P" * len(workload.arguments)).pack
+        self._scalars = np.array([0 if one.value is None else one.bits for one in workload.arguments], np.uint64)
+        self._addresses = [self._scalars.ctypes.data + 8 * place for place in range(len(self._scalars))]
+
+    def pack(self, value: Any) -> Packed:
+        packed = self._library.pack(self._parameters[self._signature.constant or 0].in_pack_order(value))
+        return Packed(self, packed.ctypes.data, packed)
 
     def call(self, inputs: Sequence[Any], out: Any, _: int | None) -> Any:
-        output, alive, addresses = self._output, [], []
-        result, start = output.locate(np.empty(output.shape, output.dtype) if out is None else out)
-        for parameter, value in zip(self._inputs, inputs, strict=False):
-            array, address = parameter.locate(value)
-            if -parameter.size_bytes < address - start < output.size_bytes:
-                raise InputError("out overlaps an input; pass an array of its own, or leave it out")
-            alive.append(array)
-            addresses.append(address)
+        signature, parameters, addresses, alive = self._signature, self._parameters, self._addresses.copy(), []
+        if out is None:
+            example = example_in(inputs)
+            outs: Sequence[Any] = [parameters[place].empty_like(example) for place in signature.outputs]
+        else:
+            outs = signature.listed(out)
+        for place, value in zip(signature.given, (*inputs, *outs), strict=True):
+            if place == signature.constant:
+                addresses[place] = (held := packed_for(self, value)).address
+            else:
+                held, addresses[place] = parameters[place].locate(value)
+            alive.append(held)
+        signature.check_apart(addresses)
         if self._threaded:
             guard_forks()
-        if status := self._library.function(self._pack(*addresses, start), self._workspace.address):
+        if status := self._library.function(self._pointers(*addresses), self._workspace.address):
             raise TunefarmError(f"the kernel returned {status}")
-        return like(inputs[0], result) if out is None else out
+        return signature.result(inputs, outs if out is not None else [like(example, one) for one in outs])
 
 
 class _Workspace(threading.local):
@@ -46,30 +58,66 @@ class _Workspace(threading.local):
         self.address = self._bytes.ctypes.data
 
 
-class HostParameter:
-    def __init__(self, argument: Argument) -> None:
-        self.name, self.shape, self.size_bytes = argument.name, argument.shape, argument.size_bytes
-        self.dtype, self._written, self._check = np.dtype(argument.dtype), argument.role == "out", argument.check
-
-    def locate(self, value: Any) -> tuple[Array, int]:
-        """The value as a plain array, which for an input may be a copy, and its address."""
-        try:
-            array = value if isinstance(value, np.ndarray) else np.from_dlpack(value)
-        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-            raise InputError(f"{self.name} must be a numpy array or a DLPack tensor on the CPU ({error})") from None
-        if array.shape != self.shape or array.dtype != self.dtype:
-            self._check(str(array.dtype), array.shape)
-        flags = array.flags
-        if flags.carray:
-            return array, ctypes.addressof(_first_byte(array))  # Several times faster than array.ctypes.data.
-        if self._written:
-            raise InputError("out must be contiguous, aligned and writable; pass such an array, or leave it out")
-        array = array if flags.c_contiguous and flags.aligned else array.copy()
-        return array, array.ctypes.data
+def example_in(inputs: Sequence[Any]) -> Any:
+    """The input whose kind and device the results take."""
+    for value in inputs:
+        if type(value) is not Packed:
+            return value
+    return None
 
 
-def like(example: object, result: Array) -> Any:
-    if isinstance(example, np.ndarray):
+def like(example: object, result: Any) -> Any:
+    if type(example) is type(result):
         return result
     framework = sys.modules.get(type(example).__module__.partition(".")[0])
     return framework.from_dlpack(result) if framework and hasattr(framework, "from_dlpack") else result
+
+
+class HostParameter:
+    def __init__(self, argument: Argument) -> None:
+        self._argument, self._shape, self._dtype = argument, argument.shape, np.dtype(argument.dtype)
+        self._torch_dtype: object = None
+
+    def empty_like(self, example: Any) -> Any:
+        if (torch := sys.modules.get("torch")) and type(example) is getattr(torch, "Tensor", None):
+            return torch.empty(self._shape, dtype=getattr(torch, self._argument.dtype), device=example.device)
+        return np.empty(self._shape, self._dtype)
+
+    def locate(self, value: Any) -> tuple[Any, int]:
+        """What must stay alive, which for an input may be a copy, and its address."""
+        if type(value) is not np.ndarray and self._is_plain_tensor(value):
+            return value, value.data_ptr()
+        array = self.array(value)
+        # The first is several times faster.
+        return array, ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data
+
+    def array(self, value: Any) -> Array:
+        """Contiguous and aligned."""
+        array = self._view(value)
+        flags = array.flags
+        if flags.carray:
+            return array
+        if self._argument.role != "in":
+            raise InputError(f"{self._argument.name} must be contiguous, aligned and writable; pass such an array")
+        return array if flags.c_contiguous and flags.aligned else array.copy()
+
+    def in_pack_order(self, value: Any) -> Array:
+        return np.require(self._view(value).transpose(self._argument.pack_order), requirements=["C", "A"])
+
+    def _view(self, value: Any) -> Array:
+        try:
+            array = value if isinstance(value, np.ndarray) else np.from_dlpack(value)
+        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+            name = self._argument.name
+            raise InputError(f"{name} must be a numpy array or a DLPack tensor on the CPU ({error})") from None
+        if array.shape != self._shape or array.dtype != self._dtype:
+            self._argument.check(str(array.dtype), array.shape)
+        return array
+
+    def _is_plain_tensor(self, value: Any) -> bool:
+        """PyTorch's DLPack costs several microseconds for each tensor, and these questions a fraction of one."""
+        if not ((torch := sys.modules.get("torch")) and type(value) is getattr(torch, "Tensor", None)):
+            return False
+        self._torch_dtype = self._torch_dtype or getattr(torch, self._argument.dtype)
+        fits = value.dtype is self._torch_dtype and value.shape == self._shape and value.is_cpu
+        return bool(fits and value.is_contiguous() and not value.requires_grad)

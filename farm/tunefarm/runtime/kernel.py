@@ -1,7 +1,7 @@
 """A loaded kernel, as users call it. It picks among its binaries by where the tensors lie."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,11 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.call import GpuCall
 from tunefarm.runtime.cuda.gpu import Gpu, visible_gpus
+from tunefarm.runtime.cuda.tensors import gpu_of
 from tunefarm.runtime.host import cpu_target
-from tunefarm.runtime.host_call import HostCall
+from tunefarm.runtime.host_call import HostCall, example_in
 from tunefarm.runtime.library import missing_features
-
-_Call = Callable[[Sequence[Any], Any, int | None], Any]
-_HOST = -1
-_ON_GPU = (2, 13)  # DLPack's device types for CUDA memory and for managed memory.
+from tunefarm.runtime.signature import Packed, Signature
 
 
 @dataclass(frozen=True)
@@ -32,21 +30,21 @@ class Variant:
 class Kernel:
     """Call it as `kernel(a, b)` or `kernel(a, b, out=c)`, with numpy arrays or any DLPack tensors.
 
-    A bias and then a residual follow `b` if the epilogue has them. Several threads may call one kernel at once.
+    The inputs are those of `workload.arguments`, in order. Several threads may call one kernel at once.
     """
 
     def __init__(self, workload: Workload, variants: Sequence[Variant]) -> None:
-        self.workload, self._names = workload, [argument.name for argument in workload.arguments[:-1]]
+        self.workload, self._names = workload, [workload.arguments[place].name for place in Signature(workload).inputs]
         self._cubins = [variant for variant in variants if variant.binary.entrypoint.sm]
         self._libraries = [variant for variant in variants if not variant.binary.entrypoint.sm]
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int | None, HostCall | GpuCall] = {}
         try:
             self.schedule = self._first_gpu()[1].schedule
         except TunefarmError:
             if not self._libraries:
                 raise
             self.schedule = self._for_cpu().schedule
-            self._calls[_HOST] = self._prepare(_HOST)
+            self._calls[None] = self._prepare(None)
 
     def __call__(self, *inputs: Any, out: Any = None, stream: int | None = None) -> Any:
         """The output: `out` if it is given, else a new tensor of the first input's kind.
@@ -57,26 +55,41 @@ class Kernel:
         if len(inputs) != len(self._names):
             names = ", ".join(self._names)
             raise InputError(f"the kernel takes {names} and an optional out=, but got {len(inputs)} inputs")
-        place = _HOST if isinstance(inputs[0], np.ndarray) else _place_of(inputs[0])
-        if place not in self._calls:
-            self._calls.setdefault(place, self._prepare(place))
-        return self._calls[place](inputs, out, stream)
+        return self._call_for(example_in(inputs or [out])).call(inputs, out, stream)
+
+    def pack(self, constant: Any) -> Packed:
+        """A copy of the workload's constant in the layout that this kernel likes, to pass in its place."""
+        if self.workload.constant_place is None:
+            raise InputError(f"{self.workload} has no constant to pack; tune it with constant='b'")
+        return self._call_for(constant).pack(constant)
+
+    def _verified_on(self, gpu: int | None) -> bool:
+        """Whether it has a verified binary that runs on that GPU, or with None on the CPU."""
+        with contextlib.suppress(TunefarmError):
+            if gpu is not None and self._cubins:
+                return self._for_gpu(visible_gpus()[gpu]).schedule.verified
+        own = self._for_cpu() if gpu is None and self._libraries else None
+        return bool(own and own.schedule.verified and not missing_features(own.binary.entrypoint))
+
+    def _call_for(self, tensor: Any) -> HostCall | GpuCall:
+        gpu = None if type(tensor) is np.ndarray else gpu_of(tensor)
+        return self._calls.get(gpu) or self._calls.setdefault(gpu, self._prepare(gpu))
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} for {self.schedule.target}, {self.schedule.match}>"
 
-    def _prepare(self, place: int) -> _Call:
-        if place != _HOST:
+    def _prepare(self, place: int | None) -> HostCall | GpuCall:
+        if place is not None:
             if not self._cubins:
                 raise InputError(
                     "the tensors are on a GPU, and this kernel is for a CPU; move them, or tune for the GPU"
                 )
             gpu = visible_gpus()[place]
-            return GpuCall(self.workload, self._for_gpu(gpu).binary, gpu).on_device
+            return GpuCall(self.workload, self._for_gpu(gpu).binary, gpu)
         if self._libraries and not (self._cubins and missing_features(self._for_cpu().binary.entrypoint)):
-            return HostCall(self.workload, self._for_cpu().binary).call
-        gpu, variant = self._first_gpu()
-        return GpuCall(self.workload, variant.binary, gpu).from_host
+            return HostCall(self.workload, self._for_cpu().binary)
+        ordinal = self._first_gpu()[0].ordinal
+        return self._calls.get(ordinal) or self._calls.setdefault(ordinal, self._prepare(ordinal))
 
     def _for_cpu(self) -> Variant:
         own = ""
@@ -115,8 +128,3 @@ class Kernel:
             except TunefarmError as error:
                 refusal = error
         raise refusal
-
-
-def _place_of(value: Any) -> int:
-    kind, number = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
-    return int(number) if kind in _ON_GPU else _HOST

@@ -5,6 +5,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -47,11 +48,23 @@ class Library:
         for name in (_GNU_OPENMP, "libomp.so.5", "libomp.so"):
             _retain(name)
         weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
+        self._library, self._packing = library, entrypoint.packing
+        self.function = self._find(entrypoint.symbol)
+
+    def _find(self, symbol: str) -> Any:
         try:
-            self.function = library[entrypoint.symbol]
+            function = self._library[symbol]
         except AttributeError:
-            raise TunefarmError(f"the kernel's binary has no function {entrypoint.symbol!r}") from None
-        self.function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+            raise TunefarmError(f"the kernel's binary has no function {symbol!r}") from None
+        function.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+        return function
+
+    def pack(self, constant: Array, into: Array | None = None) -> Array:
+        if self._packing is None:
+            raise TunefarmError("the kernel's binary cannot pack its constant")
+        packed = aligned_bytes(self._packing.packed_bytes) if into is None else into
+        self._find(self._packing.symbol)((ctypes.c_void_p * 2)(constant.ctypes.data, packed.ctypes.data), None)
+        return packed
 
     def bind(self, arguments: Sequence[Array], workspace: Array) -> Callable[[], int]:
         """A call on these buffers, which the caller must keep alive, as it must this library."""

@@ -1,7 +1,7 @@
 """Converts between core values and protobuf messages. What arrives is checked here."""
 
 import json
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from google.protobuf.message import Message
@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TokenInfo, TrialInfo
-from tunefarm.core.schedule import Binary, Entrypoint, Launch
+from tunefarm.core.schedule import Binary, Entrypoint, Launch, Packing
 from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
@@ -86,21 +86,18 @@ def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
 
 
 def write_binary(binary: Binary) -> common_pb2.Kernel:
-    return common_pb2.Kernel(
-        binary=binary.content,
-        sha256=binary.digest,
-        symbol=binary.entrypoint.symbol,
-        workspace_bytes=binary.entrypoint.workspace_bytes,
-        requires=binary.entrypoint.requires,
-        steps=[common_pb2.Launch(**vars(step)) for step in binary.entrypoint.steps],
-        alignments=binary.entrypoint.alignments,
-    )
+    return common_pb2.Kernel(binary=binary.content, sha256=binary.digest, **asdict(binary.entrypoint))
+
+
+def _read_launch(step: common_pb2.Launch) -> Launch:
+    return Launch(step.symbol, tuple(step.grid), tuple(step.block), step.shared_bytes)
 
 
 def read_binary(kernel: common_pb2.Kernel) -> Binary:
-    steps = tuple(Launch(step.symbol, tuple(step.grid), tuple(step.block), step.shared_bytes) for step in kernel.steps)
-    needs = kernel.workspace_bytes, tuple(kernel.requires), steps, tuple(kernel.alignments)
-    binary = Binary(Entrypoint(kernel.symbol, *needs), kernel.binary)
+    launch = _read_launch(kernel.packing.launch) if kernel.packing.HasField("launch") else None
+    packing = Packing(kernel.packing.symbol, kernel.packing.packed_bytes, launch) if kernel.packing.symbol else None
+    needs = kernel.workspace_bytes, tuple(kernel.requires), tuple(map(_read_launch, kernel.steps))
+    binary = Binary(Entrypoint(kernel.symbol, *needs, tuple(kernel.alignments), packing), kernel.binary)
     if binary.digest != kernel.sha256:
         raise TunefarmError("a kernel's binary was damaged on its way here; try again")
     return binary

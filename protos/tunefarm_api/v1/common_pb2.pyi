@@ -13,6 +13,7 @@ Promises that hold for every service:
 A workload travels as JSON, so that a new operator needs no new message:
   {"operator": "einsum", "equation": "mk,kn->mn", "sizes": {"m": 64, "n": 64, "k": 64}}
 with "dtype", "out_dtype", "epilogue" (a list of steps) and "threads" where they differ from their defaults.
+Other operators list their sizes in the command line's order: {"operator": "softmax", "sizes": [128, 768]}.
 """
 
 import builtins
@@ -114,6 +115,7 @@ class Kernel(google.protobuf.message.Message):
     REQUIRES_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     ALIGNMENTS_FIELD_NUMBER: builtins.int
+    PACKING_FIELD_NUMBER: builtins.int
     binary: builtins.bytes
     sha256: builtins.str
     symbol: builtins.str
@@ -128,6 +130,10 @@ class Kernel(google.protobuf.message.Message):
     def alignments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """In bytes, for each argument. Empty if their dtypes' will do."""
 
+    @property
+    def packing(self) -> global___Packing:
+        """Set if the workload has a constant, whose packed copy then takes its place in a call."""
+
     def __init__(
         self,
         *,
@@ -138,10 +144,37 @@ class Kernel(google.protobuf.message.Message):
         requires: collections.abc.Iterable[builtins.str] | None = ...,
         steps: collections.abc.Iterable[global___Launch] | None = ...,
         alignments: collections.abc.Iterable[builtins.int] | None = ...,
+        packing: global___Packing | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["alignments", b"alignments", "binary", b"binary", "requires", b"requires", "sha256", b"sha256", "steps", b"steps", "symbol", b"symbol", "workspace_bytes", b"workspace_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["packing", b"packing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["alignments", b"alignments", "binary", b"binary", "packing", b"packing", "requires", b"requires", "sha256", b"sha256", "steps", b"steps", "symbol", b"symbol", "workspace_bytes", b"workspace_bytes"]) -> None: ...
 
 global___Kernel = Kernel
+
+@typing.final
+class Packing(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SYMBOL_FIELD_NUMBER: builtins.int
+    PACKED_BYTES_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    symbol: builtins.str
+    packed_bytes: builtins.int
+    @property
+    def launch(self) -> global___Launch:
+        """For a cubin. Its parameters are the constant's address and the copy's."""
+
+    def __init__(
+        self,
+        *,
+        symbol: builtins.str = ...,
+        packed_bytes: builtins.int = ...,
+        launch: global___Launch | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["launch", b"launch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["launch", b"launch", "packed_bytes", b"packed_bytes", "symbol", b"symbol"]) -> None: ...
+
+global___Packing = Packing
 
 @typing.final
 class Launch(google.protobuf.message.Message):

@@ -106,7 +106,7 @@ for name in (*_BITS, "pred"):
 for name in TYPES:
     _define(f"mov.{name}", name, [name], lambda x: x)
     _define(f"selp.{name}", name, [name, name, "pred"], lambda x, y, choice: np.where(choice, x, y))
-for word, compute in _COMPARISONS.items():
+for word, compute in {**_COMPARISONS, "ne": lambda x, y: (x < y) | (x > y)}.items():
     _define(f"setp.{word}.f32", "pred", ["f32"] * 2, compute)
     _define(
         f"setp.{word}u.f32",
@@ -125,6 +125,11 @@ for opcode, count, compute in [
     ("copysign", 2, lambda sign, size: np.copysign(size, sign)),
     ("fma.rn", 3, lambda x, y, z: (np.float64(x) * y + z).astype("f4")),
     ("div.approx", 2, operator.truediv),
+    ("div.rn", 2, operator.truediv),
+    ("rcp.approx", 1, lambda x: 1 / x),
+    ("rcp.rn", 1, lambda x: 1 / x),
+    ("sqrt.rn", 1, np.sqrt),
+    ("rsqrt.approx", 1, lambda x: 1 / np.sqrt(x)),
     ("ex2.approx", 1, np.exp2),
     ("ex2.approx.ftz", 1, lambda x: _flushed(np.exp2(x))),
 ]:

@@ -23,9 +23,10 @@ _FORMS = {
     r"wmma\.mma\.sync\.aligned\.(row|col)\.(row|col)\.m16n16k16\.f32\.f32": "wmma",
     r"wmma\.store\.d\.sync\.aligned\.row\.m16n16k16\.shared\.f32": "wmma_store",
     r"bar\.warp\.sync": "sync_warp",
+    r"shfl\.sync\.(bfly|down)\.b32": "shuffle",
     r"(bra)(?:\.uni)?|(bar\.sync)|(ret)|(trap)": "control",
 }
-_TOGETHER = ("load_matrices", "mma", "wmma_load", "wmma", "wmma_store", "sync_warp")
+_TOGETHER = ("load_matrices", "mma", "wmma_load", "wmma", "wmma_store", "sync_warp", "shuffle")
 
 
 @functools.cache
@@ -197,6 +198,19 @@ class Threads:
         if instruction.operands != (-1,):
             raise UnsupportedError("a barrier for part of a warp")
         self._shared.sync_warps(self._active[::WARP] // WARP)
+
+    def _shuffle(self, instruction, mode):
+        results, value, offset, bounds, members = instruction.operands
+        if (self._read(bounds, "u32") != WARP - 1)[self._active].any() or (self._read(members, "s32") != -1)[
+            self._active
+        ].any():
+            raise UnsupportedError("a shuffle among part of a warp")
+        own, offset = np.arange(self._count), self._read(offset, "u32") % WARP
+        source = own % WARP ^ offset if mode == "bfly" else own % WARP + offset
+        inside = source < WARP
+        values = self._read(value, "b32")[np.where(inside, own - own % WARP + source, own)]
+        for name, result in zip(results.split("|"), (values, inside), strict=False):
+            self._write(name, result)
 
     def _fragment(self, operands, dtype):
         """[warp, lane, element]"""

@@ -1,4 +1,4 @@
-"""Activation functions on vectors, with no call to libm."""
+"""Activations and other functions of vectors, with no call to libm."""
 
 import math
 
@@ -24,8 +24,8 @@ def _gelu(vectors: Vectors, lanes: int) -> list[str]:
     halved = [term / 2 for term in _ERFC_TERMS]
     return [
         f"{vector} t = 1.0f / (1.0f + {_ERFC_P * math.sqrt(0.5):.9g}f * ({vector})(({bits})x & 0x7fffffff));",
-        f"{vector} tail = t * ({_polynomial('t', halved)}) * {_exp(vectors, lanes)}(-0.5f * x * x);",
-        f"return x * {_select(vectors, lanes)}(x < 0.0f, tail, 1.0f - tail);",
+        f"{vector} tail = t * ({_polynomial('t', halved)}) * {exp_negative(vectors, lanes)}(-0.5f * x * x);",
+        f"return x * {select(vectors, lanes)}(x < 0.0f, tail, 1.0f - tail);",
     ]
 
 
@@ -34,12 +34,12 @@ def _gelu_tanh(vectors: Vectors, lanes: int) -> list[str]:
     slope = 2 * math.sqrt(2 / math.pi)
     return [
         f"{vector} u = x * ({slope:.9g}f + {slope * 0.044715:.9g}f * x * x);",
-        f"{vector} e = {_exp(vectors, lanes)}(-({vector})(({bits})u & 0x7fffffff));",
-        f"return x * {_select(vectors, lanes)}(x < 0.0f, e, {vectors.splat(lanes, '1.0f')}) / (1.0f + e);",
+        f"{vector} e = {exp_negative(vectors, lanes)}(-({vector})(({bits})u & 0x7fffffff));",
+        f"return x * {select(vectors, lanes)}(x < 0.0f, e, {vectors.splat(lanes, '1.0f')}) / (1.0f + e);",
     ]
 
 
-def _exp(vectors: Vectors, lanes: int) -> str:
+def exp_negative(vectors: Vectors, lanes: int) -> str:
     vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
     body = [
         f"{bits} vanishes = x < -69.0f;",
@@ -53,10 +53,26 @@ def _exp(vectors: Vectors, lanes: int) -> str:
     return vectors.inline(vector, f"exp_negative{lanes}", f"{vector} x", body, comment)
 
 
-def _select(vectors: Vectors, lanes: int) -> str:
+def select(vectors: Vectors, lanes: int) -> str:
     vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
     body = [f"return ({vector})((mask & ({bits})yes) | (~mask & ({bits})no));"]
     return vectors.inline(vector, f"select{lanes}", f"{bits} mask, {vector} yes, {vector} no", body)
+
+
+def larger(vectors: Vectors, lanes: int) -> str:
+    """A NaN in its second argument is passed over."""
+    vector, body = vectors.type(lanes), [f"return {select(vectors, lanes)}(y > x, y, x);"]
+    return vectors.inline(vector, f"larger{lanes}", f"{vector} x, {vector} y", body)
+
+
+def lane_numbers(vectors: Vectors, lanes: int) -> str:
+    return f"({vectors.type(lanes, 'i32')}){{{', '.join(map(str, range(lanes)))}}}"
+
+
+def square_root(vectors: Vectors) -> str:
+    instruction, register = ("fsqrt %s0, %s1", "w") if vectors.isa.name == "neon" else ("vsqrtss %1, %1, %0", "x")
+    body = ["float root;", f'__asm__("{instruction}" : "={register}"(root) : "{register}"(x));', "return root;"]
+    return vectors.inline("float", "square_root", "float x", body)
 
 
 def _polynomial(variable: str, terms: list[float]) -> str:

@@ -8,10 +8,11 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels.cpu.isa import Isa
@@ -29,10 +30,11 @@ class Compiler:
     command: tuple[str, ...]
     version: str
 
-    def flags(self, isa: Isa, threads: int) -> list[str]:
+    def generated(self, isa: Isa, threads: int) -> list[str]:
+        """The command for our own source. Without libc, a binary loads on hosts older than the one that built it."""
         # On AArch64, gcc's first scheduling pass hoists loads until the register tile spills.
-        keep_order = () if "clang" in self.version else ("-fno-schedule-insns",)
-        return [*_OPTIMISE, *keep_order, *isa.flags, *(["-fopenmp"] if threads > 1 else [])]
+        own, openmp = ((), "-fopenmp=libgomp") if "clang" in self.version else (("-fno-schedule-insns",), "-fopenmp")
+        return [*self.command, *_OPTIMISE, *own, *isa.flags, *_LIBRARY, openmp if threads > 1 else "-nostdlib"]
 
 
 def find_compiler(isa: Isa) -> Compiler:
@@ -64,13 +66,34 @@ def _version(command: tuple[str, ...]) -> str:
 def compile_source(source: Source, isa: Isa, limit_s: float = COMPILE_LIMIT_S) -> Build | Measurement:
     """The library, or the outcome that says why there is none."""
     compiler = find_compiler(isa)
-    # Without libc, a binary loads on hosts older than the one that built it.
-    link = [*_LIBRARY, *(["-nostdlib"] if source.threads == 1 else [])]
+    result = _build(compiler.generated(isa, source.threads), ["kernel.c"], {"kernel.c": source.text}, limit_s)
+    if isinstance(result, Measurement):
+        return result
+    return Build(Binary(source.entrypoint, result), source.text, compiler.version)
+
+
+def link_sources(sources: Sequence[Path], isa: Isa, threads: int) -> bytes:
+    """One library of several generated kernels."""
+    command = find_compiler(isa).generated(isa, threads)
+    result = _build(command, list(map(str, sources)), {}, COMPILE_LIMIT_S * len(sources))
+    if isinstance(result, Measurement):
+        raise TunefarmError(result.message.partition("\n")[0])
+    return result
+
+
+def _build(
+    command: Sequence[str], inputs: Sequence[str], files: Mapping[str, str], limit_s: float
+) -> bytes | Measurement:
     with tempfile.TemporaryDirectory(prefix="tunefarm-build-") as folder:
-        Path(folder, "kernel.c").write_text(source.text, encoding="utf-8")
-        command = [*compiler.command, *compiler.flags(isa, source.threads), *link, "kernel.c", "-o", "kernel.so"]
+        for name, text in files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
         with subprocess.Popen(
-            command, cwd=folder, stderr=subprocess.PIPE, text=True, errors="replace", process_group=0
+            [*command, *inputs, "-o", "kernel.so"],
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            process_group=0,
         ) as process:
             try:
                 _, log = process.communicate(timeout=limit_s)
@@ -81,4 +104,4 @@ def compile_source(source: Source, isa: Isa, limit_s: float = COMPILE_LIMIT_S) -
         if process.returncode != 0 or not library.exists():
             message = log.strip()[:4000] or f"the compiler ended with status {process.returncode} and no output"
             return Measurement(Outcome.COMPILE_ERROR, message=message)
-        return Build(Binary(source.entrypoint, library.read_bytes()), source.text, compiler.version)
+        return library.read_bytes()

@@ -62,8 +62,10 @@ class CpuContraction(Space):
             views["rows"] = matrix_view(self.workload, swapped=True)
         if extents["depth"] > 1 and (narrow or (awkward and extents["row"] < 4 * lanes)):
             views["depth"] = plain
-        if extents["batch"] > 1 and (
-            extents["column"] < 4 or any(tensor.walks["batch"].step == 1 for tensor in plain.tensors.values())
+        if (
+            extents["batch"] > 1
+            and not self.workload.constant
+            and (extents["column"] < 4 or any(tensor.walks["batch"].step == 1 for tensor in plain.tensors.values()))
         ):
             views["batch"] = matrix_view(self.workload, batch_as_columns=True)
         return views
@@ -96,6 +98,8 @@ class CpuContraction(Space):
         view = self.views[str(config["vectorise"])]
         if config["pack_right"] == "fused" and (config["vectorise"] == "depth" or view.right.walks["column"].step != 1):
             config["pack_right"] = "ahead"
+        if self.workload.constant:
+            config.update({"pack_left": True} if view.left.name == self.workload.constant else {"pack_right": "ahead"})
         if config["vectorise"] == "batch":
             config["pack_left"] = False
         elif view.left.dtype != "float32" and config["vectorise"] != "depth":
@@ -155,6 +159,8 @@ class CpuContraction(Space):
             {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4},
             {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4, "tile_vectors": 8},
         )
+        if self.workload.constant:
+            common = {**common, "prefetch_block": True}
         for axis, layout, split in itertools.product(self.views, layouts, ("", "split_rows", "split_columns")):
             yield self.adapt({**common, **layout, "vectorise": axis, split: threads})
 
@@ -199,6 +205,7 @@ class CpuContraction(Space):
             "edge_columns": plan.columns % plan.tile_columns / plan.columns,
             "lanes": self.isa.lanes,
             "threads": plan.threads,
+            "constant": bool(plan.prepacked),
             "item_bytes": view.left.item_bytes,
             "gelu": any(step.name in GELU_STEPS for step in self.workload.epilogue),
         }

@@ -19,6 +19,7 @@ _THREAD_START = 6000
 _GATHERED_ELEMENT = 2.5
 _L2_BYTES_A_CYCLE = 28
 _L3_BYTES_A_CYCLE = 12
+_DRAM_BYTES_A_CYCLE = 5
 _UNALIGNED_LOAD = 1.3
 _STRIDED_REUSE = 1.5
 _PAGE_WALK = 6
@@ -48,7 +49,7 @@ def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
         "multiply": _multiply(plan, caches),
         "store": _store(plan),
         "pack": _pack(plan) + _prefetches(plan),
-        "miss": _misses(plan, caches),
+        "miss": _misses(plan, caches) + _cold_constant(plan),
         "start": _TASK * plan.row_parts * plan.column_parts,
     }
     part = min(1, plan.part_rows / plan.rows) * min(1, plan.part_columns / plan.columns)
@@ -118,7 +119,7 @@ def _prefetches(plan: Plan) -> float:
     """What asking ahead costs. `_misses` counts what it saves."""
     lines = _passes(plan)[1] * plan.columns * plan.depth * plan.view.right.item_bytes / LINE_BYTES
     asks_in_loop = plan.config["prefetch_right"] != "none"
-    return lines * (_LISTED_LINE * bool(plan.config["prefetch_block"]) + _ASKED_LINE * asks_in_loop)
+    return lines * (_LISTED_LINE * plan.lists_lines + _ASKED_LINE * asks_in_loop)
 
 
 def _store(plan: Plan) -> float:
@@ -142,13 +143,24 @@ def _pack(plan: Plan) -> float:
 
     left_passes, right_passes = _passes(plan)
     cycles = 0.0
-    if plan.pack_left:
+    if plan.pack_left and plan.prepacked != "left":
         cycles += left_passes * plan.rows * plan.depth * per_element(plan.view.left, "depth", "row")
-    if plan.pack_right:
+    if plan.pack_right and plan.prepacked != "right":
         axes = ("depth", "column") if plan.dot else ("column", "depth")
         unhidden = _FUSED_SHARE if plan.fused_packing else 1
         cycles += unhidden * right_passes * plan.columns * plan.depth * per_element(plan.view.right, *axes)
     return cycles
+
+
+def _cold_constant(plan: Plan) -> float:
+    """A model's weights come from memory on every call. Only a block that is fetched ahead costs no wait."""
+    if not plan.prepacked:
+        return 0.0
+    blocks = plan.packed_bytes / plan.batch / plan.prepacked_block_bytes
+    ahead = plan.config["prefetch_block"] and plan.prepacked == "right"
+    return (
+        (min(blocks, plan.tasks / plan.batch) if ahead else blocks) * plan.prepacked_block_bytes / _DRAM_BYTES_A_CYCLE
+    )
 
 
 def _misses(plan: Plan, caches: Caches) -> float:
@@ -161,6 +173,7 @@ def _misses(plan: Plan, caches: Caches) -> float:
         return 0.0
     left_passes, right_passes = _passes(plan)
     left_block, right_block = (4 * plan.block_depth * size for size in (plan.block_rows, plan.block_columns))
+    right_block *= 2 if plan.prepacked == "right" and config["prefetch_block"] else 1
     column_tiles, row_tiles = ceil_div(plan.columns, plan.tile_columns), ceil_div(plan.rows, plan.tile_rows)
     if config["sweep"] == "down":
         left_passes = column_tiles if left_block > room else left_passes

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan, contiguous_axis
+from tunefarm.kernels.cpu.transposing import transposer
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
 from tunefarm.kernels.text import Lines, block, function, plus, times
 from tunefarm.kernels.view import Tensor
@@ -70,7 +71,7 @@ class Packer:
             f"{vectors.type(lanes)} square[{lanes}];",
             unroll,
             *block(each_lane, [source.declare(), f"square[l] = {source.load(self.outer, whole, {})};"]),
-            f"{self._turn()}(square);",
+            f"{transposer(vectors)}(square);",
             unroll,
             f"{each_lane} {vectors.store('float32', f'to + (o + l) * {self.row_stride}', whole, 'square[l]')}",
         ]
@@ -82,20 +83,6 @@ class Packer:
             *block("for (; o < outers; o++)", single),
         ]
         return block(f"for (long i = 0; i < inners; i += {lanes})", strip)
-
-    def _turn(self) -> str:
-        vectors, lanes = self.vectors, self.plan.isa.lanes
-        half, vector, unroll = lanes // 2, vectors.type(lanes), f"#pragma GCC unroll {lanes}"
-        low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-        mix = [
-            f"mixed[2 * l] = {vectors.shuffle(lanes, 'v[l]', f'v[l + {half}]', low)};",
-            f"mixed[2 * l + 1] = {vectors.shuffle(lanes, 'v[l]', f'v[l + {half}]', [lane + half for lane in low])};",
-        ]
-        once = [f"{vector} mixed[{lanes}];", unroll, *block(f"for (int l = 0; l < {half}; l++)", mix)]
-        once += [unroll, f"for (int l = 0; l < {lanes}; l++) v[l] = mixed[l];"]
-        body = [unroll, *block(f"for (int round = 0; round < {lanes.bit_length() - 1}; round++)", once)]
-        comment = "Interleaving the two halves log2(n) times transposes an n x n square."
-        return vectors.inline("__attribute__((always_inline)) void", "transpose", f"{vector} *v", body, comment)
 
 
 def packers(plan: Plan, vectors: Vectors) -> list[Packer]:

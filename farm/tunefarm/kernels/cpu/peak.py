@@ -1,6 +1,7 @@
 """A kernel of nothing but independent FMAs, whose speed is the device's arithmetic peak."""
 
 from tunefarm.core.schedule import Entrypoint
+from tunefarm.kernels.cpu.entry import RUN_TASKS, share_tasks
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.vectors import Vectors
 from tunefarm.kernels.space import Source
@@ -18,8 +19,7 @@ def render_peak_probe(isa: Isa, threads: int) -> tuple[Source, int]:
     # Assembly, because an optimiser would merge equal chains and drop unused ones.
     steps = [f'__asm__ volatile("{fma}" : "+{register}"({chain}) : "{register}"(x));' for chain in chains]
     body += block(f"for (long round = 0; round < {_ROUNDS}; round++)", steps)
-    parallel = [f"#pragma omp parallel num_threads({threads})"] if threads > 1 else []
-    entry = "int tunefarm_peak(void *const *arguments, void *workspace)"
-    lines = [*vectors.definitions(), *function("", entry, [*parallel, *block("", body), "return 0;"])]
+    tasks = function("", RUN_TASKS, block("for (long task = first; task < last; task++)", body))
+    lines = [*vectors.definitions(), *tasks, *share_tasks("tunefarm_peak", "", threads, threads, 0)]
     flops = 2 * isa.lanes * len(chains) * _ROUNDS * threads
     return Source("\n".join(lines), Entrypoint("tunefarm_peak", 0, isa.requires), threads), flops

@@ -50,6 +50,36 @@ class Plan:
         self.block_depth = min(self.depth, even_block(self.depth, int(config["block_depth"]), self.depth_multiple))
         self.depth_blocks = ceil_div(self.depth, self.block_depth)
         self.columns_outermost = config["order"] == "nkm"
+        self.prepacked = {self.view.left.name: "left", self.view.right.name: "right"}.get(self.workload.constant, "")
+        """The side whose blocks were all packed before the call."""
+        self.lists_lines = bool(config["prefetch_block"]) and self.prepacked != "right"
+        """Whether the next block's cache lines must be listed to be prefetched. A packed constant's lie in a row."""
+        self.line_type = "const char **" if self.lists_lines else "const char *"
+
+    @property
+    def prepacked_cuts(self) -> tuple[int, int]:
+        """Along the constant's own axis, the sizes of a task's part and of a block."""
+        return (
+            (self.part_columns, self.block_columns) if self.prepacked == "right" else (self.part_rows, self.block_rows)
+        )
+
+    @property
+    def prepacked_parts(self) -> int:
+        return self.column_parts if self.prepacked == "right" else self.row_parts
+
+    @property
+    def prepacked_block_bytes(self) -> int:
+        return self._block_bytes(self.prepacked)
+
+    @property
+    def packed_bytes(self) -> int:
+        blocks = self.batch * self.prepacked_parts * ceil_div(*self.prepacked_cuts) * self.depth_blocks
+        return blocks * self.prepacked_block_bytes
+
+    def _block_bytes(self, side: str) -> int:
+        if side == "left":
+            return 4 * self.block_rows * self.packed_stride
+        return round_up(4 * self.block_columns * (self.packed_stride if self.dot else self.block_depth), LINE_BYTES)
 
     @property
     def edge_row_packs(self) -> bool:
@@ -75,6 +105,8 @@ class Plan:
     @cached_property
     def ahead_lines(self) -> int:
         """At most how many cache lines one block of the right operand lies in."""
+        if self.prepacked == "right":
+            return self.prepacked_block_bytes // LINE_BYTES
         along = contiguous_axis(self.view.right, ("column", "depth"))
         sizes = {"column": self.block_columns, "depth": self.block_depth}
         if along is None:
@@ -92,14 +124,11 @@ class Plan:
     @cached_property
     def scratch_bytes(self) -> dict[str, int]:
         """The buffers in one thread's share of the workspace."""
-        sizes = {}
-        if self.pack_left:
-            sizes["packed_left"] = 4 * self.block_rows * self.packed_stride
-        if self.pack_right:
-            sizes["packed_right"] = 4 * self.block_columns * (self.packed_stride if self.dot else self.block_depth)
+        packed = {"left": self.pack_left, "right": self.pack_right, self.prepacked: False}
+        sizes = {f"packed_{side}": self._block_bytes(side) for side in packed if packed[side]}
         if self.depth_blocks > 1 and not self.sums_in_output:
             sizes["sums"] = 4 * self.sums_stride * (self.part_rows if self.columns_outermost else self.block_rows)
-        if self.config["prefetch_block"]:
+        if self.lists_lines:
             sizes["lines"] = 8 * (self.ahead_lines + self.ahead_rate * (self.block_depth // STRETCH))
         return {name: round_up(size, LINE_BYTES) for name, size in sizes.items()}
 

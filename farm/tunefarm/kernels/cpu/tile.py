@@ -79,7 +79,7 @@ class Tile:
         unroll = f"#pragma GCC unroll {self.unroll}"
         if not prefetches:
             return [*lines, unroll, *block("for (long k = 0; k < depth; k++)", step)]
-        lines += ["const char **line = t->next_line;"] if plan.config["prefetch_block"] else []
+        lines += [f"{plan.line_type}line = t->next_line;"] if plan.config["prefetch_block"] else []
         stretch = [*prefetches, unroll, *block(f"for (int step = 0; step < {STRETCH}; step++, k++)", step)]
         lines += ["long k = 0;", *block(f"while (k + {STRETCH} <= depth)", stretch)]
         if plan.block_depth % STRETCH or plan.depth % STRETCH:
@@ -167,8 +167,9 @@ class Tile:
             addresses = [self.left.address({"row": plan.tile_rows + i}) for i in range(self.rows)]
             lines += [f"__builtin_prefetch({address}, 0, 2);" for address in addresses]
         if plan.config["prefetch_block"]:
-            lines += [f"__builtin_prefetch(line[{index}], 0, 2);" for index in range(plan.ahead_rate)]
-            lines.append(f"line += {plan.ahead_rate};")
+            form, step = ("line[{}]", 1) if plan.lists_lines else ("line + {}", LINE_BYTES)
+            lines += [f"__builtin_prefetch({form.format(index * step)}, 0, 2);" for index in range(plan.ahead_rate)]
+            lines.append(f"line += {plan.ahead_rate * step};")
         if plan.config["prefetch_out"] == "next":
             each = ceil_div(plan.tile_rows, plan.block_depth // STRETCH)
             first = times(f"k / {STRETCH}", each)

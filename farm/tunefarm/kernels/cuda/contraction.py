@@ -7,17 +7,18 @@ from collections.abc import Iterator
 
 from tunefarm.core.contraction import Contraction
 from tunefarm.core.epilogue import GELU_STEPS
-from tunefarm.core.errors import InputError
-from tunefarm.core.gpus import OLDEST_SM, limits_of
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
+from tunefarm.kernels.cuda.engines import engines_for
+from tunefarm.kernels.cuda.entry import checked_limits
 from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, cycle_costs, guess_registers, products_a_cycle, total_cycles
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
-from tunefarm.kernels.view import matrix_view
+from tunefarm.kernels.view import View, matrix_view
 
+TENSOR_TEMPLATE = "cuda.tensor_contraction"
 _MOST_WARPS = 8
 _MOST_PASSES = 48
 _MOST_WORKSPACE_BYTES = 64 << 20
@@ -26,18 +27,19 @@ _IDLE_SM_PENALTY = 1.3
 
 
 class CudaContraction(Space):
+    template = "cuda.contraction"
     version = 1
 
     def __init__(self, workload: Contraction, target: Target) -> None:
-        self.limits, self.sm, self.sms = limits_of(target), target.properties["sm"], target.properties["sms"]
-        if workload.threads != 1:
-            raise InputError("--threads is for CPUs; leave it out, or pass --target cpu")
-        if self.sm < OLDEST_SM:
-            raise InputError(f"{target.name} is older than sm_{OLDEST_SM}; use a V100 or a newer GPU")
+        self.limits, self.sm, self.sms = (
+            checked_limits(workload, target),
+            target.properties["sm"],
+            target.properties["sms"],
+        )
         self.workload = workload.simplified()
         self.view, half = matrix_view(self.workload), workload.dtype == "float16"
-        self.template = "cuda.tensor_contraction" if half else "cuda.contraction"
-        engines = ("fma",) if not half else ("wmma",) if self.sm < 75 else ("mma", "wmma")
+        self.template = TENSOR_TEMPLATE if half else self.template
+        engines = engines_for(workload.dtype, self.sm)
         self.knobs = (
             Knob("engine", engines),
             Knob("block_rows", (16, 32, 64, 128, 256)),
@@ -51,11 +53,25 @@ class CudaContraction(Space):
             Knob("store_bytes", (4, 8, 16)),
             Knob("group_rows", (1, 2, 4, 8)),  # The order of the blocks.
             Knob("split_depth", _SPLITS),
+            *[Knob("pack_along", ("outputs", "depth"))] * bool(workload.constant),  # Which way its lines run.
         )
-        self.words = word_features(self.knobs) | ({"engine=mma", "layout=swizzled"} if half else set())
+        self.words = word_features(self.knobs) | {"pack_along=outputs", "pack_along=depth"}
+        self.words |= {"engine=mma", "layout=swizzled"} if half else set()
 
     def plan(self, config: Config) -> Plan:
-        return Plan(self.workload, self.view, self.sm, config)
+        if not self.workload.constant:
+            return Plan(self.workload, self.view, self.sm, config)
+        return Plan(*self._packed[config["pack_along"]], self.sm, config)
+
+    @functools.cached_property
+    def _packed(self) -> dict[Value, tuple[Contraction, View]]:
+        """The workload as its kernel sees it, for each layout of its packed constant."""
+        indices, term = self.workload.indices, self.workload.terms[self.workload.constant]
+        found: dict[Value, tuple[Contraction, View]] = {}
+        for along, last in (("outputs", indices.rows + indices.columns), ("depth", indices.summed)):
+            packed = self.workload.with_constant_as("".join(sorted(term, key=last.__contains__)))
+            found[along] = packed, matrix_view(packed)
+        return found
 
     def render(self, config: Config) -> Source:
         return render_contraction(self.plan(config))
@@ -108,7 +124,7 @@ class CudaContraction(Space):
     @functools.cached_property
     def _default(self) -> Config:
         free = ("block_rows", "block_columns", "block_depth", "warp_rows", "warp_columns", "buffers", "split_depth")
-        return self.best_guess(self._classic_tilings(), free)
+        return self.best_guess(self._classic_tilings(), (*free, "pack_along"))
 
     def _classic_tilings(self) -> Iterator[Config]:
         common = {"buffers": 2, "load_bytes": 16, "store_bytes": 16, "group_rows": 4}

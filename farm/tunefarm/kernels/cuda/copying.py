@@ -16,10 +16,10 @@ def held(operand: Operand, name: str) -> str:
 
 
 def render_copying(plan: Plan, operand: Operand) -> Lines:
-    return [*_locate(operand), *_fetch(plan, operand), *_stash(plan, operand)]
+    return [*render_locating(operand), *_fetch(plan, operand), *_stash(plan, operand)]
 
 
-def _locate(operand: Operand) -> Lines:
+def render_locating(operand: Operand) -> Lines:
     chunks = min(8, operand.length // operand.chunk)
     offset, comment = f"line * {operand.stride} + at", "Lines are padded to an odd number of 16-byte chunks"
     if operand.swizzled:

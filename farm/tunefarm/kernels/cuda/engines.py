@@ -11,6 +11,10 @@ from tunefarm.kernels.text import Lines
 _SHARED = '"r"((unsigned)__cvta_generic_to_shared(p))'
 
 
+def engines_for(dtype: str, sm: int) -> tuple[str, ...]:
+    return ("fma",) if dtype == "float32" else ("wmma",) if sm < 75 else ("mma", "wmma")
+
+
 def sums_in_a_strip(plan: Plan) -> int:
     return STRIP_ROWS * plan.warp_columns // WARP
 

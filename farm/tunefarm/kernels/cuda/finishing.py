@@ -4,7 +4,7 @@ import math
 
 from tunefarm.core.epilogue import GELU_STEPS, OPERAND_STEPS
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Plan
-from tunefarm.kernels.cuda.text import C_TYPES, address, device, pointer, unrolled, vector_at
+from tunefarm.kernels.cuda.text import C_TYPES, address, device, narrowed, pointer, unrolled, vector_at, widened
 from tunefarm.kernels.text import Lines, block
 from tunefarm.kernels.view import Tensor
 
@@ -27,14 +27,7 @@ def call_finish(plan: Plan) -> str:
 
 def render_finish(plan: Plan) -> Lines:
     out, width, steps = plan.view.out, plan.out_width, plan.workload.epilogue
-    item, half = C_TYPES[out.dtype], out.dtype == "float16"
-    helpers: Lines = []
-    if half:
-        narrow = ["unsigned short h;", 'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));', "return h;"]
-        helpers += device("", "unsigned short narrow(float x)", narrow)
-    if half and len(finished_tensors(plan)) > 1:
-        widen = ["float x;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));', "return x;"]
-        helpers += device("", "float widen(unsigned short h)", widen)
+    item = C_TYPES[out.dtype]
     body = [
         f"const Vector<{item}, {width}> {tensor.name}_values = {vector_at(item, width, address(tensor, _PLACE))};"
         for tensor in finished_tensors(plan)[:-1]
@@ -42,18 +35,18 @@ def render_finish(plan: Plan) -> Lines:
     each = ["float x = values[v];"]
     for step in steps:
         if step.name in OPERAND_STEPS:
-            each.append(f"x += {'widen' * half}({step.name}_values.item[v]);")
+            each.append(f"x += {widened(out.dtype, f'{step.name}_values.item[v]')};")
         else:
             each.append(f"x *= {step.factor:#.9g}f;" if step.name == "scale" else f"x = {_ACTIVATIONS[step.name]};")
     body += [
         f"Vector<{item}, {width}> result;",
-        *unrolled("v", width, [*each, f"result.item[v] = {'narrow(x)' if half else 'x'};"]),
+        *unrolled("v", width, [*each, f"result.item[v] = {narrowed(out.dtype, 'x')};"]),
     ]
     body.append(f"{vector_at(item, width, address(out, _PLACE), writable=True)} = result;")
     parameters = (
         f"const float *values, {', '.join(map(pointer, finished_tensors(plan)))}, Index batch, Index m, Index n"
     )
-    return [*helpers, *device(f"Finishes and stores {width} adjacent outputs.", f"void finish({parameters})", body)]
+    return device(f"Finishes and stores {width} adjacent outputs.", f"void finish({parameters})", body)
 
 
 def drain_strip(plan: Plan) -> Lines:

@@ -88,12 +88,6 @@ class Plan:
         return min(widest_access(tensor, "column", int(self.config["store_bytes"])) for tensor in finished)
 
     @property
-    def wide(self) -> bool:
-        """Whether offsets need 64 bits. The margin is for positions past an edge, which are computed and not used."""
-        counts = [math.prod(argument.shape) for argument in self.workload.arguments]
-        return max(*counts, self.workspace_bytes // 4, self.depth) >= 2**30
-
-    @property
     def alignments(self) -> tuple[int, ...]:
         widths = {self.left.tensor.name: self.left.width, self.right.tensor.name: self.right.width}
         return tuple(tensor.item_bytes * widths.get(name, self.out_width) for name, tensor in self.view.tensors.items())

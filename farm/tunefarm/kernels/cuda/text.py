@@ -26,6 +26,27 @@ def device(comment: str, signature: str, body: Iterable[str]) -> Lines:
     return function(comment, f"static __device__ __forceinline__ {signature}", body)
 
 
+HALVES = [
+    *device(
+        "",
+        "unsigned short narrow(float x)",
+        ["unsigned short h;", 'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));', "return h;"],
+    ),
+    *device(
+        "", "float widen(unsigned short h)", ["float x;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));', "return x;"]
+    ),
+]
+NEGATIVE_INFINITY = "__int_as_float(0xff800000)"
+
+
+def widened(dtype: str, value: str) -> str:
+    return f"widen({value})" if dtype == "float16" else value
+
+
+def narrowed(dtype: str, value: str) -> str:
+    return f"narrow({value})" if dtype == "float16" else value
+
+
 def unrolled(variable: str, count: int, body: Iterable[str], step: int = 1) -> Lines:
     advance = f"{variable}++" if step == 1 else f"{variable} += {step}"
     return ["#pragma unroll", *block(f"for (int {variable} = 0; {variable} < {count}; {advance})", body)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ctypes import c_char, c_int, c_size_t, c_uint64, c_void_p
 
 from tunefarm.core.gpus import Limits, gpu_target
-from tunefarm.core.schedule import Binary
+from tunefarm.core.schedule import Binary, Launch
 from tunefarm.core.workload import Array
 from tunefarm.runtime.cuda.driver import CudaError, driver
 
@@ -79,17 +79,29 @@ class Program:
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
         module = driver().get(c_void_p, "cuModuleLoadData", binary.content)
         gpu.release_with(self, "cuModuleUnload", module)
-        self._launches = []
-        for step in binary.entrypoint.steps:
-            function = driver().get(c_void_p, "cuModuleGetFunction", module, step.symbol.encode())
-            if step.shared_bytes:
-                driver().call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, step.shared_bytes)
-            self._launches.append((function, *step.grid, *step.block, step.shared_bytes))
+        self._module, packing = module, binary.entrypoint.packing
+        self._launches = list(map(self._prepare, binary.entrypoint.steps))
+        self._packing = [self._prepare(packing.launch)] if packing and packing.launch else []
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
-        """Queues one call. The addresses are the arguments', then the workspace's."""
-        values = (c_uint64 * len(addresses))(*addresses)
-        first = ctypes.addressof(values)
-        parameters = (c_void_p * len(addresses))(*range(first, first + 8 * len(addresses), 8))
-        for launch in self._launches:
-            driver().call("cuLaunchKernel", *launch, stream, parameters, None)
+        """Queues one call. The addresses are the arguments', or a scalar's bits, then the workspace's."""
+        _queue(self._launches, addresses, stream)
+
+    def pack(self, constant: int, packed: int, stream: int) -> None:
+        """Waits until it is done."""
+        _queue(self._packing, (constant, packed), stream)
+        driver().call("cuStreamSynchronize", stream)
+
+    def _prepare(self, step: Launch) -> tuple[int, ...]:
+        function = driver().get(c_void_p, "cuModuleGetFunction", self._module, step.symbol.encode())
+        if step.shared_bytes:
+            driver().call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, step.shared_bytes)
+        return function, *step.grid, *step.block, step.shared_bytes
+
+
+def _queue(launches: Sequence[tuple[int, ...]], words: Sequence[int], stream: int) -> None:
+    values = (c_uint64 * len(words))(*words)
+    first = ctypes.addressof(values)
+    parameters = (c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
+    for launch in launches:
+        driver().call("cuLaunchKernel", *launch, stream, parameters, None)

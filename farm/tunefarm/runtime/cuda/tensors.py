@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.workload import Argument
 
 _LEGACY_STREAM = 1  # DLPack's number for the default stream, which CUDA also knows as 0.
+_ON_GPU = (2, 13)  # DLPack's device types for CUDA memory and for managed memory.
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 
 
@@ -52,6 +54,25 @@ def address_of(value: Any, argument: Argument, alignment: int, device: tuple[int
     if address % alignment:
         raise InputError(f"{name} is not aligned to {alignment} bytes, as a slice may not be; pass a copy")
     return address
+
+
+def gpu_of(value: Any) -> int | None:
+    """The number of the GPU on which a tensor lies, if it lies on one."""
+    if getattr(value, "is_cpu", False) is True or not hasattr(value, "__dlpack_device__"):
+        return None
+    kind, number = value.__dlpack_device__()
+    return int(number) if kind in _ON_GPU else None
+
+
+def in_pack_order(value: Any, argument: Argument) -> tuple[Any, Argument]:
+    order = argument.pack_order or ()
+    if order == tuple(sorted(order)) and not hasattr(value, "contiguous"):
+        return value, argument
+    if not _framework(value):
+        raise InputError(f"only PyTorch's and CuPy's tensors can be transposed here; pack {argument.name} from numpy")
+    argument.check(argument.dtype, tuple(value.shape))
+    turned = value.permute(order).contiguous() if _framework(value) == "torch" else value.transpose(order).copy("C")
+    return turned, replace(argument, shape=tuple(turned.shape))
 
 
 def _framework(value: object) -> str:

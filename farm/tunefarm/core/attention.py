@@ -1,0 +1,140 @@
+"""The fused attention workload: softmax(scale × q kᵀ + mask) v."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.indices import checked_sizes, positive_float, positive_int
+from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
+
+LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}
+"""The order in memory of batch, head, position and depth."""
+_SCORES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, repr=False)
+class Attention(Computation):
+    batch: int
+    heads: int
+    queries: int
+    depth: int
+    keys: int
+    scale: float
+    mask: bool
+    causal: bool
+    layout: str
+    dtype: str
+    threads: int
+
+    def to_spec(self) -> dict[str, Any]:
+        return {"operator": "attention", "sizes": list(self.extents[:4]), **self._options()}
+
+    def simplified(self) -> Self:
+        return replace(self, layout="bhsd") if self.heads == 1 or self.queries == self.keys == 1 else self
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        def shape(positions: int) -> tuple[int, ...]:
+            return tuple((self.batch, self.heads, positions, self.depth)[axis] for axis in LAYOUTS[self.layout])
+
+        return (
+            Argument("q", self.dtype, shape(self.queries)),
+            *(Argument(name, self.dtype, shape(self.keys)) for name in "kv"),
+            *[Argument("mask", self.dtype, (self.batch, 1, self.queries, self.keys))] * self.mask,
+            Argument("out", self.dtype, shape(self.queries), "out"),
+        )
+
+    def strides(self, positions: int) -> tuple[int, int, int]:
+        """In elements, between batches, heads and positions, in a tensor of so many positions."""
+        inner = (positions * self.depth, self.depth) if self.layout == "bhsd" else (self.depth, self.heads * self.depth)
+        return self.heads * positions * self.depth, *inner
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.queries, self.depth, self.keys
+
+    @property
+    def flops(self) -> int:
+        diagonal = min(self.queries, self.keys)
+        unseen = diagonal * self.keys - diagonal * (diagonal + 1) // 2 if self.causal else 0
+        return 4 * self.batch * self.heads * self.depth * (self.queries * self.keys - unseen)
+
+    def make_inputs(self, rng: np.random.Generator) -> list[Array]:
+        """Most scores have a spread of 1. Some rows' would overflow exp, and some rows are wholly masked."""
+        q, k, v, *mask = (rng.standard_normal(one.shape, np.float32) for one in self.arguments[:-1])
+        q *= min(100.0, 1 / (self.scale * math.sqrt(self.depth)))
+        self._by_head(q)[:, :, 5::16] *= 50
+        for values in mask:
+            values[values < -1] = values[:, :, 3::16] = -np.inf
+        return [values.astype(self.dtype) for values in (q, k, np.tanh(2 * v), *mask)]
+
+    def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        q, k, *_ = wide = [values.astype(np.float64) for values in inputs]
+        self._compute(wide, exact := np.empty(q.shape))
+        # A score's rounding grows with its operands. Tensor cores also take the weights as float16.
+        largest = self.scale * np.linalg.norm(q, axis=-1, keepdims=True) * np.linalg.norm(k, axis=-1).max()
+        return exact, 2.0**-21 * (16 + math.sqrt(self.keys) + largest) + 2.0**-10 * (self.dtype == "float16")
+
+    def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
+        return lambda: self._compute([np.asarray(values, np.float32) for values in inputs], out)
+
+    def _by_head(self, values: Array) -> Array:
+        return values.transpose(LAYOUTS[self.layout])
+
+    def _compute(self, inputs: Sequence[Array], out: Array) -> None:
+        q, k, v, result = map(self._by_head, (*inputs[:3], out))
+        step = max(1, _SCORES_AT_ONCE // (self.heads * self.keys))
+        for batch in range(self.batch):
+            for rows in (slice(first, first + step) for first in range(0, self.queries, step)):
+                scores = (q[batch, :, rows] * self.scale) @ k[batch].swapaxes(1, 2)
+                if self.mask:
+                    scores += inputs[3][batch, :, rows]
+                if self.causal:
+                    scores[:, np.arange(self.queries)[rows, None] < np.arange(self.keys)] = -np.inf
+                scores -= scores.max(axis=-1, keepdims=True, initial=np.finfo(scores.dtype).min)
+                weights = np.exp(scores, out=scores)
+                result[batch, :, rows] = weights @ v[batch] / weights.sum(axis=-1, keepdims=True).clip(1)
+
+    def _options(self) -> dict[str, Any]:
+        usual = {"keys": self.queries, "scale": _usual_scale(self.depth), "mask": False, "causal": False}
+        given = {name: getattr(self, name) for name in (*usual, "layout", "dtype", "threads")}
+        return changed_options(given, **usual, layout="bhsd")
+
+    def __str__(self) -> str:
+        return " ".join(["attention", *map(str, self.extents[:4]), *option_words(self._options())])
+
+
+def _usual_scale(depth: int) -> float:
+    return positive_float("scale", depth**-0.5)
+
+
+def attention(
+    batch: int,
+    heads: int,
+    queries: int,
+    depth: int,
+    *,
+    mask: bool = False,
+    causal: bool = False,
+    keys: int | None = None,
+    scale: float | None = None,
+    layout: str = "bhsd",
+    dtype: object = "float32",
+    threads: int = 1,
+) -> Attention:
+    """As PyTorch's `scaled_dot_product_attention`, so a query that may see no key gives zeros.
+
+    The mask is added to the scores, and has the shape `[batch, 1, queries, keys]`.
+    """
+    sizes = checked_sizes(B=batch, H=heads, S=queries, D=depth, keys=queries if keys is None else keys)
+    if (order := str(layout).lower()) not in LAYOUTS:
+        raise InputError(f"unknown layout {layout!r}; use {' or '.join(LAYOUTS)}")
+    usual, (batch, heads, queries, depth, keys) = _usual_scale(sizes[3]), sizes
+    if scale is None or math.isclose(scale := positive_float("scale", scale), usual, rel_tol=1e-6):
+        scale = usual
+    common = dtype_name(dtype), positive_int("threads", threads)
+    return Attention(batch, heads, queries, depth, keys, scale, bool(mask), bool(causal), order, *common)

@@ -1,0 +1,48 @@
+"""A neural network as the farm sees it: its workloads, each with a count."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.workload import Workload
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Operators of one kind that no kernel stands in for."""
+
+    operator: str
+    reason: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Network:
+    workloads: Mapping[Workload, int]
+    """Each with its calls in one run of the model at each combination of sizes."""
+    left_out: Sequence[LeftOut] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadInfo:
+    workload: str
+    count: int
+    before_us: float | None
+    """For one call of the default schedule, timed beside the best."""
+    after_us: float | None
+    share: float | None
+    """Of the time that all calls of the tuned workloads take."""
+    best: ScheduleInfo | None
+    jobs: tuple[str, ...]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkInfo:
+    state: str
+    outcomes: Mapping[str, int]
+    before_us: float
+    """For all calls of the tuned workloads, as is `after_us`."""
+    after_us: float
+    workloads: Sequence[WorkloadInfo]
+    left_out: Sequence[LeftOut]

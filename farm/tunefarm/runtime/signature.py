@@ -1,0 +1,60 @@
+"""How a call's tensors map to a kernel's arguments, on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.workload import Workload
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A constant in the layout that one binary likes, from `Kernel.pack`."""
+
+    owner: object
+    address: int
+    memory: object
+
+
+class Signature:
+    def __init__(self, workload: Workload) -> None:
+        arguments = self.arguments = workload.arguments
+        self.inputs = [place for place, one in enumerate(arguments) if one.role != "out" and one.value is None]
+        self.outputs = [place for place, one in enumerate(arguments) if one.role == "out"]
+        self.given, self.constant = self.inputs + self.outputs, workload.constant_place
+        self._updated = [number for number, place in enumerate(self.inputs) if arguments[place].role == "inout"]
+        self._apart = [
+            (written, other, -arguments[other].size_bytes, arguments[written].size_bytes)
+            for written in self.given
+            for other in self.given
+            if arguments[written].role != "in" and other not in (written, self.constant)
+        ]
+
+    def listed(self, out: Any) -> Sequence[Any]:
+        """What was given as `out=`, with one tensor for each output."""
+        outs = out if isinstance(out, tuple) else (out,)
+        if len(outs) != len(self.outputs):
+            raise InputError(
+                f"the kernel has {len(self.outputs)} outputs, but out= has {len(outs)}; give a tuple of all"
+            )
+        return outs
+
+    def check_apart(self, addresses: Sequence[int]) -> None:
+        for written, other, before, after in self._apart:
+            if before < addresses[other] - addresses[written] < after:
+                names = self.arguments[written].name, self.arguments[other].name
+                raise InputError(f"{names[0]} overlaps {names[1]}; give it memory of its own")
+
+    def result(self, inputs: Sequence[Any], outs: Sequence[Any]) -> Any:
+        """The outputs, or if there are none the inputs that were updated. One alone is not put in a tuple."""
+        results = outs or [inputs[number] for number in self._updated]
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def packed_for(owner: Any, value: Any, *more: object) -> Packed:
+    """A plain tensor is packed for this call alone."""
+    packed: Packed = value if isinstance(value, Packed) else owner.pack(value, *more)
+    if packed.owner is not owner:
+        raise InputError("this constant was packed for another kernel or device; pack it with this one")
+    return packed

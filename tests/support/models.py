@@ -1,0 +1,84 @@
+"""Small transformers with random weights, and their ONNX files."""
+
+import warnings
+
+import pytest
+import torch
+import transformers
+
+import tunefarm
+from tunefarm.formats.graphs.sites import network_of
+from tunefarm.pytorch.backend import sites_of
+from tunefarm.pytorch.lowering import Lowering
+from tunefarm.pytorch.sizes import Symbols
+
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+
+
+class Outputs(torch.nn.Module):
+    def __init__(self, model, *names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=False)))[0]
+
+
+def small(kind, attention="sdpa", batch=2, length=12):
+    """The model and its inputs. BERT's last sequence is padded."""
+    torch.manual_seed(0)
+    common, ids = {"attn_implementation": attention}, torch.randint(0, 100, (batch, length))
+    if kind == "bert":
+        model = transformers.BertModel(
+            transformers.BertConfig(**_SIZES, vocab_size=100, **common), add_pooling_layer=False
+        )
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs["attention_mask"][-1, length // 2 :] = 0
+    elif kind == "gpt2":
+        tokens = {"vocab_size": 100, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+        model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, **tokens, **common)
+        )
+        inputs = {"input_ids": ids}
+    else:
+        config = transformers.ViTConfig(**_SIZES, image_size=32, patch_size=8, **common)
+        model, inputs = (
+            transformers.ViTModel(config, add_pooling_layer=False),
+            {"pixel_values": torch.randn(batch, 3, 32, 32)},
+        )
+    for parameter in model.parameters():  # A new model's biases are 0, which would hide a missing one.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return Outputs(model, *inputs).eval(), tuple(inputs.values())
+
+
+def to_onnx(model, inputs, path, dynamo=False, axes=None, **options):
+    names = [f"input{number}" for number in range(len(inputs))]
+    with warnings.catch_warnings(action="ignore"):
+        options |= {"dynamic_axes": dict.fromkeys(names, axes)} if axes else {}
+        torch.onnx.export(model, inputs, path, input_names=names, dynamo=dynamo, verbose=False, **options)
+    return path
+
+
+def traced(model, inputs):
+    """What the backend finds in a model."""
+    found = []
+
+    def look(module, _):
+        sizes = Symbols(module.graph).bind(())
+        found.append(network_of(*sites_of(Lowering(module.graph, sizes).nodes, sizes)))
+        return module.forward
+
+    with torch.no_grad():
+        torch.compiler.reset()
+        torch.compile(model, backend=look, dynamic=False, fullgraph=True)(*inputs)
+    return found[0]
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.compiler.reset()
+    tunefarm.refresh()
+    yield
+    torch.set_num_threads(threads)
