@@ -6,6 +6,7 @@ It needs only numpy, a driver and NVRTC 12 or 13, and uses the agent's own code 
 import argparse
 import csv
 import faulthandler
+import functools
 import os
 import random
 import re
@@ -36,6 +37,13 @@ VERIFIED = [
     ("mk,kn->mn", {"m": 1, "n": 1000, "k": 4096}, "relu"),
     ("bmhk,bnhk->bhmn", {"b": 2, "h": 3, "m": 70, "n": 72, "k": 40}, ""),
 ]
+OPERATORS = [
+    lambda dtype: tunefarm.einsum("mk,nk->mn", m=70, n=136, k=200, epilogue="bias", constant="b", dtype=dtype),
+    lambda dtype: tunefarm.softmax(37, 1000, dtype=dtype),
+    lambda dtype: tunefarm.layernorm(37, 768, residual=True, dtype=dtype),
+    lambda dtype: tunefarm.attention(2, 3, 200, 64, mask=True, layout="bshd", dtype=dtype),
+    lambda dtype: tunefarm.attention(1, 2, 133, 40, causal=True, dtype=dtype),
+]
 SANITIZER_S = 50
 BATCH = 16
 
@@ -48,9 +56,9 @@ def build_all(space, target, configs):
 def verify(station, samples, guard_bytes):
     """The number of faults among so many schedules, taken in turn from each template and workload."""
     rng, target, faults = random.Random(0), station.gpu.target, 0
-    cases = [(*case, dtype) for case in VERIFIED for dtype in ("float16", "float32")][:samples]
-    for number, (equation, sizes, epilogue, dtype) in enumerate(cases):
-        workload = tunefarm.einsum(equation, sizes, epilogue=epilogue, dtype=dtype)
+    products = [functools.partial(tunefarm.einsum, *case[:2], epilogue=case[2]) for case in VERIFIED]
+    cases = [make(dtype=dtype) for make in (*products, *OPERATORS) for dtype in ("float16", "float32")][:samples]
+    for number, workload in enumerate(cases):
         space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station, guard_bytes)
         configs = [space.sample(rng) for _ in range(number, samples, len(cases))]
         for config, build in zip(configs, build_all(space, target, configs), strict=True):
@@ -152,6 +160,11 @@ def check(options, report):
         for line, faulty in (sanitize(tool, options.device) for tool in ("memcheck", "racecheck")):
             report(f"- {line}")
             faults += faulty
+    backend = subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu_backend", str(options.device)], stdout=subprocess.PIPE, text=True
+    )
+    report(f"- The PyTorch backend: {backend.stdout.strip() or 'FAULT'}")
+    faults += bool(backend.returncode)
     report(f"- Times are in µs, with a warm L2, beside {station.cublas.name if station.cublas else 'no cuBLAS'}\n")
     report("| B M N K | In, out | Trials | Default | Tuned | cuBLAS | Speed over cuBLAS | Share of peak |")
     report("|---|---" + "|--:" * 6 + "|")
@@ -174,7 +187,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-check"))
     parser.add_argument("--device", type=int, default=0)
-    parser.add_argument("--samples", type=int, default=96, help="schedules to verify")
+    parser.add_argument("--samples", type=int, default=132, help="schedules to verify")
     parser.add_argument("--trials", type=int, default=128, help="at most, for each workload")
     parser.add_argument("--seconds", type=float, default=400, help="for the whole check")
     parser.add_argument("--shape", type=int, nargs=4, action="append", metavar=("B", "M", "N", "K"))

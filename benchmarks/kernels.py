@@ -40,10 +40,20 @@ def tune_all(workloads, trials, state):
             if farm.query(workload).match != "exact":
                 farm.tune(workload, trials=trials, seed=0)
             farm.export(workload, state / "export")
+    await_exit(state)
+    return tunefarm.load(state / "export")
+
+
+def await_exit(state):
     while find_owner(database_in(state)):
         time.sleep(0.1)
     time.sleep(3)  # For Ray's processes to end.
-    return tunefarm.load(state / "export")
+
+
+def steady_times_us(results):
+    """Each time is taken relative to its round's mean, which removes what slowed the whole round."""
+    rounds = np.log([result.samples_us for result in results])
+    return np.exp(np.median(rounds - rounds.mean(axis=0), axis=1) + np.median(rounds.mean(axis=0)))
 
 
 def random_search(space, workload, yardstick, trials):
@@ -85,10 +95,7 @@ def compare(workload, tuned, trials, seconds):
     settle = await_quiet if workload.threads > 1 else None
     speeds = {}
     results = Timer().race([on_host(call) for _, call in calls], seconds, settle)
-    rounds = np.log([result.samples_us for result in results])
-    # Each time is taken relative to its round's mean, which removes what slowed the whole round.
-    times_us = np.exp(np.median(rounds - rounds.mean(axis=0), axis=1) + np.median(rounds.mean(axis=0)))
-    for (name, _), latency_us in zip(calls, times_us, strict=True):
+    for (name, _), latency_us in zip(calls, steady_times_us(results), strict=True):
         flops = probe_flops if name == "peak" else workload.flops
         speeds[name] = max(speeds.get(name, 0), flops / latency_us / 1e3)
     return speeds

@@ -4,12 +4,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tunefarm.client.farm import Farm, Job, connect
+    from tunefarm.client.farm import Farm, connect
+    from tunefarm.client.jobs import Job
+    from tunefarm.core.attention import attention
     from tunefarm.core.contraction import bmm, einsum, matmul
     from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
+    from tunefarm.core.network import Network, NetworkInfo
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
+    from tunefarm.core.rows import layernorm, softmax
     from tunefarm.core.workload import Workload
     from tunefarm.formats.bundle import Bundle, load
+    from tunefarm.formats.graphs.onnx_file import read_onnx
+    from tunefarm.pytorch.state import backend_reports, refresh
     from tunefarm.runtime.kernel import Kernel
 
 __all__ = [
@@ -23,21 +29,35 @@ __all__ = [
     "JobFailedError",
     "JobInfo",
     "Kernel",
+    "Network",
+    "NetworkInfo",
     "ScheduleInfo",
     "TrialInfo",
     "TunefarmError",
     "UnreachableError",
     "Workload",
+    "attention",
+    "backend_reports",
     "bmm",
     "connect",
     "einsum",
+    "layernorm",
     "load",
     "matmul",
+    "read_onnx",
+    "refresh",
+    "softmax",
 ]
 
 # Names are imported on first use, so that `--help` loads no numpy and an export loads no gRPC.
 _MODULES = {
-    "client.farm": ("Farm", "Job", "connect"),
+    "client.farm": ("Farm", "connect"),
+    "client.jobs": ("Job",),
+    "core.network": ("Network", "NetworkInfo"),
+    "formats.graphs.onnx_file": ("read_onnx",),
+    "pytorch.state": ("backend_reports", "refresh"),
+    "core.attention": ("attention",),
+    "core.rows": ("layernorm", "softmax"),
     "core.contraction": ("bmm", "einsum", "matmul"),
     "core.errors": ("AccessDeniedError", "CacheMissError", "InputError", "TunefarmError", "UnreachableError"),
     "core.reports": ("DeviceInfo", "JobFailedError", "JobInfo", "ScheduleInfo", "TrialInfo"),

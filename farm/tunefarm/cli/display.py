@@ -5,11 +5,14 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunefarm.core.logs import printable
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.schedule import Config
+
+if TYPE_CHECKING:
+    from tunefarm.core.network import LeftOut, NetworkInfo
 
 
 def say(message: str) -> None:
@@ -89,6 +92,36 @@ def print_job(info: JobInfo, as_json: bool) -> None:
     elif info.state != "failed":
         best = {"fastest": f"{duration(info.best.latency_us)}"} if info.best else {}
         print_fields({"job": f"{info.job}", "state": info.state, "trials": tally(info.outcomes), **best})
+
+
+def print_network(info: "NetworkInfo", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"job": None, "best": None, **asdict(info)}, indent=2))
+        return
+    rows = [
+        (
+            one.workload,
+            one.count,
+            duration(one.before_us),
+            duration(one.after_us),
+            one.share and f"{one.share:.1%}",
+            one.message,
+        )
+        for one in info.workloads
+    ]
+    total = ("all calls", sum(one.count for one in info.workloads), duration(info.before_us), duration(info.after_us))
+    print_table(
+        ("WORKLOAD", "COUNT", "BEFORE", "AFTER", "SHARE", "NOTE"),
+        [*rows, (*total, "", f"trials: {tally(info.outcomes)}")],
+        "",
+    )
+    print_left_out(info.left_out)
+
+
+def print_left_out(left_out: Sequence["LeftOut"]) -> None:
+    for reason in dict.fromkeys(one.reason for one in left_out):
+        operators = ", ".join(f"{one.operator} ({one.count})" for one in left_out if one.reason == reason)
+        print(printable(f"not taken, since {reason}: {operators}"))
 
 
 def print_fields(lines: Mapping[str, str]) -> None:

@@ -1,56 +1,64 @@
 """The commands that use the cache."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option, Typer
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import duration, print_json, print_schedule, print_table, say
+from tunefarm.cli.display import duration, print_json, print_left_out, print_schedule, print_table, say
+from tunefarm.cli.workloads import TAKES_WORKLOAD, single, takes_workload
 from tunefarm.core.errors import CacheMissError
+from tunefarm.core.logs import printable
+
+if TYPE_CHECKING:
+    from tunefarm.core.network import Network
+    from tunefarm.core.workload import Workload
 
 cache_app = Typer()
 
 
+@takes_workload
 def query(
-    words: o.Words,
+    workload: "Workload | Network",
     exact: Annotated[bool, Option("--exact", help="Exit with 3 unless this very workload is tuned.")] = False,
-    dtype: o.Dtype = "float32",
-    out_dtype: o.OutDtype = None,
-    epilogue: o.Epilogue = "",
-    threads: o.Threads = 1,
     target: o.TargetName = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Print the best known schedule: a tuned one, a tuned neighbour's, or a prediction."""
-    workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
+    from tunefarm.core.network import Network
+
+    counts = workload.workloads if isinstance(workload, Network) else {workload: 1}
     with o.open_farm(tracker, token_file) as farm:
-        schedule = farm.query(workload, target=target, exact=exact)
+        found = [farm.query(one, target=target, exact=exact) for one in counts]
     if as_json:
-        print_json(schedule)
+        print_json(found if isinstance(workload, Network) else found[0])
+    elif isinstance(workload, Network):
+        rows = [
+            (one.workload, count, one.match, duration(one.latency_us))
+            for one, count in zip(found, counts.values(), strict=True)
+        ]
+        print_table(("WORKLOAD", "COUNT", "MATCH", "TIME"), rows, "")
+        print_left_out(workload.left_out)
     else:
-        print_schedule(schedule)
+        print_schedule(found[0])
 
 
+@takes_workload
 def export(
-    words: o.Words,
+    workload: "Workload | Network",
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="An earlier export there is added to.")],
     allow_unverified: Annotated[
         bool, Option("--allow-unverified", help="Accept a nearest or predicted schedule.")
     ] = False,
-    dtype: o.Dtype = "float32",
-    out_dtype: o.OutDtype = None,
-    epilogue: o.Epilogue = "",
-    threads: o.Threads = 1,
     target: Annotated[list[str] | None, Option(help="A target's name or a family. It may repeat.")] = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a kernel's source, binary, header, example and manifest, which work without tunefarm."""
-    workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
     with o.open_farm(tracker, token_file) as farm:
         try:
             schedules = farm.export(workload, output, target=target, allow_unverified=allow_unverified)
@@ -58,11 +66,15 @@ def export(
             raise CacheMissError(f"{error}{'' if allow_unverified else ', or pass --allow-unverified'}") from None
     for schedule in schedules:
         if not schedule.verified:
-            say(f"warning: the kernel for {schedule.target} is {schedule.match}: neither measured nor verified")
+            say(
+                f"warning: {schedule.workload} for {schedule.target} is {schedule.match}: neither measured nor verified"
+            )
     if as_json:
         print_json(schedules)
     else:
-        print(f"exported {workload} for {', '.join(schedule.target for schedule in schedules)} to {output}")
+        workloads, targets = ({getattr(one, name): None for one in schedules} for name in ("workload", "target"))
+        what = f"{len(workloads)} workloads" if len(workloads) > 1 else schedules[0].workload
+        print(printable(f"exported {what} for {', '.join(targets)} to {output}"))
 
 
 @cache_app.callback(invoke_without_command=True)
@@ -85,22 +97,18 @@ def cache(
     print_table(("WORKLOAD", "TARGET", "TIME", "GFLOP/S", "ORIGIN"), rows, empty)
 
 
-@cache_app.command(context_settings=o.TAKES_WORKLOAD)
+@cache_app.command(context_settings=TAKES_WORKLOAD)
+@takes_workload
 def remove(
-    words: o.Words,
-    dtype: o.Dtype = "float32",
-    out_dtype: o.OutDtype = None,
-    epilogue: o.Epilogue = "",
-    threads: o.Threads = 1,
+    workload: "Workload | Network",
     target: o.TargetName = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Take a workload's entry out of the cache. Its trials stay, and the next `tune` times their best again."""
-    workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
     with o.open_admin(tracker, token_file) as admin:
-        schedule = admin.remove_entry(workload, target)
+        schedule = admin.remove_entry(single(workload, "cache remove"), target)
     if as_json:
         print_json(schedule)
     else:

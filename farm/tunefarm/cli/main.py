@@ -10,7 +10,7 @@ import typer
 
 from tunefarm.cli import agent, devices, lookup, models, recordings, storing, tokens, tracker, tuning
 from tunefarm.cli.display import say
-from tunefarm.cli.options import TAKES_WORKLOAD
+from tunefarm.cli.workloads import TAKES_WORKLOAD
 from tunefarm.core.errors import TunefarmError
 
 app = typer.Typer(

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share. Heavy imports wait until a command runs, so help is quick."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,25 +9,9 @@ if TYPE_CHECKING:
     from tunefarm.client.admin import Admin
     from tunefarm.client.farm import Farm
     from tunefarm.client.models import Models
-    from tunefarm.core.workload import Workload
 
-# With this, a size such as -1 reaches the workload's parser, which has the better message for it.
-TAKES_WORKLOAD = {"ignore_unknown_options": True}
-
-Words = Annotated[
-    list[str],
-    Argument(
-        metavar="WORKLOAD",
-        help="matmul M N K, bmm B M N K, einsum 'mk,kn->mn' m=64 n=64 k=64, or recording KERNEL",
-        show_default=False,
-    ),
-]
 JobId = Annotated[str, Argument(metavar="JOB", help="A job's id, as `tunefarm jobs` lists it.", show_default=False)]
 
-Dtype = Annotated[str, Option(help="The operands' type: float32 or float16. Sums are float32.")]
-OutDtype = Annotated[str | None, Option(help="The output's type, if it is not the operands'.")]
-Epilogue = Annotated[str, Option(help="Steps in order, from bias, relu, gelu, gelu_tanh, residual and scale=V.")]
-Threads = Annotated[int, Option(help="Threads that the kernel runs on.")]
 TargetName = Annotated[str | None, Option(help="A name that `tunefarm devices` prints, or a family such as cpu.")]
 
 Trials = Annotated[int | None, Option(help="Measure this many new schedules. Default: until more are unlikely to pay.")]
@@ -48,21 +31,6 @@ TrackerAddress = Annotated[
 ]
 TokenFile = Annotated[Path | None, Option(help="Holds the token. Default: TUNEFARM_TOKEN, else the state folder's.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
-
-
-def read_workload(words: list[str], dtype: str, out_dtype: str | None, epilogue: str, threads: int) -> "Workload":
-    from tunefarm.core.errors import InputError
-    from tunefarm.core.operators import workload_from_words
-
-    if strays := [word for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
-        raise InputError(f"no such option: {strays[0]}; see --help")
-    if len(words) == 1 and words[0].lower().endswith((".csv", ".csv.gz")):
-        from tunefarm.formats.recordings import names_of
-
-        kernel, device = names_of(Path(words[0]))
-        named = shlex.join(["recording", kernel, "--target", f"recording:{device}"])
-        raise InputError(f"a recording's file is for `import`, `replay` and `agent`; as a workload, write {named}")
-    return workload_from_words(words, dtype=dtype, out_dtype=out_dtype, epilogue=epilogue, threads=threads)
 
 
 def defers_to_subcommand(context: Context) -> bool:

@@ -2,26 +2,31 @@
 
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 import typer
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import duration, knobs, print_job, print_json, print_table, say, tally, when
+from tunefarm.cli.display import duration, knobs, print_job, print_json, print_network, print_table, say, tally, when
 from tunefarm.cli.progress import show_progress
+from tunefarm.cli.workloads import takes_workload
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
+
+if TYPE_CHECKING:
+    from tunefarm.client.farm import Farm, JobOptions
+    from tunefarm.client.jobs import Job
+    from tunefarm.core.network import Network
+    from tunefarm.core.workload import Workload
 
 INTERRUPTED = 130
 
 
+@takes_workload
 def tune(
-    words: o.Words,
+    workload: "Workload | Network",
     trials: o.Trials = None,
     seconds: o.Seconds = None,
     seed: o.Seed = None,
-    dtype: o.Dtype = "float32",
-    out_dtype: o.OutDtype = None,
-    epilogue: o.Epilogue = "",
-    threads: o.Threads = 1,
     target: o.TargetName = None,
     run_timeout: o.RunTimeout = None,
     priority: o.Priority = 0,
@@ -35,36 +40,29 @@ def tune(
     With no budget given, a workload that is tuned already is answered from the cache. Ctrl-C cancels the job.
     """
     from tunefarm.core.budget import Budget
+    from tunefarm.core.network import Network
 
-    workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
     Budget(trials, seconds, seed, run_timeout, priority)  # Refuses a bad one before a farm is started.
+    options = _job_options(target, trials, seconds, seed, run_timeout, priority, remeasure)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with o.open_farm(tracker, token_file) as farm:
-        _follow(
-            lambda show: farm.tune(
-                workload,
-                progress=show,
-                target=target,
-                trials=trials,
-                seconds=seconds,
-                seed=seed,
-                run_timeout=run_timeout,
-                priority=priority,
-                remeasure=remeasure,
-            ),
-            as_json,
-        )
+        if not isinstance(workload, Network):
+            _follow(lambda show: farm.tune(workload, progress=show, **options), as_json)
+            return
+        say(f"the model has {len(workload.workloads)} workloads, in {sum(workload.workloads.values())} calls")
+        with show_progress() as show:
+            info = farm.tune_network(workload, progress=show, **options)
+    print_network(info, as_json)
+    if info.state != "done":
+        raise typer.Exit(1)
 
 
+@takes_workload
 def submit(
-    words: o.Words,
+    workload: "Workload | Network",
     trials: o.Trials = None,
     seconds: o.Seconds = None,
     seed: o.Seed = None,
-    dtype: o.Dtype = "float32",
-    out_dtype: o.OutDtype = None,
-    epilogue: o.Epilogue = "",
-    threads: o.Threads = 1,
     target: o.TargetName = None,
     run_timeout: o.RunTimeout = None,
     priority: o.Priority = 0,
@@ -74,19 +72,14 @@ def submit(
     as_json: o.Json = False,
 ) -> None:
     """Start a job, print its id, and leave it running."""
-    workload = o.read_workload(words, dtype, out_dtype, epilogue, threads)
+    from tunefarm.core.network import Network
+
+    options = _job_options(target, trials, seconds, seed, run_timeout, priority, remeasure)
     with o.open_farm(tracker, token_file) as farm:
-        job = farm.submit(
-            workload,
-            target=target,
-            trials=trials,
-            seconds=seconds,
-            seed=seed,
-            run_timeout=run_timeout,
-            priority=priority,
-            remeasure=remeasure,
-        )
-        info = job.info()
+        if isinstance(workload, Network):
+            _print_jobs([job.info() for job in _submit_each(farm, workload, options)], as_json)
+            return
+        info = farm.submit(workload, **options).info()
     if as_json or not info.job:
         print_job(info, as_json)
     else:
@@ -117,7 +110,10 @@ def cancel(
 def jobs(tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False) -> None:
     """List jobs, newest first."""
     with o.open_farm(tracker, token_file) as farm:
-        found = farm.jobs()
+        _print_jobs(farm.jobs(), as_json)
+
+
+def _print_jobs(found: list[JobInfo], as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
@@ -153,6 +149,23 @@ def trials(
         for one in found
     ]
     print_table(("OUTCOME", "TIME", "ORIGIN", "DEVICE", "SCHEDULE", "MESSAGE"), rows, "this job has no finished trial")
+
+
+def _job_options(*values: object) -> "JobOptions":
+    names = ("target", "trials", "seconds", "seed", "run_timeout", "priority", "remeasure")
+    return cast("JobOptions", dict(zip(names, values, strict=True)))
+
+
+def _submit_each(farm: "Farm", network: "Network", options: "JobOptions") -> list["Job"]:
+    """Nobody stays to see what pays, so trials are shared by arithmetic. The jobs spend their seconds together."""
+    from tunefarm.search.sharing import Prospect, share_trials
+
+    shares: dict[Workload, int | None] = dict.fromkeys(network.workloads)
+    if trials := options.get("trials"):
+        prospects = {one: Prospect(count * one.flops, 0) for one, count in network.workloads.items()}
+        more = share_trials(prospects, trials - len(shares))
+        shares = {one: 1 + more.get(one, 0) for one in list(shares)[:trials]}
+    return [farm.submit(one, **cast("JobOptions", {**options, "trials": share})) for one, share in shares.items()]
 
 
 def _follow(wait: Callable[[Callable[[JobInfo], None]], JobInfo], as_json: bool) -> None:

@@ -2,16 +2,16 @@
 
 import contextlib
 import secrets
-import time
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Self, TypedDict, Unpack
 
+from tunefarm.client.jobs import Job, Progress
+from tunefarm.client.networks import NetworkTuning
 from tunefarm.client.session import Session
 from tunefarm.core.budget import Budget
-from tunefarm.core.errors import TunefarmError, UnreachableError
-from tunefarm.core.reports import ENDED_STATES, DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
+from tunefarm.core.errors import CacheMissError, TunefarmError
+from tunefarm.core.network import Network, NetworkInfo
+from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
 from tunefarm.runtime.cuda.gpu import visible_gpus
@@ -23,11 +23,6 @@ from tunefarm_api.v1.cache_pb2_grpc import CacheStub
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
 
-Progress = Callable[[JobInfo], object]
-
-_PROGRESS_S = 0.25
-_LONG_POLL_S = 10.0
-_PATIENCE_S = 60.0  # Enough for a tracker to restart.
 _BUILD_S = 90.0
 
 
@@ -41,58 +36,6 @@ class JobOptions(TypedDict, total=False):
     remeasure: bool
 
 
-class Job:
-    """A job on the farm. `id` is None if the cache had the answer."""
-
-    def __init__(self, session: Session, info: JobInfo) -> None:
-        self.id, self._session, self._info = info.job, session, info
-
-    def info(self) -> JobInfo:
-        return self._refresh(0)
-
-    def wait(self, timeout: float | None = None, progress: Progress | None = None) -> JobInfo:
-        """The job once it has ended. Raises `JobFailedError`, or `TimeoutError` while the job goes on."""
-        give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
-        heard = time.monotonic()
-        while self._info.state not in ENDED_STATES:
-            if progress:
-                progress(self._info)
-            left_s = give_up - time.monotonic()
-            try:
-                self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)))
-                heard = time.monotonic()
-            except UnreachableError as error:
-                if time.monotonic() - heard > _PATIENCE_S:
-                    raise UnreachableError(f"{error}; then `tunefarm watch {self.id}` goes on") from None
-                self._info = replace(self._info, message="the tracker does not answer; trying again for a minute")
-                time.sleep(_PROGRESS_S)
-            if left_s <= 0 and self._info.state not in ENDED_STATES:
-                raise TimeoutError(f"job {self.id} is still {self._info.state}")
-        if self._info.state == "failed":
-            raise JobFailedError(self._info)
-        return self._info
-
-    def cancel(self) -> JobInfo:
-        if self.id:
-            self._info = messages.read_job(
-                self._session.call(JobsStub, "CancelJob", jobs_pb2.CancelJobRequest(id=self.id))
-            )
-        return self._info
-
-    def trials(self) -> list[TrialInfo]:
-        pages = self._session.pages(JobsStub, "ListTrials", jobs_pb2.ListTrialsRequest(job=self.id or ""))
-        return list(map(messages.read_trial, pages)) if self.id else []
-
-    def _refresh(self, wait_s: float) -> JobInfo:
-        if self._info.state not in ENDED_STATES:
-            request = jobs_pb2.GetJobRequest(id=self.id or "", wait_s=wait_s)
-            self._info = messages.read_job(self._session.call(JobsStub, "GetJob", request, wait_s))
-        return self._info
-
-    def __repr__(self) -> str:
-        return f"<Job {self.id}: {self._info.workload}>"
-
-
 class Farm:
     """A connection to a farm, from `connect`."""
 
@@ -101,11 +44,11 @@ class Farm:
 
     def submit(self, workload: Workload, **options: Unpack[JobOptions]) -> Job:
         """Starts a job, which goes on after this connection closes."""
-        return self._submit(_job_request(workload, **options))
+        return self._submit(_job_request(workload, _budget(**options), options.get("target")))
 
     def tune(self, workload: Workload, *, progress: Progress | None = None, **options: Unpack[JobOptions]) -> JobInfo:
         """Submits and waits. A `KeyboardInterrupt` cancels the job, and its finished trials are kept."""
-        request = _job_request(workload, **options)
+        request = _job_request(workload, _budget(**options), options.get("target"))
         try:
             return self._submit(request).wait(progress=progress)
         except KeyboardInterrupt:
@@ -115,6 +58,21 @@ class Farm:
                 if progress:
                     progress(info)
             raise
+
+    def tune_network(
+        self, network: Network, *, progress: Progress | None = None, **options: Unpack[JobOptions]
+    ) -> NetworkInfo:
+        """Tunes a model's workloads on one budget, which goes where it saves the model most time."""
+        budget, asked, cached = _budget(**options), options.get("target"), dict[Workload, ScheduleInfo]()
+        for workload in network.workloads:
+            with contextlib.suppress(CacheMissError):
+                cached[workload] = self.query(workload, target=asked, exact=True)
+                asked = cached[workload].target
+
+        def submit(workload: Workload, share: Budget, settled: str | None) -> Job:
+            return self._submit(_job_request(workload, share, settled or asked))
+
+        return NetworkTuning(network, cached, submit, progress).run(budget)
 
     def job(self, job_id: str) -> Job:
         request = jobs_pb2.GetJobRequest(id=messages.plain("the job id", job_id))
@@ -145,19 +103,22 @@ class Farm:
 
     def export(
         self,
-        workload: Workload,
+        workload: Workload | Network,
         folder: StrPath,
         *,
         target: str | list[str] | None = None,
         allow_unverified: bool = False,
     ) -> list[ScheduleInfo]:
         """Writes files that work without tunefarm, for one target or several. An earlier export there is added to."""
-        kernels = {}
+        kernels, whole = {}, isinstance(workload, Network)
         for name in [target] if isinstance(target, str) or not target else target:
-            response = self._query(workload, str(name or ""), not allow_unverified, with_kernel=True)
-            schedule, binary = messages.read_schedule(response.schedule), messages.read_binary(response.kernel)
-            kernels[schedule.target] = ExportedKernel(workload, schedule, binary, response.source, response.compiler)
-        return write_export(folder, list(kernels.values()))
+            for one in workload.workloads if isinstance(workload, Network) else [workload]:
+                response = self._query(one, str(name or ""), not allow_unverified, with_kernel=True)
+                schedule, binary = messages.read_schedule(response.schedule), messages.read_binary(response.kernel)
+                kernels[one, schedule.target] = ExportedKernel(
+                    one, schedule, binary, response.source, response.compiler
+                )
+        return write_export(folder, list(kernels.values()), as_library=whole)
 
     def close(self) -> None:
         self._session.close()
@@ -200,8 +161,7 @@ def _own_gpu(target: str | None) -> str:
     return ""
 
 
-def _job_request(
-    workload: Workload,
+def _budget(
     *,
     target: str | None = None,
     trials: int | None = None,
@@ -210,10 +170,14 @@ def _job_request(
     run_timeout: float | None = None,
     priority: int = 0,
     remeasure: bool = False,
-) -> jobs_pb2.SubmitJobRequest:
+) -> Budget:
+    return Budget(trials, seconds, seed, run_timeout, priority, bool(remeasure))
+
+
+def _job_request(workload: Workload, budget: Budget, target: str | None) -> jobs_pb2.SubmitJobRequest:
     return jobs_pb2.SubmitJobRequest(
         request_id=secrets.token_hex(16),
         workload_json=messages.write_workload(workload),
         target=messages.plain("the target", target),
-        **vars(Budget(trials, seconds, seed, run_timeout, priority, bool(remeasure))),
+        **vars(budget),
     )

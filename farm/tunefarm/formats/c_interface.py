@@ -6,7 +6,9 @@ from tunefarm.core.workload import Argument
 from tunefarm.formats.manifest import Listing
 
 HEADER = "tunefarm_kernels.h"
-C_TYPES = {"float32": "float", "float16": "uint16_t"}
+C_TYPES = {"float64": "double", "float32": "float", "float16": "uint16_t"}
+C_TYPES |= {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_PACKED = ", which a call takes as its packed copy, aligned to 64 bytes"
 
 
 def render_header(listings: Sequence[Listing]) -> str:
@@ -44,28 +46,42 @@ struct CUstream_st; /* A cudaStream_t points to one. */
 def _declare(symbol: str, listings: Sequence[Listing]) -> str:
     workload, cuda = listings[0].workload, bool(listings[0].entrypoint.sm)
     stream, passed = (", struct CUstream_st *stream", ", stream") if cuda else ("", "")
-    arrays = "".join(f" *   {one.name}: {one.dtype} {list(one.shape)}\n" for one in workload.arguments)
+    given = [argument for argument in workload.arguments if argument.value is None]
+    arrays = "".join(
+        f" *   {one.name}: {one.dtype} {list(one.shape)}{_PACKED * (one.pack_order is not None)}\n" for one in given
+    )
     binaries = "".join(
         f" *   {one.data['source'] if cuda else one.binary}"
         f" ({'verified' if one.schedule.verified else 'neither measured nor verified'};"
         f" needs {' '.join(one.entrypoint.requires)})\n"
         for one in listings
     )
-    parameters = ", ".join(f"{_pointer(argument)}{argument.name}" for argument in workload.arguments)
-    pointers = ", ".join(f"(void *){argument.name}" for argument in workload.arguments)
+    parameters = ", ".join(f"{_pointer(argument)}{argument.name}" for argument in given)
+    pointers = ", ".join(f"(void *){'&' * (one not in given)}{one.name}" for one in workload.arguments)
+    scalars = "".join(
+        f"    const {C_TYPES[one.dtype]} {one.name} = {one.bits if one.dtype == 'float16' else one.value};\n"
+        for one in workload.arguments
+        if one not in given
+    )
+    packing = ""
+    if sizes := [one.entrypoint.packing.packed_bytes for one in listings if one.entrypoint.packing]:
+        packing = f"#define {symbol.upper()}_PACKED_BYTES {max(sizes)}\n"
+        packing += f"int {symbol}_pack(void *const *constant_and_copy, void *unused{stream});\n"
     return f"""\
 /* {workload}
 {arrays} * Link {"one of" if len(listings) > 1 else "with"}:
 {binaries} */
 #define {symbol.upper()}_WORKSPACE_BYTES {max(one.entrypoint.workspace_bytes for one in listings)}
-int {symbol}(void *const *arguments, void *workspace{stream});
+{packing}int {symbol}(void *const *arguments, void *workspace{stream});
 
 static inline int {symbol}_call({parameters}, void *workspace{stream}) {{
-    void *const arguments[] = {{{pointers}}};
+{scalars}    void *const arguments[] = {{{pointers}}};
     return {symbol}(arguments, workspace{passed});
 }}
 """
 
 
 def _pointer(argument: Argument) -> str:
+    if argument.pack_order is not None:
+        return "const void *"
     return f"{'const ' if argument.role == 'in' else ''}{C_TYPES[argument.dtype]} *"

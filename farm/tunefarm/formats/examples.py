@@ -31,33 +31,52 @@ def _opening(listing: Listing, command: str, note: str = "") -> str:
 """
 
 
-def _fill(inputs: list[Argument]) -> str:
+def _arrays(listing: Listing) -> list[Argument]:
+    return [one for one in listing.workload.arguments if one.value is None]
+
+
+def _fill(listing: Listing) -> str:
     return "".join(
-        f"    for (size_t i = 0; i < {math.prod(one.shape)}; i++) {one.name}[i] = {_ONES[one.dtype]};\n"
-        for one in inputs
+        f"    for (size_t i = 0; i < {math.prod(one.shape)}; i++) {one.name}[i] = {_ONES.get(one.dtype, 1)};\n"
+        for one in _arrays(listing)
+        if one.role != "out"
     )
 
 
-def _show(out: Argument) -> str:
-    shown = "%g" if out.dtype == "float32" else "0x%04x (float16)"
-    return f'printf("out[0] = {shown}\\n", out[0]);'
+def _show(listing: Listing) -> str:
+    out = next(one for one in reversed(_arrays(listing)) if one.role != "in")
+    shown, cast = ("0x%04x (float16)", "") if out.dtype == "float16" else ("%g", "(double)")
+    return f'printf("{out.name}[0] = {shown}\\n", {cast}{out.name}[0]);'
+
+
+def _passed(listing: Listing) -> str:
+    return ", ".join([*(one.name if one.pack_order is None else "packed" for one in _arrays(listing)), "workspace"])
+
+
+def _scratch(listing: Listing) -> dict[str, str]:
+    """Each buffer that is no argument, with its size."""
+    names = ["workspace", *["packed"] * bool(listing.entrypoint.packing)]
+    return {name: f"{listing.entrypoint.symbol.upper()}_{name.upper()}_BYTES + 64" for name in names}
+
+
+def _pack(listing: Listing, call: str) -> str:
+    if (place := listing.workload.constant_place) is None:
+        return ""
+    both = f"    void *const both[] = {{{listing.workload.arguments[place].name}, packed}};\n"
+    return f"{both}    {call.format(f'{listing.entrypoint.symbol}_pack')}; /* Once for each constant. */\n"
 
 
 def _on_cpu(listing: Listing) -> str:
-    symbol, (*inputs, out) = listing.entrypoint.symbol, listing.workload.arguments
-    names = [*(argument.name for argument in (*inputs, out)), "workspace"]
-    allocations = "".join(
-        f"    {C_TYPES[one.dtype]} *{one.name} = malloc({one.size_bytes});\n" for one in (*inputs, out)
-    )
+    names = [*(one.name for one in _arrays(listing)), *_scratch(listing)]
+    allocations = [f"    {C_TYPES[one.dtype]} *{one.name} = malloc({one.size_bytes});\n" for one in _arrays(listing)]
+    allocations += [f"    void *{name} = aligned_alloc(64, {size});\n" for name, size in _scratch(listing).items()]
     return f"""\
 {_opening(listing, f"cc example.c ./{listing.binary}")}
 int main(void) {{
-{allocations}    void *workspace = aligned_alloc(64, {symbol.upper()}_WORKSPACE_BYTES + 64);
-    if ({" || ".join(f"!{name}" for name in names)}) return 1;
-{_fill(inputs)}
-    int status = {symbol}_call({", ".join(names)});
-    if (status == 0) {_show(out)}
-
+{"".join(allocations)}    if ({" || ".join(f"!{name}" for name in names)}) return 1;
+{_fill(listing)}{_pack(listing, "{}(both, NULL)")}
+    int status = {listing.entrypoint.symbol}_call({_passed(listing)});
+    if (status == 0) {_show(listing)}
     {" ".join(f"free({name});" for name in names)}
     return status;
 }}
@@ -65,12 +84,14 @@ int main(void) {{
 
 
 def _on_gpu(listing: Listing) -> str:
-    symbol, (*inputs, out) = listing.entrypoint.symbol, listing.workload.arguments
-    names = [*(argument.name for argument in (*inputs, out)), "workspace"]
-    allocations = "".join(
+    names = [*(one.name for one in _arrays(listing)), *_scratch(listing)]
+    allocations = [
         f"    {C_TYPES[one.dtype]} *{one.name};\n    check(cudaMallocManaged(&{one.name}, {one.size_bytes}));\n"
-        for one in (*inputs, out)
-    )
+        for one in _arrays(listing)
+    ]
+    allocations += [
+        f"    void *{name};\n    check(cudaMalloc(&{name}, {size}));\n" for name, size in _scratch(listing).items()
+    ]
     return f"""\
 {_opening(listing, f"nvcc -arch=sm_{listing.entrypoint.sm} example.cu {listing.data['source']}", _NVCC_NOTE)}
 static void check(int status) {{
@@ -80,15 +101,13 @@ static void check(int status) {{
 }}
 
 int main() {{
-{allocations}    void *workspace;
-    check(cudaMalloc(&workspace, {symbol.upper()}_WORKSPACE_BYTES + 64));
-{_fill(inputs)}
+{"".join(allocations)}{_fill(listing)}
     cudaStream_t stream;
     check(cudaStreamCreate(&stream));
-    check({symbol}_call({", ".join(names)}, stream));
+{_pack(listing, "check({}(both, NULL, stream))")}\
+    check({listing.entrypoint.symbol}_call({_passed(listing)}, stream));
     check(cudaStreamSynchronize(stream));
-    {_show(out)}
-
+    {_show(listing)}
     {" ".join(f"cudaFree({name});" for name in names)}
     return 0;
 }}

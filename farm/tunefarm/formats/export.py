@@ -10,10 +10,11 @@ from pathlib import Path
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ScheduleInfo
-from tunefarm.core.schedule import Binary
-from tunefarm.core.workload import ITEM_BYTES, Workload
+from tunefarm.core.schedule import Binary, Launch, Packing
+from tunefarm.core.workload import Argument, Workload
 from tunefarm.formats.c_interface import HEADER, render_header
 from tunefarm.formats.examples import example_name, render_example
+from tunefarm.formats.libraries import library_files
 from tunefarm.formats.manifest import FORMAT, MANIFEST, Listing, read_listing, read_manifest
 
 StrPath = str | os.PathLike[str]
@@ -28,7 +29,7 @@ class ExportedKernel:
     compiler: str
 
 
-def write_export(folder: StrPath, kernels: Sequence[ExportedKernel]) -> list[ScheduleInfo]:
+def write_export(folder: StrPath, kernels: Sequence[ExportedKernel], as_library: bool = False) -> list[ScheduleInfo]:
     """Adds to an earlier export in the folder, and gives the schedules that now stand there for these kernels.
 
     It replaces no file that an export did not write, and no verified kernel with an unverified one.
@@ -44,6 +45,8 @@ def write_export(folder: StrPath, kernels: Sequence[ExportedKernel]) -> list[Sch
             kept = [None if one.schedule.verified else verified.get(_listing(one).binary) for one in kernels]
             fresh = [kernel for kernel, better in zip(kernels, kept, strict=True) if not better]
             for name, content in _files(path, earlier, fresh).items():
+                _replace(path / name, content)
+            for name, content in library_files(path, read_manifest(path), as_library).items():
                 _replace(path / name, content)
         finally:
             os.close(descriptor)
@@ -75,18 +78,14 @@ def _files(folder: Path, earlier: Sequence[Listing], kernels: Sequence[ExportedK
 
 
 def _listing(kernel: ExportedKernel) -> Listing:
-    entrypoint = kernel.binary.entrypoint
+    entrypoint, workload = kernel.binary.entrypoint, kernel.workload.as_packed()
     stem = f"{entrypoint.symbol}-{kernel.schedule.target}"
-    arguments = kernel.workload.arguments
-    alignments = entrypoint.alignments or [ITEM_BYTES[argument.dtype] for argument in arguments]
-    steps = [
-        {"launch": step.symbol, "grid": step.grid, "block": step.block, "shared_bytes": step.shared_bytes}
-        for step in entrypoint.steps
-    ]
+    alignments = entrypoint.alignments or [argument.item_bytes for argument in workload.arguments]
+    steps = list(map(_step, entrypoint.steps))
     return read_listing(
         {
             "schedule": asdict(kernel.schedule),
-            "workload": kernel.workload.to_spec(),
+            "workload": workload.to_spec(),
             "requires": list(entrypoint.requires),
             "source": f"{stem}.{'cu' if entrypoint.sm else 'c'}",
             "binary": f"{stem}.{'cubin' if entrypoint.sm else 'so'}",
@@ -94,12 +93,31 @@ def _listing(kernel: ExportedKernel) -> Listing:
             "compiler": kernel.compiler,
             "symbol": entrypoint.symbol,
             "arguments": [
-                {**asdict(one), "alignment": alignment} for one, alignment in zip(arguments, alignments, strict=True)
+                _argument(*one, entrypoint.packing) for one in zip(workload.arguments, alignments, strict=True)
             ],
             "workspace_bytes": entrypoint.workspace_bytes,
             **({"steps": steps} if steps else {}),
         }
     )
+
+
+def _step(step: Launch) -> dict[str, object]:
+    return {"launch": step.symbol, "grid": step.grid, "block": step.block, "shared_bytes": step.shared_bytes}
+
+
+def _argument(argument: Argument, alignment: int, packing: Packing | None) -> dict[str, object]:
+    size = {"shape": argument.shape} if argument.value is None else {"value": argument.value}
+    data: dict[str, object] = {
+        "name": argument.name,
+        "dtype": argument.dtype,
+        **size,
+        "role": argument.role,
+        "alignment": alignment,
+    }
+    if packing and argument.pack_order is not None:
+        data |= {"pack": packing.symbol, "packed_bytes": packing.packed_bytes}
+        data |= {"pack_step": _step(packing.launch)} if packing.launch else {}
+    return data
 
 
 def _replace(path: Path, content: bytes) -> None:

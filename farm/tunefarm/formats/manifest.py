@@ -9,7 +9,7 @@ from typing import Any
 from tunefarm.core.errors import InputError
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import ScheduleInfo
-from tunefarm.core.schedule import Entrypoint, Launch
+from tunefarm.core.schedule import Entrypoint, Launch, Packing
 from tunefarm.core.workload import Workload
 
 FORMAT = 1
@@ -59,15 +59,17 @@ def read_manifest(folder: Path) -> list[Listing]:
 def read_listing(data: dict[str, Any]) -> Listing:
     known = {field.name for field in fields(ScheduleInfo)}
     schedule = ScheduleInfo(**{name: value for name, value in data["schedule"].items() if name in known})
-    workload, workspace_bytes = workload_from_spec(data["workload"]), data["workspace_bytes"]
-    if type(workspace_bytes) is not int or not 0 <= workspace_bytes < 2**48:
-        raise ValueError(f"workspace_bytes is {workspace_bytes!r}")
+    workload, workspace_bytes = workload_from_spec(data["workload"]), _bytes(data, "workspace_bytes")
     if not isinstance(data["requires"], list):
         raise TypeError("requires is not a list")
     requires = tuple(_matching(feature, r"\w+", "a required feature") for feature in data["requires"])
     steps = tuple(map(_read_launch, data.get("steps", ())))
     alignments = _numbers([one["alignment"] for one in data["arguments"]], len(workload.arguments), "alignment")
-    entrypoint = Entrypoint(_matching(data["symbol"], _SYMBOL, "symbol"), workspace_bytes, requires, steps, alignments)
+    packing = (
+        None if (place := workload.constant_place) is None else _read_packing(data["arguments"][place], bool(steps))
+    )
+    symbol = _matching(data["symbol"], _SYMBOL, "symbol")
+    entrypoint = Entrypoint(symbol, workspace_bytes, requires, steps, alignments, packing)
     if bool(steps) != bool(entrypoint.sm):
         raise ValueError("a cubin needs both its sm and its steps")
     # A kernel would overrun buffers of any other size than it was built for.
@@ -80,6 +82,17 @@ def read_listing(data: dict[str, Any]) -> Listing:
         _matching(data["sha256"], "[0-9a-f]{64}", "sha256"),
     )
     return Listing(workload, schedule, entrypoint, binary, sha256, data)
+
+
+def _read_packing(argument: dict[str, Any], on_gpu: bool) -> Packing:
+    launch = _read_launch(argument["pack_step"]) if on_gpu else None
+    return Packing(_matching(argument["pack"], _SYMBOL, "pack"), _bytes(argument, "packed_bytes"), launch)
+
+
+def _bytes(data: dict[str, Any], name: str) -> int:
+    if type(size := data[name]) is not int or not 0 <= size < 2**48:
+        raise ValueError(f"{name} is {size!r}")
+    return size
 
 
 def _read_launch(step: dict[str, Any]) -> Launch:

@@ -1,0 +1,108 @@
+"""The words and options that name a workload, which several commands take."""
+
+import functools
+import inspect
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tunefarm.core.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from tunefarm.core.network import Network
+    from tunefarm.core.workload import Workload
+
+# With this, a size such as -1 reaches the workload's parser, which has the better message for it.
+TAKES_WORKLOAD = {"ignore_unknown_options": True}
+_WORDS = (
+    "matmul M N K, bmm B M N K, einsum 'mk,kn->mn' m=8 n=8 k=8, softmax ROWS COLS, layernorm ROWS COLS, "
+    "attention B H S D, model.onnx, job.toml, t1.json, or recording KERNEL"
+)
+
+
+def _options(
+    words: Annotated[list[str], Argument(metavar="WORKLOAD", help=_WORDS, show_default=False)],
+    dtype: Annotated[str | None, Option(help="float32, the default, or float16. Sums are float32.")] = None,
+    out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
+    epilogue: Annotated[
+        str | None, Option(help="A product's steps, from bias, relu, gelu, gelu_tanh, residual and scale=V.")
+    ] = None,
+    constant: Annotated[str | None, Option(metavar="a|b", help="That operand is a weight, packed once.")] = None,
+    threads: Annotated[int | None, Option(help="Threads on a CPU. Default: 1.")] = None,
+    eps: Annotated[float | None, Option(help="layernorm: added to the variance. Default: 1e-5.")] = None,
+    residual: Annotated[bool, Option("--residual", help="layernorm: add a second matrix first.")] = False,
+    mask: Annotated[bool, Option("--mask", help="attention: add a mask to the scores.")] = False,
+    causal: Annotated[bool, Option("--causal", help="attention: a query sees no later key.")] = False,
+    keys: Annotated[int | None, Option(help="attention: how many keys. Default: S.")] = None,
+    scale: Annotated[float | None, Option(help="attention: the scores' factor. Default: 1 / sqrt(D).")] = None,
+    layout: Annotated[str | None, Option(help="attention: bhsd, the default, or bshd.")] = None,
+    dim: Annotated[
+        list[str] | None, Option(metavar="NAME=SIZE[,SIZE]", help="A model's symbolic size. It may repeat.")
+    ] = None,
+    size: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Replaces a size in a job file.")] = None,
+) -> None:
+    """Only its parameters are used."""
+
+
+def takes_workload(command: Callable[..., None]) -> Callable[..., None]:
+    """The command's first parameter is given what the words and options name."""
+    shared, own = (list(inspect.signature(one).parameters.values()) for one in (_options, command))
+    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (shared[0], *own[1:], *shared[1:])]
+
+    @functools.wraps(command)
+    def run(words: list[str], **given: Any) -> None:
+        options = {one.name: value for one in shared[1:] if (value := given.pop(one.name)) is not one.default}
+        if strays := [word for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
+            flags = [f"--{one.name.replace('_', '-').replace('as-json', 'json')}" for one in parameters[1:]]
+            raise InputError(f"no such option: {strays[0]}; {suggestion(strays[0], flags) or 'see --help'}")
+        command(_read(words, options), **given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {one.name: one.annotation for one in parameters}
+    return run
+
+
+def single(asked: "Workload | Network", command: str) -> "Workload":
+    from tunefarm.core.network import Network
+
+    if isinstance(asked, Network):
+        raise InputError(f"{command} takes one workload; `tunefarm query` lists a model's")
+    return asked
+
+
+def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
+    from tunefarm.core.operators import only_options, read_size, workload_from_words
+
+    name = words[0].lower() if len(words) == 1 else ""
+    if name.endswith((".csv", ".csv.gz")):
+        from tunefarm.formats.recordings import names_of
+
+        kernel, device = names_of(Path(words[0]))
+        named = shlex.join(["recording", kernel, "--target", f"recording:{device}"])
+        raise InputError(f"a recording's file is for `import`, `replay` and `agent`; as a workload, write {named}")
+    if name.endswith(".onnx"):
+        from tunefarm.formats.graphs.onnx_file import read_onnx
+
+        given = only_options("a model", options, ("dim", "dtype", "threads"))
+        dims = {
+            key: [read_size(key, one) for one in text.split(",")] for key, text in _named(given.pop("dim", [])).items()
+        }
+        network = read_onnx(words[0], dims, **given)
+        if not network.workloads:
+            left = "; ".join(f"{one.operator}: {one.reason}" for one in network.left_out[:6])
+            raise InputError(f"{words[0]} has no operator that tunefarm has a kernel for ({left})")
+        return network
+    return workload_from_words(words, **options)
+
+
+def _named(words: list[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for word in words:
+        name, _, text = word.rpartition("=")
+        if not name or name in named:
+            raise InputError(f"cannot read {word!r}; give each size once, as NAME=VALUE")
+        named[name] = text
+    return named

@@ -1,0 +1,106 @@
+"""A model's graph, with every shape known.
+
+| Op | Inputs | Attributes |
+|---|---|---|
+| identity, reshape, cast | x | |
+| transpose | x | order |
+| matmul, einsum | a, b | equation |
+| add, sub, mul, div, pow, where | as in numpy | |
+| relu, gelu, gelu_tanh, erf, tanh, sqrt, isnan | x | |
+| softmax, mean | x, along its last axis | |
+| layernorm | x, weight, bias | eps |
+| attention | q, k, v and perhaps a mask | scale, causal |
+| given | none: an input, a weight or a number | |
+| effect | what it reads. It may change any tensor | |
+| output, other | what it reads | |
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunefarm.core.workload import Array, Workload
+
+VIEWS = ("identity", "reshape", "transpose")
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: str
+    inputs: list["Node"] = field(default_factory=list)
+    shape: tuple[int, ...] | None = None
+    dtype: str = ""
+    attributes: dict[str, Any] = field(default_factory=dict)
+    label: str = ""
+    """The framework's name for the operator."""
+    origin: Any = None
+    weight: bool = False
+    number: float | None = None
+    """Its value, if it is one number that is known."""
+    known: Callable[[], Array | None] = lambda: None
+    """Its value, if that does not depend on the model's inputs."""
+    refusal: str = ""
+    """Why no kernel may compute it."""
+    users: list["Node"] = field(default_factory=list)
+    position: int = 0
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.shape or ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def only_user(self) -> "Node | None":
+        return self.users[0] if len(self.users) == 1 and not self.users[0].refusal else None
+
+    def scaling(self) -> tuple["Node", float] | None:
+        """Its input and the factor, if all it does is multiply by a number."""
+        if self.op in ("mul", "div") and not self.refusal:
+            x, factor = self.inputs[:: -1 if self.op == "mul" and self.inputs[0].number is not None else 1]
+            if factor.number and (x.shape, x.dtype) == (self.shape, self.dtype):
+                return x, factor.number if self.op == "mul" else 1 / factor.number
+        return None
+
+
+def linked(nodes: Sequence[Node]) -> list[Node]:
+    """Those that the outputs need, each with its users and its position."""
+    for node in nodes:
+        node.users = []
+    needed = []
+    for position, node in reversed(list(enumerate(nodes))):
+        if node.users or node.op in ("output", "effect"):
+            node.position = position
+            needed.append(node)
+            for one in node.inputs:
+                one.users.insert(0, node)
+    return needed[::-1]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A kernel's argument is `source`, reshaped and then perhaps transposed."""
+
+    source: Node
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None = None
+    masking: tuple[float, float] | None = None
+    """For a mask of booleans, what to add to a score where it is true, and where it is false."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Nodes that one kernel call can replace. Its output, perhaps transposed, and then reshaped, is `result`."""
+
+    workload: Workload
+    operands: Sequence[Operand]
+    covered: Sequence[Node]
+    result: Node
+    order: tuple[int, ...] | None = None
+
+
+class NotTakenError(Exception):
+    """Says why."""

@@ -1,0 +1,97 @@
+"""Reads the workloads of an ONNX model. Its weights' values are not needed, nor their files."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.indices import positive_int
+from tunefarm.core.network import Network
+from tunefarm.core.workload import dtype_name
+from tunefarm.formats.graphs.sites import Left, find_sites, network_of
+
+if TYPE_CHECKING:
+    import onnx
+
+_MOST_COMBINATIONS = 256
+
+
+def read_onnx(
+    path: str | os.PathLike[str],
+    dims: Mapping[str, int | Iterable[int]] | None = None,
+    *,
+    dtype: object = None,
+    threads: int = 1,
+) -> Network:
+    """For each combination of the symbolic sizes in `dims`. With `dtype`, as if the model were converted to it."""
+    threads, converted = positive_int("threads", threads), None if dtype is None else dtype_name(dtype)
+    model = _load(Path(path))
+    from onnx import checker, shape_inference
+
+    from tunefarm.formats.graphs.onnx_nodes import read_nodes
+    from tunefarm.formats.graphs.onnx_shapes import declared, infer
+
+    stored = {one.name for one in model.graph.initializer}
+    inputs, sites, left = [one for one in model.graph.input if one.name not in stored], [], Left()
+    for sizes in _combinations(Path(path), _symbolic_sizes(inputs), dims or {}):
+        try:
+            nodes = read_nodes(
+                model, infer(model, {one.name: declared(one, sizes) for one in inputs}, sizes, Path(path).parent)
+            )
+            found, unfound = find_sites(nodes, lambda node: {"dtype": converted or node.dtype, "threads": threads})
+        except (shape_inference.InferenceError, checker.ValidationError, ValueError, LookupError, TypeError) as error:
+            given = " at " * bool(sizes) + ", ".join(f"{name}={size}" for name, size in sizes.items())
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"{path} cannot run{given} ({cause}); check the sizes, or export it again") from None
+        sites += found
+        left += unfound
+    return network_of(sites, left)
+
+
+def _load(path: Path) -> "onnx.ModelProto":
+    try:
+        import onnx
+        from google.protobuf.message import DecodeError
+        from onnx.inliner import inline_local_functions
+    except ImportError:
+        raise InputError("reading ONNX needs tunefarm's onnx extra; run: pip install onnx") from None
+    try:
+        model = onnx.load_model(path, "protobuf", load_external_data=False)
+        if not (model.graph.node and model.opset_import):
+            raise DecodeError
+        return inline_local_functions(model) if model.functions else model
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}); check the path") from None
+    except (DecodeError, RuntimeError, onnx.checker.ValidationError):
+        raise InputError(f"{path} is not a whole ONNX model; copy or export it again") from None
+
+
+def _symbolic_sizes(inputs: Iterable["onnx.ValueInfoProto"]) -> list[str]:
+    """One that has no name is given its input's, with its axis."""
+    names = []
+    for value in inputs:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.dim_value <= 0:
+                dim.dim_param = dim.dim_param or f"{value.name}:{axis}"
+                names.append(dim.dim_param)
+    return list(dict.fromkeys(names))
+
+
+def _combinations(path: Path, names: list[str], dims: Mapping[str, int | Iterable[int]]) -> list[dict[str, int]]:
+    for name in dims:
+        if name not in names:
+            has = f"it has {', '.join(names)}" if names else "all its sizes are fixed"
+            raise InputError(f"{path} has no symbolic size {name!r}; {suggestion(name, names) or has}")
+    if missing := [name for name in names if name not in dims]:
+        example = " ".join(f"--dim {name}={1 if 'batch' in name.lower() else 128}" for name in missing)
+        raise InputError(f"{path} leaves {' and '.join(missing)} open; give each a size, as in {example}")
+    choices = [
+        dict.fromkeys(positive_int(f"size {name}", one) for one in (given if isinstance(given, Iterable) else [given]))
+        for name, given in dims.items()
+    ]
+    if not 0 < (count := math.prod(map(len, choices))) <= _MOST_COMBINATIONS:
+        raise InputError(f"these sizes make {count:,} combinations; give 1 to {_MOST_COMBINATIONS}")
+    return [dict(zip(dims, sizes, strict=True)) for sizes in itertools.product(*choices)]

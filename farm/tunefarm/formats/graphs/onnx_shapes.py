@@ -1,0 +1,117 @@
+"""Works out every shape in an ONNX graph for given sizes. Exporters compute shapes with operators, so those are run."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, shape_inference
+from onnx.reference import ReferenceEvaluator
+
+from tunefarm.core.workload import Array
+
+_MOST_VALUES = 1 << 22
+_MOST_STORED = 1 << 12
+_MOST_SHAPE_DATA = 64
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...] | None = None
+    kind: int = 0
+    """ONNX's number for its element type."""
+    values: Array | None = None
+    weight: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return str(helper.tensor_dtype_to_np_dtype(self.kind)) if self.kind else "of an unknown type"
+
+
+def declared(value: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> Tensor:
+    return _typed(value.type, sizes)
+
+
+def infer(
+    model: onnx.ModelProto, inputs: Mapping[str, Tensor], sizes: Mapping[str, int], folder: Path
+) -> dict[str, Tensor]:
+    graph, opsets = model.graph, {one.domain: one.version for one in model.opset_import}
+    noted = {value.name: declared(value, sizes) for value in (*graph.value_info, *graph.output)}
+    tensors = {**inputs, **{one.name: _stored(one, folder) for one in graph.initializer}}
+    for node in graph.node:
+        given = {name: tensors.get(name, Tensor()) for name in node.input if name}
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            found = {node.output[0]: _stored(node.attribute[0].t, folder)}
+        else:
+            found = _outputs(node, given, opsets)
+        for name in node.output:
+            tensors[name] = (
+                found[name] if name in found and found[name].shape is not None else noted.get(name, Tensor())
+            )
+    return tensors
+
+
+def _typed(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Tensor:
+    tensor = kind.tensor_type
+    shape = [dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param, -1) for dim in tensor.shape.dim]
+    return Tensor(tuple(shape) if tensor.HasField("shape") and min(shape, default=0) >= 0 else None, tensor.elem_type)
+
+
+def _stored(tensor: onnx.TensorProto, folder: Path) -> Tensor:
+    """Large floats are weights, whose values do not matter, unless they have a mask's four axes."""
+    count, values = math.prod(tensor.dims), None
+    like_weight = helper.tensor_dtype_to_np_dtype(tensor.data_type).kind == "f" and len(tensor.dims) != 4
+    if count <= (_MOST_STORED if like_weight else _MOST_VALUES):
+        with contextlib.suppress(OSError, onnx.checker.ValidationError):  # Its own file need not have come along.
+            values = numpy_helper.to_array(tensor, str(folder))
+    return Tensor(tuple(tensor.dims), tensor.data_type, values, True)
+
+
+def _outputs(node: onnx.NodeProto, given: Mapping[str, Tensor], opsets: Mapping[str, int]) -> dict[str, Tensor]:
+    if node.domain not in ("", "ai.onnx") or any(one.shape is None or not one.kind for one in given.values()):
+        return {}
+    version = opsets.get("") or opsets.get("ai.onnx", 1)
+    # A model of this node alone. Inference on a bare node fails for operators that ONNX defines as functions.
+    small = {
+        name: one.values
+        for name, one in given.items()
+        if one.values is not None and one.values.size <= _MOST_SHAPE_DATA
+    }
+    inputs = [
+        helper.make_tensor_value_info(name, one.kind, one.shape) for name, one in given.items() if name not in small
+    ]
+    graph = helper.make_graph(
+        [node], "node", inputs, [], [numpy_helper.from_array(one, name) for name, one in small.items()]
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", version)])
+    strict = not any(attribute.HasField("g") for attribute in node.attribute)
+    found = {
+        one.name: _typed(one.type, {})
+        for one in shape_inference.infer_shapes(model, strict_mode=strict).graph.value_info
+    }
+    weight = bool(given) and all(one.weight for one in given.values())
+    values = _evaluate(node, given, found, version)
+    return {
+        name: Tensor(values[name].shape if name in values else one.shape, one.kind, values.get(name), weight)
+        for name, one in found.items()
+    }
+
+
+def _evaluate(
+    node: onnx.NodeProto, given: Mapping[str, Tensor], found: Mapping[str, Tensor], version: int
+) -> dict[str, Array]:
+    """Only what is small, certain and quick. The reference's failures come in any kind, and only leave a gap."""
+    feeds = {name: one.values for name, one in given.items()}
+    if node.op_type in ("Shape", "Size"):
+        feeds = {name: np.broadcast_to(np.int8(0), one.shape or ()) for name, one in given.items()}
+    bounded = all(one.shape is not None and math.prod(one.shape) <= _MOST_VALUES for one in found.values())
+    nested = any(attribute.HasField("g") for attribute in node.attribute)
+    if bounded and not nested and "Random" not in node.op_type and all(one is not None for one in feeds.values()):
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            inputs, outputs = ([helper.make_empty_tensor_value_info(name) for name in one] for one in (feeds, found))
+            results = ReferenceEvaluator(helper.make_graph([node], "", inputs, outputs), {"": version}).run(None, feeds)
+            return dict(zip(found, map(np.asarray, results), strict=True))
+    return {}

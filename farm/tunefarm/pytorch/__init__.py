@@ -1,0 +1,1 @@
+"""The backend for `torch.compile`. Only `state` may be imported without PyTorch."""

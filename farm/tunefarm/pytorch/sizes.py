@@ -1,0 +1,77 @@
+"""Gives a graph's symbolic sizes the values of one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+class Symbols:
+    """Where in a call's arguments each of a graph's symbols can be read."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._numbers: dict[int, Any] = {}
+        self._items: dict[int, Any] = {}
+        self._tensors: dict[int, tuple[Any, ...]] = {}
+        for place, node in enumerate(graph.find_nodes(op="placeholder")):
+            example = example_of(node)
+            if isinstance(example, _SYMBOLIC):
+                self._numbers[place] = example
+            elif isinstance(example, torch.Tensor) and example.layout == torch.strided:
+                sizes = (*example.shape, *example.stride())
+                self._tensors |= {place: sizes} if any(isinstance(size, _SYMBOLIC) for size in sizes) else {}
+                # Dynamo passes a float that may vary as a tensor.
+                item = next((example_of(user) for user in node.users if user.target == "item"), None)
+                passed = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+                self._items |= {place: item} if passed and isinstance(item, _SYMBOLIC) else {}
+
+    def read(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return (
+            *[arguments[place] for place in self._numbers],
+            *[arguments[place].item() for place in self._items],
+            *[size for place in self._tensors for size in (*arguments[place].shape, *arguments[place].stride())],
+        )
+
+    def bind(self, values: Sequence[Any]) -> "Sizes":
+        symbols = [
+            *self._numbers.values(),
+            *self._items.values(),
+            *(one for own in self._tensors.values() for one in own),
+        ]
+        pairs = zip(symbols, values, strict=True)
+        return Sizes({one.node.expr: value for one, value in pairs if isinstance(one, _SYMBOLIC)})
+
+
+class Sizes:
+    def __init__(self, bound: dict[Any, Any]) -> None:
+        self._known = {expression: value for expression, value in bound.items() if not expression.is_number}
+        self._worked_out: dict[Any, Any] = {}
+
+    def of(self, value: Any) -> Any:
+        """A number or a tuple of them, with no symbol left. None for anything else."""
+        if isinstance(value, tuple):
+            parts = tuple(map(self.of, value))
+            return None if None in parts or not (parts or isinstance(value, torch.Size)) else parts
+        if not isinstance(value, _SYMBOLIC):
+            return value if isinstance(value, int | float) else None
+        if (expression := value.node.expr) not in self._worked_out:
+            result = self._known[expression] if expression in self._known else expression.subs(self._known)
+            kind = int if isinstance(value, torch.SymInt) else float
+            self._worked_out[expression] = None if getattr(result, "free_symbols", ()) else kind(result)
+        return self._worked_out[expression]
+
+    def strides(self, node: fx.Node) -> tuple[int, ...] | None:
+        example = example_of(node)
+        found: tuple[int, ...] | None = self.of(example.stride()) if example.dim() else ()
+        return found
+
+    def fixed(self, arguments: Any) -> Any:
+        """With numbers in the place of the nodes that only work out sizes."""
+        return fx.map_arg(arguments, lambda node: node if (value := self.of(example_of(node))) is None else value)

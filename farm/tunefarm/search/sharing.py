@@ -1,0 +1,41 @@
+"""Shares one budget among a model's workloads. Each trial goes where it is expected to save the most time."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+Key = TypeVar("Key")
+
+FIRST_TRIALS = 4
+_LEAST_TRIALS = 4
+_HALF_WAY = 16
+"""Trials in which a search finds about half of what there is to gain."""
+_LEAST_ROOM, _MOST_ROOM = 0.02, 0.5
+
+
+@dataclass(frozen=True)
+class Prospect:
+    total_us: float
+    """For all of its calls."""
+    trials: int
+    share_of_peak: float = 0.0
+    last_gain: float = 0.0
+    """The share of its time that its latest job saved."""
+
+    def gain_us(self, more: int) -> float:
+        """Expected of the trial that follows so many more."""
+        room = min(max(1 - self.share_of_peak, _LEAST_ROOM), _MOST_ROOM) + self.last_gain
+        return self.total_us * room * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
+
+
+def share_trials(prospects: Mapping[Key, Prospect], trials: int) -> dict[Key, int]:
+    """A job has a cost of its own, so a workload gets a few trials or none."""
+    keys, shares = list(prospects), dict.fromkeys(prospects, 0)
+    best_first = [(-prospects[key].gain_us(0), place) for place, key in enumerate(keys)]
+    heapq.heapify(best_first)
+    while trials > 0 and keys:
+        key, count = keys[place := best_first[0][1]], min(trials, _LEAST_TRIALS)
+        shares[key], trials = shares[key] + count, trials - count
+        heapq.heapreplace(best_first, (-prospects[key].gain_us(shares[key]), place))
+    return {key: count for key, count in shares.items() if count}

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.support.kernels import default_build, loaded
+from tests.support.models import one_thread  # noqa: F401
+from tunefarm.pytorch.supply import Supply
+
+
+@pytest.fixture(scope="session")
+def default_kernels():
+    return {}
+
+
+@pytest.fixture
+def compiled(one_thread, monkeypatch, default_kernels):  # noqa: F811
+    """Compiles with each workload's default kernel, so that no farm is needed."""
+
+    def kernels(_, workloads, device):
+        for workload in set(workloads) - set(default_kernels):
+            default_kernels[workload] = loaded(workload, default_build(workload).binary)
+        return default_kernels
+
+    monkeypatch.setattr(Supply, "kernels", kernels)
+    with torch.no_grad():
+        yield lambda model, compare=False, **more: torch.compile(
+            model, backend="tunefarm", options={"compare": compare}, **more
+        )

@@ -1,0 +1,176 @@
+"""The backend gives what PyTorch gives, and leaves to it what it cannot do."""
+
+import gc
+import time
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import tunefarm
+from tests.support.models import small
+from tunefarm.pytorch.state import STATE
+from tunefarm.runtime.kernel import Kernel
+
+
+def hits():
+    return {use.workload: use.count for use in tunefarm.backend_reports()[-1].kernels if use.status == "hit"}
+
+
+def reasons():
+    return " ".join(one.reason for report in tunefarm.backend_reports() for one in report.left_out)
+
+
+def assert_same(ours, theirs):
+    assert_close(ours, theirs, atol=2e-5, rtol=1e-4, check_stride=True)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "vit"])
+def test_transformers_run_on_kernels_and_agree_with_eager(compiled, kind, attention):
+    model, inputs = small(kind, attention)
+    assert_same(compiled(model)(*inputs), model(*inputs))
+    assert {name.split()[0] for name in hits()} == {"matmul", "layernorm", "attention"}
+    left = {one.operator for one in tunefarm.backend_reports()[-1].left_out}
+    assert not left & {
+        "linear",
+        "addmm",
+        "matmul",
+        "softmax",
+        "layer_norm",
+        "gelu",
+        "pow",
+        "scaled_dot_product_attention",
+    }
+
+
+def test_one_symbolic_graph_dispatches_on_each_calls_shapes(compiled):
+    fast = compiled((model := small("bert")[0]), dynamic=True)
+    for length in (12, 9, 12):
+        inputs = small("bert", length=length)[1]
+        assert_same(fast(*inputs), model(*inputs))
+    assert len(tunefarm.backend_reports()) == 2
+    assert hits()["attention 2 2 9 32 --mask --layout bshd"] == 2
+    assert hits()["layernorm 18 64 --eps 1e-12 --residual"] == 4
+
+
+def test_it_follows_the_number_of_threads(compiled):
+    fast, x = compiled(layer := nn.Linear(32, 48)), torch.randn(8, 32)
+    for threads, words in ((1, ""), (2, " --threads 2")):
+        torch.set_num_threads(threads)
+        assert_same(fast(x), layer(x))
+        assert hits() == {f"matmul 8 48 32 --epilogue bias{words} --constant b": 1}
+
+
+def test_a_weight_is_packed_once_and_again_when_it_changes(compiled, monkeypatch):
+    packs, pack = [], Kernel.pack
+    monkeypatch.setattr(Kernel, "pack", lambda kernel, weight: packs.append(1) or pack(kernel, weight))
+    fast, x = compiled(layer := nn.Linear(32, 48)), torch.randn(8, 32)
+    changes = [
+        lambda: None,
+        lambda: layer.weight.mul_(2),
+        lambda: setattr(layer.weight, "data", torch.randn(48, 32)),
+        lambda: setattr(layer, "weight", nn.Parameter(torch.randn(48, 32))),
+        lambda: layer.load_state_dict(nn.Linear(32, 48).state_dict()),
+        lambda: (layer.weight.data.add_(1), tunefarm.refresh()),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        fast(x)
+        assert_same(fast(x), layer(x))
+        assert len(packs) == count
+
+
+def test_a_dead_weights_copy_is_freed(compiled):
+    layer, weight = nn.Linear(32, 48, bias=False), torch.randn(48, 32)
+    compiled(layer)(torch.randn(8, 32))
+    (kernel,) = next(iter(STATE._weights.values()))[1].packed
+    copy = weakref.ref(STATE.packed(kernel, weight, (48, 32)))
+    del weight
+    gc.collect()
+    assert copy() is None
+
+
+def test_gradients_other_types_and_other_strides_are_left_to_pytorch(compiled):
+    fast, x = compiled(layer := nn.Linear(32, 48)), torch.randn(8, 32)
+    with torch.enable_grad():
+        fast(x).sum().backward()
+    assert_close(layer.bias.grad, torch.full([48], 8.0))
+    strided = torch.randn(8, 64)[:, ::2]
+    assert_same(fast(strided), layer(strided))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(fast(x), layer(x))
+    assert_same(fast.double()(x.double()), layer(x.double()))
+    assert not any(report.kernels for report in tunefarm.backend_reports())
+    assert all(cause in reasons() for cause in ("gradient", "not contiguous", "bfloat16", "float64"))
+
+
+def changed_midway(a, b):
+    product = a @ b
+    a.mul_(2)
+    return product.relu() + a
+
+
+def residual_in_place(a, b):
+    product = a @ b
+    product += a
+    return functional.relu(product, inplace=True)
+
+
+def input_in_place(a, b):
+    a += a @ b
+    return a
+
+
+def masked_by_hand(a, b):
+    q, k = (one.view(1, 8, 2, 4).transpose(1, 2) for one in (a, b))
+    scores = (q @ k.transpose(-2, -1) / 2).masked_fill(a[None, None] > 1, -1e9)
+    return scores.softmax(-1) @ k
+
+
+CASES = {
+    changed_midway: [],
+    residual_in_place: ["matmul 8 8 8 --epilogue residual,relu"],
+    input_in_place: ["matmul 8 8 8"],
+    masked_by_hand: ["attention 1 2 8 4 --mask --layout bshd"],
+    lambda a, b: (p := a @ b, p.relu())[::-1]: ["matmul 8 8 8"],
+    lambda a, b: a.T @ b.mT / 4: ["einsum 'ab,ca->bc' a=8 b=8 c=8 --epilogue scale=0.25"],
+    lambda a, b: (a @ b).t().reshape(64): ["einsum 'ab,bc->ca' a=8 b=8 c=8"],
+    lambda a, b: a.view(2, 4, 8) @ b[0]: ["einsum 'ab,b->a' a=8 b=8"],
+    lambda a, b: torch.einsum("ij,kj->ik", a, b) + a[:, :1]: ["einsum 'ab,cb->ac' a=8 b=8 c=8"],
+    lambda a, b: torch.add(a @ b, a, alpha=2).softmax(0): ["matmul 8 8 8"],
+    lambda a, b: (p := a @ b) * 0.5 * (1 + torch.tanh(p)): ["matmul 8 8 8"],
+    lambda a, b: (p := a @ b) * (1 + torch.erf(p / 2**0.5)) / 2: ["matmul 8 8 8 --epilogue gelu"],
+    lambda a, b: functional.layer_norm(a.softmax(-1), [8]): ["softmax 8 8"],
+}
+
+
+@pytest.mark.parametrize(("function", "expected"), CASES.items())
+def test_what_is_folded_and_what_must_not_be(compiled, function, expected):
+    a, b = torch.randn(2, 8, 8).unbind()
+    ours, theirs = [a.clone(), b.clone()], [a.clone(), b.clone()]
+    assert_same(compiled(function)(*ours), function(*theirs))
+    assert_same(ours, theirs)
+    assert list(hits()) == expected
+
+
+def test_a_kernel_that_is_slower_than_pytorch_is_not_used(compiled, monkeypatch):
+    call = Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *given: time.sleep(0.05) or call(*given))
+    fast, x = compiled(layer := nn.Linear(32, 48), compare=True), torch.randn(8, 32)
+    state = torch.get_rng_state()
+    assert torch.equal(fast(x), layer(x))
+    assert [use.status for use in tunefarm.backend_reports()[-1].kernels] == ["slower"]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"trails": 4}, "did you mean trials"), ({"trials": -1}, "whole number"), ({"bundle": "nowhere"}, "cannot read")],
+)
+def test_bad_options_are_refused(one_thread, options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(torch.matmul, backend="tunefarm", options=options)(torch.ones(2, 2), torch.ones(2, 2))

@@ -1,0 +1,96 @@
+"""Reading ONNX, which must give the workloads that PyTorch's graph gives."""
+
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, helper
+
+import tunefarm
+from tests.support.models import small, to_onnx, traced
+
+AXES = {0: "batch", 1: "sequence"}
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return to_onnx(*small("bert"), tmp_path_factory.mktemp("onnx") / "bert.onnx", axes=AXES, opset_version=17)
+
+
+def test_equal_workloads_are_merged_and_counted_and_the_rest_is_listed(bert):
+    network = tunefarm.read_onnx(bert, {"batch": 1, "sequence": [16, 32]}, dtype="float16")
+    half = "--dtype float16"
+    assert {
+        str(one): count
+        for one, count in network.workloads.items()
+        if one.arguments[0].shape[:2] in ((16, 64), (16, 96), (1, 16))
+    } == {
+        f"matmul 16 64 64 {half} --epilogue bias --constant b": 8,
+        f"matmul 16 96 64 {half} --epilogue bias,gelu --constant b": 2,
+        f"matmul 16 64 96 {half} --epilogue bias --constant b": 2,
+        f"attention 1 2 16 32 --mask --layout bshd {half}": 2,
+        f"layernorm 16 64 --eps 1e-12 --residual {half}": 5,
+    }
+    assert len(network.workloads) == 10
+    assert ("Gather", "there is no kernel for it") in {(one.operator, one.reason) for one in network.left_out}
+
+
+@pytest.mark.parametrize(
+    ("kind", "attention", "batch", "options"),
+    [
+        ("bert", "sdpa", 2, {"dynamo": True}),
+        ("bert", "sdpa", 1, {"dynamo": True, "opset_version": 23}),
+        ("bert", "eager", 1, {"opset_version": 14}),
+        ("gpt2", "sdpa", 2, {"dynamo": True}),
+        ("gpt2", "eager", 1, {"dynamo": True}),
+        ("vit", "sdpa", 1, {"opset_version": 17}),
+    ],
+)
+def test_both_routes_give_the_same_workloads(one_thread, tmp_path, kind, attention, batch, options):
+    model, inputs = small(kind, attention, batch)
+    path = to_onnx(model, inputs, tmp_path / "model.onnx", **options)
+    if kind == "bert":
+        (tmp_path / "model.onnx.data").unlink(missing_ok=True)
+    assert tunefarm.read_onnx(path).workloads == traced(model, inputs).workloads
+
+
+def test_a_float16_file_gives_what_a_converted_model_gives(one_thread, tmp_path):
+    model, inputs = small("bert")
+    path = to_onnx(model.half(), inputs, tmp_path / "half.onnx", dynamo=True)
+    assert tunefarm.read_onnx(path).workloads == traced(model, inputs).workloads
+
+
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [
+        ({}, "--dim batch=1 --dim sequence=128"),
+        ({"batch": 1, "sequnce": 8}, "did you mean sequence"),
+        ({"batch": 1, "sequence": 0}, "size sequence is 0"),
+        ({"batch": 1, "sequence": 600}, "cannot run at batch=1, sequence=600"),
+    ],
+)
+def test_symbolic_sizes_are_asked_for_by_name(bert, dims, message):
+    with pytest.raises(tunefarm.InputError, match=message):
+        tunefarm.read_onnx(bert, dims)
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5])
+def test_a_cut_off_file_is_refused(bert, tmp_path, share):
+    content = bert.read_bytes()
+    (tmp_path / "cut.onnx").write_bytes(content[: int(share * len(content))])
+    with pytest.raises(tunefarm.InputError, match="not a whole ONNX model"):
+        tunefarm.read_onnx(tmp_path / "cut.onnx")
+
+
+def test_what_follows_an_unknown_operator_is_listed_with_the_cause(tmp_path):
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in (("x", [4, 4]), ("y", None))
+    )
+    nodes = [helper.make_node("Strange", ["x"], ["h"], domain="own"), helper.make_node("MatMul", ["h", "x"], ["y"])]
+    onnx.save(helper.make_model(helper.make_graph(nodes, "g", [x], [y])), tmp_path / "m.onnx")
+    assert [one.operator for one in tunefarm.read_onnx(tmp_path / "m.onnx").left_out] == ["MatMul", "Strange"]
+
+
+def test_a_constants_layout_is_not_in_its_key():
+    plain, turned = (tunefarm.einsum(f"mk,{b}->mn", m=4, n=5, k=6, constant="b") for b in ("kn", "nk"))
+    assert plain.digest == turned.digest != tunefarm.matmul(4, 5, 6).digest
+    assert turned.arguments[1].shape == torch.nn.Linear(6, 5).weight.shape
