@@ -9,7 +9,6 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import numpy as np
 import tunefarm
 from benchmarks.peers import LIBRARIES, library_calls, set_threads
 from benchmarks.shapes import label, workloads_for
-from tunefarm.core.home import database_in, find_owner
+from benchmarks.waiting import await_exit
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, peak_probe, space_for
 from tunefarm.runtime.host import cpu_target
@@ -42,12 +41,6 @@ def tune_all(workloads, trials, state):
             farm.export(workload, state / "export")
     await_exit(state)
     return tunefarm.load(state / "export")
-
-
-def await_exit(state):
-    while find_owner(database_in(state)):
-        time.sleep(0.1)
-    time.sleep(3)  # For Ray's processes to end.
 
 
 def steady_times_us(results):

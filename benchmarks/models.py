@@ -19,7 +19,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModel, AutoModelForCausalLM
 
 import tunefarm
-from benchmarks.kernels import await_exit, steady_times_us
+from benchmarks.kernels import steady_times_us
+from benchmarks.waiting import await_exit
 from tunefarm_agent.timing import Timer, await_quiet, on_host
 
 BERT = "google-bert/bert-base-uncased"

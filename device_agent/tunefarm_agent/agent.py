@@ -87,9 +87,13 @@ class Agent:
         self_test = self._persist(
             "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
         )
-        runner = TrialRunner(sandbox, self.device, self_test, self._abandon)
+        runner = TrialRunner(sandbox, self.device, self_test, self._abandon, self._fetch)
         runner.check_device()
         return runner
+
+    def _fetch(self, digest: str) -> bytes:
+        request = fleet_pb2.GetChunkRequest(session=self._session, sha256=digest)
+        return bytes(self._channel.call(FleetStub, "GetChunk", request, timeout_s=_BUILD_TIMEOUT_S).content)
 
     def _abandon(self) -> bool:
         return self._stopping.is_set() or self._lease_unwanted.is_set()

@@ -8,10 +8,12 @@ import functools
 import resource
 import signal
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.workload import Computation
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.gpu import GpuBench, Station
@@ -35,11 +37,16 @@ class Benches:
     def _station(self) -> Station | None:
         return None if self._ordinal is None else Station(self._ordinal)
 
-    def get(self, workload_json: str) -> CpuBench | GpuBench:
+    def get(self, workload_json: str, chunks: Mapping[str, bytes]) -> CpuBench | GpuBench | None:
+        """None if the workload has data that must first be sent."""
         bench = self._ready.pop(workload_json, None)
         if bench is None:
             workload = read_workload(workload_json)
-            if not isinstance(workload, Computation):
+            if isinstance(workload, CustomKernel):
+                if not set(chunks) >= set(workload.digests):
+                    return None
+                workload = replace(workload, chunks=dict(chunks))
+            if workload.recorded:
                 raise TunefarmError(f"{workload} is for a replay device")
             while self._ready and (
                 len(self._ready) >= _MOST_BENCHES
@@ -53,7 +60,8 @@ class Benches:
 
 
 def answer(lease: Lease, benches: Benches) -> Report:
-    bench = benches.get(lease.workload_json)
+    if (bench := benches.get(lease.workload_json, lease.chunks)) is None:
+        return Report(lacks_chunks=True)
     binaries = {candidate.id: read_binary(candidate.kernel) for candidate in lease.candidates}
     if not lease.HasField("peak_probe"):
         beside = read_binary(lease.yardstick) if lease.HasField("yardstick") else None, lease.best_ratio or None

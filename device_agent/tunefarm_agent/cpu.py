@@ -8,10 +8,11 @@ import numpy as np
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.core.workload import Computation
+from tunefarm.core.workload import Computation, Workload
 from tunefarm.runtime.library import Library
 from tunefarm_agent.cold import cycling
-from tunefarm_agent.timing import FINAL_ROUND_S, Race, Timer, await_quiet, on_host
+from tunefarm_agent.custom_verifying import verifier_for
+from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, await_quiet, on_host, restoring
 from tunefarm_agent.verifying import Guarded, Verifier
 
 
@@ -26,45 +27,54 @@ class _Loaded:
         self.call = self._library.bind(self._arrays, self.own[0].bytes)
 
     def timed(self) -> Callable[[], object]:
-        workspace = self.own[0].bytes
-        return cycling(lambda arrays: self._library.bind(arrays, workspace), self._arrays, self._constant)
+        """It works only while this object lives."""
+        return cycling(lambda arrays: self._library.bind(arrays, self.own[0].bytes), self._arrays, self._constant)
 
 
 class CpuBench:
     """Runs one workload's kernels in this process, which may not survive them."""
 
-    def __init__(self, workload: Computation, timer: Timer) -> None:
-        self.workload, self._timer, self._verifier = workload, timer, Verifier(workload)
+    def __init__(self, workload: Workload, timer: Timer) -> None:
+        self.workload, self._timer, self._verifier = workload, timer, verifier_for(workload)
 
     def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
         try:
             kernel = _Loaded(binary, self._verifier)
         except TunefarmError as error:
             return Measurement(Outcome.LAUNCH_ERROR, message=str(error))
-        self._verifier.poison_output()
-        if status := kernel.call():
-            return Measurement(Outcome.LAUNCH_ERROR, message=f"the kernel returned {status}")
+        if fault := self._verifier.learn_from(yardstick, lambda default: self._run(_Loaded(default, self._verifier))):
+            return Measurement(Outcome.WRONG_RESULT, message=fault)
+        if failure := self._run(kernel):
+            return Measurement(Outcome.LAUNCH_ERROR, message=failure)
         if fault := self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         beside = _Loaded(yardstick, self._verifier) if yardstick else None
-        result = self._timer.measure(on_host(kernel.timed()), on_host(beside.timed()) if beside else None, best_ratio)
-        self._verifier.poison_output()
-        kernel.call()
-        if fault := self._fault(kernel):
+        result = self._timer.measure(self._sampler(kernel), self._sampler(beside) if beside else None, best_ratio)
+        if fault := self._run(kernel) or self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         return result
 
     def race(self, binaries: Sequence[Binary], peak_probe: Binary) -> Race:
         """Times verified kernels in turns, with the probe and numpy."""
-        kernels = [_Loaded(binary, self._verifier) for binary in (*binaries, peak_probe)]
         workload, arrays = self._verifier.workload, self._verifier.arrays
-        # For float16, each of numpy's calls would keep a widened copy of its own.
-        constant = workload.constant_place if arrays[0].dtype == np.float32 else None
-        by_numpy = cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant)
-        calls = [*(kernel.timed() for kernel in kernels), by_numpy]
-        settle = await_quiet if self.workload.threads > 1 else None
-        *results, peak, library = self._timer.race([on_host(call) for call in calls], FINAL_ROUND_S, settle)
-        return Race(results, peak, library, _library_name())
+        kernels = [_Loaded(binary, self._verifier) for binary in (*binaries, peak_probe)]
+        samplers = list(map(self._sampler, kernels))
+        if isinstance(workload, Computation):
+            # For float16, each of numpy's calls would keep a widened copy of its own.
+            constant = workload.constant_place if arrays[0].dtype == np.float32 else None
+            samplers.append(
+                on_host(cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant))
+            )
+        results = self._timer.race(samplers, FINAL_ROUND_S, await_quiet if workload.threads > 1 else None)
+        peak, *library = results[len(binaries) :]
+        return Race(results[: len(binaries)], peak, *((library[0], _library_name()) if library else (None, "")))
+
+    def _sampler(self, kernel: _Loaded) -> Sampler:
+        return restoring(on_host(kernel.timed()), self._verifier.restore, self.workload)
+
+    def _run(self, kernel: _Loaded) -> str | None:
+        self._verifier.restore()
+        return f"the kernel returned {status}" if (status := kernel.call()) else None
 
     def _fault(self, kernel: _Loaded) -> str | None:
         return self._verifier.fault() if all(one.intact() for one in kernel.own) else "it wrote outside its workspace"

@@ -37,6 +37,9 @@ class LocalDevice:
     bus_id: str = ""
     replayed: Replayed | None = None
 
+    def taking_custom(self) -> "LocalDevice":
+        return replace(self, description=replace(self.description, takes_custom=True))
+
 
 def find_devices(asked: str | None, name: str | None, cores: Sequence[int], isa: str | None) -> list[LocalDevice]:
     """What `agent --device` means. With none asked for: every GPU, else the CPU."""

@@ -8,13 +8,14 @@ from ctypes import byref, c_float, c_void_p
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.core.workload import Computation
+from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, driver
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program, visible_gpus
 from tunefarm_agent.cublas import Cublas, find_cublas
+from tunefarm_agent.custom_verifying import verifier_for
 from tunefarm_agent.monitor import Monitor, Nvml, Pace
-from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer
-from tunefarm_agent.verifying import GUARD_BYTES, POISON, Guarded, Verifier
+from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, restoring
+from tunefarm_agent.verifying import GUARD_BYTES, Guarded
 
 _THIS_THREAD_ONLY = 1
 _MOST_IN_A_GRAPH = 128
@@ -83,20 +84,21 @@ class _Mirror:
     def __init__(self, gpu: Gpu, buffer: Guarded) -> None:
         self.buffer, self._allocation = buffer, Allocation(gpu, buffer.whole.nbytes)
         self.address = self._allocation.address + buffer.start
-        self._allocation.upload(buffer.whole)
+        self.upload()
 
-    def poison(self) -> None:
-        driver().call("cuMemsetD8", self.address, POISON, self.buffer.bytes.nbytes)
+    def upload(self) -> None:
+        self._allocation.upload(self.buffer.whole)
 
     def download(self) -> None:
         self._allocation.download(self.buffer.whole)
 
 
 class _Loaded:
-    def __init__(self, station: Station, binary: Binary, addresses: Sequence[int], constant: int | None) -> None:
+    def __init__(self, station: Station, binary: Binary, addresses: Sequence[int], workload: Workload | None) -> None:
         self.own = [_Mirror(station.gpu, Guarded(binary.entrypoint.workspace_bytes))]
-        program, addresses = Program(station.gpu, binary), list(addresses)
-        if binary.entrypoint.packing and constant is not None:
+        program, addresses = Program(station.gpu, binary, workload.arguments if workload else ()), list(addresses)
+        program.fill_symbols(addresses, station.stream)
+        if binary.entrypoint.packing and workload and (constant := workload.constant_place) is not None:
             self.own.append(_Mirror(station.gpu, Guarded(binary.entrypoint.packing.packed_bytes)))
             program.pack(addresses[constant], self.own[1].address, station.stream)
             addresses[constant] = self.own[1].address
@@ -108,13 +110,16 @@ class _Loaded:
 class GpuBench:
     """Runs one workload's kernels in this process, whose context may not survive them."""
 
-    def __init__(self, workload: Computation, timer: Timer, station: Station, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(self, workload: Workload, timer: Timer, station: Station, guard_bytes: int = GUARD_BYTES) -> None:
         """With no guard bands, every buffer ends where its allocation does, which is what a sanitizer checks."""
         self._pace = Pace()
         self.workload, self._timer, self._station = workload, timer, station
-        self._verifier = Verifier(workload, 0, guard_bytes)
+        self._verifier = verifier_for(workload, 0, guard_bytes)
         self._mirrors = [_Mirror(station.gpu, buffer) for buffer in self._verifier.buffers]
-        self._addresses = [mirror.address for mirror in self._mirrors]
+        self._addresses = [
+            mirror.address if one.value is None else one.bits
+            for mirror, one in zip(self._mirrors, workload.arguments, strict=True)
+        ]
 
     def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
         try:
@@ -136,18 +141,22 @@ class GpuBench:
         library = self._library_call()
         calls = [kernel.enqueue for kernel in kernels] + ([library] if library else [])
         station.monitor.require_solitude()
-        results = self._timer.race([station.sampler(call) for call in calls], FINAL_ROUND_S)
+        results = self._timer.race(list(map(self._sampler, calls)), FINAL_ROUND_S)
         station.monitor.require_solitude()
         baseline = (results[-1], station.cublas.name) if library and station.cublas else (None, "")
         return Race(results[: len(binaries)], results[len(binaries)], *baseline)
 
     def _measure(self, binary: Binary, yardstick: Binary | None, best_ratio: float | None) -> Measurement:
         station, kernel = self._station, self._load(binary)
+        if fault := self._verifier.learn_from(
+            yardstick, lambda default: self._run((own := self._load(default)).enqueue, own.own)
+        ):
+            return Measurement(Outcome.WRONG_RESULT, message=fault)
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         beside = self._load(yardstick) if yardstick else None
         result = self._timer.measure(
-            station.sampler(kernel.enqueue), station.sampler(beside.enqueue) if beside else None, best_ratio
+            self._sampler(kernel.enqueue), self._sampler(beside.enqueue) if beside else None, best_ratio
         )
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
@@ -156,15 +165,26 @@ class GpuBench:
         return result
 
     def _load(self, binary: Binary) -> _Loaded:
-        return _Loaded(self._station, binary, self._addresses, self.workload.constant_place)
+        return _Loaded(self._station, binary, self._addresses, self.workload)
 
-    def _fault(self, enqueue: Callable[[], None], own: Sequence[_Mirror] = ()) -> str | None:
-        self._mirrors[-1].poison()
+    def _sampler(self, enqueue: Callable[[], None]) -> Sampler:
+        return restoring(self._station.sampler(enqueue), self._restore, self.workload)
+
+    def _restore(self) -> None:
+        self._verifier.restore()
+        for place in self._verifier.written:
+            self._mirrors[place].upload()
+
+    def _run(self, enqueue: Callable[[], None], own: Sequence[_Mirror]) -> str | None:
+        self._restore()
         enqueue()
         driver().call("cuStreamSynchronize", self._station.stream)
         for mirror in (*self._mirrors, *own):
             mirror.download()
-        return self._verifier.fault() if all(one.buffer.intact() for one in own) else "it wrote outside its workspace"
+        return None if all(one.buffer.intact() for one in own) else "it wrote outside its workspace"
+
+    def _fault(self, enqueue: Callable[[], None], own: Sequence[_Mirror] = ()) -> str | None:
+        return self._run(enqueue, own) or self._verifier.fault()
 
     def _library_call(self) -> Callable[[], None] | None:
         """Only if it gives the right result, so that a ratio to it means something."""

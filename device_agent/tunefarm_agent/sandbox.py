@@ -1,17 +1,25 @@
 """The child process that runs kernels, as its parent sees it: ask, wait with a limit, kill and replace."""
 
+import contextlib
 import multiprocessing
 import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
+from tunefarm.core.home import clean_environment
+from tunefarm.core.workload import Workload
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
 _POLL_S = 0.05
+_SPARE_BYTES = 4 << 30
+_MOST_FILE_BYTES = 256 << 20
 
 
 class ChildDiedError(Exception):
@@ -35,9 +43,16 @@ class Sandbox:
 
     def __init__(self, gpu: int | None = None) -> None:
         self._arguments = [] if gpu is None else [str(gpu)]
-        self._environment = {name: value for name, value in os.environ.items() if "TOKEN" not in name}
+        self._custom: Workload | None = None
+        self._folder = ""
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._cores: Sequence[int] = ()
+
+    def serve(self, workload: Workload) -> None:
+        """A user's kernel shares no child with any other workload, whose buffers and checks it might damage."""
+        if (custom := workload if workload.custom else None) != self._custom:
+            self.close()
+            self._custom = custom
 
     def ask(self, lease: Lease, cores: Sequence[int], limit_s: float, abandon: Callable[[], bool]) -> Report:
         """The report of a child that is pinned to these cores, if any. After an error there is a new child."""
@@ -64,21 +79,31 @@ class Sandbox:
     def close(self) -> None:
         if self._child:
             (process, pipe), self._child = self._child, None
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # With any process that a kernel has started.
             process.wait()
             pipe.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, cores: Sequence[int]) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = multiprocessing.Pipe()
         threads = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), str(len(cores) or 1))
+        self._folder = tempfile.mkdtemp(prefix="tunefarm-run-")
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tunefarm_agent.child", str(theirs.fileno()), *self._arguments],
-                env={**self._environment, **threads, "OMP_PROC_BIND": "true"},
+                env={**clean_environment(self._folder), **threads, "OMP_PROC_BIND": "true"},
+                cwd=self._folder,
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if self._custom else None,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the agent.
             )
+        if self._custom:
+            memory_bytes = self._custom.check_bytes + _SPARE_BYTES * (2 if self._arguments else 1)
+            for kind, most in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_FSIZE, _MOST_FILE_BYTES)):
+                with contextlib.suppress(PermissionError, ValueError):  # A lower limit is in force.
+                    resource.prlimit(process.pid, kind, (most, most))
         if cores:
             os.sched_setaffinity(process.pid, cores)
         self._cores = cores

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.workload import Workload
 
 Sampler = Callable[[int], float]
 """Runs a kernel so many times, and gives the microseconds for each."""
@@ -53,6 +54,16 @@ def on_host(call: Callable[[], object], clock: Callable[[], float] = time.perf_c
         return (clock() - started) * 1e6 / repeats
 
     return sample
+
+
+def restoring(sampler: Sampler, restore: Callable[[], None], workload: Workload) -> Sampler:
+    """A kernel that updates its input starts each sample afresh, so its values drift only within one."""
+
+    def sample(repeats: int) -> float:
+        restore()
+        return sampler(repeats)
+
+    return sample if any(argument.role == "inout" for argument in workload.arguments) else sampler
 
 
 def await_quiet(most_s: float = 0.4) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.trial import Measurement, Outcome, setup_limit_s
 from tunefarm.runtime.cores import quiet_cores, quiet_gpu
@@ -29,7 +30,16 @@ class _UnfinishedError(Exception):
 
 
 class TrialRunner:
-    def __init__(self, sandbox: Sandbox, device: LocalDevice, self_test: Lease, abandon: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        device: LocalDevice,
+        self_test: Lease,
+        abandon: Callable[[], bool],
+        fetch: Callable[[str], bytes] | None = None,
+    ) -> None:
+        """`fetch` gets a chunk of a workload's data by its digest."""
+        self._fetch, self._chunks = fetch, dict[str, bytes]()
         self._sandbox, self._device, self._self_test, self._abandon = sandbox, device, self_test, abandon
 
     def check_device(self, tries: int = 3) -> None:
@@ -75,6 +85,7 @@ class TrialRunner:
         checks = {candidate.id: self._judge(lease, candidate, cores) for candidate in lease.candidates}
         race = _part_of(lease, [one for one in lease.candidates if checks[one.id].outcome is Outcome.OK])
         race.peak_probe.CopyFrom(lease.peak_probe)
+        self._prepare(lease, cores)
         limit_s = lease.run_limit_s * (len(lease.candidates) + 2)
         report = self._expect(race, cores, limit_s + setup_limit_s(read_workload(lease.workload_json)), "final round")
         for key, check in checks.items():
@@ -93,7 +104,15 @@ class TrialRunner:
         return result
 
     def _prepare(self, lease: Lease, cores: Sequence[int]) -> None:
-        self._expect(_part_of(lease, []), cores, setup_limit_s(read_workload(lease.workload_json)), "set-up")
+        workload, request = read_workload(lease.workload_json), _part_of(lease, [])
+        if workload.custom and not self._device.description.takes_custom:
+            raise _UnfinishedError("this agent runs no user's source; start it with --allow-custom-kernels")
+        self._sandbox.serve(workload)
+        lacks = self._expect(request, cores, setup_limit_s(workload), "set-up").lacks_chunks
+        if lacks and isinstance(workload, CustomKernel) and self._fetch:
+            self._chunks = {digest: self._chunks.get(digest) or self._fetch(digest) for digest in workload.digests}
+            request.chunks.update(self._chunks)
+            self._expect(request, cores, setup_limit_s(workload), "set-up")
 
     def _try(self, lease: Lease, candidate: Candidate, cores: Sequence[int]) -> Measurement:
         try:

@@ -1,8 +1,11 @@
 """A workload's buffers, and the check that a kernel wrote the right output and nothing else."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from tunefarm.core.workload import Argument, Array, Computation
+from tunefarm.core.schedule import Binary
+from tunefarm.core.workload import Argument, Array, Computation, Workload
 from tunefarm.runtime.host import memory_bytes
 from tunefarm.runtime.library import aligned_bytes
 
@@ -29,41 +32,70 @@ class Guarded:
 
 
 class Verifier:
-    def __init__(self, workload: Computation, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
+    """For a built-in operator, whose reference and tolerance are its own."""
+
+    def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
         if workload.check_bytes > memory_bytes():
             raise MemoryError
-        workload = self.workload = workload.as_packed()
-        self._originals = workload.make_inputs(np.random.default_rng(_SEED))
+        self.workload = workload.as_packed()
         self.buffers = [Guarded(argument.size_bytes, offset, guard_bytes) for argument in workload.arguments]
-        self.arrays = list(map(_shaped, self.buffers, workload.arguments))
-        for array, original in zip(self.arrays, self._originals, strict=False):
-            array[...] = original
-        expected, slack = workload.reference(self._originals)
-        # Rounding keeps order, so a right output lies between the rounded bounds.
-        with np.errstate(over="ignore"):
-            self._low, self._high = (np.asarray(expected + side * slack, self.arrays[-1].dtype) for side in (-1, 1))
+        self.arrays = list(map(_shaped, self.buffers, self.workload.arguments))
+        self._bounds: dict[int, tuple[Array, Array]] = {}
+        self._originals = self._prepare(np.random.default_rng(_SEED))
+        for place, original in self._originals.items():
+            self.arrays[place][...] = original
+        self.written = [place for place, argument in enumerate(workload.arguments) if argument.role != "in"]
 
-    def poison_output(self) -> None:
-        self.buffers[-1].poison()
+    def _prepare(self, rng: np.random.Generator) -> dict[int, Array]:
+        """The inputs, by their places."""
+        assert isinstance(self.workload, Computation)
+        inputs = self.workload.make_inputs(rng)
+        self._expect(len(inputs), *self.workload.reference(inputs))
+        return dict(enumerate(inputs))
+
+    def _expect(self, place: int, expected: Array, slack: Array) -> None:
+        """Rounding keeps order, so a right output lies between the rounded bounds."""
+        with np.errstate(over="ignore"):
+            low, high = (np.asarray(expected + side * slack, self.arrays[place].dtype) for side in (-1, 1))
+        self._bounds[place] = low, high
+
+    def learn_from(self, default: Binary | None, run: Callable[[Binary], str | None]) -> str | None:
+        """A built-in operator's reference needs no kernel."""
+        return None
+
+    def restore(self) -> None:
+        for place in self.written:
+            if place in self._originals:
+                self.arrays[place][...] = self._originals[place]
+            else:
+                self.buffers[place].poison()
 
     def fault(self) -> str | None:
         """What is wrong after a kernel's call, if anything."""
-        arguments, out = self.workload.arguments, self.arrays[-1]
-        for argument, buffer in zip(arguments, self.buffers, strict=True):
+        return self._trespass() or next(filter(None, map(self._wrong, self.written)), None)
+
+    def _trespass(self) -> str | None:
+        for place, (argument, buffer) in enumerate(zip(self.workload.arguments, self.buffers, strict=True)):
             if not buffer.intact():
                 return f"it wrote outside {argument.name}"
-        for argument, array, original in zip(arguments, self.arrays, self._originals, strict=False):
-            if not np.array_equal(_ordered(array), _ordered(original)):
+            if argument.role == "in" and not np.array_equal(_bits(self.arrays[place]), _bits(self._originals[place])):
                 return f"it changed its input {argument.name}"
-        low, got, high = map(_ordered, (self._low, out, self._high))
-        right = (low <= got) & (got <= high)
-        if right.all():
+        return None
+
+    def _wrong(self, place: int) -> str | None:
+        (low, high), out, name = self._bounds[place], self.arrays[place], self.workload.arguments[place].name
+        right = (_ordered(low) <= (got := _ordered(out))) & (got <= _ordered(high))
+        if right.all() or (right := right | (np.isnan(low) & np.isnan(out))).all():
             return None
-        place = np.unravel_index(np.argmin(right), out.shape)
+        at = np.unravel_index(np.argmin(right), out.shape)
         return (
-            f"{out.size - np.count_nonzero(right)} of {out.size} outputs are wrong; out{list(map(int, place))} is "
-            f"{out[place]:.7g}, not between {self._low[place]:.7g} and {self._high[place]:.7g}"
+            f"{out.size - np.count_nonzero(right)} of {out.size} outputs are wrong; {name}{list(map(int, at))} is "
+            f"{out[at]:.7g}, not between {low[at]:.7g} and {high[at]:.7g}"
         )
+
+
+def _bits(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
 
 
 def _shaped(buffer: Guarded, argument: Argument) -> Array:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tunefarm.core.workload import Workload
     from tunefarm.formats.bundle import Bundle, load
     from tunefarm.formats.graphs.onnx_file import read_onnx
+    from tunefarm.formats.jobs.building import custom_kernel
+    from tunefarm.formats.jobs.files import read_job
     from tunefarm.pytorch.state import backend_reports, refresh
     from tunefarm.runtime.kernel import Kernel
 
@@ -40,10 +42,12 @@ __all__ = [
     "backend_reports",
     "bmm",
     "connect",
+    "custom_kernel",
     "einsum",
     "layernorm",
     "load",
     "matmul",
+    "read_job",
     "read_onnx",
     "refresh",
     "softmax",
@@ -55,6 +59,8 @@ _MODULES = {
     "client.jobs": ("Job",),
     "core.network": ("Network", "NetworkInfo"),
     "formats.graphs.onnx_file": ("read_onnx",),
+    "formats.jobs.building": ("custom_kernel",),
+    "formats.jobs.files": ("read_job",),
     "pytorch.state": ("backend_reports", "refresh"),
     "core.attention": ("attention",),
     "core.rows": ("layernorm", "softmax"),

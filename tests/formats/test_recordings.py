@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from tunefarm import InputError
-from tunefarm.formats import tables
+from tunefarm.formats import recordings
 from tunefarm.formats.recordings import read_recording, read_recordings
 
 CLEAN = (
@@ -78,7 +78,7 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
 
 
 def test_a_file_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(recordings, "_MOST_BYTES", 1 << 20)
     with pytest.raises(InputError, match="more than 1 MiB"):
         read_recording(save(tmp_path, gzip.compress(b"1," * (1 << 20))))
 

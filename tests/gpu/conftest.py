@@ -28,8 +28,8 @@ def stand_in_libraries(tmp_path_factory):
 def stand_in(stand_in_libraries, tmp_path, monkeypatch, home):
     """Processes that the test starts see a V100 and a T4. The test's own process never loads the stand-in."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setenv("STAND_IN_GPUS", "v100,t4")
-    monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path))
+    monkeypatch.setenv("CUDA_STAND_IN_GPUS", "v100,t4")
+    monkeypatch.setenv("CUDA_STAND_IN_FOLDER", str(tmp_path))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (STAND_IN.parents[2], STAND_IN / "site"))))
     monkeypatch.setattr(Nvrtc, "compile", keeping(Nvrtc.compile))

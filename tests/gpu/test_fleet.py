@@ -89,7 +89,7 @@ def test_a_missing_old_or_broken_driver_says_what_to_install(stand_in, rig, monk
         (line,) = run("agent", "--tracker", rig.address, *words, status=1).stderr.splitlines()
         return line
 
-    monkeypatch.setenv("STAND_IN_INIT_ERROR", "803")
+    monkeypatch.setenv("CUDA_STAND_IN_INIT_ERROR", "803")
     assert re.search("does not start .CUDA_ERROR_SYSTEM_DRIVER_MISMATCH.*--device cpu", complaint())
     assert "--target cpu" in run("tune", "matmul", 8, 8, 8, status=1).stderr
     assert run_json("query", "matmul", 8, 8, 8, "--target", "cpu")["template"] == "cpu.contraction"
@@ -114,7 +114,7 @@ with tunefarm.connect() as farm:
 
 
 def test_a_gpu_agent_reports_its_driver_its_heat_and_its_clocks(stand_in, rig):
-    environment = {**os.environ, "TUNEFARM_TOKEN": TOKEN, "STAND_IN_GPUS": "v100"}
+    environment = {**os.environ, "TUNEFARM_TOKEN": TOKEN, "CUDA_STAND_IN_GPUS": "v100"}
     with start("agent", "--tracker", rig.address, "--http", "127.0.0.1:0", env=environment) as agent:
         try:
             url = read_until(agent.stderr, "serving metrics").split()[-1]

@@ -34,8 +34,11 @@ class ThreadWorkers(Workers):
 
     starts = 0
 
-    async def start(self):
+    def launch(self):
         self.starts += 1
+
+    async def start(self):
+        self.launch()
 
 
 class Rig:

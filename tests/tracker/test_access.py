@@ -32,8 +32,8 @@ MAY = {
     "revoked": OPEN,
     "reader": OPEN | READ,
     "submitter": OPEN | READ | {"SubmitJob", "CancelJob"},
-    "kernel-author": OPEN | READ | {"SubmitJob", "CancelJob"},
-    "agent": OPEN | {"GetSelfTest", "Register", "Sync", "Heartbeat"},
+    "kernel-author": OPEN | READ | {"SubmitJob", "CancelJob", "PutChunk"},
+    "agent": OPEN | {"GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk"},
 }
 
 

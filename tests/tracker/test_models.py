@@ -92,7 +92,7 @@ def test_a_replay_device_takes_its_delay_and_adds_its_noise(rig, tmp_path):
 
 def test_imported_rows_guide_but_are_never_exact_and_never_change_a_real_devices_answers(rig, models, tmp_path):
     recording = made_up(tmp_path)
-    assert [models.import_trials([recording]) for _ in range(2)] == [len(recording.rows), 0]
+    assert [models.import_trials([recording])[0] for _ in range(2)] == [len(recording.rows), 0]
     settle(rig)
     guess = rig.farm.query(STENCIL)
     assert (guess.match, guess.verified, guess.latency_us) == ("predicted", False, None)

@@ -12,6 +12,7 @@ from pathlib import Path
 from tunefarm.core.errors import AccessDeniedError, InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.reports import TokenInfo
+from tunefarm.core.workload import Workload
 from tunefarm.wire.channel import UnknownTokenError
 from tunefarm.wire.tokens import new_token, read_token, write_private
 from tunefarm_tracker.store import tokens
@@ -28,11 +29,26 @@ _ALLOWED = {
     **dict.fromkeys(("GetJob", "ListJobs", "ListTrials", "Query", "ListEntries", "ListDevices"), _READERS),
     **dict.fromkeys(("ListModels", "ExportModel", "ServerReflectionInfo", "/metrics"), _READERS),
     **dict.fromkeys(("SubmitJob", "CancelJob"), _SUBMITTERS),
-    **dict.fromkeys(("GetSelfTest", "Register", "Sync", "Heartbeat"), ("agent", "admin")),
+    **dict.fromkeys(("PutChunk", "a user's own source"), ("kernel-author", "admin")),
+    **dict.fromkeys(("GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk"), ("agent", "admin")),
 }
 """Anything else is for admins."""
 
 caller: ContextVar[TokenInfo] = ContextVar("caller")
+
+
+def require_author(workload: Workload) -> None:
+    """Before anything is compiled from a caller's source."""
+    if workload.custom:
+        _require(caller.get(), "a user's own source")
+
+
+def _require(token: TokenInfo, call: str) -> None:
+    if token.role not in (roles := _ALLOWED.get(call, ("admin",))):
+        raise AccessDeniedError(
+            f"this token has the role {token.role}, and {call} needs {' or '.join(roles)}; "
+            f"an admin makes one with `tunefarm token create --role {roles[0]}`"
+        )
 
 
 class Access:
@@ -46,11 +62,7 @@ class Access:
         token = OWNER if digest in self._own else self._stored.get(digest)
         if token is None or token.revoked_unix_s:
             raise UnknownTokenError("the token is missing, wrong or revoked")
-        if token.role not in (roles := _ALLOWED.get(call, ("admin",))):
-            raise AccessDeniedError(
-                f"this token has the role {token.role}, and {call} needs {' or '.join(roles)}; "
-                f"an admin makes one with `tunefarm token create --role {roles[0]}`"
-            )
+        _require(token, call)
         return token
 
     def may_take(self, other: str) -> bool:

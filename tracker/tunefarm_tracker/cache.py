@@ -1,8 +1,9 @@
 """Answers queries: an exact entry, else a tuned neighbour's schedule, else a prediction."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.reports import ScheduleInfo
@@ -10,7 +11,6 @@ from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.space import Source
 from tunefarm.search.pool import distance
 from tunefarm_tracker import tasks
 from tunefarm_tracker.learner import Learner
@@ -49,6 +49,7 @@ class Cache:
             aim = "" if targets[0].backend == "cpu" or workload.recorded else f" --target {targets[0].family}"
             miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
+        await asyncio.to_thread(tasks.check_space, problems[0])
         for problem in [] if workload.recorded else problems:
             if neighbour := await self._neighbour(problem):
                 config = tasks.space_of(problem).adapt(neighbour.schedule.config)
@@ -64,14 +65,14 @@ class Cache:
         if len(found) > 1:
             names = ", ".join(entry.problem.target.name for entry in found)
             raise InputError(f"{workload} is tuned for several targets; choose one with --target: {names}")
-        await self._database.write(entries.remove, found[0])
+        await self._database.write(entries.remove_all, found[0].problem)
         log.info("removed %s for %s from the cache", workload, found[0].problem.target.name)
         return found[0].describe(workload)
 
     async def _neighbour(self, problem: Problem) -> Entry | None:
         """The entry of the nearest tuned workload, if that is near enough."""
-        space = tasks.space_of(problem)
-        found = [entry for entry in await self._database.read(entries.relatives, problem) if space.owns(entry.schedule)]
+        family, relatives = tasks.family_of(problem), await self._database.read(entries.relatives, problem)
+        found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == family]
         near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
         return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
 
@@ -84,8 +85,8 @@ class Cache:
         problem, space = entry.problem, tasks.space_of(entry.problem)
         build = None
         if space.owns(entry.schedule):
-            text = source.decode() if source else space.render(entry.schedule.config).text
-            again = Source(text, entry.entrypoint, space.render(entry.schedule.config).threads)
+            again = space.render(entry.schedule.config)
+            again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
             build = await self._workers.run(tasks.build_source, problem.target, again)
         if build and build.binary.digest == entry.binary_digest:
             await self._database.write(entries.mend, entry, build)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.target import Device, Target
+from tunefarm.core.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,13 @@ class Embedding:
     def targets(self) -> list[Target]:
         return list(dict.fromkeys(device.target for device in self.agents))
 
-    def default_target(self) -> str:
-        if self.gpu_trouble:
-            raise TunefarmError(f"{self.gpu_trouble} (or pass --target cpu)")
-        return self.targets[0].name
+    def default_target(self, workload: Workload) -> str:
+        if self.gpu_trouble and workload.backend != "cpu":
+            raise TunefarmError(self.gpu_trouble + " (or pass --target cpu)" * (not workload.backend))
+        for target in self.targets:
+            if target.suits(workload):
+                return target.name
+        raise TunefarmError("this kernel is for a GPU, and this host has none; pass --tracker, or --target to a query")
 
     def devices(self, asked: str, allowed: Collection[Target]) -> list[Device]:
         if found := [device for device in self.agents if device.target in allowed]:

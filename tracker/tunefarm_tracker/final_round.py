@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary, Build, Schedule
 from tunefarm.core.target import Problem
@@ -39,10 +40,13 @@ async def run_final_round(
     if entry and kept:
         contenders.insert(0, (entry.schedule, kept))
     # Equal binaries run once, under the number of the first.
-    digests = [build.binary.digest for _, build in contenders]
-    binaries = {digests.index(build.binary.digest): build.binary for _, build in contenders}
+    digests = [build.binary.identity for _, build in contenders]
+    binaries = {digests.index(build.binary.identity): build.binary for _, build in contenders}
     probe, probe_flops = await _build_probe(parts, problem)
     queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
+    reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
+    if reference == "default":
+        queue.yardstick = next((build.binary for one, build in contenders if one == default), None)
     try:
         finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe))
     finally:
@@ -60,14 +64,17 @@ async def run_final_round(
         reason = next((f"{one.outcome}: {tasks.summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")
     winner = choose_winner(samples_us, 0 if kept and not order.budget.remeasure else None)
-    baseline = next((results[digests.index(build.binary.digest)] for one, build in contenders if one == default), None)
-    figures = {
+    baseline = next(
+        (results[digests.index(build.binary.identity)] for one, build in contenders if one == default), None
+    )
+    figures: dict[str, object] = {
         "latency_us": results[winner].latency_us,
         "default_latency_us": baseline.latency_us if baseline and space.has_baseline else None,
         "library_latency_us": report.library.latency_us if report.library else None,
         "library": report.library_name[:80] or None,
         "peak_gflops": probe_flops / (report.peak_probe.latency_us or 1) / 1e3 if probe and report.peak_probe else None,
     }
+    figures |= {"reference": reference} if reference else {}
     if kept and winner == 0:
         notes.append("no new schedule beat the cached one by more than the noise")
     await parts.database.write(_crown, order, problem, *contenders[winner], finished.device, figures, "; ".join(notes))

@@ -99,9 +99,8 @@ class JobRun:
             if entry and order.budget.takes_cached:
                 await self._database.write(jobs.finish, order.id, entry.describe(order.workload), "an equal job did it")
                 return
-            self.doing = "starting Ray"
             await self._database.write(jobs.update, order.id, state="running")
-            await parts.workers.start()
+            parts.workers.launch()  # The first trials need not wait for Ray.
             self.doing = ""
             pipeline, past = Pipeline(parts, order, problem, past), []
             if (bundle := parts.learner.policy.under_training) and bundle.family != tasks.family_of(problem)[0]:
@@ -109,6 +108,7 @@ class JobRun:
             try:
                 await pipeline.run()
                 self.doing = _FINISHING
+                await parts.workers.start()  # Its start would disturb the times.
                 await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
             finally:
                 parts.learner.catch_up(tasks.family_of(problem))

@@ -13,7 +13,7 @@ from tunefarm.core.target import Device, Problem, Target
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import check_toolchain
 from tunefarm.wire.channel import StoreDownError
-from tunefarm_tracker import metrics, targets
+from tunefarm_tracker import metrics, targets, tasks
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.job_run import JobRun
 from tunefarm_tracker.parts import Parts
@@ -39,10 +39,20 @@ class Jobs:
             stored = await self._database.read(problems.all_targets)
             return targets.recordings(asked, [target for target in stored if target.suits(workload)])
         known, first = self._parts.fleet.real_targets, {own}
+        if asked and workload.backend and (workload.backend == "cpu") != self._means_cpu(asked):
+            kind = "CPU" if workload.backend == "cpu" else "GPU"
+            raise InputError(f"this kernel's source is for a {kind}; choose another --target")
         if self._embedding:
-            known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target()
+            known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target(workload)
             first = {target.name for target in self._embedding.targets}
-        return sorted(targets.matching(asked, known), key=lambda target: target.name not in first)
+        return sorted(
+            targets.matching(asked, [one for one in known if one.suits(workload)]),
+            key=lambda target: target.name not in first,
+        )
+
+    def _means_cpu(self, asked: str) -> bool:
+        known = [*self._parts.fleet.real_targets, *(self._embedding.targets if self._embedding else ())]
+        return asked.lower() == "cpu" or any(one.backend == "cpu" and one.answers_to(asked) for one in known)
 
     async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget, by: TokenInfo) -> JobInfo:
         if earlier := await self._database.read(jobs.find_request, request_id):
@@ -171,6 +181,8 @@ class Jobs:
         except InputError:
             self.lacks_compiler = True
             raise
+        if able:
+            await asyncio.to_thread(tasks.check_space, Problem(workload, able[0].target))
         return able
 
     async def _accept(self, request_id: str, order: Order) -> str:

@@ -44,11 +44,11 @@ class Queue:
     best_ratio: float | None = None
     waiting: deque[Work] = field(default_factory=deque)
     withdrawn: bool = False
-    _fits: dict[tuple[int, int], bool] = field(default_factory=dict)
+    _fits: dict[tuple[int, int, bool], bool] = field(default_factory=dict)
 
     def fits(self, device: Device) -> bool:
         """For a device of the problem's target."""
-        size = device.cores, device.memory_bytes
+        size = device.cores, device.memory_bytes, device.takes_custom
         if size not in self._fits:
             self._fits[size] = not device.refusal(self.problem.workload)
         return self._fits[size]

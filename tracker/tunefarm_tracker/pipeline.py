@@ -7,6 +7,7 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
@@ -41,7 +42,7 @@ class Pipeline:
         self.notes: list[str] = []
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == order.id]
         self._taken = {trial.schedule.digest for trial in past}
-        self._binaries = {trial.binary for trial in past}
+        self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
         self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
         self._any_works, self._known = False, 0
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
@@ -147,6 +148,12 @@ class Pipeline:
         chosen_by = self._awaited.pop(schedule)
         if schedule == self._default:
             self._queue.yardstick = self._queue.yardstick if result and result.latency_us else None
+            if self._queue.yardstick is None and result and _needs_default(self._problem):
+                self._parts.fleet.scheduler.withdraw(self._queue)
+                raise TunefarmError(
+                    f"the default schedule, whose output is the reference, failed ({result.outcome}: "
+                    f"{tasks.summary(result.message)}); mend it, list other values first, or give expected data"
+                )
             self._default_tried.set()
         if result is None:
             return
@@ -181,9 +188,9 @@ class Pipeline:
             self._queue.yardstick = build.binary
         else:
             await self._default_tried.wait()
-            if build.binary.digest in self._binaries or self._queue.withdrawn:
+            if build.binary.identity in self._binaries or self._queue.withdrawn:
                 return None
-        self._binaries.add(build.binary.digest)
+        self._binaries.add(build.binary.identity)
         trial = await database.write(trials.add, *identity, build)
         finished = await self._parts.fleet.run(self._queue, Work({trial: build.binary}))
         return finished.report.results[trial] if finished else None
@@ -207,3 +214,7 @@ class Pipeline:
         return (
             f"none of {len(self._own)} trials gave a working kernel; the first was {outcome}: {tasks.summary(message)}"
         )
+
+
+def _needs_default(problem: Problem) -> bool:
+    return isinstance(problem.workload, CustomKernel) and problem.workload.reference == "default"

@@ -84,7 +84,7 @@ async def serve(
         settings.location.leave_note()
         access = Access(database, await database.read(tokens.by_digest), settings.tokens)
         fleet = Fleet(
-            database, await database.read(devices.all_known), await database.read(problems.all_targets), clock
+            database, await database.read(devices.all_known), await database.read(problems.fleet_targets), clock
         )
         learner = Learner(database, workers, settings.policy)
         parts = Parts(database, workers, fleet, learner, Cache(database, workers, learner))
@@ -97,7 +97,7 @@ async def serve(
             jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(parts, jobs),
             cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(parts, jobs),
             fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(parts, warden, jobs, access, embedding),
-            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(parts),
+            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(parts, jobs),
             admin_pb2.DESCRIPTOR.services_by_name["Admin"]: AdminService(
                 parts, access, "" if embedding else advertised
             ),

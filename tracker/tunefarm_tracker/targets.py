@@ -61,7 +61,9 @@ def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str
 
 def _kinds(members: Iterable[Member]) -> list[tuple[Device, int]]:
     """A large fleet has few kinds of device."""
-    kinds: dict[tuple[str, int, int], list[Device]] = {}
+    kinds: dict[tuple[str, int, int, bool], list[Device]] = {}
     for device in (member.device for member in members):
-        kinds.setdefault((device.target.name, device.cores, device.memory_bytes), []).append(device)
+        kinds.setdefault((device.target.name, device.cores, device.memory_bytes, device.takes_custom), []).append(
+            device
+        )
     return [(alike[0], len(alike)) for alike in kinds.values()]

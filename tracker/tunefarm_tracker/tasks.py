@@ -6,11 +6,11 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ModelReport
 from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
-from tunefarm.core.trial import Measurement, Observation
+from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.space import Source, Space
 from tunefarm.model.bundle import ModelBundle
@@ -37,12 +37,24 @@ def family_of(problem: Problem) -> Family:
 
 
 def build(problem: Problem, config: Config) -> Build | Measurement:
-    return backends.compile_for(problem.target, space_of(problem).render(config))
+    try:
+        source = space_of(problem).render(config)
+    except InputError as error:
+        return Measurement(Outcome.INVALID, message=str(error))
+    return backends.compile_for(problem.target, source)
+
+
+def check_space(problem: Problem) -> None:
+    """Raises if the problem has no schedule at all. Finding a user's first may take a moment, so it is kept."""
+    if not problem.target.recorded:
+        space_of(problem).default()
 
 
 def build_source(target: Target, source: Source) -> Build:
     """Compiles what ought to compile."""
     result = backends.compile_for(target, source)
+    if isinstance(result, Measurement) and source.custom:
+        raise TunefarmError(f"the schedule gives no kernel ({result.outcome}: {summary(result.message)})")
     if isinstance(result, Measurement):
         raise TunefarmError(f"the compiler fails on known-good code ({summary(result.message)}); check it, or set CC")
     return result
@@ -75,7 +87,8 @@ def propose(
 def predict(problem: Problem, guidance: Guidance) -> Config:
     if guidance.model is None:
         return next(
-            map(space_of(problem).adapt, guidance.hints if problem.target.recorded else ()), space_of(problem).default()
+            map(space_of(problem).adapt, guidance.hints if problem.target.recorded or problem.workload.custom else ()),
+            space_of(problem).default(),
         )
     with _searching:
         return _search(problem, guidance).predict()

@@ -58,9 +58,13 @@ class Workers:
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
 
-    async def start(self) -> None:
+    def launch(self) -> None:
         if self._remote is None or (self._remote.done() and self._remote.exception()):
             self._remote = self._launch()
+
+    async def start(self) -> None:
+        self.launch()
+        assert self._remote
         await asyncio.wrap_future(self._remote)
 
     async def run(

@@ -36,6 +36,10 @@ def agent(
     ] = None,
     isa: Annotated[str | None, Option(help="avx512, avx2 or neon. Default: the best that this host has.")] = None,
     name: Annotated[str | None, Option(help="The name to show for this host.")] = None,
+    allow_custom_kernels: Annotated[
+        bool,
+        Option("--allow-custom-kernels", help="Run users' own source. Its authors can then do all that you can here."),
+    ] = False,
     replay_delay: Annotated[float, Option(metavar="S", help="Seconds that a replay device takes for a trial.")] = 0,
     replay_noise: Annotated[float, Option(metavar="SHARE", help="The spread of its times: 0.05 is 5%.")] = 0,
     idle_exit: Annotated[float | None, Option(metavar="S", help="Exit with 0 after this long with no work.")] = None,
@@ -58,7 +62,7 @@ def agent(
     found = _devices(device, name, cores, isa, replay_delay, replay_noise)
     address = tracker or os.environ.get("TUNEFARM_TRACKER") or _local_tracker(idle_exit)
     with contextlib.ExitStack() as held:
-        devices = [held.enter_context(claim(one)) for one in found]
+        devices = [held.enter_context(claim(one.taking_custom() if allow_custom_kernels else one)) for one in found]
         agents = [Agent(address, lambda: given_token(token_file) or stored_token(), one) for one in devices]
         if http:
             held.enter_context(serving_metrics(http, insecure, agents))

@@ -78,8 +78,10 @@ def print_schedule(schedule: ScheduleInfo, **more: str) -> None:
                 f"{other_us / schedule.latency_us:.2f}× the speed of {schedule.library}"
                 f" ({duration(other_us)} on the same device and threads)"
             )
-        if other_us := schedule.default_latency_us:
-            lines["default"] = f"{other_us / schedule.latency_us:.2f}× the speed of the default ({duration(other_us)})"
+    if schedule.latency_us and (other_us := schedule.default_latency_us):
+        lines["default"] = f"{other_us / schedule.latency_us:.2f}× the speed of the default ({duration(other_us)})"
+    if schedule.reference == "default":
+        lines["checked"] = "against the default schedule's output, since the job has no expected data"
     print_fields({**lines, "schedule": f"{schedule.template}: {knobs(schedule.config)}", **more})
 
 

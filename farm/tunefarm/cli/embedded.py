@@ -77,7 +77,7 @@ def _local_devices() -> tuple[list[LocalDevice], str]:
 
 async def _run(workers: Workers) -> None:
     folder, (devices, trouble) = make_state_folder(), _local_devices()
-    token = ensure_token(folder)
+    token, devices = ensure_token(folder), [device.taking_custom() for device in devices]
     with (folder / CLIENTS_LOCK).open("a") as clients:
         agents = {device.description: LocalAgent(device, token) for device in devices}
         embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)

@@ -4,6 +4,7 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,18 +12,26 @@ from typer import Argument, Option
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import duration, print_table, say
+from tunefarm.cli.workloads import read_sizes
 from tunefarm.core.errors import InputError
 from tunefarm.core.logs import printable
 
 if TYPE_CHECKING:
+    from tunefarm.core.custom import CustomKernel
     from tunefarm.core.recording import Recording, Row
 
 _MARKS = (1, 4, 8, 16, 25, 50, 100, 200, 500, 1000)
-_FILE_HELP = "A CSV recording, kept as KERNEL/DEVICE.csv or .csv.gz."
+_FILE_HELP = "A Kernel Tuner cache, T4 results, or a CSV kept as KERNEL/DEVICE.csv. Any may be gzipped."
+JobFile = Annotated[Path | None, Option("--job", metavar="FILE", help="The job file of the kernel that was measured.")]
+Sizes = Annotated[list[str] | None, Option("--size", metavar="NAME=VALUE", help="Replaces a size in that file.")]
+Measured = Annotated[str | None, Option("--target", help="With --job, the target or family that it was measured on.")]
 
 
 def import_(
     files: Annotated[list[Path], Argument(metavar="FILE...", help=_FILE_HELP, show_default=False)],
+    job: JobFile = None,
+    sizes: Sizes = None,
+    target: Measured = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
@@ -30,21 +39,29 @@ def import_(
     """Add recordings to the pool, all or none. Their rows guide the search, and are never exact hits."""
     from tunefarm.formats.recordings import read_recordings
 
-    recordings = [recording for file in files for recording in read_recordings(file)]
+    if bool(job) != bool(target):
+        raise InputError("rows are tied to a job by its file and a target; give both --job and --target")
+    workload = _read_job(job, sizes)
+    recordings = [_tied(workload, file, recording) for file in files for recording in read_recordings(file)]
+    if workload and len({(one.workload.shape, one.device) for one in recordings if one.workload.shape}) > 1:
+        raise InputError("these rows are of several sizes or devices; import each with its own --size and --target")
     with o.open_models(tracker, token_file) as models:
-        added = models.import_trials(recordings)
+        added, targets = models.import_trials(recordings, workload, target)
     items = [
         {
-            "workload": str(one.workload),
-            "target": one.problem.target.name,
+            "workload": str(workload or one.workload),
+            "target": name,
             "outcomes": dict(Counter(row.result.outcome for row in one.rows)),
         }
-        for one in recordings
+        for one, name in zip(recordings, targets, strict=True)
     ]
     if as_json:
         print(json.dumps({"added": added, "items": items}, indent=2))
         return
-    rows = [(one.workload, one.problem.target.name, len(one.rows), duration(_best_us(one.rows))) for one in recordings]
+    rows = [
+        (item["workload"], item["target"], len(one.rows), duration(_best_us(one.rows)))
+        for item, one in zip(items, recordings, strict=True)
+    ]
     print_table(("WORKLOAD", "TARGET", "SCHEDULES", "FASTEST"), rows, "")
     known = sum(len(one.rows) for one in recordings) - added
     print(f"imported {added:,} trials" + f"; {known:,} were in the pool already" * bool(known))
@@ -57,6 +74,9 @@ def replay(
     ] = None,
     trials: Annotated[int | None, Option(help="For each seed. Default: until more are unlikely to pay.")] = None,
     seeds: Annotated[int, Option(help="How many times to search.")] = 1,
+    job: JobFile = None,
+    sizes: Sizes = None,
+    target: Measured = None,
     as_json: o.Json = False,
 ) -> None:
     """Run the farm's search against a recording, with no tracker, and print how near the best it came."""
@@ -65,9 +85,16 @@ def replay(
     from tunefarm.formats.recordings import read_recording, read_recordings
 
     Budget(trials), positive_int("--seeds", seeds)
-    recording, others = read_recording(file), []
+    workload = _read_job(job, sizes)
+    recording, others = _tied(workload, file, read_recording(file)), []
+    if workload:
+        allowed = tuple(row for row in recording.rows if workload.allows(row.config))
+        if not allowed:
+            raise InputError(f"no row of {file} is within the job's lists and restrictions; name another")
+        recording = replace(recording, rows=allowed)
+    recording = replace(recording, device=target or recording.device)
     for path in pool or ():
-        found = read_recordings(path)
+        found = [_tied(workload, path, one) for one in read_recordings(path)]
         if (kernel := found[0].workload.kernel) != recording.workload.kernel:
             say(f"warning: {path} is left out: its kernel is {kernel}, not {recording.workload.kernel}")
         else:
@@ -82,6 +109,25 @@ def replay(
         print(json.dumps({"runs": [[row.number for row in run] for run in runs]}))
     else:
         _print_runs(recording, runs, len(others))
+
+
+def _read_job(file: Path | None, sizes: list[str] | None) -> "CustomKernel | None":
+    from tunefarm.formats.jobs.files import read_job
+
+    if sizes and not file:
+        raise InputError("--size is for --job; give both, or neither")
+    return read_job(file, read_sizes(sizes or [])) if file else None
+
+
+def _tied(workload: "CustomKernel | None", file: Path, recording: "Recording") -> "Recording":
+    from tunefarm.core.recording import Recorded, tied_to
+
+    if workload is None:
+        return recording
+    try:
+        return replace(tied_to(workload, recording), workload=Recorded(workload.kernel, recording.workload.shape))
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
 
 
 def _best_us(rows: Sequence["Row"]) -> float | None:

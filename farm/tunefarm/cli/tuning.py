@@ -2,7 +2,8 @@
 
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -10,6 +11,7 @@ from tunefarm.cli import options as o
 from tunefarm.cli.display import duration, knobs, print_job, print_json, print_network, print_table, say, tally, when
 from tunefarm.cli.progress import show_progress
 from tunefarm.cli.workloads import takes_workload
+from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
 
 if TYPE_CHECKING:
@@ -135,12 +137,31 @@ def _print_jobs(found: list[JobInfo], as_json: bool) -> None:
     print_table(headings, rows, "no jobs yet; try `tunefarm tune bmm 16 384 384 64`")
 
 
+class TrialFormat(StrEnum):
+    CSV = "csv"
+    T4 = "t4"
+    KERNEL_TUNER = "kernel-tuner"
+
+
 def trials(
-    job: o.JobId, tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False
+    job: o.JobId,
+    form: Annotated[
+        TrialFormat | None, typer.Option("--format", case_sensitive=False, help="Print them as a file for other tools.")
+    ] = None,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
 ) -> None:
     """List the trials that a job added."""
     with o.open_farm(tracker, token_file) as farm:
-        found = farm.job(job).trials()
+        info, found = (own := farm.job(job)).info(), own.trials()
+    if form:
+        from tunefarm.formats.trial_files import write_trials
+
+        if as_json and form is TrialFormat.CSV:
+            raise InputError("a CSV is not JSON; give either --format csv or --json")
+        print(write_trials(form, info, found), end="")
+        return
     if as_json:
         print_json(found)
         return

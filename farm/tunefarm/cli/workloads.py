@@ -95,7 +95,18 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
             left = "; ".join(f"{one.operator}: {one.reason}" for one in network.left_out[:6])
             raise InputError(f"{words[0]} has no operator that tunefarm has a kernel for ({left})")
         return network
+    if name.endswith((".toml", ".json")):
+        from tunefarm.formats.jobs.files import read_job
+
+        given = only_options("a job file", options, ("size", "threads"))
+        return read_job(words[0], read_sizes(given.pop("size", [])), **given)
     return workload_from_words(words, **options)
+
+
+def read_sizes(words: list[str]) -> dict[str, int]:
+    from tunefarm.core.operators import read_size
+
+    return {name: read_size(name, text) for name, text in _named(words).items()}
 
 
 def _named(words: list[str]) -> dict[str, str]:

@@ -11,10 +11,9 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 from tunefarm.core.errors import TunefarmError, UnreachableError
-from tunefarm.core.home import DAEMON_ENVIRONMENT, database_in, find_owner, make_state_folder
+from tunefarm.core.home import DAEMON_ENVIRONMENT, database_in, find_owner, import_path, make_state_folder
 from tunefarm.wire.tokens import ensure_token
 
 CLIENTS_LOCK = "clients.lock"
@@ -72,7 +71,7 @@ class Attachment:
                     **os.environ,
                     **DAEMON_ENVIRONMENT,
                     "TUNEFARM_HOME": str(self._folder),
-                    "PYTHONPATH": _import_path(),
+                    "PYTHONPATH": import_path(),
                 },
                 cwd=self._folder,
                 stdin=subprocess.DEVNULL,
@@ -81,9 +80,3 @@ class Attachment:
                 text=True,
                 start_new_session=True,  # It outlives `submit`, and Ctrl-C is for the client.
             )
-
-
-def _import_path() -> str:
-    """PYTHONPATH, made to mean the same in another working folder."""
-    parts = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return os.pathsep.join(str(Path(part).absolute()) for part in parts if part)

@@ -9,6 +9,7 @@ from tunefarm.client.jobs import Job, Progress
 from tunefarm.client.networks import NetworkTuning
 from tunefarm.client.session import Session
 from tunefarm.core.budget import Budget
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import CacheMissError, TunefarmError
 from tunefarm.core.network import Network, NetworkInfo
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
@@ -18,7 +19,7 @@ from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.kernel import Kernel, Variant
 from tunefarm.wire import messages
-from tunefarm_api.v1 import cache_pb2, fleet_pb2, jobs_pb2
+from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
@@ -44,11 +45,14 @@ class Farm:
 
     def submit(self, workload: Workload, **options: Unpack[JobOptions]) -> Job:
         """Starts a job, which goes on after this connection closes."""
-        return self._submit(_job_request(workload, _budget(**options), options.get("target")))
+        request = _job_request(workload, _budget(**options), options.get("target"))
+        self._send_data(workload)
+        return self._submit(request)
 
     def tune(self, workload: Workload, *, progress: Progress | None = None, **options: Unpack[JobOptions]) -> JobInfo:
         """Submits and waits. A `KeyboardInterrupt` cancels the job, and its finished trials are kept."""
         request = _job_request(workload, _budget(**options), options.get("target"))
+        self._send_data(workload)
         try:
             return self._submit(request).wait(progress=progress)
         except KeyboardInterrupt:
@@ -128,6 +132,11 @@ class Farm:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _send_data(self, workload: Workload) -> None:
+        for digest, content in workload.chunks.items() if isinstance(workload, CustomKernel) else ():
+            if not self._session.call(JobsStub, "PutChunk", common_pb2.Chunk(sha256=digest)).stored:
+                self._session.call(JobsStub, "PutChunk", common_pb2.Chunk(sha256=digest, content=content), _BUILD_S)
 
     def _submit(self, request: jobs_pb2.SubmitJobRequest) -> Job:
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "SubmitJob", request)))

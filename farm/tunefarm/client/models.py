@@ -9,7 +9,9 @@ from tunefarm.client.session import Session
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.recording import Recording
 from tunefarm.core.reports import ModelInfo
+from tunefarm.core.workload import Workload
 from tunefarm.model.bundle import ModelBundle
+from tunefarm.wire.messages import plain, write_workload
 from tunefarm.wire.model_messages import read_model, write_recording
 from tunefarm_api.v1 import models_pb2
 from tunefarm_api.v1.models_pb2_grpc import ModelsStub
@@ -65,10 +67,17 @@ class Models(Session):
             wanted = earlier[0]
         return read_model(self._call("RestoreModel", models_pb2.RestoreModelRequest(id=wanted.id or 0)))
 
-    def import_trials(self, recordings: Sequence[Recording]) -> int:
-        """How many were new."""
-        request = models_pb2.ImportTrialsRequest(recordings=map(write_recording, recordings))
-        return int(self._call("ImportTrials", request).added)
+    def import_trials(
+        self, recordings: Sequence[Recording], job: Workload | None = None, target: str | None = None
+    ) -> tuple[int, list[str]]:
+        """How many were new, and each recording's target."""
+        request = models_pb2.ImportTrialsRequest(
+            recordings=map(write_recording, recordings),
+            workload_json=write_workload(job) if job else "",
+            target=plain("the target", target),
+        )
+        response = self._call("ImportTrials", request)
+        return response.added, list(response.targets)
 
     def _call(self, method: str, request: Message) -> Any:
         return self.call(ModelsStub, method, request, _WORK_S)

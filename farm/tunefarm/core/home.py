@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import json
 import os
+import re
+import site
 import socket
 import time
 from collections.abc import Iterator
@@ -19,8 +21,22 @@ DAEMON_ENVIRONMENT = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",
     "OPENBLAS_NUM_THREADS": "1",
 }
+_NEEDED = re.compile(r"(LD_LIBRARY_|LIBRARY_|C)?PATH|LANG|PYTHON[A-Z]+|(LC|CUDA|NVIDIA|OPENBLAS|GRPC)_\w+")
 _PROBE_GRACE_S = 0.3
 _EMBEDDED_GRACE_S = 5.0
+
+
+def clean_environment(folder: str) -> dict[str, str]:
+    """For a process that meets users' source: only what finds programs, libraries and GPUs, and a home of its own."""
+    kept = {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) and "TOKEN" not in name}
+    paths = {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": import_path()}
+    return {**kept, **paths, "HOME": folder, "TMPDIR": folder}
+
+
+def import_path() -> str:
+    """PYTHONPATH, made to mean the same in another working folder."""
+    parts = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(str(Path(part).absolute()) for part in parts if part)
 
 
 def state_folder() -> Path:

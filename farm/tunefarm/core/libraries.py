@@ -8,11 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
+def nvidia_headers(major: int) -> list[Path]:
+    """The folders of that version's headers."""
+    packages = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if major == 12 else (f"cu{major}",)
+    folders = [Path(root, "nvidia", package, "include") for root in sys.path for package in packages]
+    return [folder for folder in (*folders, *(toolkit / "include" for toolkit in _toolkits())) if folder.is_dir()]
+
+
+def _toolkits() -> list[Path]:
+    return [Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"))]
+
+
 def nvidia_libraries(name: str, majors: tuple[int, ...] = (12, 13)) -> Iterator[ctypes.CDLL]:
     """Each version of `lib{name}` that loads, in the order of `majors`."""
-    toolkits = [Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"))]
     folders = [folder for root in sys.path for folder in sorted(Path(root, "nvidia").glob("*/lib"))]
-    folders += [Path(toolkit, folder) for toolkit in toolkits for folder in ("lib64", "lib")]
+    folders += [Path(toolkit, folder) for toolkit in _toolkits() for folder in ("lib64", "lib")]
     for major in majors:
         file = f"lib{name}.so.{major}"
         for path in (*(folder / file for folder in folders if (folder / file).exists()), Path(file)):

@@ -1,11 +1,15 @@
 """Finds the operator for a stored spec or for words on a command line."""
 
+import functools
+import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tunefarm.core.attention import attention
 from tunefarm.core.contraction import Contraction, bmm, einsum, matmul
+from tunefarm.core.custom import CUSTOM
+from tunefarm.core.custom_spec import custom_from_spec
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.recording import Recorded
 from tunefarm.core.rows import layernorm, softmax
@@ -32,9 +36,16 @@ def _sized_reader(make: Callable[..., Workload]) -> _Reader:
     return lambda spec: make(*spec["sizes"], **{name: spec[name] for name in spec.keys() - {"operator", "sizes"}})
 
 
+@functools.lru_cache(maxsize=32)
+def _custom(text: str) -> Workload:
+    """Checking a long description takes time, and it is read for every lease."""
+    return custom_from_spec(json.loads(text))
+
+
 _READERS: dict[str, _Reader] = {
     "einsum": Contraction.from_spec,
     RECORDING: Recorded.from_spec,
+    CUSTOM: lambda spec: _custom(json.dumps(spec)),
     **{make.__name__: _sized_reader(make) for make in (softmax, layernorm, attention)},
 }
 

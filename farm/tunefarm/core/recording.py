@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from tunefarm.core.choices import Choices
-from tunefarm.core.errors import InputError
+from tunefarm.core.custom import CustomKernel
+from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config, Value
-from tunefarm.core.target import RECORDING, Problem, Target
+from tunefarm.core.target import IMPORTED, RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Argument, Workload
 
@@ -89,7 +90,7 @@ class Recording:
     @property
     def imported(self) -> Problem:
         """Imported rows have a problem of their own, so no job takes them for its history, and none is an exact hit."""
-        return replace(self.problem, timing="imported")
+        return replace(self.problem, timing=IMPORTED)
 
     def find(self, config: Config) -> Row | None:
         return self._by_config.get(frozenset(config.items()))
@@ -97,3 +98,38 @@ class Recording:
     @cached_property
     def _by_config(self) -> dict[frozenset[tuple[str, Value]], Row]:
         return {frozenset(row.config.items()): row for row in self.rows}
+
+
+def tied_to(workload: CustomKernel, recording: Recording) -> Recording:
+    """With the job's own names and values. A parameter that only one side has must have one value there."""
+    parameters, columns = workload.spec["parameters"], {name.lower(): name for name in recording.rows[0].config}
+    for name, values in parameters.items():
+        if name.lower() not in columns and len(values) > 1:
+            near = suggestion(name, columns.values()) or f"they have {', '.join(columns.values())}"
+            raise InputError(f"the rows have no {name}, which the job varies; {near}")
+    extra = [column for plain, column in columns.items() if plain not in map(str.lower, parameters)]
+    for column in extra:
+        if len({row.config[column] for row in recording.rows}) > 1:
+            raise InputError(
+                f"the rows vary {column}, which is no parameter of the job; add it, or keep one value's rows"
+            )
+    # 1, 1.0 and true are equal, but make other digests.
+    own = {
+        name: {spelling: value for value in values for spelling in (str(value), value)}
+        for name, values in parameters.items()
+    }
+
+    def config(given: Config) -> Config:
+        found = {name: given.get(columns.get(name.lower(), ""), values[0]) for name, values in parameters.items()}
+        for name, value in found.items():
+            if (
+                value not in own[name]
+                and isinstance(value, str) != isinstance(parameters[name][0], str)
+                and str(value) not in own[name]
+            ):
+                raise InputError(
+                    f"a row has {name} = {value!r}, and the job has values such as {parameters[name][0]!r}"
+                )
+        return {name: own[name].get(value, own[name].get(str(value), value)) for name, value in found.items()}
+
+    return replace(recording, rows=tuple(Row(row.number, config(row.config), row.result) for row in recording.rows))

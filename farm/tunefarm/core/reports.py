@@ -29,6 +29,8 @@ class ScheduleInfo:
     library: str | None = None
     neighbour: str | None = None
     """For a nearest match, the workload that was tuned."""
+    reference: str | None = None
+    """For a user's kernel, what it was verified against: `expected` data, or the `default` schedule's output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,9 @@ class JobInfo:
     created_unix_s: float
     submitter: str = ""
     priority: int = 0
+    kernel: str = ""
+    """Its name in other tuners' files, where `sizes` is its problem size."""
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

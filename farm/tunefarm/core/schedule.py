@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -88,6 +88,12 @@ class Binary:
     @cached_property
     def digest(self) -> str:
         return digest_bytes(self.content)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two that need not both be measured. One cubin may be launched in several ways."""
+        steps = list(map(asdict, self.entrypoint.steps))
+        return digest_json([self.digest, steps]) if steps else self.digest
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from tunefarm.core.workload import Workload
 FAMILIES = ("cpu", "v100", "t4", "rtx2080ti", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
 _GPU_FAMILIES = {"v100": r"\bV100", "t4": r"\bT4\b", "rtx2080ti": r"\bRTX 2080 Ti\b"}
 KEY_VERSION = 1
+IMPORTED = "imported"
+"""The timing method of another tool."""
 RECORDING = "recording"
 """The name of a backend, of a family and of an operator."""
 
@@ -60,7 +62,7 @@ class Target:
                 str(workload)
                 == f"{self.backend} {self.properties.get('kernel')} {self.properties.get('shape')}".rstrip()
             )
-        return not self.recorded
+        return not self.recorded and workload.backend in ("", self.backend)
 
     @property
     def family(self) -> str:
@@ -94,6 +96,8 @@ class Device:
     cores: int
     memory_bytes: int
     driver: str = ""
+    takes_custom: bool = False
+    """Whether its agent runs kernels that users wrote."""
 
     def refusal(self, workload: Workload) -> str | None:
         """Why the workload cannot be measured here, if it cannot."""
@@ -101,6 +105,8 @@ class Device:
         needed_bytes = sum(one.size_bytes for one in workload.arguments) if on_gpu else workload.check_bytes
         if not self.target.suits(workload):
             return f"{self.target.name} cannot run {workload}; choose another --target"
+        if workload.custom and not self.takes_custom:
+            return f"the agent of {self.id} runs no user's source; start one with --allow-custom-kernels"
         if on_gpu and workload.threads > 1:
             return "--threads is for CPUs; leave it out, or pass --target cpu"
         if workload.threads > self.cores:

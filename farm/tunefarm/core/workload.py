@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_json
+from tunefarm.core.schedule import Config
 
 Array = NDArray[Any]
 
@@ -52,6 +53,11 @@ class Argument:
     """For a constant, which is packed once: its axes in the order in which the packing reads them."""
     value: int | float | None = None
     """For a scalar, which is part of the workload and not given in a call."""
+    zeroed: bool = False
+    """Whether each call starts by filling it with zeros."""
+    symbol: bool = False
+    """Whether it is copied to the CUDA constant of its name."""
+    passed: bool = True
 
     @property
     def item_bytes(self) -> int:
@@ -83,6 +89,11 @@ class Workload(ABC):
     custom = False
     """Whether its source is a user's."""
 
+    @property
+    def backend(self) -> str:
+        """The only one that can build it, if there is only one."""
+        return ""
+
     @abstractmethod
     def to_spec(self) -> dict[str, Any]:
         """JSON data with an `operator` field. Options at their default are left out, so new ones change no key."""
@@ -104,6 +115,10 @@ class Workload(ABC):
     @abstractmethod
     def extents(self) -> tuple[int, ...]:
         """The sizes by which two workloads of one operator are near or far."""
+
+    def allows(self, config: Config) -> bool:
+        """Whether a schedule that was tuned under this workload's key may be served for it."""
+        return True
 
     def as_packed(self) -> Self:
         """With its constant in the layout that the packing reads."""

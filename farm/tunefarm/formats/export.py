@@ -82,12 +82,14 @@ def _listing(kernel: ExportedKernel) -> Listing:
     stem = f"{entrypoint.symbol}-{kernel.schedule.target}"
     alignments = entrypoint.alignments or [argument.item_bytes for argument in workload.arguments]
     steps = list(map(_step, entrypoint.steps))
+    steps[:0] = [{"zero": one.name} for one in workload.arguments if one.zeroed and steps]
+    suffix = "cu" if entrypoint.sm else "cpp" if workload.to_spec().get("language") == "c++" else "c"
     return read_listing(
         {
             "schedule": asdict(kernel.schedule),
             "workload": workload.to_spec(),
             "requires": list(entrypoint.requires),
-            "source": f"{stem}.{'cu' if entrypoint.sm else 'c'}",
+            "source": f"{stem}.{suffix}",
             "binary": f"{stem}.{'cubin' if entrypoint.sm else 'so'}",
             "sha256": kernel.binary.digest,
             "compiler": kernel.compiler,
@@ -114,6 +116,7 @@ def _argument(argument: Argument, alignment: int, packing: Packing | None) -> di
         "role": argument.role,
         "alignment": alignment,
     }
+    data |= {"symbol": argument.name, "passed": argument.passed} if argument.symbol else {}
     if packing and argument.pack_order is not None:
         data |= {"pack": packing.symbol, "packed_bytes": packing.packed_bytes}
         data |= {"pack_step": _step(packing.launch)} if packing.launch else {}

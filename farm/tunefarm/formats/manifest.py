@@ -63,7 +63,9 @@ def read_listing(data: dict[str, Any]) -> Listing:
     if not isinstance(data["requires"], list):
         raise TypeError("requires is not a list")
     requires = tuple(_matching(feature, r"\w+", "a required feature") for feature in data["requires"])
-    steps = tuple(map(_read_launch, data.get("steps", ())))
+    steps = tuple(
+        _read_launch(step) for step in data.get("steps", ()) if "zero" not in step
+    )  # The workload says those.
     alignments = _numbers([one["alignment"] for one in data["arguments"]], len(workload.arguments), "alignment")
     packing = (
         None if (place := workload.constant_place) is None else _read_packing(data["arguments"][place], bool(steps))

@@ -1,4 +1,4 @@
-"""Reads a CSV recording: a column for each knob, then `status`, then `time_ms`, then anything."""
+"""Reads a recording. A CSV has a column for each knob, then `status`, then `time_ms`, then anything."""
 
 import os
 import re
@@ -10,8 +10,11 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Recorded, Recording, Row
 from tunefarm.core.schedule import Value
 from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.formats.other_tuners import read_results
 from tunefarm.formats.tables import Table, key, read_table
+from tunefarm.formats.text import read_text
 
+_MOST_BYTES = 1 << 30
 _MOST_WORD = 200
 _NO_TIME = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none"}
 # Any other word for a failure is taken as a failure to run.
@@ -31,29 +34,51 @@ _OUTCOMES = {
 def names_of(path: Path) -> tuple[str, str]:
     """A recording's kernel is its folder's name, and its device is the file's name."""
     folder = Path(os.path.normpath(path.absolute())).parent
-    device = re.sub(r"(?i)(\.(csv|tsv|txt))?(\.gz)?$", "", path.name)
+    device = re.sub(r"(?i)(\.(csv|tsv|txt|json))?(\.gz)?$", "", path.name)
     if not (folder.name and device and f"{folder.name}{device}".isprintable()):
         raise InputError(f"{path} names no kernel or no device; keep it as KERNEL/DEVICE.csv")
     return folder.name, device
 
 
 def read_recordings(path: Path) -> list[Recording]:
-    """One for each shape that a first column `workload` names. Of equal configs, the first that worked is kept."""
-    table = read_table(path, ("status", "time_ms"))
-    keys, (kernel, device) = list(map(key, table.headings)), names_of(path)
+    """One for each shape. Of equal configs, the first that worked is kept."""
+    text = read_text(path, _MOST_BYTES)
+    if re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', text) or re.search(r"(?i)\.json(\.gz)?$", path.name):
+        names, rows = read_results(path, text)
+        kernel, device = (
+            names.get(key) or names_of(path)[place] for place, key in enumerate(("kernel_name", "device_name"))
+        )
+        shapes = {names["problem_size"]: rows}
+    else:
+        (kernel, device), shapes = names_of(path), _csv_rows(read_table(path, text, ("status", "time_ms")))
+    del text
+    recordings = [Recording(Recorded(kernel, shape), device, _distinct(rows)) for shape, rows in shapes.items()]
+    if repeats := sum(map(len, shapes.values())) - sum(len(one.rows) for one in recordings):
+        warnings.warn(f"{path}: {repeats:,} rows repeat another's knobs, and are left out", stacklevel=2)
+    return recordings
+
+
+def _csv_rows(table: Table) -> dict[str, list[Row]]:
+    """By the shape that a first column `workload` names."""
+    keys = list(map(key, table.headings))
     named, status, time = keys[0] == "workload", keys.index("status"), keys.index("time_ms")
     knobs = {table.headings[position]: _values(table, position) for position in range(named, min(status, time))}
     if not knobs:
-        raise InputError(f"{path} has no column before status and time_ms; put the tuning parameters first")
-    shapes: dict[str, dict[tuple[Value, ...], Row]] = {}
+        raise InputError(f"{table.path} has no column before status and time_ms; put the tuning parameters first")
+    shapes: dict[str, list[Row]] = {}
     for number, (result, *values) in enumerate(zip(_results(table, status, time), *knobs.values(), strict=True)):
-        rows = shapes.setdefault(table.rows[number][0] if named else "", {})
-        earlier = rows.get(tuple(values))
-        if earlier is None or (result.samples_us and not earlier.result.samples_us):
-            rows[tuple(values)] = Row(number, dict(zip(knobs, values, strict=True)), result)
-    if repeats := len(table.rows) - sum(map(len, shapes.values())):
-        warnings.warn(f"{path}: {repeats:,} rows repeat another's knobs, and are left out", stacklevel=2)
-    return [Recording(Recorded(kernel, shape), device, tuple(rows.values())) for shape, rows in shapes.items()]
+        row = Row(number, dict(zip(knobs, values, strict=True)), result)
+        shapes.setdefault(table.rows[number][0] if named else "", []).append(row)
+    return shapes
+
+
+def _distinct(rows: Sequence[Row]) -> tuple[Row, ...]:
+    kept: dict[tuple[Value, ...], Row] = {}
+    for row in rows:
+        earlier = kept.setdefault(values := tuple(row.config.values()), row)
+        if row.result.samples_us and not earlier.result.samples_us:
+            kept[values] = row
+    return tuple(kept.values())
 
 
 def read_recording(path: Path) -> Recording:
@@ -76,7 +101,7 @@ def _values(table: Table, position: int) -> Sequence[Value]:
         raise table.error(row, f"{name} is {cells[row]!r}, among numbers; give a number, or remove the line")
     fractions = [value for value in numbers.values() if not value.is_integer()]
     if words or len(set(fractions)) < len(fractions):  # As with the versions 1.1 and 1.10.
-        return cells
+        return [cell.removeprefix("'") for cell in cells]  # A spreadsheet's mark for text.
     exact = {
         cell: int(cell if cell.isdecimal() else value) if value.is_integer() else value
         for cell, value in numbers.items()

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunefarm.core.errors import InputError
-from tunefarm.formats.text import read_text
 
-_MOST_BYTES = 256 << 20
 _MOST_COLUMNS = 256
 _HEADER_WITHIN = 50
 _PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
@@ -57,9 +55,8 @@ def key(heading: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", heading.lower()))
 
 
-def read_table(path: Path, needed: Collection[str]) -> Table:
+def read_table(path: Path, text: str, needed: Collection[str]) -> Table:
     """The rows under the first line that has all the needed headings."""
-    text = read_text(path, _MOST_BYTES)
     for separator in ",;\t|":
         records = _records(path, text, separator)
         try:

@@ -1,25 +1,46 @@
 """Reads a user's text file however it was saved: gzipped or not, in any usual encoding."""
 
 import codecs
+import contextlib
 import gzip
+import json
+import os
 import zlib
 from pathlib import Path
+from typing import Any
 
 from tunefarm.core.errors import InputError
 
 _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_ANY_FILE_MAY_HOLD = 32 << 20
+_MOST_GROWTH = 100
+"""Real files unpack to far less than this many times their size."""
 
 
 def read_text(path: Path, most_bytes: int) -> str:
     try:
         with path.open("rb") as file:
-            content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(most_bytes + 1)
+            zipped, size = file.peek(2)[:2] == b"\x1f\x8b", os.fstat(file.fileno()).st_size
+            if zipped and size:
+                most_bytes = min(most_bytes, max(_ANY_FILE_MAY_HOLD, _MOST_GROWTH * size))
+            reader, parts, count = (
+                gzip.GzipFile(fileobj=file) if zipped else file,
+                [],
+                0 if zipped else size * (size > most_bytes),
+            )
+            while count <= most_bytes and (part := reader.read(1 << 22)):
+                parts.append(part)
+                count += len(part)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{path} is a damaged or cut-off gzip file; copy it again") from None
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); check the path") from None
-    if len(content) > most_bytes:
-        raise InputError(f"{path} holds more than {most_bytes >> 20} MiB; split it")
+    except ValueError:
+        raise InputError(f"cannot read {str(path)!r}; check the path") from None
+    if count > most_bytes:
+        raise InputError(f"{path} holds more than {most_bytes >> 20} MiB; {'unpack or ' * zipped}split it")
+    content = b"".join(parts)
+    del parts
     try:
         text = content.decode(next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8"))
     except UnicodeDecodeError:
@@ -27,3 +48,20 @@ def read_text(path: Path, most_bytes: int) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not a text file; save it as UTF-8 text")
     return text
+
+
+def parse_json(path: Path, text: str, **options: Any) -> Any:
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: it is not valid JSON ({error.msg}); mend it") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} is too deeply nested, or has a number that is too long; name another file") from None
+
+
+def any_case(path: Path) -> Path:
+    """A file that was named on a system that ignores letter case, if there is no doubt which it is."""
+    with contextlib.suppress(OSError, ValueError):
+        if not path.exists():
+            (path,) = [one for one in path.parent.iterdir() if one.name.lower() == path.name.lower()]
+    return path

@@ -5,6 +5,7 @@ from typing import Any
 from tunefarm.core.attention import Attention
 from tunefarm.core.choices import Choices
 from tunefarm.core.contraction import Contraction, bmm
+from tunefarm.core.custom import CUSTOM, CustomKernel
 from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Recorded
 from tunefarm.core.rows import RowOperator
@@ -24,7 +25,10 @@ from tunefarm.kernels.cuda.attention import CudaAttention
 from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.cuda.rows import CudaRows
+from tunefarm.kernels.custom.cuda_compiler import compile_custom
+from tunefarm.kernels.custom.space import CustomSpace
 from tunefarm.kernels.listed import ListedSpace
+from tunefarm.kernels.opaque import OpaqueSpace
 from tunefarm.kernels.space import Source, Space
 
 MOST_SOURCE_BYTES, MOST_BINARY_BYTES = 4 << 20, 5 << 20
@@ -45,7 +49,7 @@ TEMPLATES = {space.template: space.version for space in _SPACES.values()} | {TEN
 
 def check_family(template: str, version: int) -> None:
     """Refuses a model that no job would ever use."""
-    current = ListedSpace.version if template.startswith(f"{RECORDING}.") else TEMPLATES.get(template)
+    current = OpaqueSpace.version if template.startswith((f"{RECORDING}.", f"{CUSTOM}.")) else TEMPLATES.get(template)
     if current is None:
         raise InputError(
             f"there is no family {template!r}; bundle.json may name {', '.join(TEMPLATES)} or {RECORDING}.KERNEL"
@@ -62,6 +66,8 @@ def space_for(problem: Problem) -> Space:
         if isinstance(workload, kind) and target.backend == backend:
             space: Space = make(workload, target)
             return space
+    if isinstance(workload, CustomKernel) and target.suits(workload):
+        return CustomSpace(workload, target)
     if isinstance(workload, Recorded) and target.recorded:
         return ListedSpace(workload, Choices.from_bytes(problem.choices) if problem.choices else Choices({}, ()))
     raise InputError(f"no template builds {workload} for {target.backend}; choose another target")
@@ -88,6 +94,8 @@ def compile_for(target: Target, source: Source) -> Build | Measurement:
 def _compile(target: Target, source: Source) -> Build | Measurement:
     if target.recorded:
         return Build(Binary(source.entrypoint, source.text.encode()), source.text, compiler="")
+    if target.backend == "cuda" and source.custom:
+        return compile_custom(source, source.custom, target)
     if target.backend == "cuda":
         return cuda_compiler.compile_source(source, target)
     return cpu_compiler.compile_source(source, isa_of(target))

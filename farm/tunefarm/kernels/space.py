@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.schedule import Config, Entrypoint, Resources, Schedule, Value
 
 _LEFTOVERS = 2000
+_LONG_LIST = 256
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Knob:
         return {value: place for place, value in enumerate(self.values)}
 
     def nearest(self, value: Value | None) -> Value:
-        if value in self.values:
-            return self.values[self.values.index(value)]
+        if value in self.places:
+            return self.values[self.places[value]]
         if isinstance(value, int | float) and not isinstance(self.values[0], str):
             return min(self.values, key=lambda own: abs(float(own) - value))
         return self.values[0]
@@ -34,6 +36,8 @@ class Knob:
         """Another value. For a number, near ones are likelier."""
         if len(self.values) == 1:
             return value
+        if (count := len(self.values)) > _LONG_LIST:  # The same odds, with no table of them.
+            return self.values[(self.places[value] + rng.choice((1, -1)) * int(count ** rng.random())) % count]
         return rng.choices(
             self.values, cum_weights=_odds(len(self.values), self.places[value], isinstance(value, str))
         )[0]
@@ -51,6 +55,7 @@ class Source:
     text: str
     entrypoint: Entrypoint
     threads: int = 1
+    custom: CustomKernel | None = None
 
 
 def knob_features(config: Config) -> dict[str, float]:

@@ -13,7 +13,7 @@ from tunefarm.formats.graphs.nodes import Node
 from tunefarm.pytorch.sizes import Sizes, example_of
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
-_PERHAPS_IDLE = ("contiguous", "clone", "detach", "to", "type_as", "float", "half", "expand")
+_PERHAPS_IDLE = ("contiguous", "clone", "detach", "to", "type", "type_as", "float", "half", "expand")
 _PLAIN = {
     **dict.fromkeys(("matmul", "mm", "bmm"), ("matmul", 2)),
     **dict.fromkeys(("truediv", "div"), ("div", 2)),

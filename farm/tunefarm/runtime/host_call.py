@@ -21,8 +21,10 @@ _first_byte: Any = ctypes.c_char.from_buffer
 class HostCall:
     def __init__(self, workload: Workload, binary: Binary) -> None:
         self._signature, self._parameters = Signature(workload), list(map(HostParameter, workload.arguments))
+        self._outputs = [self._parameters[place] for place in self._signature.outputs]
         self._library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
         self._threaded = workload.threads > 1
+        self._alignments = binary.entrypoint.alignments if workload.custom else ()
         self._pointers = struct.Struct("P" * len(workload.arguments)).pack
         self._scalars = np.array([0 if one.value is None else one.bits for one in workload.arguments], np.uint64)
         self._addresses = [self._scalars.ctypes.data + 8 * place for place in range(len(self._scalars))]
@@ -35,7 +37,7 @@ class HostCall:
         signature, parameters, addresses, alive = self._signature, self._parameters, self._addresses.copy(), []
         if out is None:
             example = example_in(inputs)
-            outs: Sequence[Any] = [parameters[place].empty_like(example) for place in signature.outputs]
+            outs: Sequence[Any] = [one.empty_like(example) for one in self._outputs]
         else:
             outs = signature.listed(out)
         for place, value in zip(signature.given, (*inputs, *outs), strict=True):
@@ -45,10 +47,16 @@ class HostCall:
                 held, addresses[place] = parameters[place].locate(value)
             alive.append(held)
         signature.check_apart(addresses)
+        for place, alignment in enumerate(self._alignments):
+            if addresses[place] % alignment:
+                name = signature.arguments[place].name
+                raise InputError(f"{name} is not aligned to {alignment} bytes, as a slice may not be; pass a copy")
         if self._threaded:
             guard_forks()
         if status := self._library.function(self._pointers(*addresses), self._workspace.address):
             raise TunefarmError(f"the kernel returned {status}")
+        if out is None and len(outs) == 1:
+            return like(example, outs[0])
         return signature.result(inputs, outs if out is not None else [like(example, one) for one in outs])
 
 
@@ -76,11 +84,12 @@ def like(example: object, result: Any) -> Any:
 class HostParameter:
     def __init__(self, argument: Argument) -> None:
         self._argument, self._shape, self._dtype = argument, argument.shape, np.dtype(argument.dtype)
+        self._torch_type: object = None
         self._torch_dtype: object = None
 
     def empty_like(self, example: Any) -> Any:
-        if (torch := sys.modules.get("torch")) and type(example) is getattr(torch, "Tensor", None):
-            return torch.empty(self._shape, dtype=getattr(torch, self._argument.dtype), device=example.device)
+        if type(example) is not np.ndarray and self._is_torch(example):
+            return example.new_empty(self._shape, dtype=self._torch_dtype)
         return np.empty(self._shape, self._dtype)
 
     def locate(self, value: Any) -> tuple[Any, int]:
@@ -116,8 +125,12 @@ class HostParameter:
 
     def _is_plain_tensor(self, value: Any) -> bool:
         """PyTorch's DLPack costs several microseconds for each tensor, and these questions a fraction of one."""
-        if not ((torch := sys.modules.get("torch")) and type(value) is getattr(torch, "Tensor", None)):
+        if not (type(value) is self._torch_type or self._is_torch(value)):
             return False
-        self._torch_dtype = self._torch_dtype or getattr(torch, self._argument.dtype)
         fits = value.dtype is self._torch_dtype and value.shape == self._shape and value.is_cpu
         return bool(fits and value.is_contiguous() and not value.requires_grad)
+
+    def _is_torch(self, value: Any) -> bool:
+        if self._torch_type is None and type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+            self._torch_dtype, self._torch_type = getattr(sys.modules["torch"], self._argument.dtype), type(value)
+        return type(value) is self._torch_type

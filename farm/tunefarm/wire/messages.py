@@ -1,5 +1,6 @@
 """Converts between core values and protobuf messages. What arrives is checked here."""
 
+import functools
 import json
 from dataclasses import asdict, fields
 from typing import Any
@@ -15,7 +16,7 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1 import admin_pb2, common_pb2, fleet_pb2, jobs_pb2
 
-_MOST_JSON = 1 << 16
+_MOST_JSON = 12 << 20
 _MOST_NAME = 255
 _MOST_MESSAGE = 4000
 _MOST_SAMPLES = 10_000
@@ -48,6 +49,7 @@ def write_workload(workload: Workload) -> str:
     return json.dumps(workload.to_spec())
 
 
+@functools.lru_cache(maxsize=16)
 def read_workload(text: str) -> Workload:
     return workload_from_spec(_read_object(text, "workload"))
 
@@ -57,7 +59,7 @@ def write_target(target: Target) -> str:
 
 
 def read_target(text: str) -> Target:
-    spec = _read_object(text, "target")
+    spec = _read_object(text[: 1 << 16], "target")
     backend, properties = spec.get("backend"), spec.get("properties")
     plain = isinstance(properties, dict) and all(isinstance(value, str | int) for value in properties.values())
     if not (isinstance(backend, str) and plain):
@@ -73,6 +75,7 @@ def write_registration(device: Device) -> fleet_pb2.RegisterRequest:
         cores=device.cores,
         memory_bytes=device.memory_bytes,
         driver=device.driver,
+        takes_custom=device.takes_custom,
     )
 
 
@@ -82,7 +85,14 @@ def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
     if not (0 < request.cores < 2**31 and 0 < request.memory_bytes < 2**63):
         raise InputError("a device must report its cores and its memory")
     sizes, driver = (request.cores, request.memory_bytes), storable(request.driver[:_MOST_NAME])
-    return Device(storable(request.id), storable(request.host), read_target(request.target_json), *sizes, driver)
+    return Device(
+        storable(request.id),
+        storable(request.host),
+        read_target(request.target_json),
+        *sizes,
+        driver,
+        request.takes_custom,
+    )
 
 
 def write_binary(binary: Binary) -> common_pb2.Kernel:
@@ -134,7 +144,17 @@ def write_job(info: JobInfo) -> jobs_pb2.Job:
 def read_job(message: jobs_pb2.Job) -> JobInfo:
     best = read_schedule(message.best) if message.HasField("best") else None
     outcomes, target = dict(sorted(message.outcomes.items())), message.target or None
-    return JobInfo(**_fields(message, JobInfo, job=message.id or None, best=best, outcomes=outcomes, target=target))
+    return JobInfo(
+        **_fields(
+            message,
+            JobInfo,
+            job=message.id or None,
+            best=best,
+            outcomes=outcomes,
+            target=target,
+            sizes=tuple(message.sizes),
+        )
+    )
 
 
 def write_trial(info: TrialInfo) -> jobs_pb2.Trial:

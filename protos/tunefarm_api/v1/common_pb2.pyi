@@ -45,6 +45,7 @@ class Schedule(google.protobuf.message.Message):
     LIBRARY_LATENCY_US_FIELD_NUMBER: builtins.int
     LIBRARY_FIELD_NUMBER: builtins.int
     NEIGHBOUR_FIELD_NUMBER: builtins.int
+    REFERENCE_FIELD_NUMBER: builtins.int
     match: builtins.str
     """exact, nearest or predicted"""
     verified: builtins.bool
@@ -65,6 +66,8 @@ class Schedule(google.protobuf.message.Message):
     library: builtins.str
     neighbour: builtins.str
     """For a nearest match, the workload that was tuned."""
+    reference: builtins.str
+    """For a user's kernel, what it was verified against: expected or default."""
     def __init__(
         self,
         *,
@@ -82,9 +85,10 @@ class Schedule(google.protobuf.message.Message):
         library_latency_us: builtins.float | None = ...,
         library: builtins.str | None = ...,
         neighbour: builtins.str | None = ...,
+        reference: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "neighbour", b"neighbour", "peak_gflops", b"peak_gflops"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "config_json", b"config_json", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "match", b"match", "neighbour", b"neighbour", "origin", b"origin", "peak_gflops", b"peak_gflops", "target", b"target", "template", b"template", "verified", b"verified", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "neighbour", b"neighbour", "peak_gflops", b"peak_gflops", "reference", b"reference"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "config_json", b"config_json", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "match", b"match", "neighbour", b"neighbour", "origin", b"origin", "peak_gflops", b"peak_gflops", "reference", b"reference", "target", b"target", "template", b"template", "verified", b"verified", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_default_latency_us", b"_default_latency_us"]) -> typing.Literal["default_latency_us"] | None: ...
     @typing.overload
@@ -99,6 +103,8 @@ class Schedule(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_neighbour", b"_neighbour"]) -> typing.Literal["neighbour"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_peak_gflops", b"_peak_gflops"]) -> typing.Literal["peak_gflops"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reference", b"_reference"]) -> typing.Literal["reference"] | None: ...
 
 global___Schedule = Schedule
 
@@ -223,3 +229,21 @@ class Page(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["size", b"size", "token", b"token"]) -> None: ...
 
 global___Page = Page
+
+@typing.final
+class Chunk(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHA256_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
+    sha256: builtins.str
+    content: builtins.bytes
+    def __init__(
+        self,
+        *,
+        sha256: builtins.str = ...,
+        content: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "sha256", b"sha256"]) -> None: ...
+
+global___Chunk = Chunk

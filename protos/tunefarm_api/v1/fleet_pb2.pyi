@@ -39,6 +39,7 @@ class RegisterRequest(google.protobuf.message.Message):
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
     DRIVER_FIELD_NUMBER: builtins.int
+    TAKES_CUSTOM_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Opaque text, as is the host."""
     host: builtins.str
@@ -52,6 +53,8 @@ class RegisterRequest(google.protobuf.message.Message):
     """
     driver: builtins.str
     """When it changes, so may the device's speed."""
+    takes_custom: builtins.bool
+    """Whether it runs kernels that users wrote."""
     def __init__(
         self,
         *,
@@ -62,8 +65,9 @@ class RegisterRequest(google.protobuf.message.Message):
         memory_bytes: builtins.int = ...,
         choices: builtins.bytes = ...,
         driver: builtins.str = ...,
+        takes_custom: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "driver", b"driver", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "target_json", b"target_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "driver", b"driver", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "takes_custom", b"takes_custom", "target_json", b"target_json"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -111,6 +115,22 @@ global___Candidate = Candidate
 class Lease(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ChunksEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKEN_FIELD_NUMBER: builtins.int
     WORKLOAD_JSON_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
@@ -120,6 +140,7 @@ class Lease(google.protobuf.message.Message):
     YARDSTICK_FIELD_NUMBER: builtins.int
     FINAL_ROUND_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    CHUNKS_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
     run_limit_s: builtins.float
@@ -138,7 +159,13 @@ class Lease(google.protobuf.message.Message):
 
     @property
     def yardstick(self) -> tunefarm_api.v1.common_pb2.Kernel:
-        """A sound kernel for this workload, to time in turns with each candidate. It shows how fast the device was then."""
+        """A sound kernel for this workload, to time in turns with each candidate. It shows how fast the device was then.
+        For a user's kernel with no expected data, its output is also the reference.
+        """
+
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """Only from an agent to its own child."""
 
     def __init__(
         self,
@@ -152,9 +179,10 @@ class Lease(google.protobuf.message.Message):
         yardstick: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         final_round: builtins.bool = ...,
         job: builtins.str = ...,
+        chunks: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "final_round", b"final_round", "job", b"job", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease
@@ -218,6 +246,7 @@ class Report(google.protobuf.message.Message):
     LIBRARY_NAME_FIELD_NUMBER: builtins.int
     BUSY_FIELD_NUMBER: builtins.int
     FAULT_FIELD_NUMBER: builtins.int
+    LACKS_CHUNKS_FIELD_NUMBER: builtins.int
     lease_token: builtins.str
     failure: builtins.str
     """Why the rest could not be run, if that may happen again. It counts against their attempts."""
@@ -226,6 +255,8 @@ class Report(google.protobuf.message.Message):
     """Why the device's times cannot be trusted just now. The rest is queued again, with no attempt counted."""
     fault: builtins.str
     """How a known-good kernel has failed here. The device is quarantined."""
+    lacks_chunks: builtins.bool
+    """Only from a child to its agent."""
     @property
     def results(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Measurement]:
         """By candidate id."""
@@ -247,9 +278,10 @@ class Report(google.protobuf.message.Message):
         library_name: builtins.str = ...,
         busy: builtins.str = ...,
         fault: builtins.str = ...,
+        lacks_chunks: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["library", b"library", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "fault", b"fault", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "fault", b"fault", "lacks_chunks", b"lacks_chunks", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
 
 global___Report = Report
 
@@ -309,6 +341,24 @@ class SyncResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["lease", b"lease", "recorded", b"recorded", "work_coming", b"work_coming"]) -> None: ...
 
 global___SyncResponse = SyncResponse
+
+@typing.final
+class GetChunkRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    session: builtins.str
+    sha256: builtins.str
+    def __init__(
+        self,
+        *,
+        session: builtins.str = ...,
+        sha256: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session", "sha256", b"sha256"]) -> None: ...
+
+global___GetChunkRequest = GetChunkRequest
 
 @typing.final
 class HeartbeatRequest(google.protobuf.message.Message):

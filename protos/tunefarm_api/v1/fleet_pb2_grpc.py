@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 from tunefarm_api.v1 import fleet_pb2 as tunefarm__api_dot_v1_dot_fleet__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
@@ -56,6 +57,11 @@ class FleetStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.HeartbeatRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
+        self.GetChunk = channel.unary_unary(
+                '/tunefarm_api.v1.Fleet/GetChunk',
+                request_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.GetChunkRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_common__pb2.Chunk.FromString,
+                _registered_method=True)
         self.ListDevices = channel.unary_unary(
                 '/tunefarm_api.v1.Fleet/ListDevices',
                 request_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.ListDevicesRequest.SerializeToString,
@@ -102,6 +108,13 @@ class FleetServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetChunk(self, request, context):
+        """A chunk of the data of the workload that the session holds a lease for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListDevices(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -136,6 +149,11 @@ def add_FleetServicer_to_server(servicer, server):
                     servicer.Heartbeat,
                     request_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.HeartbeatRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_fleet__pb2.HeartbeatResponse.SerializeToString,
+            ),
+            'GetChunk': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetChunk,
+                    request_deserializer=tunefarm__api_dot_v1_dot_fleet__pb2.GetChunkRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_common__pb2.Chunk.SerializeToString,
             ),
             'ListDevices': grpc.unary_unary_rpc_method_handler(
                     servicer.ListDevices,
@@ -258,6 +276,33 @@ class Fleet(object):
             '/tunefarm_api.v1.Fleet/Heartbeat',
             tunefarm__api_dot_v1_dot_fleet__pb2.HeartbeatRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_fleet__pb2.HeartbeatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetChunk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Fleet/GetChunk',
+            tunefarm__api_dot_v1_dot_fleet__pb2.GetChunkRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_common__pb2.Chunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atunefarm_api/v1/jobs.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\xfe\x01\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x13\n\x06trials\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x1a\n\rrun_timeout_s\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x11\n\tremeasure\x18\t \x01(\x08\x42\t\n\x07_trialsB\n\n\x08_secondsB\x07\n\x05_seedB\x10\n\x0e_run_timeout_s\"+\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xf3\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x10\n\x08workload\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x34\n\x08outcomes\x18\x06 \x03(\x0b\x32\".tunefarm_api.v1.Job.OutcomesEntry\x12\'\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x13\n\x06trials\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\t \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07spent_s\x18\n \x01(\x01\x12\x16\n\x0e\x63reated_unix_s\x18\x0b \x01(\x01\x12\x11\n\tsubmitter\x18\x0c \x01(\t\x12\x10\n\x08priority\x18\r \x01(\x05\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\t\n\x07_trialsB\n\n\x08_seconds\"6\n\x0fListJobsRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"P\n\x10ListJobsResponse\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.tunefarm_api.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x11ListTrialsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04page\x18\x02 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\xaa\x01\n\x05Trial\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\x17\n\nlatency_us\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x13\n\x06\x64\x65vice\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nsamples_us\x18\x07 \x03(\x01\x42\r\n\x0b_latency_usB\t\n\x07_device\"T\n\x12ListTrialsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Trial\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xfa\x02\n\x04Jobs\x12\x44\n\tSubmitJob\x12!.tunefarm_api.v1.SubmitJobRequest\x1a\x14.tunefarm_api.v1.Job\x12>\n\x06GetJob\x12\x1e.tunefarm_api.v1.GetJobRequest\x1a\x14.tunefarm_api.v1.Job\x12\x44\n\tCancelJob\x12!.tunefarm_api.v1.CancelJobRequest\x1a\x14.tunefarm_api.v1.Job\x12O\n\x08ListJobs\x12 .tunefarm_api.v1.ListJobsRequest\x1a!.tunefarm_api.v1.ListJobsResponse\x12U\n\nListTrials\x12\".tunefarm_api.v1.ListTrialsRequest\x1a#.tunefarm_api.v1.ListTrialsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atunefarm_api/v1/jobs.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\xfe\x01\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x13\n\x06trials\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x1a\n\rrun_timeout_s\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x11\n\tremeasure\x18\t \x01(\x08\x42\t\n\x07_trialsB\n\n\x08_secondsB\x07\n\x05_seedB\x10\n\x0e_run_timeout_s\"\"\n\x10PutChunkResponse\x12\x0e\n\x06stored\x18\x01 \x01(\x08\"+\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x92\x03\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x10\n\x08workload\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x34\n\x08outcomes\x18\x06 \x03(\x0b\x32\".tunefarm_api.v1.Job.OutcomesEntry\x12\'\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x13\n\x06trials\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\t \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07spent_s\x18\n \x01(\x01\x12\x16\n\x0e\x63reated_unix_s\x18\x0b \x01(\x01\x12\x11\n\tsubmitter\x18\x0c \x01(\t\x12\x10\n\x08priority\x18\r \x01(\x05\x12\x0e\n\x06kernel\x18\x0e \x01(\t\x12\r\n\x05sizes\x18\x0f \x03(\x03\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\t\n\x07_trialsB\n\n\x08_seconds\"6\n\x0fListJobsRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"P\n\x10ListJobsResponse\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.tunefarm_api.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x11ListTrialsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04page\x18\x02 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\xaa\x01\n\x05Trial\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\x17\n\nlatency_us\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x13\n\x06\x64\x65vice\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nsamples_us\x18\x07 \x03(\x01\x42\r\n\x0b_latency_usB\t\n\x07_device\"T\n\x12ListTrialsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Trial\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xc1\x03\n\x04Jobs\x12\x44\n\tSubmitJob\x12!.tunefarm_api.v1.SubmitJobRequest\x1a\x14.tunefarm_api.v1.Job\x12\x45\n\x08PutChunk\x12\x16.tunefarm_api.v1.Chunk\x1a!.tunefarm_api.v1.PutChunkResponse\x12>\n\x06GetJob\x12\x1e.tunefarm_api.v1.GetJobRequest\x1a\x14.tunefarm_api.v1.Job\x12\x44\n\tCancelJob\x12!.tunefarm_api.v1.CancelJobRequest\x1a\x14.tunefarm_api.v1.Job\x12O\n\x08ListJobs\x12 .tunefarm_api.v1.ListJobsRequest\x1a!.tunefarm_api.v1.ListJobsResponse\x12U\n\nListTrials\x12\".tunefarm_api.v1.ListTrialsRequest\x1a#.tunefarm_api.v1.ListTrialsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,24 +36,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOB_OUTCOMESENTRY']._serialized_options = b'8\001'
   _globals['_SUBMITJOBREQUEST']._serialized_start=78
   _globals['_SUBMITJOBREQUEST']._serialized_end=332
-  _globals['_GETJOBREQUEST']._serialized_start=334
-  _globals['_GETJOBREQUEST']._serialized_end=377
-  _globals['_CANCELJOBREQUEST']._serialized_start=379
-  _globals['_CANCELJOBREQUEST']._serialized_end=409
-  _globals['_JOB']._serialized_start=412
-  _globals['_JOB']._serialized_end=783
-  _globals['_JOB_OUTCOMESENTRY']._serialized_start=713
-  _globals['_JOB_OUTCOMESENTRY']._serialized_end=760
-  _globals['_LISTJOBSREQUEST']._serialized_start=785
-  _globals['_LISTJOBSREQUEST']._serialized_end=839
-  _globals['_LISTJOBSRESPONSE']._serialized_start=841
-  _globals['_LISTJOBSRESPONSE']._serialized_end=921
-  _globals['_LISTTRIALSREQUEST']._serialized_start=923
-  _globals['_LISTTRIALSREQUEST']._serialized_end=992
-  _globals['_TRIAL']._serialized_start=995
-  _globals['_TRIAL']._serialized_end=1165
-  _globals['_LISTTRIALSRESPONSE']._serialized_start=1167
-  _globals['_LISTTRIALSRESPONSE']._serialized_end=1251
-  _globals['_JOBS']._serialized_start=1254
-  _globals['_JOBS']._serialized_end=1632
+  _globals['_PUTCHUNKRESPONSE']._serialized_start=334
+  _globals['_PUTCHUNKRESPONSE']._serialized_end=368
+  _globals['_GETJOBREQUEST']._serialized_start=370
+  _globals['_GETJOBREQUEST']._serialized_end=413
+  _globals['_CANCELJOBREQUEST']._serialized_start=415
+  _globals['_CANCELJOBREQUEST']._serialized_end=445
+  _globals['_JOB']._serialized_start=448
+  _globals['_JOB']._serialized_end=850
+  _globals['_JOB_OUTCOMESENTRY']._serialized_start=780
+  _globals['_JOB_OUTCOMESENTRY']._serialized_end=827
+  _globals['_LISTJOBSREQUEST']._serialized_start=852
+  _globals['_LISTJOBSREQUEST']._serialized_end=906
+  _globals['_LISTJOBSRESPONSE']._serialized_start=908
+  _globals['_LISTJOBSRESPONSE']._serialized_end=988
+  _globals['_LISTTRIALSREQUEST']._serialized_start=990
+  _globals['_LISTTRIALSREQUEST']._serialized_end=1059
+  _globals['_TRIAL']._serialized_start=1062
+  _globals['_TRIAL']._serialized_end=1232
+  _globals['_LISTTRIALSRESPONSE']._serialized_start=1234
+  _globals['_LISTTRIALSRESPONSE']._serialized_end=1318
+  _globals['_JOBS']._serialized_start=1321
+  _globals['_JOBS']._serialized_end=1770
 # @@protoc_insertion_point(module_scope)

@@ -66,6 +66,21 @@ class SubmitJobRequest(google.protobuf.message.Message):
 global___SubmitJobRequest = SubmitJobRequest
 
 @typing.final
+class PutChunkResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STORED_FIELD_NUMBER: builtins.int
+    stored: builtins.bool
+    def __init__(
+        self,
+        *,
+        stored: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["stored", b"stored"]) -> None: ...
+
+global___PutChunkResponse = PutChunkResponse
+
+@typing.final
 class GetJobRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -132,6 +147,8 @@ class Job(google.protobuf.message.Message):
     CREATED_UNIX_S_FIELD_NUMBER: builtins.int
     SUBMITTER_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    KERNEL_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
     """queued, running, done, failed or cancelled"""
@@ -145,12 +162,15 @@ class Job(google.protobuf.message.Message):
     created_unix_s: builtins.float
     submitter: builtins.str
     priority: builtins.int
+    kernel: builtins.str
     @property
     def outcomes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
     def best(self) -> tunefarm_api.v1.common_pb2.Schedule:
         """The winner once done; until then the fastest trial."""
 
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -167,9 +187,11 @@ class Job(google.protobuf.message.Message):
         created_unix_s: builtins.float = ...,
         submitter: builtins.str = ...,
         priority: builtins.int = ...,
+        kernel: builtins.str = ...,
+        sizes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seconds", b"_seconds", "_trials", b"_trials", "best", b"best", "seconds", b"seconds", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seconds", b"_seconds", "_trials", b"_trials", "best", b"best", "created_unix_s", b"created_unix_s", "id", b"id", "message", b"message", "outcomes", b"outcomes", "priority", b"priority", "seconds", b"seconds", "spent_s", b"spent_s", "state", b"state", "submitter", b"submitter", "target", b"target", "trials", b"trials", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seconds", b"_seconds", "_trials", b"_trials", "best", b"best", "created_unix_s", b"created_unix_s", "id", b"id", "kernel", b"kernel", "message", b"message", "outcomes", b"outcomes", "priority", b"priority", "seconds", b"seconds", "sizes", b"sizes", "spent_s", b"spent_s", "state", b"state", "submitter", b"submitter", "target", b"target", "trials", b"trials", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seconds", b"_seconds"]) -> typing.Literal["seconds"] | None: ...
     @typing.overload

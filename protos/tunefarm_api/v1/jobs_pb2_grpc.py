@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 from tunefarm_api.v1 import jobs_pb2 as tunefarm__api_dot_v1_dot_jobs__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
@@ -39,6 +40,11 @@ class JobsStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.PutChunk = channel.unary_unary(
+                '/tunefarm_api.v1.Jobs/PutChunk',
+                request_serializer=tunefarm__api_dot_v1_dot_common__pb2.Chunk.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.PutChunkResponse.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/tunefarm_api.v1.Jobs/GetJob',
                 request_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
@@ -66,6 +72,14 @@ class JobsServicer(object):
 
     def SubmitJob(self, request, context):
         """Answers once the job is stored. With no budget and an exact hit, it makes no job: the id is empty.
+        A user's own source needs the role kernel-author.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutChunk(self, request, context):
+        """Stores a chunk of the data of a user's kernel, ahead of its job. With no content, it only asks if it is stored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,6 +119,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.SubmitJob,
                     request_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'PutChunk': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutChunk,
+                    request_deserializer=tunefarm__api_dot_v1_dot_common__pb2.Chunk.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.PutChunkResponse.SerializeToString,
             ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
@@ -154,6 +173,33 @@ class Jobs(object):
             '/tunefarm_api.v1.Jobs/SubmitJob',
             tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutChunk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Jobs/PutChunk',
+            tunefarm__api_dot_v1_dot_common__pb2.Chunk.SerializeToString,
+            tunefarm__api_dot_v1_dot_jobs__pb2.PutChunkResponse.FromString,
             options,
             channel_credentials,
             insecure,

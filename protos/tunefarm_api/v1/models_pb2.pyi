@@ -326,14 +326,21 @@ class ImportTrialsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RECORDINGS_FIELD_NUMBER: builtins.int
+    WORKLOAD_JSON_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    workload_json: builtins.str
+    """With a user's kernel here, the rows become trials of that kernel on the target. Rows that it has add nothing."""
+    target: builtins.str
     @property
     def recordings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Recording]: ...
     def __init__(
         self,
         *,
         recordings: collections.abc.Iterable[global___Recording] | None = ...,
+        workload_json: builtins.str = ...,
+        target: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["recordings", b"recordings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["recordings", b"recordings", "target", b"target", "workload_json", b"workload_json"]) -> None: ...
 
 global___ImportTrialsRequest = ImportTrialsRequest
 

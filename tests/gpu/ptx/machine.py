@@ -13,7 +13,9 @@ from tests.gpu.ptx.parser import UnsupportedError
 
 _THREADS_AT_ONCE = 4096
 _FORMS = {
-    r"ld\.param\.[ub]64": "load_parameter",
+    r"ld\.param\.([ubf]32|[ub]64)": "load_parameter",
+    r"ld\.(const)(?:\.v[24])?\.([busf]32)": "load",
+    r"(?:atom|red)\.global\.add\.(f32|u32)": "add_atomically",
     r"ld\.(global)(?:\.nc)?(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
     r"ld\.(shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
     r"st\.(global|shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "store",
@@ -42,26 +44,35 @@ def _form(opcode):
 def launch(entry, grid, block, shared_bytes, addresses, arrays, *, only_blocks=list, profile=None):
     """Runs one kernel on the arrays' own memory. `addresses` are its parameters."""
     forms = [_form(instruction.opcode) for instruction in entry.instructions]
-    if math.prod(grid) != grid[0] or math.prod(block) != block[0] or block[0] % WARP:
-        raise UnsupportedError("a launch that is not whole warps along x")
-    if block[0] > entry.most_threads:
+    if math.prod(block) % WARP:
+        raise UnsupportedError("a launch that is not whole warps")
+    if math.prod(block) > entry.most_threads:
         raise KernelError("more threads than its launch bounds allow")
-    blocks, memory = np.array(only_blocks(range(grid[0]))), GlobalMemory(arrays)
-    parameters, step = dict(zip(entry.parameters, addresses, strict=False)), max(1, _THREADS_AT_ONCE // block[0])
+    blocks, memory = np.array(only_blocks(range(math.prod(grid)))), GlobalMemory([*arrays, *entry.constants.values()])
+    parameters, step = (
+        dict(zip(entry.parameters, addresses, strict=False)),
+        max(1, _THREADS_AT_ONCE // math.prod(block)),
+    )
     with np.errstate(all="ignore"):
         for first in range(0, len(blocks), step):
-            Threads(entry, blocks[first : first + step], block[0], shared_bytes, parameters, memory, profile).run(forms)
+            Threads(entry, blocks[first : first + step], grid, block, shared_bytes, parameters, memory, profile).run(
+                forms
+            )
 
 
 class Threads:
-    def __init__(self, entry, blocks, size, shared_bytes, parameters, memory, profile):
+    def __init__(self, entry, blocks, grid, shape, shared_bytes, parameters, memory, profile):
+        size, shared_bytes = math.prod(shape), shared_bytes + entry.static_bytes
         self._entry, self._size, self._parameters, self._profile = entry, size, parameters, profile
         self._global, self._shared = memory, SharedMemory(len(blocks), size, shared_bytes)
         self._count = len(blocks) * size
         block, thread = np.repeat(blocks, size), np.arange(self._count) % size
         self._in_grid = block * size + thread
-        self._registers = {"%tid.x": thread.astype("u4"), "%ctaid.x": block.astype("u4")}
-        self._registers["%ntid.x"] = np.full(self._count, size, "u4")
+        self._registers = {name: np.full(self._count, at, "u8") for name, at in entry.symbols.items()}
+        for name, numbers, sizes in (("tid", thread, shape), ("ctaid", block, grid)):
+            for axis, own, count in zip("xyz", np.unravel_index(numbers, sizes, order="F"), sizes, strict=True):
+                self._registers[f"%{name}.{axis}"] = own.astype("u4")
+                self._registers[f"%n{name}.{axis}"] = np.full(self._count, count, "u4")
         self._mask = self._active = None
 
     def run(self, forms):
@@ -127,11 +138,9 @@ class Threads:
             number = bool(operand) if kind == "pred" else operand % 256**dtype.itemsize
             return np.full(self._count, number, bits).view(dtype)
         if operand not in self._registers:
-            if operand not in self._entry.shared_names and not re.fullmatch(r"%(p|rs|r|rd|f)\d+", operand):
+            if not re.fullmatch(r"%(p|rs|r|rd|f)\d+", operand):
                 raise UnsupportedError(f"the operand {operand}")
-            return np.zeros(
-                self._count, dtype
-            )  # Dynamic shared memory starts at 0, and an unset register may be anything.
+            return np.zeros(self._count, dtype)  # An unset register may be anything.
         value = self._registers[operand]
         if value.itemsize < dtype.itemsize:
             raise UnsupportedError(f"reading {operand} as {kind}")
@@ -172,10 +181,19 @@ class Threads:
         values = [self._read(operand, kind) for operand, kind in zip(inputs, operation.inputs, strict=True)]
         self._write(result, np.asarray(operation.compute(*values), TYPES[operation.result]))
 
-    def _load_parameter(self, instruction):
-        self._write(instruction.operands[0], np.full(self._count, self._parameters[instruction.operands[1].base], "u8"))
+    def _load_parameter(self, instruction, kind):
+        bits = np.full(self._count, self._parameters[instruction.operands[1].base], "u8")
+        self._write(instruction.operands[0], bits.astype(f"u{TYPES[kind].itemsize}"))
+
+    def _add_atomically(self, instruction, kind):
+        """What it would return is not given, since that depends on an order which is not modelled."""
+        *result, address, value = instruction.operands
+        if result and sum(result[0] in one.operands for one in self._entry.instructions) > 1:
+            raise UnsupportedError("using what an atomic returns")
+        self._global.add(self._addresses(address), self._read(value, kind)[self._active])
 
     def _space(self, space, kind, addresses, size_bytes):
+        space = space.replace("const", "global")
         threads = self._in_grid[self._active] if space == "global" else self._active
         if self._profile and space == "global":
             self._profile.global_access(kind, addresses, size_bytes, threads)

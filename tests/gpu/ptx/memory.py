@@ -43,6 +43,10 @@ class GlobalMemory:
         self._buffers[start][units], self._writers[start][units] = values, threads[:, None] + 1
         self._check_writers(start, units, threads)
 
+    def add(self, addresses, values):
+        start, units = self._find(addresses, values.itemsize)
+        np.add.at(self._buffers[start].view(values.dtype), units[:, 0] * 2 // values.itemsize, values)
+
     def _find(self, addresses, size_bytes):
         units, low, high = _units(addresses, size_bytes, "global"), addresses.min(), addresses.max() + size_bytes
         for start, buffer in self._buffers.items():

@@ -3,6 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
+import numpy as np
+
+_DECLARED = r"\.{} \.align \d+ \.b8 (\w+)\[(\d+)\];"
+
 
 class UnsupportedError(Exception):
     """The interpreter does not know this, and will not guess."""
@@ -27,7 +31,10 @@ class Instruction:
 class Entry:
     parameters: list
     most_threads: int
-    shared_names: list
+    symbols: dict
+    """Addresses by name: within shared memory, or for a constant in the memory that its module keeps."""
+    static_bytes: int
+    constants: dict
     instructions: list = field(default_factory=list)
     labels: dict = field(default_factory=dict)
 
@@ -38,20 +45,27 @@ def target_sm(ptx):
 
 def parse(ptx):
     ptx = re.sub(r"//.*", "", ptx)
-    head, *bodies = re.split(r"\.visible \.entry ", ptx)
-    shared_names = re.findall(r"\.extern \.shared \.align \d+ \.b8 (\w+)\[\];", head)
-    if unknown := re.search(r"\.(func|global|const|local)\b|(?<!extern )\.shared", head):
+    head, *bodies = re.split(r"\.(?:visible|weak) \.entry ", ptx)
+    constants = {name: np.zeros(int(size), "u1") for name, size in re.findall(_DECLARED.format("const"), head)}
+    dynamic = re.findall(r"\.extern \.shared \.align \d+ \.b8 (\w+)\[\];", head)
+    if unknown := re.search(
+        r"\.(func|global|const|local)\b|(?<!extern )\.shared", re.sub(_DECLARED.format("const"), "", head)
+    ):
         raise UnsupportedError(f"the declaration {unknown[0]}")
-    return dict(_entry(text, shared_names) for text in bodies)
+    return dict(_entry(text, dynamic, constants) for text in bodies)
 
 
-def _entry(text, shared_names):
+def _entry(text, dynamic, constants):
     name, parameters, directives, body = re.match(r"(\w+)\((.*?)\)(.*?)\{(.*)\}", text, re.S).groups()
-    names = re.findall(r"\.param \.u64 (?:\.ptr )?(?:\.align \d+ )?(\w+)", parameters)
+    names = re.findall(r"\.param \.[uf](?:32|64) (?:\.ptr )?(?:\.align \d+ )?(\w+)", parameters)
     if len(names) != parameters.count(".param"):
         raise UnsupportedError(f"the parameters {parameters}")
-    bound = re.search(r"\.maxntid (\d+)", directives)
-    entry = Entry(names, int(bound[1]) if bound else 1024, shared_names)
+    symbols, static_bytes = {name: array.ctypes.data for name, array in constants.items()}, 0
+    for symbol, size in re.findall(_DECLARED.format("shared"), body):
+        symbols[symbol], static_bytes = static_bytes, static_bytes + -(-int(size) // 32) * 32
+    bound, body = re.search(r"\.maxntid (\d+)", directives), re.sub(_DECLARED.format("shared"), "", body)
+    symbols |= dict.fromkeys(dynamic, static_bytes)
+    entry = Entry(names, int(bound[1]) if bound else 1024, symbols, static_bytes, constants)
     for statement in body.split(";"):
         statement = statement.lstrip("{} \t\n")
         while label := re.match(r"([$\w]+):(?!:)[{}\s]*", statement):

@@ -49,7 +49,7 @@ def _put(address, kind, value):
 
 class Driver:
     def __init__(self):
-        models = os.environ["STAND_IN_GPUS"].split(",")
+        models = os.environ["CUDA_STAND_IN_GPUS"].split(",")
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(models)))))
         self.slots = [int(slot) for slot in visible.split(",") if slot and int(slot) < len(models)]
         self.gpus = [catalogued(models[slot]).properties for slot in self.slots]
@@ -61,7 +61,7 @@ class Driver:
             if not name.startswith(_NEED_NO_CONTEXT):
                 if code := self.sticky or (201 if not self.contexts else 0):
                     return code
-                if self.capture is not None and name.startswith(_NOT_WHILE_CAPTURING):
+                if self.capture is not None and name.startswith(_NOT_WHILE_CAPTURING) and "Async" not in name:
                     return 900
             getattr(self, name)(*arguments)
         except Refusal as refusal:
@@ -86,7 +86,7 @@ class Driver:
         return address
 
     def cuInit(self, _):
-        if code := int(os.environ.get("STAND_IN_INIT_ERROR", 0 if self.gpus else 100)):
+        if code := int(os.environ.get("CUDA_STAND_IN_INIT_ERROR", 0 if self.gpus else 100)):
             raise Refusal(code)
 
     def cuGetErrorName(self, code, out):
@@ -146,6 +146,14 @@ class Driver:
             raise Refusal(500)
         self.make(out, module=module, entry=self.objects[module].entries[name.decode()], most_shared_bytes=48 << 10)
 
+    def cuModuleGetGlobal(self, out, size, module, name):
+        array = next(iter(self.objects[module].entries.values())).constants.get(name.decode())
+        if array is None:
+            raise Refusal(500)
+        self.memory[array.ctypes.data] = array
+        _put(out, c_uint64, array.ctypes.data)
+        _put(size, c_size_t, array.nbytes)
+
     def cuFuncSetAttribute(self, function, attribute, value):
         if attribute != 8 or value > self.contexts[-1]["shared_bytes_per_block"]:
             raise Refusal(1)
@@ -184,8 +192,13 @@ class Driver:
     def cuMemcpyDtoH(self, destination, address, size):
         ctypes.memmove(destination, self.span(address, size), size)
 
-    def cuMemsetD8(self, address, value, size):
-        ctypes.memset(self.span(address, size), value, size)
+    def cuMemsetD8Async(self, address, value, size, _):
+        if self.capture is None:
+            ctypes.memset(self.span(address, size), value, size)
+
+    def cuMemcpyDtoDAsync(self, destination, source, size, _):
+        if self.capture is None:
+            ctypes.memmove(self.span(destination, size), self.span(source, size), size)
 
     def cuStreamCreate(self, out, _):
         self.make(out)

@@ -5,7 +5,7 @@
 static unsigned reading(int which) {
     char path[4096];
     unsigned values[3] = {0, 1, 0};
-    snprintf(path, sizeof path, "%s/nvml", getenv("STAND_IN_FOLDER"));
+    snprintf(path, sizeof path, "%s/nvml", getenv("CUDA_STAND_IN_FOLDER"));
     FILE *file = fopen(path, "r");
     if (file && (fscanf(file, "%u %u %u", values, values + 1, values + 2), 1)) fclose(file);
     return values[which];

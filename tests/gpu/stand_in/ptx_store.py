@@ -15,14 +15,14 @@ def _path(cubin):
         return None
     program_at, sections_at = struct.unpack_from("<QQ", header, 32)
     digest = hashlib.sha256(ctypes.string_at(cubin, max(program_at, sections_at))).hexdigest()
-    return Path(os.environ["STAND_IN_FOLDER"], f"{digest}.ptx")
+    return Path(os.environ["CUDA_STAND_IN_FOLDER"], f"{digest}.ptx")
 
 
 def keeping(compile):
-    def compile_and_keep(self, text, sm):
-        compiled = compile(self, text, sm)
+    def compile_and_keep(self, *arguments):
+        compiled = compile(self, *arguments)
         if compiled.cubin:
-            with tempfile.NamedTemporaryFile("w", dir=os.environ["STAND_IN_FOLDER"], delete=False) as file:
+            with tempfile.NamedTemporaryFile("w", dir=os.environ["CUDA_STAND_IN_FOLDER"], delete=False) as file:
                 file.write(compiled.ptx)
             Path(file.name).replace(_path(compiled.cubin))
         return compiled

@@ -1,10 +1,13 @@
 """Queries, and the list of entries."""
 
+import contextlib
+
 from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.gpus import catalogued
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2
 from tunefarm_tracker import metrics
+from tunefarm_tracker.access import require_author
 from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.services import paging
@@ -24,6 +27,10 @@ class CacheService:
             raise CacheMissError(f"this farm has no such recording as {workload}; `tunefarm import FILE` adds one")
         if not targets and (typical := catalogued(request.target)):
             targets = [typical]
+        if request.with_kernel and not request.exact and workload.custom:
+            with contextlib.suppress(CacheMissError):
+                return await self.Query(_exactly(request))
+            require_author(workload)
         if not targets:
             kind = f"{request.target} " if request.target else ""
             raise CacheMissError(f"no {kind}device has ever joined this farm; run `tunefarm agent` on one")
@@ -51,3 +58,9 @@ class CacheService:
         return messages.write_schedule(
             await self._parts.cache.remove(workload, await self._jobs.known_targets(workload, request.target))
         )
+
+
+def _exactly(request: cache_pb2.QueryRequest) -> cache_pb2.QueryRequest:
+    exact = cache_pb2.QueryRequest(exact=True)
+    exact.MergeFrom(request)
+    return exact

@@ -2,10 +2,12 @@
 
 import asyncio
 
+from tunefarm.core.custom import CustomKernel
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.trial import run_limit_s
 from tunefarm.kernels.backends import SELF_TEST
 from tunefarm.wire import messages, model_messages
-from tunefarm_api.v1 import fleet_pb2
+from tunefarm_api.v1 import common_pb2, fleet_pb2
 from tunefarm_tracker.access import Access, caller
 from tunefarm_tracker.embedding import Embedding
 from tunefarm_tracker.fleet import Report
@@ -14,7 +16,7 @@ from tunefarm_tracker.leases import Lease
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.scheduler import HEARTBEAT_S, SILENCE_S
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import problems
+from tunefarm_tracker.store import artifacts, problems
 from tunefarm_tracker.warden import Warden
 
 
@@ -60,6 +62,15 @@ class FleetService:
     async def Heartbeat(self, request: fleet_pb2.HeartbeatRequest) -> fleet_pb2.HeartbeatResponse:
         lease = self._fleet.member(request.session, caller.get().id).lease
         return fleet_pb2.HeartbeatResponse(wanted_lease=lease.token if lease and not lease.queue.withdrawn else "")
+
+    async def GetChunk(self, request: fleet_pb2.GetChunkRequest) -> common_pb2.Chunk:
+        lease = self._fleet.member(request.session, caller.get().id).lease
+        workload = lease.queue.problem.workload if lease else None
+        if not (isinstance(workload, CustomKernel) and request.sha256 in workload.digests):
+            raise InputError("this device holds no lease that needs that data")
+        if (content := await self._database.read_much(artifacts.load, request.sha256)) is None:
+            raise TunefarmError("the job's stored data is damaged or gone; submit it again")
+        return common_pb2.Chunk(sha256=request.sha256, content=content)
 
     async def ManageDevice(self, request: fleet_pb2.ManageDeviceRequest) -> fleet_pb2.Device:
         return fleet_pb2.Device(**vars(await self._warden.manage(request.id, request.action)))

@@ -2,13 +2,14 @@
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError
+from tunefarm.core.keys import digest_bytes
 from tunefarm.wire import messages
-from tunefarm_api.v1 import jobs_pb2
-from tunefarm_tracker.access import caller
+from tunefarm_api.v1 import common_pb2, jobs_pb2
+from tunefarm_tracker.access import caller, require_author
 from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import jobs, trials
+from tunefarm_tracker.store import artifacts, jobs, trials
 
 _MOST_WAIT_S = 60.0
 
@@ -23,8 +24,18 @@ class JobsService:
         names = ("trials", "seconds", "seed", "run_timeout_s", "priority", "remeasure")
         budget = Budget(**{field.name: value for field, value in request.ListFields() if field.name in names})
         workload = messages.read_workload(request.workload_json)
+        require_author(workload)
         target = messages.plain("the target", request.target)
         return messages.write_job(await self._jobs.submit(request.request_id, workload, target, budget, caller.get()))
+
+    async def PutChunk(self, request: common_pb2.Chunk) -> jobs_pb2.PutChunkResponse:
+        if request.content:
+            if digest_bytes(request.content) != request.sha256:
+                raise InputError("a chunk of data was damaged on its way here; try again")
+            await self._database.write(artifacts.save, request.content)
+            return jobs_pb2.PutChunkResponse(stored=True)
+        stored = await self._database.read_much(artifacts.load, messages.storable(request.sha256))
+        return jobs_pb2.PutChunkResponse(stored=bool(stored))
 
     async def GetJob(self, request: jobs_pb2.GetJobRequest) -> jobs_pb2.Job:
         wait_s = paging.wait_s(request.wait_s, _MOST_WAIT_S)

@@ -5,22 +5,26 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.gpus import catalogued
+from tunefarm.core.recording import tied_to
 from tunefarm.core.reports import ModelInfo
-from tunefarm.core.target import Problem
+from tunefarm.core.target import IMPORTED, Problem
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.search.pool import LEAST_TRIALS
-from tunefarm.wire import model_messages
+from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import models_pb2
 from tunefarm_tracker import tasks
+from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import models, pool
 
 
 class ModelsService:
-    def __init__(self, parts: Parts) -> None:
-        self._database, self._learner = parts.database, parts.learner
+    def __init__(self, parts: Parts, jobs: Jobs) -> None:
+        self._database, self._learner, self._jobs = parts.database, parts.learner, jobs
 
     async def ListModels(self, request: models_pb2.ListModelsRequest) -> models_pb2.ListModelsResponse:
         rows = await self._database.read(models.page, paging.number(request.page), paging.size(request.page))
@@ -70,12 +74,25 @@ class ModelsService:
         return model_messages.write_model(await self._learner.restore(request.id))
 
     async def ImportTrials(self, request: models_pb2.ImportTrialsRequest) -> models_pb2.ImportTrialsResponse:
+        tied = await self._tied_problem(request) if request.workload_json else None
+
         def read() -> list[tuple[Problem, list[dict[str, Any]]]]:
-            recordings = map(model_messages.read_recording, request.recordings)
-            return [(recording.imported, pool.import_rows(recording)) for recording in recordings]
+            recordings = list(map(model_messages.read_recording, request.recordings))
+            if isinstance(workload := tied and tied.workload, CustomKernel):
+                recordings = [tied_to(workload, one) for one in recordings]
+            return [(problem := tied or one.imported, pool.import_rows(problem, one)) for one in recordings]
 
         imports = await asyncio.to_thread(read)
         added = await self._database.write(pool.add_imports, imports)
         for family in {(rows[0]["template"], rows[0]["version"]) for _, rows in imports if added}:
             self._learner.catch_up(family)
         return models_pb2.ImportTrialsResponse(added=added, targets=[problem.target.name for problem, _ in imports])
+
+    async def _tied_problem(self, request: models_pb2.ImportTrialsRequest) -> Problem:
+        workload = messages.read_workload(request.workload_json)
+        if not (workload.custom and request.target):
+            raise InputError("rows are tied to a job by its file and a target; give both --job and --target")
+        targets = await self._jobs.known_targets(workload, request.target)
+        if not (target := targets[0] if targets else catalogued(request.target)):
+            raise InputError(f"no {request.target} device has ever joined this farm; run `tunefarm agent` on one")
+        return Problem(workload, target, IMPORTED)

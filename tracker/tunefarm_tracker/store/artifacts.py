@@ -1,10 +1,13 @@
-"""Sources, binaries and models, by the digest of their content."""
+"""Sources, binaries, models and data, by the digest of their content."""
 
 from sqlalchemy import Connection, func, select, union
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.keys import digest_bytes
+from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.reports import ENDED_STATES
 from tunefarm_tracker.store.problems import put
-from tunefarm_tracker.store.schema import artifacts, entries, models
+from tunefarm_tracker.store.schema import artifacts, entries, jobs, models
 
 
 def save(connection: Connection, content: bytes) -> str:
@@ -22,7 +25,11 @@ def load(connection: Connection, digest: str) -> bytes | None:
 def prune(connection: Connection, dry_run: bool) -> tuple[int, int]:
     """Deletes those that nothing refers to, and gives their number and bytes."""
     used = union(select(entries.c.source), select(entries.c.binary), select(models.c.artifact))
-    unused = artifacts.c.digest.in_(select(artifacts.c.digest).except_(select(used.subquery())))
+    unfinished = select(jobs.c.workload).where(jobs.c.state.not_in(ENDED_STATES))
+    workloads = map(workload_from_spec, connection.scalars(unfinished))
+    awaited = [chunk for one in workloads if isinstance(one, CustomKernel) for chunk in one.digests]
+    unnamed = select(artifacts.c.digest).except_(select(used.subquery()))
+    unused = artifacts.c.digest.in_(unnamed) & artifacts.c.digest.not_in(awaited)
     count, size = connection.execute(
         select(func.count(), func.sum(func.length(artifacts.c.content))).where(unused)
     ).one()

@@ -13,7 +13,7 @@ from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.store import artifacts
-from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, put, read_problem
+from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem
 from tunefarm_tracker.store.schema import entries, problems
 
 _ENTRIES = select(entries, *PROBLEM_COLUMNS).select_from(WITH_TARGETS.join(entries))
@@ -51,10 +51,15 @@ class Entry:
 def save(
     connection: Connection, problem: Problem, schedule: Schedule, build: Build, device: str, figures: Mapping[str, Any]
 ) -> Entry:
-    put(
-        connection,
-        entries,
+    """A user's slower entries stay, for narrower lists of values. One that claims to be faster is out of date."""
+    slot = schedule.digest if problem.workload.custom else ""
+    for row in connection.execute(_FIND, {"key": problem.key}).all():
+        contradicted = problem.workload.allows(row.config) and row.figures["latency_us"] <= figures["latency_us"]
+        if row.slot == slot or contradicted:
+            connection.execute(entries.delete().where(entries.c.problem == problem.key, entries.c.slot == row.slot))
+    insert = entries.insert().values(
         problem=problem.key,
+        slot=slot,
         template=schedule.template,
         version=schedule.version,
         config=dict(schedule.config),
@@ -67,12 +72,13 @@ def save(
         figures=dict(figures),
         updated_unix_s=time.time(),
     )
-    return _read(connection.execute(_ENTRIES.where(entries.c.problem == problem.key)).one())
+    connection.execute(insert)
+    return _read(connection.execute(_FIND.where(entries.c.slot == slot), {"key": problem.key}).one(), problem)
 
 
 def find(connection: Connection, problem: Problem) -> Entry | None:
-    row = connection.execute(_FIND, {"key": problem.key}).first()
-    return _read(row) if row else None
+    rows = [row for row in connection.execute(_FIND, {"key": problem.key}) if problem.workload.allows(row.config)]
+    return _read(min(rows, key=lambda row: row.figures["latency_us"]), problem) if rows else None
 
 
 def relatives(connection: Connection, problem: Problem) -> list[Entry]:
@@ -90,17 +96,25 @@ def mend(connection: Connection, entry: Entry, build: Build) -> None:
 
 
 def remove(connection: Connection, entry: Entry) -> None:
-    connection.execute(
-        entries.delete().where(entries.c.problem == entry.problem.key, entries.c.binary == entry.binary_digest)
-    )
+    own = (entries.c.problem == entry.problem.key) & (entries.c.binary == entry.binary_digest)
+    connection.execute(entries.delete().where(own))
+
+
+def remove_all(connection: Connection, problem: Problem) -> None:
+    connection.execute(entries.delete().where(entries.c.problem == problem.key))
 
 
 def page(connection: Connection, after: str, size: int) -> list[tuple[str, ScheduleInfo]]:
-    rows = connection.execute(_ENTRIES.where(entries.c.problem > after).order_by(entries.c.problem).limit(size))
-    return [(row.problem, _read(row).describe()) for row in rows]
+    """Each problem's fastest."""
+    keys = select(entries.c.problem).where(entries.c.problem > after).distinct().order_by(entries.c.problem).limit(size)
+    rows = connection.execute(_ENTRIES.where(entries.c.problem.in_(keys))).all()
+    fastest = {row.problem: row for row in sorted(rows, key=lambda row: -row.figures["latency_us"])}
+    return [(key, _read(fastest[key]).describe()) for key in sorted(fastest)]
 
 
-def _read(row: Row[Any]) -> Entry:
+def _read(row: Row[Any], asked: Problem | None = None) -> Entry:
     entrypoint = Entrypoint.from_data(row.entrypoint)
     schedule = Schedule(row.template, row.version, row.config)
-    return Entry(read_problem(row), schedule, entrypoint, row.source, row.binary, row.compiler, row.origin, row.figures)
+    return Entry(
+        asked or read_problem(row), schedule, entrypoint, row.source, row.binary, row.compiler, row.origin, row.figures
+    )

@@ -132,6 +132,8 @@ def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
         created_unix_s=row.created_unix_s,
         submitter=row.submitter,
         priority=budget.priority,
+        kernel=getattr(workload, "kernel", str(workload).split()[0]),
+        sizes=workload.extents,
     )
 
 

@@ -61,8 +61,7 @@ def hints(connection: Connection, problem: Problem, family: Family) -> list[Conf
     return pool.in_turns(fastest)
 
 
-def import_rows(recording: Recording) -> list[dict[str, Any]]:
-    problem = recording.imported
+def import_rows(problem: Problem, recording: Recording) -> list[dict[str, Any]]:
     schedule = space_for(problem).schedule
     return [
         {
@@ -80,14 +79,15 @@ def import_rows(recording: Recording) -> list[dict[str, Any]]:
 
 
 def add_imports(connection: Connection, imports: Sequence[tuple[Problem, Sequence[dict[str, Any]]]]) -> int:
-    """How many trials were new. An imported problem's key covers all its rows, so it is stored whole or not at all."""
+    """How many trials were new."""
     added = 0
     for problem, rows in imports:
-        if connection.scalar(select(problems.c.key).where(problems.c.key == problem.key)) is None:
+        known = set(connection.scalars(select(trials.c.schedule).where(trials.c.problem == problem.key)))
+        if new := [row for row in rows if row["schedule"] not in known]:
             save_problem(connection, problem, rows[0]["template"])
-            for start in range(0, len(rows), _ROWS_AT_ONCE):
-                connection.execute(trials.insert(), rows[start : start + _ROWS_AT_ONCE])
-            added += len(rows)
+        for start in range(0, len(new), _ROWS_AT_ONCE):
+            connection.execute(trials.insert(), new[start : start + _ROWS_AT_ONCE])
+        added += len(new)
     return added
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import Connection, Table, select
 
 from tunefarm.core.operators import workload_from_spec
-from tunefarm.core.target import Problem, Target
-from tunefarm_tracker.store.schema import problems, targets
+from tunefarm.core.target import IMPORTED, Problem, Target
+from tunefarm_tracker.store.schema import devices, problems, targets
 
 WITH_TARGETS = problems.join(targets)
 PROBLEM_COLUMNS = (problems.c.workload, problems.c.timing, targets.c.spec)
@@ -24,6 +24,14 @@ def put(connection: Connection, table: Table, **values: Any) -> None:
 
 def all_targets(connection: Connection) -> list[Target]:
     return [Target(**spec) for spec in connection.scalars(_TARGETS)]
+
+
+def fleet_targets(connection: Connection) -> list[Target]:
+    """Not those that are known only from imports."""
+    tuned = select(problems.c.target).where(problems.c.timing != IMPORTED)
+    imported = select(problems.c.target).where(problems.c.timing == IMPORTED)
+    own = targets.c.name.in_(tuned) | targets.c.name.in_(select(devices.c.target)) | targets.c.name.not_in(imported)
+    return [Target(**spec) for spec in connection.scalars(_TARGETS.where(own))]
 
 
 def save_problem(connection: Connection, problem: Problem, family: str | None) -> None:

@@ -15,7 +15,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -127,6 +127,7 @@ entries = Table(
     "entries",
     metadata,
     Column("problem", Text, ForeignKey("problems.key"), primary_key=True),
+    Column("slot", Text, primary_key=True),  # Empty, or for a user's kernel its schedule's digest.
     Column("template", Text, nullable=False),
     Column("version", Integer, nullable=False),
     Column("config", JSON, nullable=False),

@@ -67,7 +67,7 @@ def supersede(connection: Connection, job: str, problem: Problem) -> None:
 
 def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
     values = {"template": schedule.template, "version": schedule.version, "config": dict(schedule.config)}
-    built = {"binary": build.binary.digest, "resources": dict(build.resources) or None} if build else {}
+    built = {"binary": build.binary.identity, "resources": dict(build.resources) or None} if build else {}
     own = {"job": job, "problem": problem.key, "schedule": schedule.digest, "origin": problem.target.origin.value}
     return int(connection.execute(_ADD, {**own, **built, **values}).scalar_one())
 

@@ -3,26 +3,28 @@
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
-import signal
 import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary, Build
-from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.trial import Measurement
+from tunefarm.kernels.confined import COMPILE_LIMIT_S, OUTPUT, run_compiler
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.space import Source
 
-COMPILE_LIMIT_S = 60.0
 # The source is vectorised already, and a compiler's own attempts only cost time.
 _OPTIMISE = ("-O2", "-ffp-contract=fast", "-fno-tree-vectorize")
 # Nothing in the output may vary between builds, so that equal kernels have equal digests.
 _LIBRARY = ("-shared", "-fPIC", "-pipe", "-s", "-fno-stack-protector", "-Wl,--build-id=none")
+# A user's function is never taken for one of libc's, and one that is missing shows when it is compiled.
+_SELF_CONTAINED = ("-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def find_compiler(isa: Isa) -> Compiler:
     for name in names:
         program, *options = shlex.split(name)
         if (path := shutil.which(program)) and (version := _version((path, *options))):
-            return Compiler((path, *options), version)
+            return Compiler((str(Path(path).absolute()), *options), version)
     raise InputError(problem)
 
 
@@ -65,43 +67,29 @@ def _version(command: tuple[str, ...]) -> str:
 
 def compile_source(source: Source, isa: Isa, limit_s: float = COMPILE_LIMIT_S) -> Build | Measurement:
     """The library, or the outcome that says why there is none."""
-    compiler = find_compiler(isa)
-    result = _build(compiler.generated(isa, source.threads), ["kernel.c"], {"kernel.c": source.text}, limit_s)
+    compiler, name, libraries = find_compiler(isa), "kernel.c", []
+    command = compiler.generated(isa, source.threads)
+    if source.custom:
+        command, libraries = (
+            [*compiler.command, *custom_flags(source.custom, isa), *_LIBRARY, *_SELF_CONTAINED],
+            ["-lm"],
+        )
+        if source.custom.spec["language"] == "c++":
+            name, libraries = "kernel.cpp", ["-lm", "-lstdc++"]
+    result = run_compiler([*command, name, "-o", OUTPUT, *libraries], {name: source.text}, limit_s)
     if isinstance(result, Measurement):
         return result
     return Build(Binary(source.entrypoint, result), source.text, compiler.version)
 
 
+def custom_flags(workload: CustomKernel, isa: Isa) -> list[str]:
+    openmp = ["-fopenmp"] * bool(re.search(r"#\s*pragma\s+omp|omp\.h", workload.spec["source"]))
+    return ["-O3", *isa.flags, *openmp, *workload.spec.get("flags", ())]
+
+
 def link_sources(sources: Sequence[Path], isa: Isa, threads: int) -> bytes:
     """One library of several generated kernels."""
-    command = find_compiler(isa).generated(isa, threads)
-    result = _build(command, list(map(str, sources)), {}, COMPILE_LIMIT_S * len(sources))
-    if isinstance(result, Measurement):
+    command = [*find_compiler(isa).generated(isa, threads), *map(str, sources), "-o", OUTPUT]
+    if isinstance(result := run_compiler(command, {}, COMPILE_LIMIT_S * len(sources)), Measurement):
         raise TunefarmError(result.message.partition("\n")[0])
     return result
-
-
-def _build(
-    command: Sequence[str], inputs: Sequence[str], files: Mapping[str, str], limit_s: float
-) -> bytes | Measurement:
-    with tempfile.TemporaryDirectory(prefix="tunefarm-build-") as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        with subprocess.Popen(
-            [*command, *inputs, "-o", "kernel.so"],
-            cwd=folder,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            process_group=0,
-        ) as process:
-            try:
-                _, log = process.communicate(timeout=limit_s)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                return Measurement(Outcome.COMPILE_TIMEOUT, message=f"the compiler ran for over {limit_s:g} s")
-        library = Path(folder, "kernel.so")
-        if process.returncode != 0 or not library.exists():
-            message = log.strip()[:4000] or f"the compiler ended with status {process.returncode} and no output"
-            return Measurement(Outcome.COMPILE_ERROR, message=message)
-        return library.read_bytes()

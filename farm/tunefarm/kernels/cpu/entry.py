@@ -24,7 +24,7 @@ def symbol_of(workload: Workload) -> str:
 
 
 def cpu_heading(workload: Workload, isa: Isa, threads: int, config: Config, notes: Iterable[str] = ()) -> Lines:
-    flags = " ".join([*isa.flags, *(["-lgomp"] if threads > 1 else [])])
+    flags = " ".join([*isa.flags, *(["-fopenmp"] if threads > 1 else [])])
     return heading(workload, [*notes, f"Build with gcc or clang: -O2 -ffp-contract=fast {flags}"], config)
 
 

@@ -7,7 +7,7 @@ from tunefarm.core.gpus import Limits, limits_of
 from tunefarm.core.schedule import Binary, Build, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.kernels.cuda.nvrtc import find_nvrtc
+from tunefarm.kernels.cuda.nvrtc import Compiled, find_nvrtc
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import round_up
 
@@ -31,6 +31,7 @@ def broken_limit(launch: Launch, target: Target, registers: int = 0, static_byte
     needs = [
         (shared_bytes, limits_of(target).shared_bytes_per_block, "bytes of shared memory in a block"),
         (threads, _MOST_THREADS, "threads in a block"),
+        (launch.block[2], 64, "threads along z"),
         (round_up(registers, 8) * round_up(threads, 32), REGISTERS_PER_SM, "registers in a block"),
         *((size, most, "blocks along an axis") for size, most in zip(launch.grid, _MOST_GRID, strict=True)),
     ]
@@ -40,8 +41,12 @@ def broken_limit(launch: Launch, target: Target, registers: int = 0, static_byte
 
 def compile_source(source: Source, target: Target) -> Build | Measurement:
     """The cubin, or the outcome that says why there is none."""
+    sm = target.properties["sm"]
+    return checked_build(source, find_nvrtc(sm).compile(source.text, sm), target)
+
+
+def checked_build(source: Source, compiled: Compiled, target: Target) -> Build | Measurement:
     steps, nvrtc = source.entrypoint.steps, find_nvrtc(target.properties["sm"])
-    compiled = nvrtc.compile(source.text, target.properties["sm"])
     if not compiled.cubin:
         lines = [line for line in compiled.log.splitlines() if "deprecat" not in line]
         return Measurement(Outcome.COMPILE_ERROR, message="\n".join(lines).strip()[:4000])

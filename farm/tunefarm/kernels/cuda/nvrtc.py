@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError, TunefarmError
@@ -17,6 +18,8 @@ class Compiled:
     """Empty if the source did not compile."""
     ptx: str
     log: str
+    symbol: str = ""
+    """The mangled name of the kernel that was asked for."""
 
 
 class Nvrtc:
@@ -32,13 +35,16 @@ class Nvrtc:
     def __str__(self) -> str:
         return f"NVRTC {self.version[0]}.{self.version[1]}"
 
-    def compile(self, text: str, sm: int) -> Compiled:
-        options = [f"--gpu-architecture=sm_{sm}", "--ptxas-options=-v", "--std=c++17"]
+    def compile(self, text: str, sm: int, flags: Sequence[str] = (), name: str = "") -> Compiled:
+        options = [f"--gpu-architecture=sm_{sm}", "--ptxas-options=-v", *flags]
+        options += [] if any(flag.lstrip("-").startswith("std=") for flag in flags) else ["--std=c++17"]
         if self.version >= (12, 9):  # Its cache would start the driver, and a hit would leave out ptxas's report.
             options.append("--no-cache")
         program = ctypes.c_void_p()
         self._call("nvrtcCreateProgram", ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
         try:
+            if name:
+                self._call("nvrtcAddNameExpression", program, name.encode())
             words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
             status = self._library.nvrtcCompileProgram(program, len(options), words)
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
@@ -46,7 +52,10 @@ class Nvrtc:
                 return Compiled(b"", "", log)
             if status:
                 raise TunefarmError(f"{self} failed with status {status} ({log.strip()[:200]}); {_INSTALL}")
-            return Compiled(self._fetch(program, "CUBIN"), self._fetch(program, "PTX").rstrip(b"\0").decode(), log)
+            symbol, ptx = ctypes.c_char_p(), self._fetch(program, "PTX").rstrip(b"\0").decode(errors="replace")
+            if name:
+                self._call("nvrtcGetLoweredName", program, name.encode(), ctypes.byref(symbol))
+            return Compiled(self._fetch(program, "CUBIN"), ptx, log, (symbol.value or b"").decode())
         finally:
             self._call("nvrtcDestroyProgram", ctypes.byref(program))
 

@@ -21,7 +21,7 @@ class GpuCall:
         self._arguments, self._workspaces = workload.arguments, dict[int, Allocation]()
         self._scalars = [0 if one.value is None else one.bits for one in workload.arguments]
         with gpu:
-            self._program = Program(gpu, binary)
+            self._program = Program(gpu, binary, workload.arguments)
 
     def pack(self, value: Any, stream: int | None = None) -> Packed:
         """Waits until it is done, so the copy may then be used on any stream."""
@@ -82,6 +82,7 @@ class GpuCall:
                 if stream not in self._workspaces:
                     self._workspaces[stream] = Allocation(self._gpu, scratch.size_bytes)
                 addresses.append(self._workspaces[stream].address)
+            self._program.fill_symbols(addresses, stream)
             self._program.launch(addresses, stream)
             if signature.constant is not None and not isinstance(inputs[signature.constant], Packed):
                 driver().call("cuStreamSynchronize", stream)  # Its packed copy is about to be freed.
@@ -103,6 +104,7 @@ class GpuCall:
                 if arguments[place].role != "out":
                     allocation.upload(array)
             workspace = Allocation(self._gpu, self._entrypoint.workspace_bytes)
+            self._program.fill_symbols(addresses, 0)
             self._program.launch([*addresses, workspace.address], 0)
             for place, (array, allocation) in copies.items():
                 if arguments[place].role != "in":

@@ -10,7 +10,7 @@ from ctypes import c_char, c_int, c_size_t, c_uint64, c_void_p
 
 from tunefarm.core.gpus import Limits, gpu_target
 from tunefarm.core.schedule import Binary, Launch
-from tunefarm.core.workload import Array
+from tunefarm.core.workload import Argument, Array
 from tunefarm.runtime.cuda.driver import CudaError, driver
 
 _MAJOR, _MINOR, _SM_COUNT = 75, 76, 16
@@ -76,21 +76,45 @@ class Allocation:
 class Program:
     """A loaded cubin, with the launches that make one call."""
 
-    def __init__(self, gpu: Gpu, binary: Binary) -> None:
+    def __init__(self, gpu: Gpu, binary: Binary, arguments: Sequence[Argument] = ()) -> None:
         module = driver().get(c_void_p, "cuModuleLoadData", binary.content)
         gpu.release_with(self, "cuModuleUnload", module)
         self._module, packing = module, binary.entrypoint.packing
         self._launches = list(map(self._prepare, binary.entrypoint.steps))
         self._packing = [self._prepare(packing.launch)] if packing and packing.launch else []
+        self._zeroed = [(place, one.size_bytes) for place, one in enumerate(arguments) if one.zeroed]
+        self._symbols = [
+            (place, self._symbol(one), one.size_bytes) for place, one in enumerate(arguments) if one.symbol
+        ]
+        self._unpassed = {place for place, one in enumerate(arguments) if not one.passed}
+
+    def fill_symbols(self, addresses: Sequence[int], stream: int) -> None:
+        """Queues the copies to constant memory, which must come before a call."""
+        for place, symbol, size_bytes in self._symbols:
+            driver().call("cuMemcpyDtoDAsync", symbol, addresses[place], size_bytes, stream)
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """Queues one call. The addresses are the arguments', or a scalar's bits, then the workspace's."""
-        _queue(self._launches, addresses, stream)
+        for place, size_bytes in self._zeroed:
+            driver().call("cuMemsetD8Async", addresses[place], 0, size_bytes, stream)
+        _queue(self._launches, [one for place, one in enumerate(addresses) if place not in self._unpassed], stream)
 
     def pack(self, constant: int, packed: int, stream: int) -> None:
         """Waits until it is done."""
         _queue(self._packing, (constant, packed), stream)
         driver().call("cuStreamSynchronize", stream)
+
+    def _symbol(self, argument: Argument) -> int:
+        size = c_size_t()
+        try:
+            address = driver().get(
+                c_uint64, "cuModuleGetGlobal", ctypes.byref(size), self._module, argument.name.encode()
+            )
+        except CudaError as error:
+            raise CudaError(f"the source has no constant named {argument.name} ({error})", error.code) from None
+        if size.value < argument.size_bytes:
+            raise CudaError(f"the constant {argument.name} has {size.value} bytes, and its data {argument.size_bytes}")
+        return int(address)
 
     def _prepare(self, step: Launch) -> tuple[int, ...]:
         function = driver().get(c_void_p, "cuModuleGetFunction", self._module, step.symbol.encode())

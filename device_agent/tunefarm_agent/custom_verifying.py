@@ -1,0 +1,72 @@
+"""The buffers of a user's kernel, whose reference is data that the user gave, or the default schedule's output."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tunefarm.core.custom import Contents, CustomKernel
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Binary
+from tunefarm.core.workload import Argument, Array, Workload
+from tunefarm_agent.verifying import POISON, Verifier
+
+_RTOLS = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
+_MOST_RANDOM_INTEGER = 100
+
+
+class CustomVerifier(Verifier):
+    workload: CustomKernel
+    _adopted = ""
+
+    def _prepare(self, rng: np.random.Generator) -> dict[int, Array]:
+        inputs = {}
+        for place, (argument, contents) in enumerate(zip(self.workload.arguments, self.workload.contents, strict=True)):
+            if argument.role != "out":
+                inputs[place] = self._start(argument, contents, rng)
+            if contents.expected:
+                self._expect_near(place, self.workload.array(argument, contents.expected))
+        return inputs
+
+    def learn_from(self, default: Binary | None, run: Callable[[Binary], str | None]) -> str | None:
+        """Runs the default once, for the outputs that have no expected data. Says why it is no reference, if so."""
+        places = [place for place in self.written if not self.workload.contents[place].expected]
+        if not places or (default and default.identity == self._adopted):
+            return None
+        if default is None:
+            raise TunefarmError("the lease has no default schedule to compare with")
+        if fault := run(default) or self._trespass():
+            return fault
+        if all(self._is_blank(place) for place in self.written):
+            return "it wrote no output; check the job's arguments and launch"
+        for place in places:
+            self._expect_near(place, self.arrays[place].copy())
+        self._adopted = default.identity
+        return None
+
+    def _is_blank(self, place: int) -> bool:
+        if place in self._originals:
+            return np.array_equal(self.arrays[place], self._originals[place])
+        return bool(np.isnan(self.arrays[place]).all() or (self.buffers[place].bytes == POISON).all())
+
+    def _start(self, argument: Argument, contents: Contents, rng: np.random.Generator) -> Array:
+        if contents.data:
+            return self.workload.array(argument, contents.data)
+        if (value := contents.fill if argument.value is None else argument.value) is not None:
+            return np.full(argument.shape, value, argument.dtype)
+        if "float" in argument.dtype:
+            return rng.uniform(-1, 1, argument.shape).astype(argument.dtype)
+        return rng.integers(0, _MOST_RANDOM_INTEGER, argument.shape).astype(argument.dtype)
+
+    def _expect_near(self, place: int, expected: Array) -> None:
+        """Unless it is given, atol follows the outputs' size, so that a sum which happens to be near 0 may pass."""
+        if expected.dtype.kind != "f":
+            self._bounds[place] = expected, expected
+            return
+        spec, wide = self.workload.spec, expected.astype(np.float64)
+        sizes, rtol = np.where(np.isfinite(wide), np.abs(wide), 0), spec.get("rtol", _RTOLS[str(expected.dtype)])
+        usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
+        self._expect(place, wide, spec.get("atol", rtol * usual) + rtol * sizes)
+
+
+def verifier_for(workload: Workload, *placing: int) -> Verifier:
+    return (CustomVerifier if workload.custom else Verifier)(workload, *placing)

@@ -1,0 +1,56 @@
+"""Reads a kernel's source with its local headers inside it, so that it is one text wherever it goes."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunefarm.core.custom_spec import MOST_SOURCE
+from tunefarm.core.errors import InputError
+from tunefarm.core.keys import digest_bytes
+from tunefarm.formats.text import any_case, read_text
+
+# Comments and strings are matched too, so that an include inside one is passed over.
+_PARTS = re.compile(
+    r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"|^[ \t]*\#[ \t]*include[ \t]*(["<])([^">\n]+)[">]""",
+    re.DOTALL | re.MULTILINE,
+)
+_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once[ \t]*$", re.MULTILINE)
+_MOST_HEADERS = 1000
+_MOST_DEPTH = 50
+
+
+def read_source(path: Path) -> str:
+    return read_text(path, MOST_SOURCE)
+
+
+def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -> str:
+    """A header that is not found here is left for the compiler. `name` is the text's own in its messages."""
+    count, size = 0, len(text)
+
+    def expand(text: str, name: str, folder: Path, within: tuple[Path, ...]) -> str:
+        def replace(found: re.Match[str]) -> str:
+            nonlocal count, size
+            folders = [*[folder] * (found[1] == '"'), *searched] if found[2] else []
+            path = next((own.resolve() for one in folders if (own := any_case(one / found[2])).is_file()), None)
+            if path is None or path in within:
+                return "" if path else found[0]
+            header, guard = _plain_lines(read_source(path)), ""
+            count, size = count + 1, size + len(header)
+            if count > _MOST_HEADERS or size > MOST_SOURCE or len(within) > _MOST_DEPTH:
+                raise InputError(
+                    f"with its headers the source passes {MOST_SOURCE >> 20} MiB or {_MOST_HEADERS} includes"
+                )
+            body = expand(_ONCE.sub("", header), found[2], path.parent, (*within, path))
+            body = f'#line 1 "{found[2]}"\n{body}\n'
+            if _ONCE.search(header):
+                guard = f"tunefarm_once_{digest_bytes(header.encode())[:12]}"
+                body = f"#ifndef {guard}\n#define {guard}\n{body}#endif\n"
+            return f'{body}#line {text.count(chr(10), 0, found.start()) + 1} "{name}"\n'
+
+        return _PARTS.sub(replace, text)
+
+    return expand(_plain_lines(text), name, folder, ())
+
+
+def _plain_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

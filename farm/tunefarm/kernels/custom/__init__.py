@@ -1,0 +1,1 @@
+"""Users' own kernels, in C, C++ or CUDA."""

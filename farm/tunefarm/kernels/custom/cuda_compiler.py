@@ -1,0 +1,51 @@
+"""Builds a user's CUDA kernel, and checks that it takes the arguments that its job describes."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+
+from tunefarm.core.custom import CustomKernel
+from tunefarm.core.schedule import Build
+from tunefarm.core.target import Target
+from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.kernels.confined import COMPILE_LIMIT_S, OUTPUT, run_compiler
+from tunefarm.kernels.cuda.compiler import broken_limit, checked_build
+from tunefarm.kernels.cuda.nvrtc import Compiled
+from tunefarm.kernels.space import Source
+
+
+def compile_custom(source: Source, workload: CustomKernel, target: Target) -> Build | Measurement:
+    (launch,), sm = source.entrypoint.steps, str(target.properties["sm"])
+    if limit := broken_limit(launch, target):
+        return Measurement(Outcome.INVALID, message=limit)
+    command = [sys.executable, "-P", "-m", "tunefarm.kernels.custom.nvrtc_process", "kernel.cu", OUTPUT, sm]
+    command += [workload.spec["kernel"], *workload.spec.get("flags", ())]
+    if isinstance(result := run_compiler(command, {"kernel.cu": source.text}, COMPILE_LIMIT_S), Measurement):
+        return result
+    written = json.loads(result)
+    compiled = Compiled(**{**written, "cubin": bytes.fromhex(written["cubin"])})
+    if compiled.cubin and (mismatch := _mismatch(workload, compiled)):
+        return Measurement(Outcome.COMPILE_ERROR, message=f"error: {mismatch}; correct the job's arguments")
+    entrypoint = replace(source.entrypoint, steps=(replace(launch, symbol=compiled.symbol),))
+    return checked_build(replace(source, entrypoint=entrypoint), compiled, target)
+
+
+def _mismatch(workload: CustomKernel, compiled: Compiled) -> str | None:
+    """The driver would read as many parameters as the kernel has, whatever it was given."""
+    entry = re.search(rf"\.entry {re.escape(compiled.symbol)}\((.*?)\)", compiled.ptx, re.DOTALL)
+    if entry is None:
+        return f"{workload.kernel} is not a __global__ function"
+    kinds, passed = (
+        re.findall(r"\.param (?:\.align \d+ )?\.(\w)(\d+) [^,\[]*(?:\[(\d+)\])?", entry[1]),
+        [one for one in workload.arguments if one.passed],
+    )
+    if len(kinds) > len(passed) or not all(one.symbol for one in passed[len(kinds) :]):
+        return f"{workload.kernel} takes {len(kinds)} arguments, and the job passes {len(passed)}"
+    for (kind, bits, count), one in zip(kinds, passed, strict=False):
+        size_bytes, floating = int(bits) // 8 * int(count or 1), one.value is not None and "float" in one.dtype
+        if size_bytes != (8 if one.value is None else one.item_bytes) or (kind != "b" and floating != (kind == "f")):
+            given = "an array" if one.value is None else one.dtype
+            taken = "a float" if kind == "f" else "a value"
+            return f"{one.name} is {given}, but the kernel takes {taken} of {size_bytes} bytes there"
+    return None

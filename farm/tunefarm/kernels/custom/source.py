@@ -1,0 +1,122 @@
+"""A user's source for one schedule: its macros, then the source as it is, then the function that callers use.
+
+Any word may be a macro, so the names that are added here all start with `tunefarm_`.
+"""
+
+import re
+
+from tunefarm.core.custom import CustomKernel
+from tunefarm.core.schedule import Config, Entrypoint, Launch, Value
+from tunefarm.core.target import Target
+from tunefarm.core.workload import Argument
+from tunefarm.kernels.cpu import entry as cpu_entry
+from tunefarm.kernels.cpu.compiler import custom_flags
+from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cuda import entry as cuda_entry
+from tunefarm.kernels.space import Source
+from tunefarm.kernels.text import Lines, function
+
+_FLOATS = {"float16": "_Float16", "float32": "float", "float64": "double"}
+# These use names such as n and k, so they go ahead of the macros.
+_TOOLKIT_HEADERS = re.compile(r'^\s*#\s*include\s*[<"]((?:cuda_fp16|cuda_bf16|mma)\.h)[>"]', re.MULTILINE)
+_UNROLL = re.compile(r"^([ \t]*#[ \t]*pragma[ \t]+(?:GCC[ \t]+)?unroll)[ \t(]+([A-Za-z_]\w*)[ \t)]*$", re.MULTILINE)
+_ANY_POINTER = "struct tunefarm_any { void *tunefarm_p; template <class tunefarm_T> operator tunefarm_T *() const"
+
+
+def render_custom(workload: CustomKernel, target: Target, config: Config) -> Source:
+    """Raises an `InputError` if the schedule has no valid launch."""
+    spec, names = workload.spec, {**workload.constants, **config}
+    if workload.backend == "cpu":
+        isa, symbol = isa_of(target), cpu_entry.symbol_of(workload)
+        command = f"gcc or clang: {' '.join(custom_flags(workload, isa))}"
+        lines = [*_own_source(workload, names, command), *_cpu_function(workload, symbol)]
+        return Source(
+            "\n".join(lines),
+            Entrypoint(symbol, 0, isa.requires, (), _alignments(workload, 16)),
+            workload.threads,
+            workload,
+        )
+    grid, block = (
+        tuple(workload.expression(one).whole(names) for one in spec["launch"][key]) for key in ("grid", "block")
+    )
+    launch = Launch(spec["kernel"], grid, block, workload.expression(spec["launch"]["shared_bytes"]).whole(names, 0))
+    if spec.get("launch_macros"):
+        sizes = zip(("grid_size", "block_size"), (grid, block), strict=True)
+        names = {f"{kind}_{axis}": size for kind, own in sizes for axis, size in zip("xyz", own, strict=True)} | names
+    sm, symbol, headers = (
+        f"sm_{target.properties['sm']}",
+        cuda_entry.symbol_of(workload),
+        _TOOLKIT_HEADERS.findall(spec["source"]),
+    )
+    lines = _own_source(workload, names, f"nvcc or NVRTC: {' '.join([f'-arch={sm}', *spec.get('flags', ())])}")
+    lines[1:1] = [f"#include <{header}>" for header in dict.fromkeys(headers)]
+    entrypoint = Entrypoint(symbol, 0, (sm,), (launch,), _alignments(workload, 32 if "mma.h" in headers else 16))
+    return Source("\n".join([*lines, *_cuda_launcher(workload, symbol, launch)]), entrypoint, custom=workload)
+
+
+def _alignments(workload: CustomKernel, usual: int) -> tuple[int, ...]:
+    return tuple(usual if one.value is None else one.item_bytes for one in workload.arguments)
+
+
+def _text(value: Value) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _own_source(workload: CustomKernel, names: Config, command: str) -> Lines:
+    def unroll(found: re.Match[str]) -> str:
+        """Compilers expand no macro in this pragma. A factor of 0 leaves it out, as in Kernel Tuner."""
+        return found[0] if found[2] not in names else f"{found[1]} {_text(names[found[2]])}" * bool(names[found[2]])
+
+    taken = {argument.name for argument in workload.arguments}
+    return [
+        f"/* One schedule of {workload.kernel}, by tunefarm. Build with {command} */",
+        *(f"#define {name} {_text(value)}" for name, value in names.items() if name not in taken),
+        f'#line 1 "{workload.kernel}"',
+        _UNROLL.sub(unroll, workload.spec["source"]),
+        "",
+        '#line 1 "the call that the job describes"',
+    ]
+
+
+def _cpu_function(workload: CustomKernel, symbol: str) -> Lines:
+    cpp = workload.spec["language"] == "c++"
+
+    def passed(place: int, argument: Argument) -> str:
+        """Compilers check that floats are floats. Integers and halves have too many spellings for that."""
+        address = f"tunefarm_arguments[{place}]"
+        if argument.value is not None:
+            return f"*({_FLOATS.get(argument.dtype, f'__{argument.dtype.upper()}_TYPE__')} *){address}"
+        if argument.dtype in ("float32", "float64") and (cpp or len(argument.shape) < 2):  # C may take a[][n].
+            return f"({_FLOATS[argument.dtype]} *){address}"
+        return f"tunefarm_any{{{address}}}" if cpp else address
+
+    numbered = list(enumerate(workload.arguments))
+    body = [
+        f"__builtin_memset(tunefarm_arguments[{place}], 0, {one.size_bytes});" for place, one in numbered if one.zeroed
+    ]
+    body += [f"{workload.spec['kernel']}({', '.join(passed(*one) for one in numbered)});", "return 0;"]
+    if cpp:
+        opening = [f"{_ANY_POINTER} {{ return (tunefarm_T *)tunefarm_p; }} }};", 'extern "C"']
+    else:
+        strict = ("implicit-function-declaration", "incompatible-pointer-types", "int-conversion")
+        opening = [f'#pragma GCC diagnostic error "-W{warning}"' for warning in strict]
+    return [*opening, *function("", f"int {symbol}(void *const *tunefarm_arguments, void *tunefarm_workspace)", body)]
+
+
+def _cuda_launcher(workload: CustomKernel, symbol: str, launch: Launch) -> Lines:
+    """A scalar's place among the arguments holds its address on the host."""
+    words, calls, entry = [], [], f"(const void *){launch.symbol}"
+    for place, one in enumerate(workload.arguments):
+        address = f"tunefarm_arguments[{place}]"
+        words += [f"(void *)&{address}" if one.value is None else address] * one.passed
+        calls += [f"cudaMemsetAsync({address}, 0, {one.size_bytes}, tunefarm_stream)"] * one.zeroed
+        copy = f"{one.name}, {address}, {one.size_bytes}, 0, cudaMemcpyDeviceToDevice, tunefarm_stream"
+        calls += [f"cudaMemcpyToSymbolAsync({copy})"] * one.symbol
+    attribute = f"{entry}, cudaFuncAttributeMaxDynamicSharedMemorySize, {launch.shared_bytes}"
+    calls += [f"cudaFuncSetAttribute({attribute})"] * bool(launch.shared_bytes)
+    sizes = f"dim3{launch.grid}, dim3{launch.block}"
+    calls.append(f"cudaLaunchKernel({entry}, {sizes}, tunefarm_words, {launch.shared_bytes}, tunefarm_stream)")
+    body = [f"void *tunefarm_words[] = {{{', '.join(words)}}};", "cudaError_t tunefarm_error = cudaSuccess;"]
+    body += [*(f"if (!tunefarm_error) tunefarm_error = {call};" for call in calls), "return tunefarm_error;"]
+    signature = f'extern "C" int {symbol}(void *const *tunefarm_arguments, void *, cudaStream_t tunefarm_stream)'
+    return ["#ifndef __CUDACC_RTC__", *function("", signature, body)[:-1], "#endif", ""]

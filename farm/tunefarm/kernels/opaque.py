@@ -1,0 +1,68 @@
+"""What can be said of a kernel of which only the knobs' names and values are known."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from tunefarm.core.schedule import Config, Resources, Value
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.space import Knob, Space, is_odd_size, knob_features
+
+_WARP = 32
+_ODD_PENALTY = 0.6
+_MOST_PRODUCT = 1e15
+_MOST_PAIRED = 8
+_MOST_WORDS = 64
+
+
+class OpaqueSpace(Space):
+    """Its features do not depend on the lists of values, so trials from any lists can be pooled."""
+
+    version = 1
+
+    def __init__(self, template: str, workload: Workload, values: Mapping[str, Sequence[Value]]) -> None:
+        self.template, self.knobs = template, tuple(Knob(name, tuple(own)) for name, own in values.items())
+        worded = (knob for knob in self.knobs if isinstance(knob.values[0], str))
+        self.words = [f"knob:{knob.name.lower()}={word}" for knob in worded for word in knob.values[:_MOST_WORDS]]
+        self._sizes = {f"size_{number}": float(size) for number, size in enumerate(workload.extents)}
+
+    def adapt(self, config: Config) -> Config:
+        values = {name.lower(): value for name, value in config.items()}
+        return self.repair({knob.name: knob.nearest(values.get(knob.name.lower())) for knob in self.knobs})
+
+    def estimate(self, config: Config) -> float:
+        """With nothing known of the kernel: hardware likes powers of two."""
+        return 1 - _ODD_PENALTY * sum(is_odd_size(value) for value in config.values()) / len(config)
+
+    def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
+        plain = dict(zip(_plain_names(tuple(config)), config.values(), strict=True))
+        sizes = {name: max(1.0, value) for name, value in plain.items() if not isinstance(value, str)}
+        # With the prefix, no knob's name can be taken for another feature's, or for an output's.
+        features = {**self._sizes, **{f"knob:{name}": value for name, value in knob_features(plain).items()}}
+        features.update((f"odd:{name}", is_odd_size(size)) for name, size in sizes.items())
+        kin = _kin(tuple(sizes)).items()
+        products = {word: min(_MOST_PRODUCT, math.prod([sizes[name] for name in names])) for word, names in kin}
+        for word, product in products.items():
+            features[f"product:{word}"] = product
+            features[f"warp_use:{word}"] = product / (_WARP * math.ceil(product / _WARP))
+        for one, other in itertools.combinations(list(products)[:_MOST_PAIRED], 2):
+            features[f"product:{one}*{other}"] = products[one] * products[other]
+        return {**features, "estimate": self.estimate(config)}
+
+
+@functools.lru_cache(maxsize=64)
+def _plain_names(names: tuple[str, ...]) -> list[str]:
+    """Recordings of one kernel pool whatever the letter case of their headings."""
+    return [name.lower() for name in names]
+
+
+@functools.lru_cache(maxsize=64)
+def _kin(names: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    """Knobs whose names share a word, since their product is often what counts: block_x times block_y is threads."""
+    words = {name: set(re.findall("[a-z]+|[0-9]+", name)) for name in names}
+    groups = {
+        tuple(name for name in names if word in words[name]): word for word in sorted(set().union(*words.values()))
+    }
+    return {word: group for group, word in groups.items() if len(group) > 1}
