@@ -44,21 +44,20 @@ def time_sparse_space(folder):
     mixed = " + ".join(f"{name} * {7**place % 9973}" for place, name in enumerate(names))
     workload = tunefarm.custom_kernel(
         "work",
-        f"void work(float *out) {{ volatile int v = {mixed}; *out = v % 10000; }}",
+        f"void work(float *out) {{ volatile char own[] = {{{', '.join(names)}}}; *out = own[0] >= 0; }}",
         parameters=dict.fromkeys(names, range(10)),
         restrictions=[f"({mixed}) % 10000 == 4321"],
         arguments=[{"name": "out", "dtype": "float32", "shape": [1], "role": "out"}],
     )
     with tunefarm.connect() as farm:
+        farm_s = time.monotonic() - started
         job = farm.submit(workload, trials=50)
         while not job.trials():
             time.sleep(0.05)
         first_s, result = time.monotonic() - started, job.wait()
         memory = psutil.Process(find_owner(database_in(folder)).pid).memory_info().rss
-    print(
-        f"10^12 points, one in 10,000 legal: first trial stored after {first_s:.1f} s; {result.outcomes} after", end=" "
-    )
-    print(f"{time.monotonic() - started:.0f} s, with the tracker at {memory >> 20} MiB")
+    print(f"10^12 points, one in 10,000 legal: the farm ran after {farm_s:.1f} s, and a trial ended {first_s:.1f} s in")
+    print(f"{result.outcomes} after {time.monotonic() - started:.0f} s, with the tracker at {memory >> 20} MiB")
 
 
 def main():

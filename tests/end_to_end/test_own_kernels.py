@@ -12,6 +12,7 @@ from tests.support.farms import TOKEN
 from tests.support.jobs import EXAMPLES, scale_job
 from tests.support.programs import need, until
 from tunefarm_agent.devices import find_cpu
+from tunefarm_tracker import pipeline
 
 OUT = {"name": "out", "dtype": "float32", "shape": [4], "role": "out"}
 
@@ -149,3 +150,11 @@ def test_imported_rows_guide_the_job_at_another_size_and_are_never_served(farm, 
     exported = json.loads(run("trials", job, "--format", "kernel-tuner").stdout)
     assert (list(exported["cache"]), exported["problem_size"]) == (["1,0", "16,0"], [128])
     assert len(run_json("replay", *words[1:], "--trials", 3)["runs"][0]) == 3
+
+
+def test_a_job_ends_when_its_schedules_all_compile_to_one_kernel(farm, monkeypatch):
+    monkeypatch.setattr(pipeline, "_MOST_REPEATS", 5)
+    source = "void f(float *out) { for (int i = 0; i < 4; i++) out[i] = i; }"
+    workload = tunefarm.custom_kernel("f", source, parameters=dict.fromkeys("abcdef", range(10)), arguments=[OUT])
+    result = farm.tune(workload, trials=20)
+    assert result.outcomes == {"ok": 1} and "compiled to kernels that were measured already" in result.message

@@ -25,6 +25,7 @@ from tunefarm_tracker.store.trials import PastTrial
 from tunefarm_tracker.trial_log import TrialLog
 
 _HOPELESS_AFTER = 8
+_MOST_REPEATS = 100
 _MOST_HISTORY = 512
 _TICK_S = 0.2
 _SAVE_EVERY_S = 1.0
@@ -45,6 +46,8 @@ class Pipeline:
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
         self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
         self._any_works, self._known = False, 0
+        self._repeats = 0
+        """Schedules in a row whose binary was an earlier one's. They are no trials, so no budget would end them."""
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
         for trial in past:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
@@ -103,6 +106,8 @@ class Pipeline:
     def _should_stop(self) -> bool:
         if self._exhausted and not self._tasks:
             self.notes.append("no untried schedule was left")
+        elif self._repeats >= _MOST_REPEATS:
+            self.notes.append(f"{_MOST_REPEATS} schedules in a row compiled to kernels that were measured already")
         elif not self._order.budget.given and self._has_levelled_off():
             self.notes.append("more trials were unlikely to pay; --trials or --seconds tunes further")
         else:
@@ -189,7 +194,9 @@ class Pipeline:
         else:
             await self._default_tried.wait()
             if build.binary.identity in self._binaries or self._queue.withdrawn:
+                self._repeats += 1
                 return None
+        self._repeats = 0
         self._binaries.add(build.binary.identity)
         trial = await database.write(trials.add, *identity, build)
         finished = await self._parts.fleet.run(self._queue, Work({trial: build.binary}))

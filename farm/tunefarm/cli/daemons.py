@@ -1,5 +1,6 @@
 """What the commands that run until they are stopped have in common."""
 
+import gc
 import logging
 import os
 import signal
@@ -25,6 +26,7 @@ Verbose = Annotated[bool, Option("--verbose", help="Log every lease too.")]
 
 def prepare_daemon(log_format: LogFormat = LogFormat.TEXT, verbose: bool = False) -> None:
     os.environ.update(DAEMON_ENVIRONMENT)  # gRPC and numpy read it as they are imported.
+    gc.set_threshold(50_000)  # An import of many rows would otherwise spend much of its time collecting.
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter(log_format is LogFormat.JSON))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

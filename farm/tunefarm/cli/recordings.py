@@ -1,5 +1,6 @@
 """The commands that take recordings: files of trials that were measured elsewhere."""
 
+import gc
 import json
 import statistics
 from collections import Counter
@@ -39,6 +40,7 @@ def import_(
     """Add recordings to the pool, all or none. Their rows guide the search, and are never exact hits."""
     from tunefarm.formats.recordings import read_recordings
 
+    gc.disable()  # Millions of rows would be searched again and again for cycles, and have none.
     if bool(job) != bool(target):
         raise InputError("rows are tied to a job by its file and a target; give both --job and --target")
     workload = _read_job(job, sizes)

@@ -79,13 +79,15 @@ class Recording:
     @cached_property
     def problem(self) -> Problem:
         """Its target is named for the content too, since two files of one name need not agree."""
-        results = sorted(
-            ([row.config[name] for name in sorted(row.config)], row.result.latency_us or 0) for row in self.rows
-        )
-        content = digest_json([sorted(self.rows[0].config), results])[:16]
+        names = sorted(self.rows[0].config)
+        results = sorted(([row.config[name] for name in names], row.result.latency_us or 0) for row in self.rows)
+        content = digest_json([names, results])[:16]
         properties = {**asdict(self.workload), "device": self.device, "content": content}
-        choices = Choices.of([row.config for row in self.rows]).to_bytes()
-        return Problem(self.workload, Target(RECORDING, properties), choices=choices)
+        return Problem(self.workload, Target(RECORDING, properties), choices=self.choices)
+
+    @cached_property
+    def choices(self) -> bytes:
+        return Choices.of([row.config for row in self.rows]).to_bytes()
 
     @property
     def imported(self) -> Problem:

@@ -54,7 +54,7 @@ class Measurement:
 
     @property
     def latency_us(self) -> float | None:
-        return statistics.median(self.samples_us) if self.samples_us else None
+        return statistics.median(self.samples_us) if self.samples_us[1:] else next(iter(self.samples_us), None)
 
 
 @dataclass(frozen=True)

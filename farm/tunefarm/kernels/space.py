@@ -128,7 +128,7 @@ class Space(ABC):
     def sample(self, rng: random.Random) -> Config:
         return self.repair({knob.name: rng.choice(knob.values) for knob in self.knobs})
 
-    def leftovers(self, rng: random.Random) -> list[Config]:
+    def leftovers(self, rng: random.Random) -> Iterable[Config]:
         """Where to look when sampling finds nothing new. If all of these are taken, the space counts as used up."""
         return [self.sample(rng) for _ in range(_LEFTOVERS)]
 

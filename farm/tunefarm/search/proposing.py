@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -166,12 +166,10 @@ class _Choice:
     def configs(self) -> list[Config]:
         return list(self._chosen.values())
 
-    def offer(self, configs: Sequence[Config], most: int | None = None) -> int:
+    def offer(self, configs: Iterable[Config], most: int | None = None) -> int:
         """Takes the first that are new, and says how many."""
-        before = self.wanted
-        for config in configs:
-            if not self.wanted or (most is not None and before - self.wanted >= most):
-                break
+        before, offered = self.wanted, iter(configs)
+        while self.wanted and (most is None or before - self.wanted < most) and (config := next(offered, None)):
             digest = self._space.schedule(config).digest
             if digest not in self._taken and digest not in self._chosen:
                 self._chosen[digest], self.wanted = config, self.wanted - 1

@@ -43,7 +43,7 @@ def write_recording(recording: Recording) -> models_pb2.Recording:
     return models_pb2.Recording(
         workload_json=write_workload(recording.workload),
         device=recording.device,
-        choices=recording.problem.choices,
+        choices=recording.choices,
         outcomes=[row.result.outcome for row in rows],
         latencies_us=[row.result.latency_us or 0 for row in rows],
     )

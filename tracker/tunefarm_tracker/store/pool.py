@@ -1,5 +1,6 @@
 """A kernel family's trials from all jobs and imports. Every read is bounded, however many are stored."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,8 +63,9 @@ def hints(connection: Connection, problem: Problem, family: Family) -> list[Conf
 
 
 def import_rows(problem: Problem, recording: Recording) -> list[dict[str, Any]]:
+    """In the order of the index on schedules, which a store then fills page by page."""
     schedule = space_for(problem).schedule
-    return [
+    rows = [
         {
             "problem": problem.key,
             "schedule": (one := schedule(row.config)).digest,
@@ -76,6 +78,7 @@ def import_rows(problem: Problem, recording: Recording) -> list[dict[str, Any]]:
         }
         for row in recording.rows
     ]
+    return sorted(rows, key=operator.itemgetter("schedule"))
 
 
 def add_imports(connection: Connection, imports: Sequence[tuple[Problem, Sequence[dict[str, Any]]]]) -> int:

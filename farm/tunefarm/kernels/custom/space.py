@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 from collections import deque
+from collections.abc import Iterator
 
 from tunefarm.core.custom import CustomKernel
 from tunefarm.core.schedule import Config, Schedule
@@ -42,14 +43,13 @@ class CustomSpace(OpaqueSpace):
             self._found.append(found)
         return found or rng.choice([self.default(), *self._found])
 
-    def leftovers(self, rng: random.Random) -> list[Config]:
-        """All that are legal, unless there are too many points to walk."""
-        found = list(
-            itertools.islice(self._points.walk(self._points.shuffled(rng), _LAST_STEPS // 4), 4 * _MOST_LISTED)
-        )
+    def leftovers(self, rng: random.Random) -> Iterator[Config]:
+        """All that are legal, unless there are too many points to walk. Each is looked for only when asked for."""
         if self._points.count > _LAST_STEPS // 8:
-            found += itertools.islice(self._points.draws(rng, _LAST_STEPS), _LEFTOVERS)
-        return rng.sample(found, len(found))
+            yield from itertools.islice(self._points.draws(rng, _LAST_STEPS), _LEFTOVERS)
+        walk = self._points.walk(self._points.shuffled(rng), _LAST_STEPS // 4)
+        found = list(itertools.islice(walk, 4 * _MOST_LISTED))
+        yield from rng.sample(found, len(found))
 
     def render(self, config: Config) -> Source:
         return render_custom(self._workload, self._target, config)
