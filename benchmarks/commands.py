@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 import tunefarm
+from benchmarks.waiting import await_exit
 from tunefarm.core.home import database_in, find_owner
 
 BERT = ("bmm", "16", "384", "384", "64")
@@ -26,12 +27,6 @@ def seconds_for(*words):
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "tunefarm", *words], check=True, capture_output=True)
     return time.perf_counter() - started
-
-
-def await_exit(home):
-    while find_owner(database_in(home)):
-        time.sleep(0.1)
-    time.sleep(3)  # For Ray's processes to end.
 
 
 @contextlib.contextmanager

@@ -124,7 +124,7 @@ def time_workload(station, workload, trials, give_up, folder):
     library = (
         [f"{race.library.latency_us:.1f}", f"{race.library.latency_us / best_us:.2f}×"] if race.library else ["-"] * 2
     )
-    share = workload.flops / best_us / (probe_flops / race.peak_probe.latency_us)
+    share = workload.flops / best_us / (probe_flops / race.probes[0].latency_us)
     cells = [
         label(workload),
         f"{workload.dtype}, {workload.out_dtype}",

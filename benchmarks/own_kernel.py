@@ -29,7 +29,12 @@ from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.timing import Timer
 
 JOB = Path(__file__).parents[1] / "examples/stencil/job.toml"
-STRATEGIES = ("brute_force", "random_sample", "simulated_annealing", "genetic_algorithm")
+STRATEGIES = {
+    "brute_force": {},
+    "random_sample": {"fraction": 1.0},
+    "simulated_annealing": {"max_fevals": 2000},
+    "genetic_algorithm": {"max_fevals": 2000},
+}
 TIMED = """
 #include <time.h>
 float timed(float *a, float *b, float *c) {
@@ -80,6 +85,7 @@ def run_kernel_tuner(strategy):
     macros = "".join(f"#define {name} {size}\n" for name, size in workload.sizes.items())
     source = workload.spec["source"].replace("#pragma GCC unroll unroll_", "UNROLL(unroll_")
     source = "\n".join(line + ")" * line.startswith("UNROLL(") for line in source.splitlines())
+    macros += "#define restrict __restrict__\n"  # It compiles C as C++.
     macros += "#define PRAGMA(text) _Pragma(#text)\n#define UNROLL(count) PRAGMA(GCC unroll count)\n"
     restrictions = [
         one.replace("columns", str(workload.sizes["columns"])).replace("rows %", f"{workload.sizes['rows']} %", 1)
@@ -97,11 +103,7 @@ def run_kernel_tuner(strategy):
         compiler_options=custom_flags(workload, isa_of(cpu_target())),
         restrictions=restrictions,
         strategy=strategy,
-        strategy_options={}
-        if strategy == "brute_force"
-        else {"fraction": 1.0}
-        if strategy == "random_sample"
-        else {"max_fevals": 2000},
+        strategy_options=STRATEGIES[strategy],
         observers=[Printer()],
         quiet=True,
     )

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import tunefarm
-from benchmarks.commands import await_exit
+from benchmarks.waiting import await_exit
 from tunefarm.client.models import Models
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.target import Problem

@@ -66,10 +66,12 @@ def answer(lease: Lease, benches: Benches) -> Report:
     if not lease.HasField("peak_probe"):
         beside = read_binary(lease.yardstick) if lease.HasField("yardstick") else None, lease.best_ratio or None
         return Report(results={key: write_measurement(bench.measure(one, *beside)) for key, one in binaries.items()})
-    race = bench.race(list(binaries.values()), read_binary(lease.peak_probe))
+    probes = [read_binary(probe) for probe in (lease.peak_probe, lease.memory_probe) if probe.sha256]
+    race = bench.race(list(binaries.values()), *probes)
     return Report(
         results=dict(zip(binaries, map(write_measurement, race.kernels), strict=True)),
-        peak_probe=write_measurement(race.peak_probe),
+        peak_probe=write_measurement(race.probes[0]),
+        memory_probe=write_measurement(race.probes[1]) if race.probes[1:] else None,
         library=write_measurement(race.library) if race.library else None,
         library_name=race.library_name,
     )

@@ -20,7 +20,7 @@ class _Loaded:
     def __init__(self, binary: Binary, verifier: Verifier) -> None:
         self._library, self._arrays = Library(binary), list(verifier.arrays)
         self.own = [Guarded(binary.entrypoint.workspace_bytes)]
-        self._constant = verifier.workload.constant_place if binary.entrypoint.packing else None
+        self._constant = verifier.workload.constant_place
         if binary.entrypoint.packing and self._constant is not None:
             self.own.append(Guarded(binary.entrypoint.packing.packed_bytes))
             self._arrays[self._constant] = self._library.pack(self._arrays[self._constant], self.own[1].bytes)
@@ -54,10 +54,10 @@ class CpuBench:
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         return result
 
-    def race(self, binaries: Sequence[Binary], peak_probe: Binary) -> Race:
-        """Times verified kernels in turns, with the probe and numpy."""
+    def race(self, binaries: Sequence[Binary], *probes: Binary) -> Race:
+        """Times verified kernels in turns, with the probes and numpy."""
         workload, arrays = self._verifier.workload, self._verifier.arrays
-        kernels = [_Loaded(binary, self._verifier) for binary in (*binaries, peak_probe)]
+        kernels = [_Loaded(binary, self._verifier) for binary in (*binaries, *probes)]
         samplers = list(map(self._sampler, kernels))
         if isinstance(workload, Computation):
             # For float16, each of numpy's calls would keep a widened copy of its own.
@@ -66,8 +66,8 @@ class CpuBench:
                 on_host(cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant))
             )
         results = self._timer.race(samplers, FINAL_ROUND_S, await_quiet if workload.threads > 1 else None)
-        peak, *library = results[len(binaries) :]
-        return Race(results[: len(binaries)], peak, *((library[0], _library_name()) if library else (None, "")))
+        library = (results[-1], _library_name()) if results[len(kernels) :] else (None, "")
+        return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library)
 
     def _sampler(self, kernel: _Loaded) -> Sampler:
         return restoring(on_host(kernel.timed()), self._verifier.restore, self.workload)

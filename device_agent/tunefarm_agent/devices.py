@@ -48,7 +48,7 @@ def find_devices(asked: str | None, name: str | None, cores: Sequence[int], isa:
     kind, _, number = (asked or ("cpu" if cores or isa else "")).lower().partition(":")
     if kind == "cuda" and (cores or isa):
         raise InputError("--cores and --isa are for --device cpu; leave them out")
-    gpus = [] if kind == "cpu" else find_gpus(name, expected=bool(kind) or _has_gpu_hardware())
+    gpus = [] if kind == "cpu" else find_gpus(name, expected=bool(kind) or has_gpu_hardware())
     if not gpus and kind != "cuda":
         return [find_cpu(name, cores, isa)]
     chosen = [gpu for gpu in gpus if not number or gpu.ordinal == int(number)]
@@ -124,7 +124,7 @@ def _has_driver() -> bool:
     return True
 
 
-def _has_gpu_hardware() -> bool:
+def has_gpu_hardware() -> bool:
     with contextlib.suppress(OSError):
         return any(
             (card / "vendor").read_text().strip() == "0x10de" and (card / "class").read_text().startswith("0x03")

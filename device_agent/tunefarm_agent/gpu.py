@@ -134,17 +134,18 @@ class GpuBench:
         kernel = self._load(binary)
         return self._fault(kernel.enqueue, kernel.own)
 
-    def race(self, binaries: Sequence[Binary], peak_probe: Binary) -> Race:
+    def race(self, binaries: Sequence[Binary], peak_probe: Binary, *memory_probe: Binary) -> Race:
         """Times verified kernels in turns, with the probe and cuBLAS."""
         station = self._station
         kernels = [*map(self._load, binaries), _Loaded(station, peak_probe, [], None)]
+        kernels += [_Loaded(station, probe, self._addresses, None) for probe in memory_probe]
         library = self._library_call()
         calls = [kernel.enqueue for kernel in kernels] + ([library] if library else [])
         station.monitor.require_solitude()
         results = self._timer.race(list(map(self._sampler, calls)), FINAL_ROUND_S)
         station.monitor.require_solitude()
         baseline = (results[-1], station.cublas.name) if library and station.cublas else (None, "")
-        return Race(results[: len(binaries)], results[len(binaries)], *baseline)
+        return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *baseline)
 
     def _measure(self, binary: Binary, yardstick: Binary | None, best_ratio: float | None) -> Measurement:
         station, kernel = self._station, self._load(binary)

@@ -28,7 +28,7 @@ class Race:
     """A final round's times."""
 
     kernels: Sequence[Measurement]
-    peak_probe: Measurement
+    probes: Sequence[Measurement]
     library: Measurement | None
     library_name: str
 

@@ -85,6 +85,7 @@ class TrialRunner:
         checks = {candidate.id: self._judge(lease, candidate, cores) for candidate in lease.candidates}
         race = _part_of(lease, [one for one in lease.candidates if checks[one.id].outcome is Outcome.OK])
         race.peak_probe.CopyFrom(lease.peak_probe)
+        race.memory_probe.CopyFrom(lease.memory_probe)
         self._prepare(lease, cores)
         limit_s = lease.run_limit_s * (len(lease.candidates) + 2)
         report = self._expect(race, cores, limit_s + setup_limit_s(read_workload(lease.workload_json)), "final round")

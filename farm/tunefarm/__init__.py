@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tunefarm.core.attention import attention
     from tunefarm.core.contraction import bmm, einsum, matmul
     from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
+    from tunefarm.core.explanation import Explanation
     from tunefarm.core.network import Network, NetworkInfo
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
     from tunefarm.core.rows import layernorm, softmax
@@ -25,6 +26,7 @@ __all__ = [
     "Bundle",
     "CacheMissError",
     "DeviceInfo",
+    "Explanation",
     "Farm",
     "InputError",
     "Job",
@@ -57,6 +59,7 @@ __all__ = [
 _MODULES = {
     "client.farm": ("Farm", "connect"),
     "client.jobs": ("Job",),
+    "core.explanation": ("Explanation",),
     "core.network": ("Network", "NetworkInfo"),
     "formats.graphs.onnx_file": ("read_onnx",),
     "formats.jobs.building": ("custom_kernel",),

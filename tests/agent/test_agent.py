@@ -13,6 +13,7 @@ from tests.support.kernels import planted
 from tests.support.programs import until
 from tests.support.proxy import Proxy
 from tunefarm.core.schedule import Build
+from tunefarm.kernels import backends
 from tunefarm_tracker import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
@@ -37,7 +38,7 @@ def test_an_agent_with_a_wrong_token_exits_and_names_the_step(rig):
 
 
 def test_an_agent_that_fails_its_self_test_never_joins(rig, monkeypatch):
-    monkeypatch.setattr(tasks, "build_default", lambda problem: planted(""))
+    monkeypatch.setattr(backends, "build_default", lambda problem: planted(""))
     with pytest.raises(tunefarm.TunefarmError, match="known-good kernel fails"):
         rig.add_agent().ended.result(60)
     assert rig.farm.devices() == []

@@ -24,8 +24,19 @@ from tunefarm_tracker.web.app import make_app
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 READ = {"GetJob", "ListJobs", "ListTrials", "Query", "ListEntries", "ListDevices", "ListModels", "ExportModel"}
-READ |= {"ServerReflectionInfo", "/metrics"}
-OPEN = {"Check", "/healthz"}
+READ |= {
+    "ServerReflectionInfo",
+    "GetStatus",
+    "Explain",
+    "OpenDashboard",
+    "/metrics",
+    "/",
+    "/jobs",
+    "/jobs/{job}",
+    "/model",
+}
+READ |= {"/cache", "/cache/{key}", "/cache/{key}/export.zip", "/roofline"}
+OPEN = {"Check", "/healthz", "/static/style.css", "/static/live.js", "/static/icon.svg"}
 MAY = {
     None: OPEN,
     "wrong": OPEN,
@@ -33,7 +44,7 @@ MAY = {
     "reader": OPEN | READ,
     "submitter": OPEN | READ | {"SubmitJob", "CancelJob"},
     "kernel-author": OPEN | READ | {"SubmitJob", "CancelJob", "PutChunk"},
-    "agent": OPEN | {"GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk"},
+    "agent": OPEN | {"GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk", "GetStatus"},
 }
 
 
@@ -60,12 +71,12 @@ def every_call(rig, token):
             except grpc.RpcError as error:
                 assert error.code() not in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNIMPLEMENTED), name
                 let_in[name] = error.code() not in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
-    for route in make_app(rig.tracker.parts, rig.tracker.jobs, rig.tracker.access).routes:
+    for route in (one for one in make_app(rig.tracker.site).routes if "POST" not in one.methods):
         try:
             let_in[route.path] = bool(fetch(rig.tracker.http + route.path, token))
         except urllib.error.HTTPError as error:
-            assert error.code in (401, 403)
-            let_in[route.path] = False
+            assert error.code in (401, 403, 404)
+            let_in[route.path] = error.code == 404
     return let_in
 
 

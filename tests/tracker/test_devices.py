@@ -8,9 +8,9 @@ from tests.support.kernels import planted
 from tests.support.programs import until
 from tunefarm.client.models import Models
 from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
 from tunefarm_api.v1 import fleet_pb2
-from tunefarm_tracker import tasks
 from tunefarm_tracker.standing import Standing, after_check
 
 WORKLOAD, OTHER = tunefarm.matmul(48, 80, 40), tunefarm.matmul(40, 64, 32)
@@ -102,8 +102,10 @@ def test_a_running_job_measures_again_what_a_wrong_device_told_it(watched):
 
 
 def test_a_real_agent_that_gets_the_known_kernel_wrong_is_quarantined(tmp_path, monkeypatch):
-    build = tasks.build_default
-    monkeypatch.setattr(tasks, "build_default", lambda one: planted("") if one.workload == HEALTH_CHECK else build(one))
+    build = backends.build_default
+    monkeypatch.setattr(
+        backends, "build_default", lambda one: planted("") if one.workload == HEALTH_CHECK else build(one)
+    )
     with contextlib.closing(Rig(tmp_path / "farm.db", check_every_s=600)) as rig:
         rig.add_agent()
         until(lambda: list(rig.states().values()) == ["quarantined"])

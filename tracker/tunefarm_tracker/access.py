@@ -24,12 +24,17 @@ ROLES = ("reader", "submitter", "kernel-author", "agent", "admin")
 OWNER = TokenInfo(id="owner", name="owner", role="admin", created_unix_s=0, revoked_unix_s=None)
 """The state folder's token, and any that the tracker was started with."""
 
+PAGES = "the web pages"
+_SOURCE = "a user's own source"
 _READERS, _SUBMITTERS = ("reader", "submitter", "kernel-author", "admin"), ("submitter", "kernel-author", "admin")
 _ALLOWED = {
-    **dict.fromkeys(("GetJob", "ListJobs", "ListTrials", "Query", "ListEntries", "ListDevices"), _READERS),
-    **dict.fromkeys(("ListModels", "ExportModel", "ServerReflectionInfo", "/metrics"), _READERS),
+    "GetStatus": ROLES,
+    **dict.fromkeys(("GetJob", "ListJobs", "ListTrials", "Query", "Explain", "ListEntries", "ListDevices"), _READERS),
+    **dict.fromkeys(
+        ("ListModels", "ExportModel", "ServerReflectionInfo", "OpenDashboard", "/metrics", PAGES), _READERS
+    ),
     **dict.fromkeys(("SubmitJob", "CancelJob"), _SUBMITTERS),
-    **dict.fromkeys(("PutChunk", "a user's own source"), ("kernel-author", "admin")),
+    **dict.fromkeys(("PutChunk", _SOURCE), ("kernel-author", "admin")),
     **dict.fromkeys(("GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk"), ("agent", "admin")),
 }
 """Anything else is for admins."""
@@ -40,7 +45,11 @@ caller: ContextVar[TokenInfo] = ContextVar("caller")
 def require_author(workload: Workload) -> None:
     """Before anything is compiled from a caller's source."""
     if workload.custom:
-        _require(caller.get(), "a user's own source")
+        _require(caller.get(), _SOURCE)
+
+
+def may_author(workload: Workload) -> bool:
+    return not workload.custom or caller.get().role in _ALLOWED[_SOURCE]
 
 
 def _require(token: TokenInfo, call: str) -> None:

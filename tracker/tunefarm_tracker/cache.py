@@ -11,6 +11,7 @@ from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
+from tunefarm.kernels import backends
 from tunefarm.search.pool import distance
 from tunefarm_tracker import tasks
 from tunefarm_tracker.learner import Learner
@@ -87,7 +88,7 @@ class Cache:
         if space.owns(entry.schedule):
             again = space.render(entry.schedule.config)
             again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
-            build = await self._workers.run(tasks.build_source, problem.target, again)
+            build = await self._workers.run(backends.build_source, problem.target, again)
         if build and build.binary.digest == entry.binary_digest:
             await self._database.write(entries.mend, entry, build)
             warnings.append(f"the stored kernel for {problem.workload} was damaged, and has been rebuilt")
@@ -112,6 +113,6 @@ class Cache:
             neighbour=str(neighbour) if neighbour else None,
         )
         build = (
-            await self._workers.run(tasks.build_source, problem.target, space.render(config)) if with_build else None
+            await self._workers.run(backends.build_source, problem.target, space.render(config)) if with_build else None
         )
         return Answer(schedule, build)

@@ -10,7 +10,9 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary, Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation, Outcome, run_limit_s
-from tunefarm.kernels.backends import peak_probe
+from tunefarm.core.wording import summary
+from tunefarm.kernels import backends
+from tunefarm.kernels.backends import memory_probe, peak_probe
 from tunefarm.search.finals import choose_winner
 from tunefarm_tracker import tasks
 from tunefarm_tracker.leases import Queue, Work
@@ -42,13 +44,13 @@ async def run_final_round(
     # Equal binaries run once, under the number of the first.
     digests = [build.binary.identity for _, build in contenders]
     binaries = {digests.index(build.binary.identity): build.binary for _, build in contenders}
-    probe, probe_flops = await _build_probe(parts, problem)
+    probe, probe_flops, moving = await _build_probes(parts, problem)
     queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
     reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
     if reference == "default":
         queue.yardstick = next((build.binary for one, build in contenders if one == default), None)
     try:
-        finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe))
+        finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe, memory_probe=moving))
     finally:
         parts.fleet.scheduler.withdraw(queue)
     assert finished
@@ -59,9 +61,9 @@ async def run_final_round(
         await parts.database.write(jobs.finish, order.id, entry.describe(order.workload), "; ".join(notes))
         return
     if kept and 0 not in samples_us:
-        notes.append(f"the cached kernel now fails ({results[0].outcome}: {tasks.summary(results[0].message)})")
+        notes.append(f"the cached kernel now fails ({results[0].outcome}: {summary(results[0].message)})")
     if not samples_us:
-        reason = next((f"{one.outcome}: {tasks.summary(one.message)}" for one in results.values()), "none compiled")
+        reason = next((f"{one.outcome}: {summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")
     winner = choose_winner(samples_us, 0 if kept and not order.budget.remeasure else None)
     baseline = next(
@@ -71,6 +73,7 @@ async def run_final_round(
         "latency_us": results[winner].latency_us,
         "default_latency_us": baseline.latency_us if baseline and space.has_baseline else None,
         "library_latency_us": report.library.latency_us if report.library else None,
+        "memory_floor_us": report.memory_probe.latency_us if report.memory_probe else None,
         "library": report.library_name[:80] or None,
         "peak_gflops": probe_flops / (report.peak_probe.latency_us or 1) / 1e3 if probe and report.peak_probe else None,
     }
@@ -80,11 +83,14 @@ async def run_final_round(
     await parts.database.write(_crown, order, problem, *contenders[winner], finished.device, figures, "; ".join(notes))
 
 
-async def _build_probe(parts: Parts, problem: Problem) -> tuple[Binary | None, int]:
+async def _build_probes(parts: Parts, problem: Problem) -> tuple[Binary | None, int, Binary | None]:
+    """The peak probe, its operations, and the memory probe."""
     if problem.target.recorded:
-        return None, 0
+        return None, 0, None
     source, flops = peak_probe(problem)
-    return (await parts.workers.run(tasks.build_source, problem.target, source)).binary, flops
+    builds = (parts.workers.run(backends.build_source, problem.target, one) for one in (source, memory_probe(problem)))
+    peak, moving = await asyncio.gather(*builds)
+    return peak.binary, flops, moving.binary
 
 
 def _crown(

@@ -41,6 +41,7 @@ class Report:
     library: Measurement | None = None
     library_name: str = ""
     busy: str = ""
+    memory_probe: Measurement | None = None
 
 
 @dataclass(frozen=True)

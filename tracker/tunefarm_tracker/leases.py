@@ -22,6 +22,7 @@ class Work:
     binaries: Mapping[int, Binary]
     final: bool = False
     peak_probe: Binary | None = None
+    memory_probe: Binary | None = None
     attempts: int = 0
     failure: str = ""
     failed_on: set[str] = field(default_factory=set)
@@ -87,6 +88,9 @@ class Member:
     failed: float = 0.0
     storing: asyncio.Future[Any] | None = None
     """Its last report's write."""
+    joined: float = 0.0
+    busy_s: float = 0.0
+    """On leases that have ended, since it joined."""
 
     @property
     def state(self) -> str:

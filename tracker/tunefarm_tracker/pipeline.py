@@ -12,6 +12,7 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s, steadied
+from tunefarm.core.wording import summary
 from tunefarm.model.training_log import Scores
 from tunefarm.search.pacing import has_levelled_off, trials_wanted
 from tunefarm.wire.channel import StoreDownError
@@ -157,7 +158,7 @@ class Pipeline:
                 self._parts.fleet.scheduler.withdraw(self._queue)
                 raise TunefarmError(
                     f"the default schedule, whose output is the reference, failed ({result.outcome}: "
-                    f"{tasks.summary(result.message)}); mend it, list other values first, or give expected data"
+                    f"{summary(result.message)}); mend it, list other values first, or give expected data"
                 )
             self._default_tried.set()
         if result is None:
@@ -218,9 +219,7 @@ class Pipeline:
         if not self._own:
             return "every schedule for this workload has failed in earlier jobs; `tunefarm trials JOB` says how"
         outcome, message = self._own[0]
-        return (
-            f"none of {len(self._own)} trials gave a working kernel; the first was {outcome}: {tasks.summary(message)}"
-        )
+        return f"none of {len(self._own)} trials gave a working kernel; the first was {outcome}: {summary(message)}"
 
 
 def _needs_default(problem: Problem) -> bool:

@@ -42,7 +42,9 @@ class Scheduler:
     def register(self, device: Device, token: str = "", standing: Standing | None = None) -> Member:
         if earlier := self.members.get(device.id):
             self.dismiss(earlier, "offline", "its agent started again while holding the lease")
-        member = Member(device, standing or Standing(), secrets.token_hex(16), token, self._clock())
+        member = Member(
+            device, standing or Standing(), secrets.token_hex(16), token, self._clock(), joined=self._clock()
+        )
         self.members[device.id] = self.sessions[member.session] = member
         self._lane(device.target).members.add(member)
         return member
@@ -79,6 +81,11 @@ class Scheduler:
         for member in self.sessions.values():
             member.seen += seconds
             member.lease = member.lease and replace(member.lease, deadline=member.lease.deadline + seconds)
+
+    def use_of(self, member: Member) -> float:
+        """The share of its time in the fleet that it has spent on leases."""
+        now = self._clock()
+        return (member.busy_s + (now - member.lease.started if member.lease else 0)) / max(now - member.joined, 1e-3)
 
     def open(self, queue: Queue) -> None:
         if queue.checks:
@@ -156,6 +163,7 @@ class Scheduler:
     def end_lease(self, member: Member, end: str) -> Lease | None:
         lease, member.lease = member.lease, None
         if lease:
+            member.busy_s += self._clock() - lease.started
             self._lane(member.device.target).shares.release(lease.queue.claim)
             metrics.count_lease(member.device.target, end, self._clock() - lease.started)
         return lease

@@ -32,6 +32,7 @@ from tunefarm_tracker.store import devices, problems, tokens
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.warden import Warden
+from tunefarm_tracker.web.site import Site
 from tunefarm_tracker.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -63,10 +64,14 @@ class Settings:
 class Tracker:
     address: str
     advertised: str
-    http: str | None
+    site: Site
     parts: Parts
     jobs: Jobs
     access: Access
+
+    @property
+    def http(self) -> str | None:
+        return self.site.url
 
     @property
     def busy(self) -> bool:
@@ -93,13 +98,14 @@ async def serve(
         server = grpc.aio.server(options=_OPTIONS)
         bound = listeners.bind(server)
         advertised = str(listeners.for_others(bound))
+        site = Site(parts, jobs, access, listeners)
         services = {
             jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(parts, jobs),
             cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(parts, jobs),
             fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(parts, warden, jobs, access, embedding),
             models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(parts, jobs),
             admin_pb2.DESCRIPTOR.services_by_name["Admin"]: AdminService(
-                parts, access, "" if embedding else advertised
+                parts, access, "" if embedding else advertised, site
             ),
         }
         server.add_generic_rpc_handlers(guard.handlers(services, access, lambda: not database.trouble))
@@ -107,19 +113,15 @@ async def serve(
         stack.push_async_callback(_stop_serving, server, fleet)
         chores = [asyncio.create_task(chore) for chore in (fleet.keep_watch(), warden.keep_checking(), jobs.keep_up())]
         stack.push_async_callback(_stop, chores, jobs, learner)
-        http = None
-        if listeners.http:  # Imported late, so that an embedded farm starts sooner.
-            from tunefarm_tracker.web.app import make_app
-            from tunefarm_tracker.web.serving import serve_http
-
-            http = await stack.enter_async_context(
-                serve_http(make_app(parts, jobs, access), listeners.http, listeners.identity)
-            )
-            log.info("serving metrics on %s/metrics", http)
+        stack.push_async_callback(site.close)
+        if listeners.http:
+            await site.serve(listeners.http)
+            log.info("serving metrics on %s/metrics", site.url)
+            log.info("serving the web pages on %s; `tunefarm dashboard` prints a link that signs in", site.url)
         if embedding is None:
             await jobs.resume()
         claim.publish(str(listeners.for_this_host(bound)))
-        yield Tracker(str(bound), advertised, http, parts, jobs, access)
+        yield Tracker(str(bound), advertised, site, parts, jobs, access)
 
 
 async def _stop(chores: list[asyncio.Task[None]], jobs: Jobs, learner: Learner) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.target import FAMILIES, RECORDING, Device, Target
 from tunefarm.core.workload import Workload
@@ -18,7 +18,7 @@ def matching(asked: str, known: Collection[Target]) -> list[Target]:
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
     if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
         choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
-        raise InputError(f"unknown target {asked[:80]!r}; use one of {choices}")
+        raise InputError(f"unknown target {asked[:80]!r}; {suggestion(asked, FAMILIES) or f'use one of {choices}'}")
     return found
 
 

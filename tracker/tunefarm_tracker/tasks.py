@@ -6,13 +6,13 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ModelReport
-from tunefarm.core.schedule import Binary, Build, Config
-from tunefarm.core.target import Problem, Target
+from tunefarm.core.schedule import Build, Config
+from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels import backends
-from tunefarm.kernels.space import Source, Space
+from tunefarm.kernels.space import Space
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.training_log import Scores
 from tunefarm.search.pool import Family, RawSample
@@ -48,27 +48,6 @@ def check_space(problem: Problem) -> None:
     """Raises if the problem has no schedule at all. Finding a user's first may take a moment, so it is kept."""
     if not problem.target.recorded:
         space_of(problem).default()
-
-
-def build_source(target: Target, source: Source) -> Build:
-    """Compiles what ought to compile."""
-    result = backends.compile_for(target, source)
-    if isinstance(result, Measurement) and source.custom:
-        raise TunefarmError(f"the schedule gives no kernel ({result.outcome}: {summary(result.message)})")
-    if isinstance(result, Measurement):
-        raise TunefarmError(f"the compiler fails on known-good code ({summary(result.message)}); check it, or set CC")
-    return result
-
-
-def build_default(problem: Problem) -> Binary:
-    space = space_of(problem)
-    return build_source(problem.target, space.render(space.default())).binary
-
-
-def summary(message: str) -> str:
-    """The line of a compiler's or a device's message that says most."""
-    lines = message.strip().splitlines() or [""]
-    return next((line for line in lines if "error" in line.lower()), lines[0]).strip()[:300]
 
 
 def propose(

@@ -15,9 +15,10 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import run_limit_s
 from tunefarm.core.workload import Workload
+from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
 from tunefarm.wire.channel import StoreDownError
-from tunefarm_tracker import metrics, tasks
+from tunefarm_tracker import metrics
 from tunefarm_tracker.leases import Member, Queue, Work
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.standing import Standing, after_check
@@ -43,7 +44,7 @@ class Warden:
         problem = Problem(workload, target)
         async with contextlib.nullcontext() if problem in self._kernels else self._building:
             if problem not in self._kernels:
-                self._kernels[problem] = await self._parts.workers.run(tasks.build_default, problem)
+                self._kernels[problem] = await self._parts.workers.run(backends.build_default, problem)
         return self._kernels[problem]
 
     async def keep_checking(self) -> None:

@@ -1,6 +1,7 @@
 """The command that registers this host's devices, and works for a tracker until it is stopped."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -48,6 +49,7 @@ def agent(
     token_file: o.TokenFile = None,
     log_format: LogFormatOption = LogFormat.TEXT,
     verbose: Verbose = False,
+    as_json: Annotated[bool, Option("--json", help="Print this host's devices as JSON, as it starts.")] = False,
 ) -> None:
     """Register this host with a tracker, and measure the kernels that it sends."""
     prepare_daemon(log_format, verbose)
@@ -64,6 +66,9 @@ def agent(
     with contextlib.ExitStack() as held:
         devices = [held.enter_context(claim(one.taking_custom() if allow_custom_kernels else one)) for one in found]
         agents = [Agent(address, lambda: given_token(token_file) or stored_token(), one) for one in devices]
+        if as_json:
+            items = [{"id": one.description.id, "target": one.description.target.name} for one in devices]
+            print(json.dumps({"items": items}), flush=True)
         if http:
             held.enter_context(serving_metrics(http, insecure, agents))
         _run(agents, idle_exit)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunefarm.core.logs import printable
 from tunefarm.core.reports import JobInfo, ScheduleInfo
-from tunefarm.core.schedule import Config
+from tunefarm.core.wording import duration, knobs, tally
 
 if TYPE_CHECKING:
     from tunefarm.core.network import LeftOut, NetworkInfo
@@ -34,29 +34,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_em
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def duration(latency_us: float | None) -> str | None:
-    if latency_us is None:
-        return None
-    value, unit = next((latency_us / scale, unit) for scale, unit in _UNITS if latency_us >= scale or scale == 1)
-    return f"{value:.{3 if value < 10 else 2 if value < 100 else 1}f} {unit}"
-
-
-_UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
-
-
 def when(unix_s: float | None) -> str | None:
     return None if unix_s is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_s))
 
 
-def knobs(config: Config) -> str:
-    return " ".join(f"{name}={str(value).lower()}" for name, value in config.items())
-
-
-def tally(outcomes: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"
-
-
-def print_schedule(schedule: ScheduleInfo, **more: str) -> None:
+def print_schedule(schedule: ScheduleInfo, **more: str | Sequence[str]) -> None:
     kinds = {
         "exact": "exact: measured and verified on this target"
         if schedule.verified
@@ -126,6 +108,7 @@ def print_left_out(left_out: Sequence["LeftOut"]) -> None:
         print(printable(f"not taken, since {reason}: {operators}"))
 
 
-def print_fields(lines: Mapping[str, str]) -> None:
-    for name, text in lines.items():
-        print(f"{name:<10}{printable(text)}")
+def print_fields(lines: Mapping[str, str | Sequence[str]]) -> None:
+    for name, texts in lines.items():
+        for number, text in enumerate([texts] if isinstance(texts, str) else texts):
+            print(f"{name * (not number):<10}{printable(text)}")

@@ -4,36 +4,67 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from tunefarm.cli import agent, devices, lookup, models, recordings, storing, tokens, tracker, tuning
+from tunefarm.cli import agent, devices, diagnosis, lookup, models, recordings, storing, tokens, tracker, tuning
 from tunefarm.cli.display import say
 from tunefarm.cli.workloads import TAKES_WORKLOAD
 from tunefarm.core.errors import TunefarmError
 
+_COMMANDS: dict[Callable[..., None], tuple[str, ...]] = {
+    tuning.tune: (
+        "tune bmm 16 384 384 64",
+        "tune matmul 128 3072 768 --epilogue bias,gelu --constant b --trials 64",
+        "tune bert.onnx --dim sequence=128,384 --seconds 600",
+        "tune job.toml --size n=4096",
+    ),
+    tuning.submit: ("submit attention 1 16 384 64 --dtype float16 --target v100",),
+    tuning.watch: ("watch JOB",),
+    tuning.cancel: ("cancel JOB",),
+    tuning.jobs: ("jobs --json",),
+    tuning.trials: ("trials JOB --format csv",),
+    lookup.query: ("query bmm 16 384 384 64 --exact", "query softmax 128 768 --target t4"),
+    lookup.export: ("export bmm 16 384 384 64 -o kernels",),
+    diagnosis.explain: ("explain bmm 16 384 384 64 --target v100 --source",),
+    diagnosis.doctor: ("doctor", "doctor --tracker HOST:7470"),
+    diagnosis.dashboard: ("dashboard",),
+    tracker.tracker: ("tracker --listen 0.0.0.0:7470 --tls --http 0.0.0.0:7471",),
+    agent.agent: ("agent --tracker HOST:7470 --device cuda:0",),
+    recordings.import_: ("import cache.json --job job.toml --target v100",),
+    recordings.replay: ("replay gemm/T4.csv --pool gemm/V100.csv --trials 50 --seeds 10",),
+    storing.backup: ("backup farm.db",),
+    storing.restore: ("restore farm.db",),
+    storing.prune: ("prune --dry-run",),
+}
+_GROUPS = {
+    "cache": (lookup.cache_app, "cache", "cache remove bmm 16 384 384 64"),
+    "devices": (devices.app, "devices", "devices drain HOST"),
+    "model": (models.app, "model show cpu.contraction", "model export -o bundle"),
+    "token": (tokens.app, "token create --role agent --name rack-1", "token revoke rack-1"),
+}
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  tunefarm {line}" for line in lines)  # \b keeps the lines as they are.
+
+
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog=_examples(
+        "tune bmm 16 384 384 64", "explain bmm 16 384 384 64", "export bmm 16 384 384 64 -o kernels", "doctor"
+    ),
 )
-for command in (tuning.tune, tuning.submit, lookup.query, lookup.export):
-    app.command(context_settings=TAKES_WORKLOAD)(command)
-for other in (tuning.watch, tuning.cancel, tuning.jobs, tuning.trials, recordings.replay):
-    app.command()(other)
-app.command("import")(recordings.import_)
-for operating in (tracker.tracker, agent.agent, storing.backup, storing.restore, storing.prune):
-    app.command()(operating)
-for name, group in {
-    "cache": lookup.cache_app,
-    "devices": devices.app,
-    "model": models.app,
-    "token": tokens.app,
-}.items():
-    app.add_typer(group, name=name)
+for command, lines in _COMMANDS.items():
+    settings = TAKES_WORKLOAD if "words" in command.__annotations__ else {}
+    app.command(command.__name__.rstrip("_"), epilog=_examples(*lines), context_settings=settings)(command)
+for name, (group, *shown) in _GROUPS.items():
+    app.add_typer(group, name=name, epilog=_examples(*shown))
 
 
 def _print_version(asked: bool) -> None:
@@ -63,7 +94,7 @@ def run() -> None:
         say(f"error: {error}")
         status = error.exit_status
     except typer.TyperException as error:
-        say(f"error: {error.format_message().rstrip('.')}; see --help")
+        say(f"error: {error.format_message().rstrip('.')}; see --help".replace("?; see", "? See"))
         status = 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

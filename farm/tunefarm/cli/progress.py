@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from tunefarm.cli.display import duration, say
+from tunefarm.cli.display import say
 from tunefarm.core.logs import printable
 from tunefarm.core.reports import ENDED_STATES, JobInfo
+from tunefarm.core.wording import duration
 
 _LINE_EVERY_S = 2.0
 

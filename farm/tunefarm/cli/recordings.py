@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import duration, print_table, say
+from tunefarm.cli.display import print_table, say
 from tunefarm.cli.workloads import read_sizes
 from tunefarm.core.errors import InputError
 from tunefarm.core.logs import printable
+from tunefarm.core.wording import duration
 
 if TYPE_CHECKING:
     from tunefarm.core.custom import CustomKernel

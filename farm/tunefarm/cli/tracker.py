@@ -1,6 +1,7 @@
 """The command that runs a tracker."""
 
 import contextlib
+import json
 import logging
 import signal
 import sys
@@ -25,7 +26,9 @@ def tracker(
     advertise: Annotated[
         str | None, Option(metavar="HOST:PORT", help="How other hosts reach it, for the lines that it prints.")
     ] = None,
-    http: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve /metrics and /healthz here.")] = None,
+    http: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve the web pages, /metrics and /healthz here.")
+    ] = None,
     tls: Annotated[bool, Option("--tls", help="Encrypt, with a certificate that is made on first use.")] = False,
     tls_cert: Annotated[Path | None, Option(metavar="FILE", help="Encrypt, with this certificate.")] = None,
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="That certificate's key.")] = None,
@@ -53,6 +56,9 @@ def tracker(
     training_log: Annotated[Path | None, Option(metavar="FILE", help="Log every trial, in MLGO's format.")] = None,
     log_format: LogFormatOption = LogFormat.TEXT,
     verbose: Verbose = False,
+    as_json: Annotated[
+        bool, Option("--json", help="Print its addresses as JSON, in place of the line to join by.")
+    ] = False,
 ) -> None:
     """Run a tracker for agents and clients to join."""
     prepare_daemon(log_format, verbose)
@@ -78,10 +84,10 @@ def tracker(
         check_every_s=check_every,
     )
     with contextlib.closing(Workers(ray_address)) as workers:
-        asyncio.run(_serve(settings, workers, folder))
+        asyncio.run(_serve(settings, workers, folder, as_json))
 
 
-async def _serve(settings: "Settings", workers: "Workers", folder: Path) -> None:
+async def _serve(settings: "Settings", workers: "Workers", folder: Path, as_json: bool) -> None:
     import asyncio
 
     from tunefarm.wire.tokens import join_line, write_private
@@ -98,6 +104,7 @@ async def _serve(settings: "Settings", workers: "Workers", folder: Path) -> None
         log.info("listening on %s; the admin token is in %s", served.address, folder / "token")
         shown = secret if sys.stdout.isatty() else "..."  # Anything but a terminal may be a log.
         log.info("to register a host, paste there the line in %s", folder / "join")
-        print(join_line(served.advertised, shown), flush=True)
+        places = {"address": served.advertised, "http": served.http, "join_file": str(folder / "join")}
+        print(json.dumps(places) if as_json else join_line(served.advertised, shown), flush=True)
         await stop.wait()
         log.info("stopping; unfinished jobs go on when a tracker starts again")

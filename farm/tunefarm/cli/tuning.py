@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import duration, knobs, print_job, print_json, print_network, print_table, say, tally, when
+from tunefarm.cli.display import print_job, print_json, print_network, print_table, say, when
 from tunefarm.cli.progress import show_progress
 from tunefarm.cli.workloads import takes_workload
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
+from tunefarm.core.wording import duration, knobs, tally
 
 if TYPE_CHECKING:
     from tunefarm.client.farm import Farm, JobOptions
@@ -37,7 +38,7 @@ def tune(
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Tune a workload and print the best kernel, as in: tunefarm tune bmm 16 384 384 64
+    """Tune a workload and print the best kernel.
 
     With no budget given, a workload that is tuned already is answered from the cache. Ctrl-C cancels the job.
     """

@@ -23,8 +23,19 @@ _WORDS = (
 )
 
 
+def _complete(incomplete: str) -> list[str]:
+    files = [path.name for path in Path().iterdir() if path.suffix in (".onnx", ".toml", ".json")]
+    return [
+        word
+        for word in ("matmul", "bmm", "einsum", "softmax", "layernorm", "attention", *files)
+        if word.startswith(incomplete)
+    ]
+
+
 def _options(
-    words: Annotated[list[str], Argument(metavar="WORKLOAD", help=_WORDS, show_default=False)],
+    words: Annotated[
+        list[str], Argument(metavar="WORKLOAD", help=_WORDS, show_default=False, autocompletion=_complete)
+    ],
     dtype: Annotated[str | None, Option(help="float32, the default, or float16. Sums are float32.")] = None,
     out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
     epilogue: Annotated[

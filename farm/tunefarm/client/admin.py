@@ -43,6 +43,11 @@ class Admin(Session):
         )
         return messages.read_schedule(self.call(CacheStub, "RemoveEntry", request))
 
+    def open_dashboard(self, port: int) -> tuple[str, bool]:
+        """A link, and whether the farm is embedded."""
+        response = self.call(AdminStub, "OpenDashboard", admin_pb2.OpenDashboardRequest(port=port))
+        return response.url, response.embedded
+
     def prune(self, dry_run: bool = False) -> tuple[int, int]:
         """How many artifacts, and how many bytes."""
         response = self.call(AdminStub, "Prune", admin_pb2.PruneRequest(dry_run=dry_run), _PRUNE_S)

@@ -11,6 +11,7 @@ from tunefarm.client.session import Session
 from tunefarm.core.budget import Budget
 from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import CacheMissError, TunefarmError
+from tunefarm.core.explanation import Explanation
 from tunefarm.core.network import Network, NetworkInfo
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
@@ -98,6 +99,11 @@ class Farm:
         """The best schedule known. With `exact`, anything but a verified one raises `CacheMissError`."""
         return messages.read_schedule(self._query(workload, target, exact, with_kernel=False).schedule)
 
+    def explain(self, workload: Workload, *, target: str | None = None, source: bool = False) -> Explanation:
+        """Why the schedule that `query` gives is as fast as it is, and what to try next."""
+        request = _query_request(workload, target, False, source)
+        return messages.read_explanation(self._session.call(CacheStub, "Explain", request, _BUILD_S))
+
     def load(self, workload: Workload, *, target: str | None = None, allow_unverified: bool = False) -> Kernel:
         """The tuned kernel, ready to call on this host."""
         response = self._query(workload, target, not allow_unverified, with_kernel=True, own=_own_gpu(target))
@@ -144,14 +150,7 @@ class Farm:
     def _query(
         self, workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
     ) -> cache_pb2.QueryResponse:
-        request = cache_pb2.QueryRequest(
-            workload_json=messages.write_workload(workload),
-            target=messages.plain("the target", target),
-            exact=exact,
-            with_kernel=with_kernel,
-        )
-        with contextlib.suppress(TunefarmError):  # A host that runs no kernels can still ask about others.
-            request.own_target = own or cpu_target().name
+        request = _query_request(workload, target, exact, with_kernel, own)
         response: cache_pb2.QueryResponse = self._session.call(CacheStub, "Query", request, _BUILD_S * with_kernel)
         for warning in response.warnings:
             warnings.warn(warning, stacklevel=3)
@@ -161,6 +160,20 @@ class Farm:
 def connect(address: str | None = None, *, token: str | None = None) -> Farm:
     """Connects to the tracker at `host:port`, else to the one in TUNEFARM_TRACKER, else to an embedded farm."""
     return Farm(Session(address, token))
+
+
+def _query_request(
+    workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
+) -> cache_pb2.QueryRequest:
+    request = cache_pb2.QueryRequest(
+        workload_json=messages.write_workload(workload),
+        target=messages.plain("the target", target),
+        exact=exact,
+        with_kernel=with_kernel,
+    )
+    with contextlib.suppress(TunefarmError):  # A host that runs no kernels can still ask about others.
+        request.own_target = own or cpu_target().name
+    return request
 
 
 def _own_gpu(target: str | None) -> str:

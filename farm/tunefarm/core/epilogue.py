@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.workload import Array
 
 OPERAND_STEPS = ("bias", "residual")
@@ -40,7 +40,10 @@ def _parse_step(word: str) -> Step:
         return Step(word)
     name, _, text = word.partition("=")
     if name.strip() != "scale":
-        raise InputError(f"unknown epilogue step {word!r}; use bias, relu, gelu, gelu_tanh, residual or scale=V")
+        near = suggestion(word, (*OPERAND_STEPS, *GELU_STEPS, "relu"))
+        raise InputError(
+            f"unknown epilogue step {word!r}; {near or 'use bias, relu, gelu, gelu_tanh, residual or scale=V'}"
+        )
     try:
         factor = float(text)
     except ValueError:

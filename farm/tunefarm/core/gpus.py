@@ -34,6 +34,22 @@ _MODELS = {
 }
 
 
+# From NVIDIA's data sheets: GFLOP/s in float32 and on tensor cores with float32 sums, and GB/s. By sm and SM count.
+_PUBLISHED = {
+    (70, 80): (15_700, 125_000, 900),
+    (75, 40): (8_100, 65_000, 320),
+    (75, 68): (13_400, 53_800, 616),
+    (80, 108): (19_500, 312_000, 1555),
+    (90, 132): (67_000, 989_000, 3350),
+}
+
+
+def published_limits(target: Target, dtype: str) -> tuple[float, float] | None:
+    """GFLOP/s and GB/s of the usual card with this target's chip."""
+    rates = _PUBLISHED.get((target.properties.get("sm", 0), target.properties.get("sms", 0)))
+    return (rates[dtype == "float16"], rates[2]) if rates else None
+
+
 def gpu_target(name: str, sm: int, sms: int, limits: Limits | None = None) -> Target:
     return Target("cuda", {"name": name, "sm": sm, "sms": sms, **asdict(limits or _LIMITS[sm])})
 

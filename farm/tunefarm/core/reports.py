@@ -1,6 +1,6 @@
 """What the farm tells its users. Field names are those of the commands' JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,8 @@ class ScheduleInfo:
     default_latency_us: float | None = None
     library_latency_us: float | None = None
     library: str | None = None
+    memory_floor_us: float | None = None
+    """For only reading its inputs and writing its outputs."""
     neighbour: str | None = None
     """For a nearest match, the workload that was tuned."""
     reference: str | None = None
@@ -108,12 +110,18 @@ class ModelReport:
     batch: Quality | None
     """The deciding policy's, on the new trials, before this model learned from them."""
     features: Mapping[str, float]
+    predicted_us: Sequence[float] = ()
+    """For some held-out trials: their problem's best time, over the speed that the model gives them."""
+    measured_us: Sequence[float] = ()
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ModelReport":
         """The inverse of `dataclasses.asdict`."""
-        scores = {name: data[name] and Quality(**data[name]) for name in ("held_out", "incumbent", "analytic", "batch")}
-        return cls(features=data["features"], **scores)
+        scores: dict[str, Any] = {
+            name: data[name] and Quality(**data[name]) for name in ("held_out", "incumbent", "analytic", "batch")
+        }
+        times: dict[str, Any] = {name: tuple(data.get(name, ())) for name in ("predicted_us", "measured_us")}
+        return cls(features=data["features"], **scores, **times)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -142,6 +142,11 @@ class Workload(ABC):
         return digest_json(self.simplified().to_spec())
 
     @property
+    def moved_bytes(self) -> int:
+        """The least that a call must read and write."""
+        return sum(one.size_bytes * (1 + (one.role == "inout")) for one in self.arguments if one.value is None)
+
+    @property
     def check_bytes(self) -> int:
         """Memory needed to verify a kernel: the buffers, their copies, the float64 reference and its temporaries."""
         return sum(math.prod(argument.shape) * (48 if argument.role == "out" else 24) for argument in self.arguments)

@@ -6,12 +6,13 @@ from tunefarm.core.attention import Attention
 from tunefarm.core.choices import Choices
 from tunefarm.core.contraction import Contraction, bmm
 from tunefarm.core.custom import CUSTOM, CustomKernel
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.recording import Recorded
 from tunefarm.core.rows import RowOperator
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.target import RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.wording import summary
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu import compiler as cpu_compiler
 from tunefarm.kernels.cpu import peak as cpu_peak
@@ -106,3 +107,25 @@ def peak_probe(problem: Problem) -> tuple[Source, int]:
     if problem.target.backend == "cuda":
         return cuda_peak.render_peak_probe(problem.target, problem.workload.arguments[0].dtype)
     return cpu_peak.render_peak_probe(isa_of(problem.target), problem.workload.threads)
+
+
+def memory_probe(problem: Problem) -> Source:
+    """A kernel whose time is what this problem's bytes alone cost, in whichever cache or memory they lie."""
+    if problem.target.backend == "cuda":
+        return cuda_peak.render_memory_probe(problem.target, problem.workload)
+    return cpu_peak.render_memory_probe(isa_of(problem.target), problem.workload)
+
+
+def build_source(target: Target, source: Source) -> Build:
+    """Compiles what ought to compile."""
+    result = compile_for(target, source)
+    if isinstance(result, Measurement) and source.custom:
+        raise TunefarmError(f"the schedule gives no kernel ({result.outcome}: {summary(result.message)})")
+    if isinstance(result, Measurement):
+        raise TunefarmError(f"the compiler fails on known-good code ({summary(result.message)}); check it, or set CC")
+    return result
+
+
+def build_default(problem: Problem) -> Binary:
+    space = space_for(problem)
+    return build_source(problem.target, space.render(space.default())).binary

@@ -102,6 +102,10 @@ class Space(ABC):
     @abstractmethod
     def render(self, config: Config) -> Source: ...
 
+    def describe(self, config: Config) -> list[str]:
+        """The schedule in a few sentences."""
+        return [", ".join(f"{name} is {str(value).lower()}" for name, value in config.items()) + "."]
+
     def schedule(self, config: Config) -> Schedule:
         return Schedule(self.template, self.version, config)
 

@@ -13,6 +13,7 @@ from tunefarm.model.shared import Examples, SharedModel
 from tunefarm.search.pool import Sample
 
 _FEATURES_SHOWN = 12
+_TIMES_SHOWN = 200
 
 
 class Lessons:
@@ -32,13 +33,29 @@ class Lessons:
         return _quality(model, [one.only([trial.number > after for trial in sample.trials]) for sample, one in pairs])
 
     def judge(self, model: SharedModel, incumbent: SharedModel | None, batch: Quality | None = None) -> ModelReport:
+        pairs = self._times(model)
         return ModelReport(
+            predicted_us=tuple(predicted for predicted, _ in pairs),
+            measured_us=tuple(measured for _, measured in pairs),
             held_out=_quality(model, self._held_out),
             incumbent=_quality(incumbent, self._held_out) if incumbent else None,
             analytic=_quality(None, self._held_out),
             batch=batch,
             features=model.features_that_matter(_FEATURES_SHOWN),
         )
+
+    def _times(self, model: SharedModel) -> list[tuple[float, float]]:
+        pairs = []
+        for sample, one in zip(self._pool, self._held_out, strict=True):
+            times = [trial.latency_us for trial in steadied([trial.observation for trial in sample.trials])]
+            if one.features and (best_us := min(filter(None, times), default=0)):
+                predicted = model.forecast(one.features, one.device).speed.clip(0.01)
+                pairs += [
+                    (float(best_us / said), float(best_us / true))
+                    for said, true in zip(predicted, one.speeds, strict=True)
+                    if true
+                ]
+        return pairs[:: 1 + len(pairs) // _TIMES_SHOWN]
 
 
 def _examples(sample: Sample) -> Examples:

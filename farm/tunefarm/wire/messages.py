@@ -8,13 +8,14 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.explanation import Explanation, Failures, KnobEffect, Occupancy, Roofline
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TokenInfo, TrialInfo
 from tunefarm.core.schedule import Binary, Entrypoint, Launch, Packing
 from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
-from tunefarm_api.v1 import admin_pb2, common_pb2, fleet_pb2, jobs_pb2
+from tunefarm_api.v1 import admin_pb2, cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 
 _MOST_JSON = 12 << 20
 _MOST_NAME = 255
@@ -165,6 +166,19 @@ def write_trial(info: TrialInfo) -> jobs_pb2.Trial:
 def read_trial(message: jobs_pb2.Trial) -> TrialInfo:
     config = json.loads(message.config_json)
     return TrialInfo(**_fields(message, TrialInfo, config=config, samples_us=tuple(message.samples_us)))
+
+
+def write_explanation(facts: Explanation) -> cache_pb2.Explanation:
+    return cache_pb2.Explanation(**{**asdict(facts), "schedule": write_schedule(facts.schedule)})
+
+
+def read_explanation(message: cache_pb2.Explanation) -> Explanation:
+    parts: dict[str, object] = {"schedule": read_schedule(message.schedule)}
+    for name, single in (("roofline", Roofline), ("occupancy", Occupancy)):
+        parts[name] = single(**_fields(getattr(message, name), single)) if message.HasField(name) else None  # type: ignore[arg-type]
+    for name, kind in (("knobs", KnobEffect), ("failures", Failures)):
+        parts[name] = [kind(**_fields(one, kind)) for one in getattr(message, name)]
+    return Explanation(**_fields(message, Explanation, words=list(message.words), advice=list(message.advice), **parts))
 
 
 def read_device(message: fleet_pb2.Device) -> DeviceInfo:

@@ -21,6 +21,8 @@ def write_model(info: ModelInfo) -> models_pb2.Model:
     message = models_pb2.Model(
         id=info.id, features=info.report.features, **{name: getattr(info, name) for name in _PLAIN}
     )
+    message.predicted_us.extend(info.report.predicted_us)
+    message.measured_us.extend(info.report.measured_us)
     for name in _QUALITIES:
         if quality := getattr(info.report, name):
             getattr(message, name).CopyFrom(models_pb2.Quality(**vars(quality)))
@@ -33,7 +35,12 @@ def read_model(message: models_pb2.Model) -> ModelInfo:
         return Quality(one.trials, one.pairs_in_order, one.first_choice) if one.trials else None
 
     features = dict(sorted(message.features.items(), key=lambda pair: -pair[1]))
-    report = ModelReport(features=features, **{name: quality(name) for name in _QUALITIES})
+    report = ModelReport(
+        features=features,
+        predicted_us=tuple(message.predicted_us),
+        measured_us=tuple(message.measured_us),
+        **{name: quality(name) for name in _QUALITIES},
+    )
     number = message.id if message.HasField("id") else None
     return ModelInfo(id=number, report=report, **{name: getattr(message, name) for name in _PLAIN})
 

@@ -14,6 +14,48 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class GetStatusRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetStatusRequest = GetStatusRequest
+
+@typing.final
+class Status(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RELEASE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    TARGETS_FIELD_NUMBER: builtins.int
+    release: builtins.str
+    name: builtins.str
+    """Of the caller's token, as is the role."""
+    role: builtins.str
+    trouble: builtins.str
+    """Why the store's last write failed, if it did."""
+    @property
+    def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of every real device that has joined. Empty for an agent's token."""
+
+    def __init__(
+        self,
+        *,
+        release: builtins.str = ...,
+        name: builtins.str = ...,
+        role: builtins.str = ...,
+        trouble: builtins.str = ...,
+        targets: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "release", b"release", "role", b"role", "targets", b"targets", "trouble", b"trouble"]) -> None: ...
+
+global___Status = Status
+
+@typing.final
 class Token(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -172,3 +214,38 @@ class PruneResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["artifacts", b"artifacts", "size_bytes", b"size_bytes"]) -> None: ...
 
 global___PruneResponse = PruneResponse
+
+@typing.final
+class OpenDashboardRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: builtins.int
+    port: builtins.int
+    """For an embedded farm, on loopback. 0 takes any free one."""
+    def __init__(
+        self,
+        *,
+        port: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["port", b"port"]) -> None: ...
+
+global___OpenDashboardRequest = OpenDashboardRequest
+
+@typing.final
+class OpenDashboardResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    EMBEDDED_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    embedded: builtins.bool
+    """The pages then last only while a client is attached."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        embedded: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embedded", b"embedded", "url", b"url"]) -> None: ...
+
+global___OpenDashboardResponse = OpenDashboardResponse

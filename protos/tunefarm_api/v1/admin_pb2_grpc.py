@@ -34,6 +34,11 @@ class AdminStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.GetStatus = channel.unary_unary(
+                '/tunefarm_api.v1.Admin/GetStatus',
+                request_serializer=tunefarm__api_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.Status.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/tunefarm_api.v1.Admin/CreateToken',
                 request_serializer=tunefarm__api_dot_v1_dot_admin__pb2.CreateTokenRequest.SerializeToString,
@@ -54,10 +59,22 @@ class AdminStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_admin__pb2.PruneRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.PruneResponse.FromString,
                 _registered_method=True)
+        self.OpenDashboard = channel.unary_unary(
+                '/tunefarm_api.v1.Admin/OpenDashboard',
+                request_serializer=tunefarm__api_dot_v1_dot_admin__pb2.OpenDashboardRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.OpenDashboardResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
     """Missing associated documentation comment in .proto file."""
+
+    def GetStatus(self, request, context):
+        """For a token of any role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def CreateToken(self, request, context):
         """The caller makes the secret and sends only its digest, so a repeated call makes one token.
@@ -86,9 +103,21 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenDashboard(self, request, context):
+        """A link that opens the web pages with the caller's right to read. An embedded farm starts to serve them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_admin__pb2.Status.SerializeToString,
+            ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
                     request_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.CreateTokenRequest.FromString,
@@ -109,6 +138,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.PruneRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_admin__pb2.PruneResponse.SerializeToString,
             ),
+            'OpenDashboard': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenDashboard,
+                    request_deserializer=tunefarm__api_dot_v1_dot_admin__pb2.OpenDashboardRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_admin__pb2.OpenDashboardResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tunefarm_api.v1.Admin', rpc_method_handlers)
@@ -119,6 +153,33 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Admin/GetStatus',
+            tunefarm__api_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_admin__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def CreateToken(request,
@@ -218,6 +279,33 @@ class Admin(object):
             '/tunefarm_api.v1.Admin/Prune',
             tunefarm__api_dot_v1_dot_admin__pb2.PruneRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_admin__pb2.PruneResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenDashboard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Admin/OpenDashboard',
+            tunefarm__api_dot_v1_dot_admin__pb2.OpenDashboardRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_admin__pb2.OpenDashboardResponse.FromString,
             options,
             channel_credentials,
             insecure,

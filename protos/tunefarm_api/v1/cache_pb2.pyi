@@ -75,6 +75,176 @@ class QueryResponse(google.protobuf.message.Message):
 global___QueryResponse = QueryResponse
 
 @typing.final
+class Explanation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Roofline(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        FLOPS_FIELD_NUMBER: builtins.int
+        MOVED_BYTES_FIELD_NUMBER: builtins.int
+        ARITHMETIC_FLOOR_US_FIELD_NUMBER: builtins.int
+        MEMORY_FLOOR_US_FIELD_NUMBER: builtins.int
+        ORIGIN_FIELD_NUMBER: builtins.int
+        BOUND_FIELD_NUMBER: builtins.int
+        SHARE_FIELD_NUMBER: builtins.int
+        flops: builtins.int
+        moved_bytes: builtins.int
+        arithmetic_floor_us: builtins.float
+        memory_floor_us: builtins.float
+        origin: builtins.str
+        """Of the floors: measured, borrowed, published or unknown."""
+        bound: builtins.str
+        """memory or arithmetic"""
+        share: builtins.float
+        """The higher floor over the kernel's time."""
+        def __init__(
+            self,
+            *,
+            flops: builtins.int = ...,
+            moved_bytes: builtins.int = ...,
+            arithmetic_floor_us: builtins.float | None = ...,
+            memory_floor_us: builtins.float | None = ...,
+            origin: builtins.str = ...,
+            bound: builtins.str | None = ...,
+            share: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us", "_bound", b"_bound", "_memory_floor_us", b"_memory_floor_us", "_share", b"_share", "arithmetic_floor_us", b"arithmetic_floor_us", "bound", b"bound", "memory_floor_us", b"memory_floor_us", "share", b"share"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us", "_bound", b"_bound", "_memory_floor_us", b"_memory_floor_us", "_share", b"_share", "arithmetic_floor_us", b"arithmetic_floor_us", "bound", b"bound", "flops", b"flops", "memory_floor_us", b"memory_floor_us", "moved_bytes", b"moved_bytes", "origin", b"origin", "share", b"share"]) -> None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us"]) -> typing.Literal["arithmetic_floor_us"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_bound", b"_bound"]) -> typing.Literal["bound"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_memory_floor_us", b"_memory_floor_us"]) -> typing.Literal["memory_floor_us"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_share", b"_share"]) -> typing.Literal["share"] | None: ...
+
+    @typing.final
+    class Occupancy(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        REGISTERS_FIELD_NUMBER: builtins.int
+        SPILL_BYTES_FIELD_NUMBER: builtins.int
+        SHARED_BYTES_FIELD_NUMBER: builtins.int
+        THREADS_FIELD_NUMBER: builtins.int
+        BLOCKS_FIELD_NUMBER: builtins.int
+        RESIDENT_BLOCKS_FIELD_NUMBER: builtins.int
+        SHARE_FIELD_NUMBER: builtins.int
+        registers: builtins.int
+        spill_bytes: builtins.int
+        shared_bytes: builtins.int
+        threads: builtins.int
+        blocks: builtins.int
+        resident_blocks: builtins.int
+        share: builtins.float
+        def __init__(
+            self,
+            *,
+            registers: builtins.int = ...,
+            spill_bytes: builtins.int = ...,
+            shared_bytes: builtins.int = ...,
+            threads: builtins.int = ...,
+            blocks: builtins.int = ...,
+            resident_blocks: builtins.int = ...,
+            share: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "registers", b"registers", "resident_blocks", b"resident_blocks", "share", b"share", "shared_bytes", b"shared_bytes", "spill_bytes", b"spill_bytes", "threads", b"threads"]) -> None: ...
+
+    @typing.final
+    class KnobEffect(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KNOB_FIELD_NUMBER: builtins.int
+        BEST_FIELD_NUMBER: builtins.int
+        WORST_FIELD_NUMBER: builtins.int
+        SLOWDOWN_FIELD_NUMBER: builtins.int
+        ORIGIN_FIELD_NUMBER: builtins.int
+        knob: builtins.str
+        best: builtins.str
+        worst: builtins.str
+        slowdown: builtins.float
+        origin: builtins.str
+        def __init__(
+            self,
+            *,
+            knob: builtins.str = ...,
+            best: builtins.str = ...,
+            worst: builtins.str = ...,
+            slowdown: builtins.float = ...,
+            origin: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["best", b"best", "knob", b"knob", "origin", b"origin", "slowdown", b"slowdown", "worst", b"worst"]) -> None: ...
+
+    @typing.final
+    class Failures(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OUTCOME_FIELD_NUMBER: builtins.int
+        COUNT_FIELD_NUMBER: builtins.int
+        MESSAGE_FIELD_NUMBER: builtins.int
+        outcome: builtins.str
+        count: builtins.int
+        message: builtins.str
+        def __init__(
+            self,
+            *,
+            outcome: builtins.str = ...,
+            count: builtins.int = ...,
+            message: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["count", b"count", "message", b"message", "outcome", b"outcome"]) -> None: ...
+
+    SCHEDULE_FIELD_NUMBER: builtins.int
+    WORDS_FIELD_NUMBER: builtins.int
+    ROOFLINE_FIELD_NUMBER: builtins.int
+    OCCUPANCY_FIELD_NUMBER: builtins.int
+    TRIALS_FIELD_NUMBER: builtins.int
+    KNOBS_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    trials: builtins.int
+    source: builtins.str
+    @property
+    def schedule(self) -> tunefarm_api.v1.common_pb2.Schedule: ...
+    @property
+    def words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def roofline(self) -> global___Explanation.Roofline:
+        """Unset for a recording."""
+
+    @property
+    def occupancy(self) -> global___Explanation.Occupancy:
+        """Only for a GPU."""
+
+    @property
+    def knobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Explanation.KnobEffect]: ...
+    @property
+    def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Explanation.Failures]: ...
+    @property
+    def advice(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        schedule: tunefarm_api.v1.common_pb2.Schedule | None = ...,
+        words: collections.abc.Iterable[builtins.str] | None = ...,
+        roofline: global___Explanation.Roofline | None = ...,
+        occupancy: global___Explanation.Occupancy | None = ...,
+        trials: builtins.int = ...,
+        knobs: collections.abc.Iterable[global___Explanation.KnobEffect] | None = ...,
+        failures: collections.abc.Iterable[global___Explanation.Failures] | None = ...,
+        advice: collections.abc.Iterable[builtins.str] | None = ...,
+        source: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_source", b"_source", "occupancy", b"occupancy", "roofline", b"roofline", "schedule", b"schedule", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_source", b"_source", "advice", b"advice", "failures", b"failures", "knobs", b"knobs", "occupancy", b"occupancy", "roofline", b"roofline", "schedule", b"schedule", "source", b"source", "trials", b"trials", "words", b"words"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_source", b"_source"]) -> typing.Literal["source"] | None: ...
+
+global___Explanation = Explanation
+
+@typing.final
 class ListEntriesRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -40,6 +40,11 @@ class CacheStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.QueryRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.QueryResponse.FromString,
                 _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/tunefarm_api.v1.Cache/Explain',
+                request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.QueryRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.Explanation.FromString,
+                _registered_method=True)
         self.ListEntries = channel.unary_unary(
                 '/tunefarm_api.v1.Cache/ListEntries',
                 request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
@@ -57,6 +62,13 @@ class CacheServicer(object):
 
     def Query(self, request, context):
         """The exact entry, else a tuned neighbour's schedule made legal for this workload, else a prediction.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Explain(self, request, context):
+        """Why the schedule that Query would give is as fast as it is. `with_kernel` asks for its source.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -82,6 +94,11 @@ def add_CacheServicer_to_server(servicer, server):
                     servicer.Query,
                     request_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.QueryRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_cache__pb2.QueryResponse.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.QueryRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_cache__pb2.Explanation.SerializeToString,
             ),
             'ListEntries': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEntries,
@@ -121,6 +138,33 @@ class Cache(object):
             '/tunefarm_api.v1.Cache/Query',
             tunefarm__api_dot_v1_dot_cache__pb2.QueryRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_cache__pb2.QueryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Cache/Explain',
+            tunefarm__api_dot_v1_dot_cache__pb2.QueryRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_cache__pb2.Explanation.FromString,
             options,
             channel_credentials,
             insecure,

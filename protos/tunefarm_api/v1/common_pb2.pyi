@@ -45,6 +45,7 @@ class Schedule(google.protobuf.message.Message):
     LIBRARY_LATENCY_US_FIELD_NUMBER: builtins.int
     LIBRARY_FIELD_NUMBER: builtins.int
     NEIGHBOUR_FIELD_NUMBER: builtins.int
+    MEMORY_FLOOR_US_FIELD_NUMBER: builtins.int
     REFERENCE_FIELD_NUMBER: builtins.int
     match: builtins.str
     """exact, nearest or predicted"""
@@ -66,6 +67,8 @@ class Schedule(google.protobuf.message.Message):
     library: builtins.str
     neighbour: builtins.str
     """For a nearest match, the workload that was tuned."""
+    memory_floor_us: builtins.float
+    """For only moving the workload's bytes, timed in the same round."""
     reference: builtins.str
     """For a user's kernel, what it was verified against: expected or default."""
     def __init__(
@@ -85,10 +88,11 @@ class Schedule(google.protobuf.message.Message):
         library_latency_us: builtins.float | None = ...,
         library: builtins.str | None = ...,
         neighbour: builtins.str | None = ...,
+        memory_floor_us: builtins.float | None = ...,
         reference: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "neighbour", b"neighbour", "peak_gflops", b"peak_gflops", "reference", b"reference"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "config_json", b"config_json", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "match", b"match", "neighbour", b"neighbour", "origin", b"origin", "peak_gflops", b"peak_gflops", "reference", b"reference", "target", b"target", "template", b"template", "verified", b"verified", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_memory_floor_us", b"_memory_floor_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "memory_floor_us", b"memory_floor_us", "neighbour", b"neighbour", "peak_gflops", b"peak_gflops", "reference", b"reference"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_memory_floor_us", b"_memory_floor_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "config_json", b"config_json", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "match", b"match", "memory_floor_us", b"memory_floor_us", "neighbour", b"neighbour", "origin", b"origin", "peak_gflops", b"peak_gflops", "reference", b"reference", "target", b"target", "template", b"template", "verified", b"verified", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_default_latency_us", b"_default_latency_us"]) -> typing.Literal["default_latency_us"] | None: ...
     @typing.overload
@@ -99,6 +103,8 @@ class Schedule(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_library", b"_library"]) -> typing.Literal["library"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_library_latency_us", b"_library_latency_us"]) -> typing.Literal["library_latency_us"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_floor_us", b"_memory_floor_us"]) -> typing.Literal["memory_floor_us"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_neighbour", b"_neighbour"]) -> typing.Literal["neighbour"] | None: ...
     @typing.overload

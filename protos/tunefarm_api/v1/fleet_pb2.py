@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/fleet.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\")\n\x12GetSelfTestRequest\x12\x13\n\x0btarget_json\x18\x01 \x01(\t\"\x9c\x01\n\x0fRegisterRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x13\n\x0btarget_json\x18\x03 \x01(\t\x12\r\n\x05\x63ores\x18\x04 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x04\x12\x0f\n\x07\x63hoices\x18\x06 \x01(\x0c\x12\x0e\n\x06\x64river\x18\x07 \x01(\t\x12\x14\n\x0ctakes_custom\x18\x08 \x01(\x08\"8\n\x10RegisterResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x13\n\x0bheartbeat_s\x18\x02 \x01(\x01\"@\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x03\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\"\xf8\x02\n\x05Lease\x12\r\n\x05token\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12.\n\ncandidates\x18\x03 \x03(\x0b\x32\x1a.tunefarm_api.v1.Candidate\x12\x13\n\x0brun_limit_s\x18\x04 \x01(\x01\x12\x17\n\nbest_ratio\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12+\n\npeak_probe\x18\x06 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12*\n\tyardstick\x18\x07 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x13\n\x0b\x66inal_round\x18\x08 \x01(\x08\x12\x0b\n\x03job\x18\t \x01(\t\x12\x32\n\x06\x63hunks\x18\n \x03(\x0b\x32\".tunefarm_api.v1.Lease.ChunksEntry\x1a-\n\x0b\x43hunksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\r\n\x0b_best_ratio\"o\n\x0bMeasurement\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x12\n\nsamples_us\x18\x02 \x03(\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x19\n\x0cyardstick_us\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_yardstick_us\"\xdd\x02\n\x06Report\x12\x13\n\x0blease_token\x18\x01 \x01(\t\x12\x35\n\x07results\x18\x02 \x03(\x0b\x32$.tunefarm_api.v1.Report.ResultsEntry\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x30\n\npeak_probe\x18\x04 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12-\n\x07library\x18\x05 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12\x14\n\x0clibrary_name\x18\x06 \x01(\t\x12\x0c\n\x04\x62usy\x18\x07 \x01(\t\x12\r\n\x05\x66\x61ult\x18\x08 \x01(\t\x12\x14\n\x0clacks_chunks\x18\t \x01(\x08\x1aL\n\x0cResultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement:\x02\x38\x01\"h\n\x0bSyncRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Report\x12\x0e\n\x06wait_s\x18\x03 \x01(\x01\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\"\\\n\x0cSyncResponse\x12%\n\x05lease\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Lease\x12\x10\n\x08recorded\x18\x02 \x03(\x03\x12\x13\n\x0bwork_coming\x18\x03 \x01(\x08\"2\n\x0fGetChunkRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"#\n\x10HeartbeatRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\")\n\x11HeartbeatResponse\x12\x14\n\x0cwanted_lease\x18\x01 \x01(\t\"9\n\x12ListDevicesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\x84\x01\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\r\n\x05\x63ores\x18\x05 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\x12\x0c\n\x04note\x18\x07 \x01(\t\x12\x0e\n\x06\x64river\x18\x08 \x01(\t\"1\n\x13ManageDeviceRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\"V\n\x13ListDevicesResponse\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.tunefarm_api.v1.Device\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xac\x04\n\x05\x46leet\x12J\n\x0bGetSelfTest\x12#.tunefarm_api.v1.GetSelfTestRequest\x1a\x16.tunefarm_api.v1.Lease\x12O\n\x08Register\x12 .tunefarm_api.v1.RegisterRequest\x1a!.tunefarm_api.v1.RegisterResponse\x12\x43\n\x04Sync\x12\x1c.tunefarm_api.v1.SyncRequest\x1a\x1d.tunefarm_api.v1.SyncResponse\x12R\n\tHeartbeat\x12!.tunefarm_api.v1.HeartbeatRequest\x1a\".tunefarm_api.v1.HeartbeatResponse\x12\x44\n\x08GetChunk\x12 .tunefarm_api.v1.GetChunkRequest\x1a\x16.tunefarm_api.v1.Chunk\x12X\n\x0bListDevices\x12#.tunefarm_api.v1.ListDevicesRequest\x1a$.tunefarm_api.v1.ListDevicesResponse\x12M\n\x0cManageDevice\x12$.tunefarm_api.v1.ManageDeviceRequest\x1a\x17.tunefarm_api.v1.Deviceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/fleet.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\")\n\x12GetSelfTestRequest\x12\x13\n\x0btarget_json\x18\x01 \x01(\t\"\x9c\x01\n\x0fRegisterRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x13\n\x0btarget_json\x18\x03 \x01(\t\x12\r\n\x05\x63ores\x18\x04 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x05 \x01(\x04\x12\x0f\n\x07\x63hoices\x18\x06 \x01(\x0c\x12\x0e\n\x06\x64river\x18\x07 \x01(\t\x12\x14\n\x0ctakes_custom\x18\x08 \x01(\x08\"8\n\x10RegisterResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x13\n\x0bheartbeat_s\x18\x02 \x01(\x01\"@\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x03\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\"\xa7\x03\n\x05Lease\x12\r\n\x05token\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12.\n\ncandidates\x18\x03 \x03(\x0b\x32\x1a.tunefarm_api.v1.Candidate\x12\x13\n\x0brun_limit_s\x18\x04 \x01(\x01\x12\x17\n\nbest_ratio\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12+\n\npeak_probe\x18\x06 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12*\n\tyardstick\x18\x07 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x13\n\x0b\x66inal_round\x18\x08 \x01(\x08\x12\x0b\n\x03job\x18\t \x01(\t\x12-\n\x0cmemory_probe\x18\x0b \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x32\n\x06\x63hunks\x18\n \x03(\x0b\x32\".tunefarm_api.v1.Lease.ChunksEntry\x1a-\n\x0b\x43hunksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\r\n\x0b_best_ratio\"o\n\x0bMeasurement\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x12\n\nsamples_us\x18\x02 \x03(\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x19\n\x0cyardstick_us\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_yardstick_us\"\x91\x03\n\x06Report\x12\x13\n\x0blease_token\x18\x01 \x01(\t\x12\x35\n\x07results\x18\x02 \x03(\x0b\x32$.tunefarm_api.v1.Report.ResultsEntry\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x30\n\npeak_probe\x18\x04 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12-\n\x07library\x18\x05 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12\x14\n\x0clibrary_name\x18\x06 \x01(\t\x12\x0c\n\x04\x62usy\x18\x07 \x01(\t\x12\r\n\x05\x66\x61ult\x18\x08 \x01(\t\x12\x32\n\x0cmemory_probe\x18\n \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement\x12\x14\n\x0clacks_chunks\x18\t \x01(\x08\x1aL\n\x0cResultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tunefarm_api.v1.Measurement:\x02\x38\x01\"h\n\x0bSyncRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Report\x12\x0e\n\x06wait_s\x18\x03 \x01(\x01\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\"\\\n\x0cSyncResponse\x12%\n\x05lease\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Lease\x12\x10\n\x08recorded\x18\x02 \x03(\x03\x12\x13\n\x0bwork_coming\x18\x03 \x01(\x08\"2\n\x0fGetChunkRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"#\n\x10HeartbeatRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\")\n\x11HeartbeatResponse\x12\x14\n\x0cwanted_lease\x18\x01 \x01(\t\"9\n\x12ListDevicesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\x84\x01\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\r\n\x05\x63ores\x18\x05 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\x12\x0c\n\x04note\x18\x07 \x01(\t\x12\x0e\n\x06\x64river\x18\x08 \x01(\t\"1\n\x13ManageDeviceRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\"V\n\x13ListDevicesResponse\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.tunefarm_api.v1.Device\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xac\x04\n\x05\x46leet\x12J\n\x0bGetSelfTest\x12#.tunefarm_api.v1.GetSelfTestRequest\x1a\x16.tunefarm_api.v1.Lease\x12O\n\x08Register\x12 .tunefarm_api.v1.RegisterRequest\x1a!.tunefarm_api.v1.RegisterResponse\x12\x43\n\x04Sync\x12\x1c.tunefarm_api.v1.SyncRequest\x1a\x1d.tunefarm_api.v1.SyncResponse\x12R\n\tHeartbeat\x12!.tunefarm_api.v1.HeartbeatRequest\x1a\".tunefarm_api.v1.HeartbeatResponse\x12\x44\n\x08GetChunk\x12 .tunefarm_api.v1.GetChunkRequest\x1a\x16.tunefarm_api.v1.Chunk\x12X\n\x0bListDevices\x12#.tunefarm_api.v1.ListDevicesRequest\x1a$.tunefarm_api.v1.ListDevicesResponse\x12M\n\x0cManageDevice\x12$.tunefarm_api.v1.ManageDeviceRequest\x1a\x17.tunefarm_api.v1.Deviceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,33 +45,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANDIDATE']._serialized_start=338
   _globals['_CANDIDATE']._serialized_end=402
   _globals['_LEASE']._serialized_start=405
-  _globals['_LEASE']._serialized_end=781
-  _globals['_LEASE_CHUNKSENTRY']._serialized_start=721
-  _globals['_LEASE_CHUNKSENTRY']._serialized_end=766
-  _globals['_MEASUREMENT']._serialized_start=783
-  _globals['_MEASUREMENT']._serialized_end=894
-  _globals['_REPORT']._serialized_start=897
-  _globals['_REPORT']._serialized_end=1246
-  _globals['_REPORT_RESULTSENTRY']._serialized_start=1170
-  _globals['_REPORT_RESULTSENTRY']._serialized_end=1246
-  _globals['_SYNCREQUEST']._serialized_start=1248
-  _globals['_SYNCREQUEST']._serialized_end=1352
-  _globals['_SYNCRESPONSE']._serialized_start=1354
-  _globals['_SYNCRESPONSE']._serialized_end=1446
-  _globals['_GETCHUNKREQUEST']._serialized_start=1448
-  _globals['_GETCHUNKREQUEST']._serialized_end=1498
-  _globals['_HEARTBEATREQUEST']._serialized_start=1500
-  _globals['_HEARTBEATREQUEST']._serialized_end=1535
-  _globals['_HEARTBEATRESPONSE']._serialized_start=1537
-  _globals['_HEARTBEATRESPONSE']._serialized_end=1578
-  _globals['_LISTDEVICESREQUEST']._serialized_start=1580
-  _globals['_LISTDEVICESREQUEST']._serialized_end=1637
-  _globals['_DEVICE']._serialized_start=1640
-  _globals['_DEVICE']._serialized_end=1772
-  _globals['_MANAGEDEVICEREQUEST']._serialized_start=1774
-  _globals['_MANAGEDEVICEREQUEST']._serialized_end=1823
-  _globals['_LISTDEVICESRESPONSE']._serialized_start=1825
-  _globals['_LISTDEVICESRESPONSE']._serialized_end=1911
-  _globals['_FLEET']._serialized_start=1914
-  _globals['_FLEET']._serialized_end=2470
+  _globals['_LEASE']._serialized_end=828
+  _globals['_LEASE_CHUNKSENTRY']._serialized_start=768
+  _globals['_LEASE_CHUNKSENTRY']._serialized_end=813
+  _globals['_MEASUREMENT']._serialized_start=830
+  _globals['_MEASUREMENT']._serialized_end=941
+  _globals['_REPORT']._serialized_start=944
+  _globals['_REPORT']._serialized_end=1345
+  _globals['_REPORT_RESULTSENTRY']._serialized_start=1269
+  _globals['_REPORT_RESULTSENTRY']._serialized_end=1345
+  _globals['_SYNCREQUEST']._serialized_start=1347
+  _globals['_SYNCREQUEST']._serialized_end=1451
+  _globals['_SYNCRESPONSE']._serialized_start=1453
+  _globals['_SYNCRESPONSE']._serialized_end=1545
+  _globals['_GETCHUNKREQUEST']._serialized_start=1547
+  _globals['_GETCHUNKREQUEST']._serialized_end=1597
+  _globals['_HEARTBEATREQUEST']._serialized_start=1599
+  _globals['_HEARTBEATREQUEST']._serialized_end=1634
+  _globals['_HEARTBEATRESPONSE']._serialized_start=1636
+  _globals['_HEARTBEATRESPONSE']._serialized_end=1677
+  _globals['_LISTDEVICESREQUEST']._serialized_start=1679
+  _globals['_LISTDEVICESREQUEST']._serialized_end=1736
+  _globals['_DEVICE']._serialized_start=1739
+  _globals['_DEVICE']._serialized_end=1871
+  _globals['_MANAGEDEVICEREQUEST']._serialized_start=1873
+  _globals['_MANAGEDEVICEREQUEST']._serialized_end=1922
+  _globals['_LISTDEVICESRESPONSE']._serialized_start=1924
+  _globals['_LISTDEVICESRESPONSE']._serialized_end=2010
+  _globals['_FLEET']._serialized_start=2013
+  _globals['_FLEET']._serialized_end=2569
 # @@protoc_insertion_point(module_scope)

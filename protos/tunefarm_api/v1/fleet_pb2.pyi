@@ -140,6 +140,7 @@ class Lease(google.protobuf.message.Message):
     YARDSTICK_FIELD_NUMBER: builtins.int
     FINAL_ROUND_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    MEMORY_PROBE_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
@@ -164,6 +165,10 @@ class Lease(google.protobuf.message.Message):
         """
 
     @property
+    def memory_probe(self) -> tunefarm_api.v1.common_pb2.Kernel:
+        """Beside the peak probe, a kernel that only moves the workload's bytes."""
+
+    @property
     def chunks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
         """Only from an agent to its own child."""
 
@@ -179,10 +184,11 @@ class Lease(google.protobuf.message.Message):
         yardstick: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         final_round: builtins.bool = ...,
         job: builtins.str = ...,
+        memory_probe: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         chunks: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease
@@ -246,6 +252,7 @@ class Report(google.protobuf.message.Message):
     LIBRARY_NAME_FIELD_NUMBER: builtins.int
     BUSY_FIELD_NUMBER: builtins.int
     FAULT_FIELD_NUMBER: builtins.int
+    MEMORY_PROBE_FIELD_NUMBER: builtins.int
     LACKS_CHUNKS_FIELD_NUMBER: builtins.int
     lease_token: builtins.str
     failure: builtins.str
@@ -267,6 +274,8 @@ class Report(google.protobuf.message.Message):
     def library(self) -> global___Measurement:
         """Unset if no library here computes the workload."""
 
+    @property
+    def memory_probe(self) -> global___Measurement: ...
     def __init__(
         self,
         *,
@@ -278,10 +287,11 @@ class Report(google.protobuf.message.Message):
         library_name: builtins.str = ...,
         busy: builtins.str = ...,
         fault: builtins.str = ...,
+        memory_probe: global___Measurement | None = ...,
         lacks_chunks: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["library", b"library", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "fault", b"fault", "lacks_chunks", b"lacks_chunks", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["library", b"library", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "fault", b"fault", "lacks_chunks", b"lacks_chunks", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
 
 global___Report = Report
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctunefarm_api/v1/models.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"G\n\x07Quality\x12\x0e\n\x06trials\x18\x01 \x01(\x04\x12\x16\n\x0epairs_in_order\x18\x02 \x01(\x01\x12\x14\n\x0c\x66irst_choice\x18\x03 \x01(\x01\"\xa7\x03\n\x05Model\x12\x0f\n\x02id\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x18\n\x10template_version\x18\x03 \x01(\r\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0e\n\x06trials\x18\x06 \x01(\x04\x12\x16\n\x0e\x63reated_unix_s\x18\x07 \x01(\x01\x12*\n\x08held_out\x18\x08 \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12+\n\tincumbent\x18\t \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12*\n\x08\x61nalytic\x18\n \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12\'\n\x05\x62\x61tch\x18\x0b \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12\x36\n\x08\x66\x65\x61tures\x18\x0c \x03(\x0b\x32$.tunefarm_api.v1.Model.FeaturesEntry\x1a/\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x05\n\x03_id\"i\n\x06\x42undle\x12\x31\n\x05\x66iles\x18\x01 \x03(\x0b\x32\".tunefarm_api.v1.Bundle.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"8\n\x11ListModelsRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"T\n\x12ListModelsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Model\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12\x45xportModelRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"#\n\x11TrainModelRequest\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\";\n\x12TrainModelResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Model\"X\n\x14\x45valuateModelRequest\x12\x0c\n\x02id\x18\x01 \x01(\x03H\x00\x12)\n\x06\x62undle\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.BundleH\x00\x42\x07\n\x05model\"L\n\x12ImportModelRequest\x12\'\n\x06\x62undle\x18\x01 \x01(\x0b\x32\x17.tunefarm_api.v1.Bundle\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"!\n\x13RestoreModelRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"k\n\tRecording\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x03 \x01(\x0c\x12\x10\n\x08outcomes\x18\x04 \x03(\t\x12\x14\n\x0clatencies_us\x18\x05 \x03(\x01\"l\n\x13ImportTrialsRequest\x12.\n\nrecordings\x18\x01 \x03(\x0b\x32\x1a.tunefarm_api.v1.Recording\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\"6\n\x14ImportTrialsResponse\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x01(\x04\x12\x0f\n\x07targets\x18\x02 \x03(\t2\xca\x04\n\x06Models\x12U\n\nListModels\x12\".tunefarm_api.v1.ListModelsRequest\x1a#.tunefarm_api.v1.ListModelsResponse\x12K\n\x0b\x45xportModel\x12#.tunefarm_api.v1.ExportModelRequest\x1a\x17.tunefarm_api.v1.Bundle\x12U\n\nTrainModel\x12\".tunefarm_api.v1.TrainModelRequest\x1a#.tunefarm_api.v1.TrainModelResponse\x12N\n\rEvaluateModel\x12%.tunefarm_api.v1.EvaluateModelRequest\x1a\x16.tunefarm_api.v1.Model\x12J\n\x0bImportModel\x12#.tunefarm_api.v1.ImportModelRequest\x1a\x16.tunefarm_api.v1.Model\x12L\n\x0cRestoreModel\x12$.tunefarm_api.v1.RestoreModelRequest\x1a\x16.tunefarm_api.v1.Model\x12[\n\x0cImportTrials\x12$.tunefarm_api.v1.ImportTrialsRequest\x1a%.tunefarm_api.v1.ImportTrialsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctunefarm_api/v1/models.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"G\n\x07Quality\x12\x0e\n\x06trials\x18\x01 \x01(\x04\x12\x16\n\x0epairs_in_order\x18\x02 \x01(\x01\x12\x14\n\x0c\x66irst_choice\x18\x03 \x01(\x01\"\xd2\x03\n\x05Model\x12\x0f\n\x02id\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06\x66\x61mily\x18\x02 \x01(\t\x12\x18\n\x10template_version\x18\x03 \x01(\r\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0e\n\x06trials\x18\x06 \x01(\x04\x12\x16\n\x0e\x63reated_unix_s\x18\x07 \x01(\x01\x12*\n\x08held_out\x18\x08 \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12+\n\tincumbent\x18\t \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12*\n\x08\x61nalytic\x18\n \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12\'\n\x05\x62\x61tch\x18\x0b \x01(\x0b\x32\x18.tunefarm_api.v1.Quality\x12\x36\n\x08\x66\x65\x61tures\x18\x0c \x03(\x0b\x32$.tunefarm_api.v1.Model.FeaturesEntry\x12\x14\n\x0cpredicted_us\x18\r \x03(\x01\x12\x13\n\x0bmeasured_us\x18\x0e \x03(\x01\x1a/\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x05\n\x03_id\"i\n\x06\x42undle\x12\x31\n\x05\x66iles\x18\x01 \x03(\x0b\x32\".tunefarm_api.v1.Bundle.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"8\n\x11ListModelsRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"T\n\x12ListModelsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Model\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12\x45xportModelRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"#\n\x11TrainModelRequest\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\";\n\x12TrainModelResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Model\"X\n\x14\x45valuateModelRequest\x12\x0c\n\x02id\x18\x01 \x01(\x03H\x00\x12)\n\x06\x62undle\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.BundleH\x00\x42\x07\n\x05model\"L\n\x12ImportModelRequest\x12\'\n\x06\x62undle\x18\x01 \x01(\x0b\x32\x17.tunefarm_api.v1.Bundle\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"!\n\x13RestoreModelRequest\x12\n\n\x02id\x18\x01 \x01(\x03\"k\n\tRecording\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x03 \x01(\x0c\x12\x10\n\x08outcomes\x18\x04 \x03(\t\x12\x14\n\x0clatencies_us\x18\x05 \x03(\x01\"l\n\x13ImportTrialsRequest\x12.\n\nrecordings\x18\x01 \x03(\x0b\x32\x1a.tunefarm_api.v1.Recording\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\"6\n\x14ImportTrialsResponse\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x01(\x04\x12\x0f\n\x07targets\x18\x02 \x03(\t2\xca\x04\n\x06Models\x12U\n\nListModels\x12\".tunefarm_api.v1.ListModelsRequest\x1a#.tunefarm_api.v1.ListModelsResponse\x12K\n\x0b\x45xportModel\x12#.tunefarm_api.v1.ExportModelRequest\x1a\x17.tunefarm_api.v1.Bundle\x12U\n\nTrainModel\x12\".tunefarm_api.v1.TrainModelRequest\x1a#.tunefarm_api.v1.TrainModelResponse\x12N\n\rEvaluateModel\x12%.tunefarm_api.v1.EvaluateModelRequest\x1a\x16.tunefarm_api.v1.Model\x12J\n\x0bImportModel\x12#.tunefarm_api.v1.ImportModelRequest\x1a\x16.tunefarm_api.v1.Model\x12L\n\x0cRestoreModel\x12$.tunefarm_api.v1.RestoreModelRequest\x1a\x16.tunefarm_api.v1.Model\x12[\n\x0cImportTrials\x12$.tunefarm_api.v1.ImportTrialsRequest\x1a%.tunefarm_api.v1.ImportTrialsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,35 +39,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUALITY']._serialized_start=79
   _globals['_QUALITY']._serialized_end=150
   _globals['_MODEL']._serialized_start=153
-  _globals['_MODEL']._serialized_end=576
-  _globals['_MODEL_FEATURESENTRY']._serialized_start=522
-  _globals['_MODEL_FEATURESENTRY']._serialized_end=569
-  _globals['_BUNDLE']._serialized_start=578
-  _globals['_BUNDLE']._serialized_end=683
-  _globals['_BUNDLE_FILESENTRY']._serialized_start=639
-  _globals['_BUNDLE_FILESENTRY']._serialized_end=683
-  _globals['_LISTMODELSREQUEST']._serialized_start=685
-  _globals['_LISTMODELSREQUEST']._serialized_end=741
-  _globals['_LISTMODELSRESPONSE']._serialized_start=743
-  _globals['_LISTMODELSRESPONSE']._serialized_end=827
-  _globals['_EXPORTMODELREQUEST']._serialized_start=829
-  _globals['_EXPORTMODELREQUEST']._serialized_end=861
-  _globals['_TRAINMODELREQUEST']._serialized_start=863
-  _globals['_TRAINMODELREQUEST']._serialized_end=898
-  _globals['_TRAINMODELRESPONSE']._serialized_start=900
-  _globals['_TRAINMODELRESPONSE']._serialized_end=959
-  _globals['_EVALUATEMODELREQUEST']._serialized_start=961
-  _globals['_EVALUATEMODELREQUEST']._serialized_end=1049
-  _globals['_IMPORTMODELREQUEST']._serialized_start=1051
-  _globals['_IMPORTMODELREQUEST']._serialized_end=1127
-  _globals['_RESTOREMODELREQUEST']._serialized_start=1129
-  _globals['_RESTOREMODELREQUEST']._serialized_end=1162
-  _globals['_RECORDING']._serialized_start=1164
-  _globals['_RECORDING']._serialized_end=1271
-  _globals['_IMPORTTRIALSREQUEST']._serialized_start=1273
-  _globals['_IMPORTTRIALSREQUEST']._serialized_end=1381
-  _globals['_IMPORTTRIALSRESPONSE']._serialized_start=1383
-  _globals['_IMPORTTRIALSRESPONSE']._serialized_end=1437
-  _globals['_MODELS']._serialized_start=1440
-  _globals['_MODELS']._serialized_end=2026
+  _globals['_MODEL']._serialized_end=619
+  _globals['_MODEL_FEATURESENTRY']._serialized_start=565
+  _globals['_MODEL_FEATURESENTRY']._serialized_end=612
+  _globals['_BUNDLE']._serialized_start=621
+  _globals['_BUNDLE']._serialized_end=726
+  _globals['_BUNDLE_FILESENTRY']._serialized_start=682
+  _globals['_BUNDLE_FILESENTRY']._serialized_end=726
+  _globals['_LISTMODELSREQUEST']._serialized_start=728
+  _globals['_LISTMODELSREQUEST']._serialized_end=784
+  _globals['_LISTMODELSRESPONSE']._serialized_start=786
+  _globals['_LISTMODELSRESPONSE']._serialized_end=870
+  _globals['_EXPORTMODELREQUEST']._serialized_start=872
+  _globals['_EXPORTMODELREQUEST']._serialized_end=904
+  _globals['_TRAINMODELREQUEST']._serialized_start=906
+  _globals['_TRAINMODELREQUEST']._serialized_end=941
+  _globals['_TRAINMODELRESPONSE']._serialized_start=943
+  _globals['_TRAINMODELRESPONSE']._serialized_end=1002
+  _globals['_EVALUATEMODELREQUEST']._serialized_start=1004
+  _globals['_EVALUATEMODELREQUEST']._serialized_end=1092
+  _globals['_IMPORTMODELREQUEST']._serialized_start=1094
+  _globals['_IMPORTMODELREQUEST']._serialized_end=1170
+  _globals['_RESTOREMODELREQUEST']._serialized_start=1172
+  _globals['_RESTOREMODELREQUEST']._serialized_end=1205
+  _globals['_RECORDING']._serialized_start=1207
+  _globals['_RECORDING']._serialized_end=1314
+  _globals['_IMPORTTRIALSREQUEST']._serialized_start=1316
+  _globals['_IMPORTTRIALSREQUEST']._serialized_end=1424
+  _globals['_IMPORTTRIALSRESPONSE']._serialized_start=1426
+  _globals['_IMPORTTRIALSRESPONSE']._serialized_end=1480
+  _globals['_MODELS']._serialized_start=1483
+  _globals['_MODELS']._serialized_end=2069
 # @@protoc_insertion_point(module_scope)

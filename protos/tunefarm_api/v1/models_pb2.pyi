@@ -66,6 +66,8 @@ class Model(google.protobuf.message.Message):
     ANALYTIC_FIELD_NUMBER: builtins.int
     BATCH_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    PREDICTED_US_FIELD_NUMBER: builtins.int
+    MEASURED_US_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unset for a bundle that is not stored."""
     family: builtins.str
@@ -93,6 +95,12 @@ class Model(google.protobuf.message.Message):
     def features(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Those that matter most, with their shares of the gain."""
 
+    @property
+    def predicted_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For some held-out trials, in pairs. A prediction is the problem's best time over the predicted speed."""
+
+    @property
+    def measured_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     def __init__(
         self,
         *,
@@ -108,9 +116,11 @@ class Model(google.protobuf.message.Message):
         analytic: global___Quality | None = ...,
         batch: global___Quality | None = ...,
         features: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        predicted_us: collections.abc.Iterable[builtins.float] | None = ...,
+        measured_us: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_id", b"_id", "analytic", b"analytic", "batch", b"batch", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_id", b"_id", "analytic", b"analytic", "batch", b"batch", "created_unix_s", b"created_unix_s", "family", b"family", "features", b"features", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent", "source", b"source", "state", b"state", "template_version", b"template_version", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "analytic", b"analytic", "batch", b"batch", "created_unix_s", b"created_unix_s", "family", b"family", "features", b"features", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent", "measured_us", b"measured_us", "predicted_us", b"predicted_us", "source", b"source", "state", b"state", "template_version", b"template_version", "trials", b"trials"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
 
 global___Model = Model

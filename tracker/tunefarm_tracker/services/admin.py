@@ -1,15 +1,33 @@
-"""Tokens, and the store's upkeep."""
+"""Tokens, the tracker's status and web pages, and the store's upkeep."""
 
+from importlib import metadata
+
+from tunefarm.core.errors import TunefarmError
 from tunefarm_api.v1 import admin_pb2
-from tunefarm_tracker.access import Access
+from tunefarm_tracker.access import Access, caller
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import artifacts
+from tunefarm_tracker.web.site import Site
 
 
 class AdminService:
-    def __init__(self, parts: Parts, access: Access, address: str) -> None:
-        self._parts, self._access, self._address = parts, access, address
+    def __init__(self, parts: Parts, access: Access, address: str, site: Site) -> None:
+        self._parts, self._access, self._address, self._site = parts, access, address, site
+
+    async def GetStatus(self, _: admin_pb2.GetStatusRequest) -> admin_pb2.Status:
+        token, release = caller.get(), metadata.version("tunefarm")
+        targets = [] if token.role == "agent" else [target.name for target in self._parts.fleet.real_targets]
+        return admin_pb2.Status(
+            release=release, name=token.name, role=token.role, trouble=self._parts.database.trouble, targets=targets
+        )
+
+    async def OpenDashboard(self, request: admin_pb2.OpenDashboardRequest) -> admin_pb2.OpenDashboardResponse:
+        if not (self._site.url or self._address):
+            await self._site.serve(f"127.0.0.1:{request.port}")
+        if not self._site.url:
+            raise TunefarmError("this tracker serves no web pages; start it with --http HOST:PORT")
+        return admin_pb2.OpenDashboardResponse(url=self._site.link_for(caller.get()), embedded=not self._address)
 
     async def CreateToken(self, request: admin_pb2.CreateTokenRequest) -> admin_pb2.CreateTokenResponse:
         token = await self._access.create(request.sha256, request.role, request.name)

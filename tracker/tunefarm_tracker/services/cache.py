@@ -1,13 +1,16 @@
 """Queries, and the list of entries."""
 
-import contextlib
+from dataclasses import replace
 
 from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.gpus import catalogued
+from tunefarm.core.target import Problem, Target
+from tunefarm.core.workload import Workload
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2
 from tunefarm_tracker import metrics
-from tunefarm_tracker.access import require_author
+from tunefarm_tracker.access import may_author, require_author
+from tunefarm_tracker.explainer import explain
 from tunefarm_tracker.jobs import Jobs
 from tunefarm_tracker.parts import Parts
 from tunefarm_tracker.services import paging
@@ -18,7 +21,7 @@ class CacheService:
     def __init__(self, parts: Parts, running: Jobs) -> None:
         self._parts, self._jobs = parts, running
 
-    async def Query(self, request: cache_pb2.QueryRequest) -> cache_pb2.QueryResponse:
+    async def _asked(self, request: cache_pb2.QueryRequest) -> tuple[Workload, list[Target]]:
         workload = messages.read_workload(request.workload_json)
         targets = await self._jobs.known_targets(workload, request.target, request.own_target)
         if workload.recorded and request.with_kernel:
@@ -27,13 +30,18 @@ class CacheService:
             raise CacheMissError(f"this farm has no such recording as {workload}; `tunefarm import FILE` adds one")
         if not targets and (typical := catalogued(request.target)):
             targets = [typical]
-        if request.with_kernel and not request.exact and workload.custom:
-            with contextlib.suppress(CacheMissError):
-                return await self.Query(_exactly(request))
-            require_author(workload)
         if not targets:
             kind = f"{request.target} " if request.target else ""
             raise CacheMissError(f"no {kind}device has ever joined this farm; run `tunefarm agent` on one")
+        return workload, targets
+
+    async def Query(self, request: cache_pb2.QueryRequest) -> cache_pb2.QueryResponse:
+        workload, targets = await self._asked(request)
+        if request.with_kernel and not request.exact and not may_author(workload):
+            found = [await self._parts.database.read(entries.find, Problem(workload, one)) for one in targets]
+            request.exact = True
+            if not any(found):
+                require_author(workload)
         warnings: list[str] = []
         try:
             answer = await self._parts.cache.query(workload, targets, request.exact, request.with_kernel, warnings)
@@ -47,6 +55,14 @@ class CacheService:
             response.source, response.compiler = answer.build.source, answer.build.compiler
         return response
 
+    async def Explain(self, request: cache_pb2.QueryRequest) -> cache_pb2.Explanation:
+        workload, targets = await self._asked(request)
+        info = (await self._parts.cache.query(workload, targets, request.exact, False, [])).schedule
+        problem = Problem(workload, next(target for target in targets if target.name == info.target))
+        entry = await self._parts.database.read(entries.find, problem) if info.match == "exact" else None
+        facts = await explain(self._parts, problem, info, entry, may_compile=may_author(workload))
+        return messages.write_explanation(facts if request.with_kernel else replace(facts, source=None))
+
     async def ListEntries(self, request: cache_pb2.ListEntriesRequest) -> cache_pb2.ListEntriesResponse:
         rows = await self._parts.database.read(
             entries.page, messages.storable(request.page.token), paging.size(request.page)
@@ -58,9 +74,3 @@ class CacheService:
         return messages.write_schedule(
             await self._parts.cache.remove(workload, await self._jobs.known_targets(workload, request.target))
         )
-
-
-def _exactly(request: cache_pb2.QueryRequest) -> cache_pb2.QueryRequest:
-    exact = cache_pb2.QueryRequest(exact=True)
-    exact.MergeFrom(request)
-    return exact

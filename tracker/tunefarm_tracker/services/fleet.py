@@ -95,11 +95,12 @@ def _read_report(report: fleet_pb2.Report) -> Report:
         messages.read_measurement(report.library) if report.HasField("library") else None,
         messages.storable(report.library_name),
         report.busy[:200],
+        messages.read_measurement(report.memory_probe) if report.HasField("memory_probe") else None,
     )
 
 
 def _write_lease(lease: Lease) -> fleet_pb2.Lease:
-    probe = lease.works[0].peak_probe
+    probe, moving = lease.works[0].peak_probe, lease.works[0].memory_probe
     return fleet_pb2.Lease(
         token=lease.token,
         workload_json=messages.write_workload(lease.queue.problem.workload),
@@ -112,6 +113,7 @@ def _write_lease(lease: Lease) -> fleet_pb2.Lease:
         best_ratio=lease.queue.best_ratio,
         yardstick=messages.write_binary(lease.queue.yardstick) if lease.queue.yardstick else None,
         peak_probe=messages.write_binary(probe) if probe else None,
+        memory_probe=messages.write_binary(moving) if moving else None,
         job=lease.queue.claim.job,
         final_round=lease.works[0].final,
     )

@@ -1,11 +1,11 @@
 """The schedule cache: the best verified kernel for each problem."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, select
+from sqlalchemy import Connection, Row, Select, bindparam, select
 
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Build, Entrypoint, Schedule
@@ -88,6 +88,23 @@ def relatives(connection: Connection, problem: Problem) -> list[Entry]:
     return [_read(row) for row in connection.execute(query.where(entries.c.problem != problem.key))]
 
 
+def latest(connection: Connection, target: str, most: int) -> list[Entry]:
+    query = _ENTRIES.where(problems.c.target == target).order_by(entries.c.updated_unix_s.desc()).limit(most)
+    return list(map(_read, connection.execute(query)))
+
+
+def newest_first(connection: Connection) -> list[tuple[str, str]]:
+    """Each tuned problem's key and target."""
+    query = select(entries.c.problem, problems.c.target).join(problems).order_by(entries.c.updated_unix_s.desc())
+    return list(dict.fromkeys((row[0], row[1]) for row in connection.execute(query)))
+
+
+def fastest_of(connection: Connection, keys: Iterable[str] | Select[Any]) -> dict[str, Entry]:
+    """Whatever a user's lists of values."""
+    rows = connection.execute(_ENTRIES.where(entries.c.problem.in_(keys))).all()
+    return {row.problem: _read(row) for row in sorted(rows, key=lambda row: -row.figures["latency_us"])}
+
+
 def mend(connection: Connection, entry: Entry, build: Build) -> None:
     artifacts.save(connection, build.binary.content)
     source = artifacts.save(connection, build.source.encode())
@@ -107,9 +124,7 @@ def remove_all(connection: Connection, problem: Problem) -> None:
 def page(connection: Connection, after: str, size: int) -> list[tuple[str, ScheduleInfo]]:
     """Each problem's fastest."""
     keys = select(entries.c.problem).where(entries.c.problem > after).distinct().order_by(entries.c.problem).limit(size)
-    rows = connection.execute(_ENTRIES.where(entries.c.problem.in_(keys))).all()
-    fastest = {row.problem: row for row in sorted(rows, key=lambda row: -row.figures["latency_us"])}
-    return [(key, _read(fastest[key]).describe()) for key in sorted(fastest)]
+    return [(key, entry.describe()) for key, entry in sorted(fastest_of(connection, keys).items())]
 
 
 def _read(row: Row[Any], asked: Problem | None = None) -> Entry:

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import sqlalchemy
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm_tracker.store.location import Location, cause_of
 from tunefarm_tracker.store.schema import REVISION
 
 
@@ -31,3 +33,22 @@ def migrate(connection: Connection, name: object, revision: str = REVISION) -> N
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     command.upgrade(settings, revision)
+
+
+def inspect_store(location: Location) -> str:
+    """What it holds, if this release can use it. Nothing is changed, so a tracker may be running."""
+    if location.server is None and not location.path.exists():
+        return f"{location} will be made on first use"
+    engine = location.engine()
+    try:
+        with engine.connect() as connection:
+            revision = revision_of(connection, location)
+            verdict = "ok" if location.server else connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
+    except DBAPIError as error:
+        verdict = cause_of(error)
+    finally:
+        engine.dispose()
+    if verdict != "ok":
+        fix = "check the URL, and that the server runs" if location.server else "move it away, and restore a backup"
+        raise TunefarmError(f"cannot use {location} ({' '.join(str(verdict).split())[:200]}); {fix}")
+    return f"{location} is sound" + ", and the next tracker will migrate it" * (revision not in (None, REVISION))

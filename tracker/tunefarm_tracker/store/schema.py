@@ -13,9 +13,10 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    text,
 )
 
-REVISION = "0005"
+REVISION = "0006"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -110,6 +111,9 @@ trials = Table(
     Column("finished_unix_s", Double),
     Column("set_aside", Text),  # Why it may guide no search and no model.
     UniqueConstraint("job", "schedule", name="one_trial_a_schedule"),
+    Index(
+        "trials_in_order", "job", "id", sqlite_where=text("job IS NOT NULL"), postgresql_where=text("job IS NOT NULL")
+    ),
     Index("trials_by_speed", "problem", "latency_us"),
     Index("trials_by_schedule", "problem", "schedule"),
     Index("trials_by_outcome", "job", "outcome", "latency_us"),

@@ -1,63 +1,139 @@
-"""The HTTP routes. All but the health check need a reader's token."""
+"""The HTTP routes. All but the health check, the sign-in page and its styles need a reader's token."""
 
+import re
 from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import parse_qs, quote
 
-from prometheus_client import disable_created_metrics, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from tunefarm.core.errors import AccessDeniedError
+from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
+from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.channel import UnknownTokenError
-from tunefarm_tracker import metrics
-from tunefarm_tracker.access import Access
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.access import PAGES
+from tunefarm_tracker.web import scraping
+from tunefarm_tracker.web.cache_pages import CachePages
+from tunefarm_tracker.web.farm_pages import FarmPages
+from tunefarm_tracker.web.rendering import render
+from tunefarm_tracker.web.visits import VISIT_S
+
+if TYPE_CHECKING:
+    from tunefarm_tracker.web.site import Site
 
 Handler = Callable[[Request], Awaitable[Response]]
+_STATIC = Path(__file__).with_name("static")
+_MOST_FORM_BYTES = 8192
 
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+def make_app(site: "Site") -> Starlette:
+    farm, cache, door = FarmPages(site.parts, site.jobs), CachePages(site.parts), _Door(site)
+    pages = {
+        "/": farm.fleet,
+        "/jobs": farm.jobs,
+        "/jobs/{job}": farm.job,
+        "/model": farm.model,
+        "/cache": cache.search,
+        "/cache/{key}": cache.entry,
+        "/cache/{key}/export.zip": cache.download,
+        "/roofline": cache.roofline,
+    }
+    routes = [Route(path, door.guarded(page)) for path, page in pages.items()]
+    routes += [Route("/healthz", door.health), Route("/metrics", door.metrics)]
+    routes += [
+        Route("/login", door.sign_in, methods=["GET", "POST"]),
+        Route("/logout", door.sign_out, methods=["POST"]),
+    ]
+    routes += [Route(f"/static/{file.name}", _static(file)) for file in _STATIC.iterdir()]
+    return Starlette(routes=routes, exception_handlers={404: _not_found})
 
 
-def make_app(parts: Parts, jobs: Jobs, access: Access) -> Starlette:
-    async def health(_: Request) -> Response:
-        return PlainTextResponse("the store is down\n", 503) if parts.database.trouble else PlainTextResponse("ok\n")
+def _static(file: Path) -> Handler:
+    async def send(_: Request) -> Response:
+        return FileResponse(file)
 
-    async def scrape(_: Request) -> Response:
-        _read_gauges(parts, jobs)
-        return Response(generate_latest(metrics.REGISTRY), media_type=_METRICS_TYPE)
+    return send
 
-    def guarded(path: str, handler: Handler) -> Route:
+
+async def _not_found(_: Request, __: Exception) -> Response:
+    return render("error.html", 404, message="There is no such page.")
+
+
+class _Door:
+    def __init__(self, site: "Site") -> None:
+        self._site, self._visits = site, site.visits
+
+    async def health(self, _: Request) -> Response:
+        trouble = self._site.parts.database.trouble
+        return PlainTextResponse("the store is down\n", 503) if trouble else PlainTextResponse("ok\n")
+
+    async def metrics(self, request: Request) -> Response:
+        try:
+            self._site.access.admit(request.headers.get("authorization", ""), "/metrics")
+        except UnknownTokenError as error:
+            return PlainTextResponse(
+                f"{error}; send Authorization: Bearer TOKEN\n", 401, {"WWW-Authenticate": "Bearer"}
+            )
+        except AccessDeniedError as error:
+            return PlainTextResponse(f"{error}\n", 403)
+        return Response(scraping.scrape(self._site.parts, self._site.jobs), media_type=scraping.MEDIA_TYPE)
+
+    def guarded(self, page: Handler) -> Handler:
         async def handle(request: Request) -> Response:
             try:
-                access.admit(request.headers.get("authorization", ""), path)
-            except UnknownTokenError as error:
-                return PlainTextResponse(
-                    f"{error}; send Authorization: Bearer TOKEN\n", 401, {"WWW-Authenticate": "Bearer"}
-                )
+                if not self._visits.holder("visit", request.cookies.get(_cookie(request), "")):
+                    self._site.access.admit(request.headers.get("authorization", ""), PAGES)
+                return await page(request)
             except AccessDeniedError as error:
-                return PlainTextResponse(f"{error}\n", 403)
-            return await handler(request)
+                said = "authorization" in request.headers
+                return _sign_in_page(
+                    error if said else None, f"{quote(request.url.path)}?{request.url.query}".rstrip("?")
+                )
+            except TunefarmError as error:
+                return render("error.html", 503 if isinstance(error, UnreachableError) else 404, message=str(error))
 
-        return Route(path, handle)
+        return handle
 
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    return Starlette(routes=[Route("/healthz", health), guarded("/metrics", scrape)])
+    async def sign_in(self, request: Request) -> Response:
+        body = b""
+        async for part in request.stream():
+            if len(body := body + part) > _MOST_FORM_BYTES:
+                return PlainTextResponse("the form is too large\n", 413)
+        form = parse_qs(body.decode(errors="replace"))
+        onward = form.get("next", ["/"])[0]
+        onward = onward if re.fullmatch(r"/(?!/)[\w/?=&%+.-]*", onward, re.ASCII) else "/"
+        try:
+            token = self._token(request, form.get("token", [""])[0])
+        except AccessDeniedError as error:
+            return _sign_in_page(error if form or request.query_params else None, onward)
+        response, secure = RedirectResponse(onward, 303), request.url.scheme == "https"
+        response.set_cookie(
+            _cookie(request), self._visits.begin(token), VISIT_S, secure=secure, httponly=True, samesite="lax"
+        )
+        return response
+
+    async def sign_out(self, request: Request) -> Response:
+        self._visits.end(request.cookies.get(_cookie(request), ""))
+        return RedirectResponse("/login", 303)
+
+    def _token(self, request: Request, secret: str) -> TokenInfo:
+        if "ticket" not in request.query_params:
+            return self._site.access.admit(f"Bearer {secret}", PAGES)
+        if token := self._visits.holder("ticket", request.query_params["ticket"]):
+            return token
+        raise UnknownTokenError("this link has expired; `tunefarm dashboard` prints another")
 
 
-def _read_gauges(parts: Parts, jobs: Jobs) -> None:
-    for gauge in (metrics.DEVICES, metrics.LEASES, metrics.QUEUED):
-        gauge.clear()
-    scheduler = parts.fleet.scheduler
-    for member in scheduler.members.values():
-        family = metrics.family(member.device.target)
-        metrics.DEVICES.labels(family, member.state).inc()
-        metrics.LEASES.labels(family).inc(bool(member.lease))
-        metrics.QUEUED.labels(family)
-    for queue in (queue for lane in scheduler.lanes.values() for queue in lane.queues):
-        metrics.QUEUED.labels(metrics.family(queue.problem.target)).inc(len(queue.waiting))
-    waiting = jobs.waiting_for_devices()
-    metrics.JOBS.labels("waiting").set(waiting)
-    metrics.JOBS.labels("running").set(len(jobs.running) - waiting)
-    metrics.STORE_UP.set(not parts.database.trouble)
+def _cookie(request: Request) -> str:
+    """Browsers share cookies among a host's ports, and two farms may be on one host."""
+    return f"tunefarm-{request.url.port or 0}"
+
+
+def _sign_in_page(error: AccessDeniedError | None, onward: str) -> Response:
+    unknown = error is None or isinstance(error, UnknownTokenError)
+    response = render("login.html", 401 if unknown else 403, message=error and str(error), onward=onward)
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response

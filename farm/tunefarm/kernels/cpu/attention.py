@@ -77,5 +77,12 @@ class CpuAttention(Space):
             "threads": workload.threads,
         }
 
+    def describe(self, config: Config) -> list[str]:
+        source = AttentionSource(self.workload, self.isa, config)
+        return [
+            f"A task takes {source.width} queries through the keys, {source.block_keys} at a time.",
+            f"Register tiles cover {config['tile_keys']} keys, and then {config['tile_depth']} values.",
+        ]
+
     def render(self, config: Config) -> Source:
         return AttentionSource(self.workload, self.isa, config).render()

@@ -1,6 +1,7 @@
-"""A kernel of nothing but independent FMAs, whose speed is the device's arithmetic peak."""
+"""Kernels that show a device's limits: one of nothing but FMAs, and one that only moves a workload's bytes."""
 
 from tunefarm.core.schedule import Entrypoint
+from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu.entry import RUN_TASKS, share_tasks
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.vectors import Vectors
@@ -23,3 +24,24 @@ def render_peak_probe(isa: Isa, threads: int) -> tuple[Source, int]:
     lines = [*vectors.definitions(), *tasks, *share_tasks("tunefarm_peak", "", threads, threads, 0)]
     flops = 2 * isa.lanes * len(chains) * _ROUNDS * threads
     return Source("\n".join(lines), Entrypoint("tunefarm_peak", 0, isa.requires), threads), flops
+
+
+def render_memory_probe(isa: Isa, workload: Workload) -> Source:
+    """It reads each input once and writes each output once, and computes nothing."""
+    vectors, threads, body = Vectors(isa), workload.threads, []
+    vector, whole, step = vectors.type(isa.lanes, "i32"), 4 * isa.lanes, 16 * isa.lanes
+    for place, argument in sorted(enumerate(workload.arguments), key=lambda pair: pair[1].role != "in"):
+        lines = []
+        for at in range(4):
+            address = f"(char *)arguments[{place}] + i * {step} + {at * whole}"
+            lines += [f"__builtin_memcpy(&v, {address}, {whole}); seen |= v;"] * (argument.role != "out")
+            lines += [f"__builtin_memcpy({address}, &seen, {whole});"] * (argument.role != "in")
+        count = argument.size_bytes // step
+        body += block(f"for (long i = first * {count} / {threads}; i < last * {count} / {threads}; i++)", lines)
+    body = [f"{vector} v, seen = {{0}};", *body, "volatile int kept = seen[0];"]
+    lines = [
+        *vectors.definitions(),
+        *function("", RUN_TASKS, body),
+        *share_tasks("tunefarm_move", "", threads, threads, 0),
+    ]
+    return Source("\n".join(lines), Entrypoint("tunefarm_move", 0, isa.requires), threads)

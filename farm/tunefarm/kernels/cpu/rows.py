@@ -56,6 +56,13 @@ class CpuRows(Space):
             "half": workload.dtype == "float16",
         }
 
+    def describe(self, config: Config) -> list[str]:
+        ahead, threads = ", and prefetches the next" * bool(config["prefetch"]), self._threads(config)
+        return [
+            f"It takes a row {config['unroll']} × {config['lanes']} values at a time{ahead}.",
+            *[f"{threads} threads share the rows."] * (threads > 1),
+        ]
+
     def render(self, config: Config) -> Source:
         workload, vectors, threads = self.workload, Vectors(self.isa), self._threads(config)
         row, workspace_bytes = _Row(workload, vectors, config), threads * round_up(4 * workload.columns, 64)

@@ -10,7 +10,7 @@ from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.attention_source import AttentionSource
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
-from tunefarm.kernels.cuda.engines import engines_for
+from tunefarm.kernels.cuda.engines import ENGINE_NAMES, engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
 from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, products_a_cycle
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
@@ -86,6 +86,14 @@ class CudaAttention(Space):
             "causal": workload.causal,
             "sm": self.sm,
         }
+
+    def describe(self, config: Config) -> list[str]:
+        return [
+            f"Each of {self._source(config).blocks} blocks takes {config['block_queries']} queries through the keys, "
+            f"{config['block_keys']} at a time, with {ENGINE_NAMES[str(config['engine'])]}.",
+            "Only one step's scores exist, in shared memory.",
+            *["The next keys and values are fetched meanwhile."] * bool(config["prefetch"]),
+        ]
 
     def render(self, config: Config) -> Source:
         return self._source(config).render()

@@ -54,8 +54,7 @@ def checked_build(source: Source, compiled: Compiled, target: Target) -> Build |
     for step, report in zip(steps, reports, strict=True):
         if limit := broken_limit(step, target, report["registers"], report["static_bytes"]):
             return Measurement(Outcome.INVALID, message=limit)
-    resources = {"registers": reports[0]["registers"], "spill_bytes": reports[0]["spill_bytes"]}
-    return Build(Binary(source.entrypoint, compiled.cubin), source.text, str(nvrtc), resources)
+    return Build(Binary(source.entrypoint, compiled.cubin), source.text, str(nvrtc), reports[0])
 
 
 def _ptxas_report(log: str, symbol: str) -> dict[str, int]:

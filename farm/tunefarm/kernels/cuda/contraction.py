@@ -10,7 +10,7 @@ from tunefarm.core.epilogue import GELU_STEPS
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
-from tunefarm.kernels.cuda.engines import engines_for
+from tunefarm.kernels.cuda.engines import ENGINE_NAMES, engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
 from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, cycle_costs, guess_registers, products_a_cycle, total_cycles
 from tunefarm.kernels.cuda.kernel import render_contraction
@@ -75,6 +75,17 @@ class CudaContraction(Space):
 
     def render(self, config: Config) -> Source:
         return render_contraction(self.plan(config))
+
+    def describe(self, config: Config) -> list[str]:
+        plan = self.plan(config)
+        return [
+            f"Each of {plan.blocks} blocks computes {plan.block_rows} × {plan.block_columns} outputs, and each of its "
+            f"warps {plan.warp_rows} × {plan.warp_columns}, with {ENGINE_NAMES[plan.engine]}.",
+            f"It steps through the sum {plan.block_depth} at a time, in {('one', 'two')[plan.buffers - 1]} "
+            f"{config['layout']} buffer{'s' * (plan.buffers > 1)} of shared memory.",
+            f"Loads move {config['load_bytes']} bytes, and stores {config['store_bytes']}.",
+            *[f"The sum is split in {plan.splits}, and a second kernel adds the parts."] * (plan.splits > 1),
+        ]
 
     def repair(self, config: Config) -> Config:
         fixed = dict(config)

@@ -8,6 +8,7 @@ from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Operand, Plan
 from tunefarm.kernels.cuda.text import C_TYPES, device, unrolled, vector_at
 from tunefarm.kernels.text import Lines
 
+ENGINE_NAMES = {"fma": "plain FMAs", "wmma": "tensor cores (WMMA)", "mma": "tensor cores (mma.sync)"}
 _SHARED = '"r"((unsigned)__cvta_generic_to_shared(p))'
 
 

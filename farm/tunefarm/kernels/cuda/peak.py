@@ -1,7 +1,8 @@
-"""A kernel of nothing but independent multiply-adds, whose speed is the GPU's arithmetic peak for a dtype."""
+"""Kernels that show a GPU's limits: one of nothing but multiply-adds, and one that only moves a workload's bytes."""
 
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.target import Target
+from tunefarm.core.workload import Workload
 from tunefarm.kernels.cuda.engines import mma_product, wmma_product
 from tunefarm.kernels.cuda.text import unrolled
 from tunefarm.kernels.space import Source
@@ -36,3 +37,22 @@ def render_peak_probe(target: Target, dtype: str) -> tuple[Source, int]:
     launch = Launch("tunefarm_peak", (blocks, 1, 1), (_THREADS, 1, 1), 0)
     entrypoint = Entrypoint("tunefarm_peak", 4, (f"sm_{sm}",), (launch,))
     return Source("\n".join(lines), entrypoint), 2 * products * rounds * _THREADS * blocks
+
+
+def render_memory_probe(target: Target, workload: Workload) -> Source:
+    """It reads each input once and writes each output once, and computes nothing."""
+    counts = [argument.size_bytes // 16 for argument in workload.arguments]
+    blocks = max(1, min(8 * target.properties["sms"], max(counts) // _THREADS))
+    body = ["Words seen = {};", f"const long long first = blockIdx.x * {_THREADS} + threadIdx.x;"]
+    for place, argument in sorted(enumerate(workload.arguments), key=lambda pair: pair[1].role != "in"):
+        read = [f"const Words v = a{place}[i];", *unrolled("j", 4, ["seen.word[j] |= v.word[j];"])]
+        steps = read * (argument.role != "out") + [f"a{place}[i] = seen;"] * (argument.role != "in")
+        loop = f"for (long long i = first; i < {counts[place]}; i += {blocks * _THREADS})"
+        body += ["#pragma unroll 4", *block(loop, steps)]
+    # Or a thread with nothing to write would have no reason to read.
+    body.append("if (seen.word[0] + seen.word[1] + seen.word[2] + seen.word[3] == 0x5eed) *workspace = 0;")
+    parameters = "".join(f"Words *a{place}, " for place in range(len(counts)))
+    lines = ["struct __align__(16) Words { unsigned word[4]; };", ""]
+    lines += function("", f'extern "C" __global__ void tunefarm_move({parameters}int *workspace)', body)
+    launch = Launch("tunefarm_move", (blocks, 1, 1), (_THREADS, 1, 1), 0)
+    return Source("\n".join(lines), Entrypoint("tunefarm_move", 4, (f"sm_{target.properties['sm']}",), (launch,)))

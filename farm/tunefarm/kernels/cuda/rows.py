@@ -68,6 +68,13 @@ class CudaRows(Space):
             "sms": self.sms,
         }
 
+    def describe(self, config: Config) -> list[str]:
+        kept = "stays in registers" if config["keep"] else "is read in each pass"
+        return [
+            f"{int(config['row_warps']) * WARP} threads share each row, and a block takes {config['block_rows']}.",
+            f"Loads move {config['load_bytes']} bytes, and a row {kept}.",
+        ]
+
     def render(self, config: Config) -> Source:
         workload, row, rows = self.workload, _Row(self.workload, config), int(config["block_rows"])
         symbol, threads = symbol_of(workload), rows * row.threads

@@ -1,0 +1,101 @@
+"""Times each web page with a million made-up trials stored: half in one job, and half in 2,000 tuned workloads.
+
+python -m benchmarks.pages [--trials 1000000]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import statistics
+import time
+import urllib.request
+
+from sqlalchemy import select
+
+import tunefarm
+from benchmarks.commands import empty_state
+from benchmarks.waiting import await_exit
+from tunefarm.client.admin import Admin
+from tunefarm.core.home import database_in
+from tunefarm.core.target import Problem
+from tunefarm.runtime.host import cpu_target
+from tunefarm_tracker.store import problems, schema
+from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.location import Location
+
+WORKLOADS = 2000
+
+
+def multiply(connection, count):
+    """Copies one real job's rows. The long job is the newest, so it is on the first page."""
+    rng = random.Random(0)
+    (job,), (entry,), trials = (
+        [dict(row) for row in connection.execute(select(table)).mappings()]
+        for table in (schema.jobs, schema.entries, schema.trials)
+    )
+    for number in range(WORKLOADS + 1):
+        problem = Problem(tunefarm.matmul(65 + number, 64, 64), cpu_target())
+        own, size = {"problem": problem.key}, count // 2 if number == WORKLOADS else count // 2 // WORKLOADS
+        problems.save_problem(connection, problem, entry["template"])
+        made = {
+            "id": f"job-{number}",
+            "number": 2 + number,
+            "request_id": str(number),
+            "workload": problem.workload.to_spec(),
+        }
+        connection.execute(schema.jobs.insert(), job | own | made)
+        connection.execute(schema.entries.insert(), entry | own)
+        for start in range(0, size, 10_000):
+            rows = [rng.choice(trials) | own for _ in range(min(10_000, size - start))]
+            for at, row in enumerate(rows, start):
+                row.update(
+                    job=made["id"],
+                    schedule=f"{rng.getrandbits(256):064x}",
+                    latency_us=row["latency_us"] * (1 + rng.random()),
+                )
+                row.update(finished_unix_s=row["finished_unix_s"] + at)
+                row.update(
+                    {"outcome": "crashed", "latency_us": None, "samples_us": None, "message": "made up"}
+                    if at % 10 == 9
+                    else {}
+                )
+                del row["id"]
+            connection.execute(schema.trials.insert(), rows)
+    return made["id"], problem.key
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1_000_000)
+    count = parser.parse_args().trials
+    with empty_state() as home:
+        with tunefarm.connect() as farm:
+            farm.tune(tunefarm.matmul(64, 64, 64), trials=40)
+        await_exit(home)
+        with contextlib.closing(Database(Location(database_in(home)))) as database:
+            job, key = asyncio.run(database.write(multiply, count))
+        with Admin(None, None) as admin:
+            link = admin.open_dashboard(0)[0]
+            browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
+            browser.open(link).read()
+            print("| Page | First | Median | Longest |\n|---|--:|--:|--:|")
+            paths = [
+                "/",
+                "/jobs",
+                f"/jobs/{job}",
+                f"/jobs/{job}?after={count * 9 // 10}",
+                "/cache",
+                "/cache?q=matmul+768",
+            ]
+            for path in (*paths, f"/cache/{key}", "/model", "/roofline"):
+                times_ms = []
+                for _ in range(20):
+                    started = time.perf_counter()
+                    browser.open(link.partition("/login")[0] + path).read()
+                    times_ms.append(1000 * (time.perf_counter() - started))
+                print(f"| {path[:32]} | {times_ms[0]:.0f} | {statistics.median(times_ms):.0f} | {max(times_ms):.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Checks of the way to a tracker, a step at a time. The first that fails is the one to mend."""
+
+import contextlib
+import re
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunefarm.cli.checks.results import Check, attempt
+from tunefarm.core.errors import AccessDeniedError, TunefarmError
+from tunefarm.wire.address import Address
+from tunefarm.wire.channel import Channel
+from tunefarm.wire.tls import establish_trust
+from tunefarm.wire.tokens import given_token, stored_token
+from tunefarm.wire.versions import PROTOCOL
+from tunefarm_api.v1 import admin_pb2
+from tunefarm_api.v1.admin_pb2_grpc import AdminStub
+
+_TIMEOUT_S = 5.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+
+def check_tracker(text: str, token_file: Path | None, sms: set[int]) -> Iterator[Check]:
+    """Adds the architectures of the fleet's GPUs to `sms`."""
+    link, broken = _Link(text, token_file, sms), False
+    steps = {"name": link.name, "connection": link.connection, "TLS": link.tls, "token": link.token}
+    for name, step in {**steps, "version": link.version, "store": link.store}.items():
+        check = (
+            Check(f"tracker {name}", "skipped", "an earlier step failed")
+            if broken
+            else attempt(f"tracker {name}", step)
+        )
+        broken |= check.status == "failed"
+        yield check
+
+
+class _Link:
+    def __init__(self, text: str, token_file: Path | None, sms: set[int]) -> None:
+        self._text, self._token_file, self._sms = text, token_file, sms
+        self._refusal: TunefarmError | None = None
+
+    def name(self) -> str:
+        address = self._address = Address.parse(self._text)
+        try:
+            return f"{address.host} is {socket.getaddrinfo(address.socket_host, address.port)[0][4][0]}"
+        except (OSError, UnicodeError):
+            raise TunefarmError(f"{address.host} does not resolve; check its spelling, or use its IP address") from None
+
+    def connection(self) -> str:
+        try:
+            self._connect().close()
+        except OSError as error:
+            raise TunefarmError(
+                f"cannot connect to {self._address.place} ({(error.strerror or 'no answer').lower()}); check that the "
+                "tracker runs, that its --listen is not loopback alone, and that no firewall is between"
+            ) from None
+        return f"{self._address.place} accepts it"
+
+    def tls(self) -> str:
+        if self._address.tls:
+            establish_trust(self._address)
+            return "its certificate is the pinned one" if self._address.pin else "its certificate is trusted"
+        with contextlib.suppress(OSError), self._connect() as connection:
+            connection.sendall(_HTTP2_GREETING)
+            if connection.recv(9)[3:4] == b"\x04":
+                return "it is not used"
+        raise TunefarmError(
+            f"{self._address.place} does not speak plain gRPC; use the address that the tracker prints, "
+            "which may start with tls://"
+        )
+
+    def token(self) -> str:
+        """A tracker looks at the token first, and so any other refusal is for the version."""
+        with contextlib.closing(Channel(self._text, given_token(self._token_file) or stored_token())) as channel:
+            try:
+                self._status = channel.call(AdminStub, "GetStatus", admin_pb2.GetStatusRequest())
+            except AccessDeniedError:
+                raise
+            except TunefarmError as error:
+                self._refusal = error
+                return "it was not refused"
+        self._sms.update(int(sm) for name in self._status.targets for sm in re.findall(r"-sm(\d+)-", name))
+        return f"it is {self._status.name}'s, with the role {self._status.role}"
+
+    def version(self) -> str:
+        if self._refusal:
+            raise self._refusal
+        return f"the tracker is tunefarm {self._status.release}, and takes this host's protocol {PROTOCOL}"
+
+    def store(self) -> str:
+        if self._status.trouble:
+            raise TunefarmError(self._status.trouble)
+        return "its last write succeeded"
+
+    def _connect(self) -> socket.socket:
+        return socket.create_connection((self._address.socket_host, self._address.port), _TIMEOUT_S)

@@ -1,0 +1,65 @@
+"""Figures in words, as the commands and the web pages both show them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tunefarm.core.explanation import KnobEffect, Occupancy, Roofline
+
+
+def duration(latency_us: float | None) -> str | None:
+    if latency_us is None:
+        return None
+    value, unit = next((latency_us / scale, unit) for scale, unit in _UNITS if latency_us >= scale or scale == 1)
+    return f"{value:.{3 if value < 10 else 2 if value < 100 else 1}f} {unit}"
+
+
+_UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
+
+
+def knobs(config: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={str(value).lower()}" for name, value in config.items())
+
+
+def tally(outcomes: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"
+
+
+def roofline_words(roofline: "Roofline") -> list[str]:
+    moved = f"{roofline.moved_bytes / 1e6:.3g} MB"
+    work = f"{roofline.flops / 1e6:,.4g} MFLOP over {moved}, {roofline.flops / roofline.moved_bytes:.3g} for each byte"
+    lines = [work if roofline.flops else f"it moves {moved}"]
+    floors = {"arithmetic": roofline.arithmetic_floor_us, "memory": roofline.memory_floor_us}
+    origins = {
+        "measured": "measured beside it",
+        "borrowed": "from another workload's",
+        "published": "from the data sheet",
+    }
+    if known := [f"{name} {duration(floor)}" for name, floor in floors.items() if floor]:
+        lines.append(f"floors, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
+    else:
+        lines.append("the device's limits are not known until something is tuned on it")
+    verdict = [f"bound by {roofline.bound}"] * bool(roofline.bound)
+    verdict += (
+        [f"it runs at {roofline.share:.0%} of {'that' if roofline.bound else 'the known'} limit"]
+        if roofline.share
+        else []
+    )
+    return [*lines, "; ".join(verdict)] if verdict else lines
+
+
+def occupancy_words(own: "Occupancy") -> list[str]:
+    return [
+        f"{own.registers} registers a thread, {own.spill_bytes} bytes spilled, {own.shared_bytes / 1024:.3g} KB shared",
+        f"{own.resident_blocks} blocks of {own.threads} threads fit an SM: {own.share:.0%} occupancy",
+    ]
+
+
+def effect_words(effect: "KnobEffect") -> str:
+    return f"{effect.knob}: {effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best} ({effect.origin})"
+
+
+def summary(message: str) -> str:
+    """The line of a compiler's or a device's message that says most."""
+    lines = message.strip().splitlines() or [""]
+    return next((line for line in lines if "error" in line.lower()), lines[0]).strip()[:300]

@@ -1,0 +1,86 @@
+"""What to try next."""
+
+from collections.abc import Iterator
+
+from tunefarm.core.attention import Attention
+from tunefarm.core.contraction import Contraction
+from tunefarm.core.explanation import Explanation
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Outcome
+
+_AT_THE_LIMIT = 0.85
+_FEW_TRIALS = 48
+_LAUNCH_US = 5
+_FAILURE_ADVICE = {
+    Outcome.RUN_TIMEOUT: "Some trials ran out of time. If they are only slow, --run-timeout lets them be tried again.",
+    Outcome.INVALID: "Some schedules pass the device's limits. A restriction would keep them from using up trials.",
+    Outcome.COMPILE_ERROR: "Some schedules do not compile. Mend the source, or rule them out with a restriction.",
+    Outcome.WRONG_RESULT: "Some schedules give other results. If that is only rounding, raise rtol or atol.",
+    Outcome.CRASHED: "Some schedules crash. Look for a tile that does not divide the size, or an aligned load.",
+}
+
+
+def advice_for(problem: Problem, facts: Explanation, cores: int) -> list[str]:
+    """`cores` are those of the target's largest device."""
+    found = [
+        *_on_tuning(problem, facts),
+        *(_on_a_gpu if problem.target.backend == "cuda" else _on_a_cpu)(problem, facts, cores),
+    ]
+    for outcome in dict.fromkeys(group.outcome for group in facts.failures):
+        if outcome in _FAILURE_ADVICE and (problem.workload.custom or outcome == Outcome.RUN_TIMEOUT):
+            found.append(_FAILURE_ADVICE[Outcome(outcome)])
+    if facts.schedule.reference == "default":
+        found.append("Give expected data, or a mistake that every schedule shares will go unseen.")
+    if problem.workload.custom and not problem.workload.flops:
+        found.append("Give flops in the job, to place the kernel on the roofline.")
+    return found
+
+
+def _on_tuning(problem: Problem, facts: Explanation) -> Iterator[str]:
+    schedule, share, command = (
+        facts.schedule,
+        facts.roofline and facts.roofline.share,
+        f"tunefarm tune {problem.workload}",
+    )
+    command += f" --target {problem.target.family}" * (problem.target.backend == "cuda")
+    if schedule.match != "exact" and facts.failures and facts.trials == sum(group.count for group in facts.failures):
+        yield "Every trial has failed. Start with the first message, and with `tunefarm doctor`."
+    elif schedule.match != "exact":
+        yield f"This schedule is a guess. Measure it, and look for better: `{command}`."
+    elif share and share > _AT_THE_LIMIT:
+        yield "It is near this device's limit, so more trials will gain little."
+    elif facts.trials < _FEW_TRIALS:
+        yield f"Only {facts.trials} schedules have been tried. Try more: `{command} --trials 128`."
+    if schedule.latency_us and schedule.library_latency_us and schedule.library_latency_us < 0.95 * schedule.latency_us:
+        yield f"{schedule.library} is faster here. Use it for this shape, unless an epilogue saves you another pass."
+
+
+def _on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
+    workload, occupancy = problem.workload, facts.occupancy
+    bound, sms = facts.roofline and facts.roofline.bound, problem.target.properties["sms"]
+    if isinstance(workload, Contraction | Attention) and workload.dtype == "float32":
+        yield "float16 would use this GPU's tensor cores, and sums stay float32: pass --dtype float16."
+    if isinstance(workload, Contraction):
+        if bound == "memory" and (workload.dtype, workload.out_dtype) == ("float16", "float32"):
+            yield "Memory bounds it, so a float16 output would help: leave out --out-dtype."
+        if ragged := [size for size in workload.extents[2:] if size % 8 and size > 8]:
+            padded = -(-ragged[0] // 8) * 8
+            yield f"{ragged[0]} is no multiple of 8, which may rule out the widest loads. Pad it to {padded}."
+    if occupancy and occupancy.blocks < sms:
+        yield f"Its {occupancy.blocks} blocks leave some of the {sms} SMs idle. A larger batch would cost little more."
+    if occupancy and occupancy.spill_bytes:
+        yield f"Each thread keeps {occupancy.spill_bytes} bytes on its stack. A smaller tile may fit the registers."
+    if (facts.schedule.latency_us or _LAUNCH_US) < _LAUNCH_US:
+        yield "A launch takes as long as this kernel. Capture its calls in a CUDA graph, or fuse it with the next."
+
+
+def _on_a_cpu(problem: Problem, facts: Explanation, cores: int) -> Iterator[str]:
+    workload, bound = problem.workload, facts.roofline and facts.roofline.bound
+    if workload.custom or workload.recorded:
+        return
+    if isinstance(workload, Contraction) and not workload.constant and workload.extents[0] == 1:
+        yield "If b is a weight, --constant b packs it once and not on every call."
+    if bound == "memory" and workload.arguments[0].dtype == "float32" and workload.constant_place is None:
+        yield "Memory bounds it. --dtype float16 halves the bytes, and sums stay float32."
+    if cores > workload.threads and (facts.schedule.latency_us or 0) > 20:
+        yield f"It runs on {workload.threads} of the device's {cores} cores: try --threads {cores}."

@@ -1,0 +1,87 @@
+"""What a problem's trials say: which knobs mattered, and why some failed."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tunefarm.core.explanation import Failures, KnobEffect
+from tunefarm.core.schedule import Config, Value
+from tunefarm.core.trial import Observation, Origin, steadied
+from tunefarm.core.wording import summary
+from tunefarm.kernels.space import Space
+
+LEAST_TRIALS = 12
+_MOST_KNOBS = 5
+_MOST_VALUES = 24
+_NOISE = 1.03
+_DOUBT = 2.0
+"""A value's effect is shrunk as if it had been seen in this many more trials where it had none."""
+_MOST_GROUPS = 8
+
+
+def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEffect]:
+    """A search changes several knobs at once, so their effects on the logarithm of time are fitted together."""
+    timed = [trial for trial in steadied(trials) if trial.latency_us]
+    logs = np.log([trial.latency_us or 1 for trial in timed])
+    groups = {name: _groups([trial.config[name] for trial in timed]) for name in timed[0].config}
+    effects = {name: dict.fromkeys(own, 0.0) for name, own in groups.items()}
+    rest = logs - statistics.fmean(logs)
+    for name in list(groups) * 8:
+        for label, rows in groups[name].items():
+            rest[rows] += effects[name][label]
+            effects[name][label] = float(rest[rows].sum() / (len(rows) + _DOUBT))
+            rest[rows] -= effects[name][label]
+    return _largest(effects, origin)
+
+
+def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
+    """By the analytic policy, for one knob changed at a time."""
+    effects = {}
+    for knob in space.free_knobs:
+        changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MOST_VALUES])
+        effects[knob.name] = {_label(one[knob.name]): -math.log(space.estimate(one)) for one in changed}
+    return _largest(effects, Origin.PREDICTED)
+
+
+def _label(value: Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _groups(values: Sequence[Value]) -> dict[str, list[int]]:
+    """The rows for each value or, among very many numbers, for each quarter of them."""
+    distinct, groups = sorted(set(values), key=lambda one: (isinstance(one, str), one)), defaultdict(list)
+    labels = {value: _label(value) for value in distinct}
+    if len(distinct) > _MOST_VALUES and not isinstance(distinct[-1], str):
+        parts = (distinct[len(distinct) * part // 4 : len(distinct) * (part + 1) // 4] for part in range(4))
+        labels = {value: f"{part[0]} to {part[-1]}" for part in parts for value in part}
+    for row, value in enumerate(values):
+        groups[labels[value]].append(row)
+    return groups
+
+
+def _largest(effects: dict[str, dict[str, float]], origin: str) -> list[KnobEffect]:
+    found = []
+    for name, own in effects.items():
+        best, worst = (pick(own, key=own.__getitem__) for pick in (min, max))
+        found.append(
+            KnobEffect(knob=name, best=best, worst=worst, slowdown=math.exp(own[worst] - own[best]), origin=origin)
+        )
+    return sorted((one for one in found if one.slowdown > _NOISE), key=lambda one: -one.slowdown)[:_MOST_KNOBS]
+
+
+def grouped_failures(failures: Iterable[tuple[str, str]]) -> list[Failures]:
+    """From outcomes and messages. Those that differ only in their numbers are one group, and the largest come first."""
+    groups = defaultdict(list)
+    for outcome, message in failures:
+        groups[outcome, re.sub(r"-?\d[\d,. e+-]*|\bnan\b|\binf\b", "", summary(message))].append(message)
+    largest = sorted(groups, key=lambda key: -len(groups[key]))
+    for small in largest[_MOST_GROUPS:]:
+        if (first := next(key for key in largest if key[0] == small[0])) != small:
+            groups[first] += groups.pop(small)
+    return [
+        Failures(outcome=key[0], count=len(groups[key]), message=groups[key][0]) for key in largest if groups.get(key)
+    ]

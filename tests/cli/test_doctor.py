@@ -1,0 +1,113 @@
+"""Each check is shown to fail, with its fix, by breaking the thing that it checks."""
+
+import contextlib
+import os
+import resource
+import socket
+import subprocess
+import sys
+
+from tests.support.commands import run, run_json
+from tests.support.farms import TOKEN, Rig
+from tests.support.postgres import free_port
+from tunefarm.cli.checks import host
+from tunefarm.cli.checks.link import check_tracker
+from tunefarm.cli.checks.results import attempt
+from tunefarm.core.libraries import nvidia_libraries
+from tunefarm.kernels.cuda import nvrtc
+from tunefarm.wire import versions
+from tunefarm_agent.devices import find_cpu
+from tunefarm_tracker.certificates import Identity
+from tunefarm_tracker.listening import Listeners
+
+
+def doctor(*words, **options):
+    return {one["name"]: one for one in run_json("doctor", *words, **options)["items"]}
+
+
+def first_failure(address):
+    """Its step and its fix. The steps before it passed, and those after it were not tried."""
+    checks = list(check_tracker(address, None, set()))
+    at = [one.status for one in checks].index("failed")
+    assert {one.status for one in checks[:at]} <= {"ok"} and {one.status for one in checks[at + 1 :]} <= {"skipped"}
+    return checks[at].name.removeprefix("tracker "), checks[at].fix
+
+
+def test_a_sound_host_passes():
+    checks = doctor()
+    assert {checks[name]["status"] for name in ("disk", "driver", "tracker", "compiler", "Ray", "store")} == {"ok"}
+
+
+def test_a_broken_compiler_ray_store_and_disk_are_each_named(home, tmp_path):
+    home.mkdir(mode=0o700)
+    (home / "tunefarm.db").write_bytes(b"not a database" * 1000)
+    (tmp_path / "ray.py").write_text("raise ImportError('half installed')")
+    broken = os.environ | {"CC": "/bin/false", "PYTHONPATH": str(tmp_path)}
+    checks = doctor(
+        status=1, env=broken, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    )
+    for name, fix in {
+        "disk": "TUNEFARM_HOME",
+        "compiler": "CC",
+        "Ray": "reinstall",
+        "store": "restore a backup",
+    }.items():
+        assert checks[name]["status"] == "failed" and fix in checks[name]["fix"], checks[name]
+
+
+def test_an_unreachable_database_server_is_named_without_its_password():
+    check = attempt("store", host.store, f"postgresql://me:hush@127.0.0.1:{free_port()}/farm")
+    assert "the server runs" in check.fix and "hush" not in check.detail
+
+
+def test_nvrtc_13_fails_for_volta_alone(monkeypatch):
+    monkeypatch.setattr(nvrtc, "nvidia_libraries", lambda name: nvidia_libraries(name, (13,)))
+    monkeypatch.setattr(host, "find_nvrtc", nvrtc.find_nvrtc.__wrapped__)
+    assert attempt("", host.nvrtc, 75).status == "ok"
+    assert "nvidia-cuda-nvrtc-cu12" in attempt("", host.nvrtc, 70).fix
+
+
+def test_other_work_on_the_agents_core_is_a_warning():
+    spin = f"import os; os.sched_setaffinity(0, [{find_cpu().cores[0]}]); print(flush=True)\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as busy:
+        busy.stdout.readline()
+        check = attempt("timing", host.timing, failure="warning")
+        busy.kill()
+    assert check.status == "warning" and "--cores" in check.fix
+
+
+def test_each_step_to_the_tracker_fails_by_itself(rig, monkeypatch):
+    monkeypatch.setenv("TUNEFARM_TOKEN", rig.token("agent"))
+    printed = run("doctor", "--tracker", rig.address).stdout
+    assert "with the role agent" in printed and "run doctor on the tracker's host" in printed
+    assert first_failure(f"127.0.0.1:{free_port()}")[0] == "connection"
+    assert first_failure(f"tls://{rig.address}")[0] == "TLS"
+    with monkeypatch.context() as patch:
+        patch.setenv("TUNEFARM_TOKEN", "wrong")
+        step, fix = first_failure(rig.address)
+        assert step == "token" and "TUNEFARM_TOKEN" in fix
+    with monkeypatch.context() as patch:
+        patch.setattr(versions, "OLDEST_CALLER", versions.PROTOCOL + 1)
+        assert first_failure(rig.address) == ("version", "upgrade tunefarm on this host")
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.tracker.parts.database, "trouble", "the disk is full; free some space")
+        assert first_failure(rig.address) == ("store", "free some space")
+
+
+def test_a_name_that_does_not_resolve(monkeypatch):
+    def unknown(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)  # A real lookup would leave loopback.
+    assert first_failure("trakcer:7470") == ("name", "check its spelling, or use its IP address")
+
+
+def test_a_missing_scheme_a_missing_pin_and_a_wrong_pin_fail_at_tls(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
+    listeners = Listeners(identity=Identity.from_flags(tmp_path, True, None, None, None))
+    with contextlib.closing(Rig(tmp_path / "farm.db", listeners)) as rig:
+        assert {one.status for one in check_tracker(rig.address, None, set())} == {"ok"}
+        unpinned, pin = rig.address.split("/sha256:")
+        for address in (unpinned.removeprefix("tls://"), unpinned, f"{unpinned}/sha256:{pin[::-1]}"):
+            step, fix = first_failure(address)
+            assert step == "TLS" and "run doctor again" not in fix

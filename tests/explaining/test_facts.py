@@ -1,0 +1,78 @@
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tunefarm
+from tests.gpu.interpreted import placed, run_on
+from tests.support.kernels import made_up_target
+from tunefarm.core.gpus import catalogued
+from tunefarm.core.schedule import Launch
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Observation
+from tunefarm.explaining.limits import occupancy_of, roofline_of
+from tunefarm.explaining.trials import grouped_failures, measured_effects
+from tunefarm.kernels.backends import memory_probe
+
+GUESS = tunefarm.ScheduleInfo(
+    match="predicted",
+    verified=False,
+    latency_us=None,
+    origin="predicted",
+    template="t",
+    config={},
+    workload="",
+    target="",
+)
+
+
+def test_the_knobs_that_matter_are_found_though_the_search_changed_them_together():
+    rng, trials = random.Random(0), []
+    for _ in range(200):
+        tile, way = rng.choice([1, 2, 4]), rng.choice(["rows", "columns"])
+        idle = tile if rng.random() < 0.6 else rng.choice([1, 2, 4])
+        latency_us = 100 / tile * (1.5 if way == "rows" else 1) * rng.uniform(0.99, 1.01)
+        trials.append(Observation({"tile": tile, "way": way, "idle": idle}, latency_us))
+    tile, way, *others = measured_effects(trials, "measured")
+    assert (tile.knob, tile.best, tile.worst, tile.slowdown) == ("tile", "4", "1", pytest.approx(4, rel=0.1))
+    assert (way.knob, way.worst, way.slowdown) == ("way", "rows", pytest.approx(1.5, rel=0.1))
+    assert all(one.slowdown < 1.1 for one in others)
+
+
+def test_failures_that_differ_only_in_numbers_are_one_group_and_none_goes_uncounted():
+    wrong = [("wrong_result", f"out[{at}] is {at / 7}, not nan") for at in range(5)]
+    errors = [
+        ("compile_error", f"note\nk.c:1: error: no {one}{other}") for one, other in itertools.product("abcd", "wxyz")
+    ]
+    groups = grouped_failures([*errors, *wrong, ("crashed", "")])
+    assert (groups[0].count, groups[0].message) == (5, wrong[0][1])
+    assert sum(one.count for one in groups) == 22 and len(groups) == 9 and groups[-1].outcome == "crashed"
+
+
+def test_a_roofline_says_where_its_floors_come_from():
+    workload, target = tunefarm.matmul(100, 100, 100), made_up_target()
+    timed = replace(GUESS, latency_us=40.0, peak_gflops=100.0, memory_floor_us=5.0)
+    own = roofline_of(Problem(workload, target), timed, ())
+    assert (own.origin, own.bound, own.share, own.moved_bytes) == ("measured", "arithmetic", 0.5, 120_000)
+    thin = Problem(tunefarm.matmul(1, 200, 200), target)
+    borrowed = roofline_of(thin, GUESS, [(workload, timed)])
+    assert (borrowed.origin, borrowed.bound, borrowed.share) == ("borrowed", "memory", None)
+    assert roofline_of(thin, GUESS, ()).origin == "unknown"
+    published = roofline_of(Problem(workload, catalogued("v100")), GUESS, ())
+    assert (published.origin, published.memory_floor_us) == ("published", pytest.approx(120_000 / 900e3))
+
+
+@pytest.mark.parametrize(("registers", "shared_bytes", "resident"), [(32, 0, 8), (128, 0, 2), (32, 32 << 10, 3)])
+def test_occupancy_is_set_by_the_scarcest_resource(registers, shared_bytes, resident):
+    launch = Launch("k", (10, 2, 1), (256, 1, 1), shared_bytes)
+    found = occupancy_of(catalogued("v100"), launch, {"registers": registers, "spill_bytes": 0})
+    assert (found.blocks, found.resident_blocks, found.share) == (20, resident, resident / 8)
+
+
+def test_a_gpus_memory_probe_reads_the_inputs_and_writes_all_of_the_output():
+    source = memory_probe(Problem(tunefarm.matmul(32, 32, 32), catalogued("v100")))
+    a, b, out = (placed(np.full((32, 32), bits, np.int32), 16) for bits in (1, 4, 0))
+    run_on(source, [a, b, out])
+    assert (out == 5).all() and (a == 1).all()

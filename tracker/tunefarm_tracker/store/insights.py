@@ -1,0 +1,65 @@
+"""Bounded reads for explanations and for the web pages. None grows slow as trials pile up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, select
+
+from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.schedule import Resources, Schedule
+from tunefarm.core.target import Problem, Target
+from tunefarm.core.trial import Observation, Outcome
+from tunefarm_tracker.store.schema import jobs, targets, trials
+
+MOST_READ = 1000
+
+
+@dataclass(frozen=True)
+class History:
+    trials: int
+    timed: Sequence[Observation]
+    failures: Sequence[tuple[str, str]]
+    resources: Resources | None
+
+
+def history(connection: Connection, problem: Problem, schedule: Schedule) -> History:
+    """From a sample of a problem's trials, if it has very many. The resources are the schedule's."""
+    own = trials.c.problem == problem.key
+    query = select(trials).where(own, trials.c.outcome.is_not(None), trials.c.set_aside.is_(None))
+    rows = connection.execute(query.order_by(trials.c.schedule).limit(MOST_READ)).all()
+    built = select(trials.c.resources).where(own, trials.c.schedule == schedule.digest, trials.c.resources.is_not(None))
+    return History(
+        len(rows) if len(rows) < MOST_READ else connection.execute(select(func.count()).where(own)).scalar_one(),
+        [
+            Observation(row.config, row.latency_us, row.yardstick_us)
+            for row in rows
+            if row.latency_us and row.version == schedule.version
+        ],
+        [(row.outcome, row.message or "") for row in rows if not row.latency_us],
+        connection.scalar(built.limit(1)),
+    )
+
+
+def job_failures(connection: Connection, job: str, outcome: str) -> list[tuple[str, str]]:
+    query = select(trials.c.message).where(trials.c.job == job, trials.c.outcome == outcome).limit(MOST_READ // 4)
+    return [(outcome, message or "") for message in connection.scalars(query)]
+
+
+def job_times(connection: Connection, job: str, most: int) -> list[tuple[float, float]]:
+    """When its earliest and its fastest trials ended, and their times. Those draw its best so far."""
+    query = select(trials.c.finished_unix_s, trials.c.latency_us).where(
+        trials.c.job == job, trials.c.set_aside.is_(None)
+    )
+    earliest, fastest = (
+        query.order_by(trials.c.id),
+        query.where(trials.c.outcome == Outcome.OK).order_by(trials.c.latency_us),
+    )
+    rows = {*connection.execute(earliest.limit(most)), *connection.execute(fastest.limit(most // 4))}
+    return sorted((row[0], row[1]) for row in rows if row[0] and row[1])
+
+
+def job_problem(connection: Connection, job: str) -> Problem | None:
+    """With the job's own lists of values. None until it has a target."""
+    query = select(jobs.c.workload, targets.c.spec).join(targets, jobs.c.target == targets.c.name)
+    row = connection.execute(query.where(jobs.c.id == job, jobs.c.problem.is_not(None))).first()
+    return Problem(workload_from_spec(row.workload), Target(**row.spec)) if row else None

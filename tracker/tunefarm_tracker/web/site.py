@@ -1,0 +1,39 @@
+"""The tracker's HTTP side. Its libraries are loaded only when it is served, so that an embedded farm starts sooner."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from tunefarm.core.reports import TokenInfo
+from tunefarm.wire.address import Address
+from tunefarm_tracker.access import Access
+from tunefarm_tracker.jobs import Jobs
+from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.web.visits import Visits
+
+
+class Site:
+    def __init__(self, parts: Parts, jobs: Jobs, access: Access, listeners: Listeners) -> None:
+        self.parts, self.jobs, self.access, self._listeners = parts, jobs, access, listeners
+        self.visits, self._serving, self._starting = Visits(access), contextlib.AsyncExitStack(), asyncio.Lock()
+        self.url: str | None = None
+
+    async def serve(self, listen: str) -> None:
+        from tunefarm_tracker.web.app import make_app
+        from tunefarm_tracker.web.serving import serve_http
+
+        async with self._starting:
+            if not self.url:
+                self.url = await self._serving.enter_async_context(
+                    serve_http(make_app(self), listen, self._listeners.identity)
+                )
+
+    def link_for(self, token: TokenInfo) -> str:
+        scheme, _, place = (self.url or "").partition("://")
+        bound = Address.parse(place)
+        address = bound if bound.is_loopback else replace(self._listeners.for_others(bound), port=bound.port)
+        return f"{scheme}://{address.place}/login?ticket={self.visits.ticket_for(token)}"
+
+    async def close(self) -> None:
+        await self._serving.aclose()
