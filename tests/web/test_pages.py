@@ -134,7 +134,7 @@ def test_names_messages_and_source_stay_text(rig, page):
     shown = {
         "/": HOSTILE,
         "/jobs": "by <b>x</b>",
-        f"/jobs/{job}": f"#error {HOSTILE}",
+        f"/jobs/{job}": "#error <img src=x onerror=alert(1)><b>",
         f"/cache?q=%22>{HOSTILE}": "Nothing matches",
     }
     for path, text in shown.items():

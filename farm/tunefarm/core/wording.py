@@ -25,9 +25,14 @@ def tally(outcomes: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"
 
 
+def _scaled(count: int, unit: str) -> str:
+    power = min(4, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.3g} {('', 'k', 'M', 'G', 'T')[power]}{unit}"
+
+
 def roofline_words(roofline: "Roofline") -> list[str]:
-    moved = f"{roofline.moved_bytes / 1e6:.3g} MB"
-    work = f"{roofline.flops / 1e6:,.4g} MFLOP over {moved}, {roofline.flops / roofline.moved_bytes:.3g} for each byte"
+    moved = _scaled(roofline.moved_bytes, "B")
+    work = f"{_scaled(roofline.flops, 'FLOP')} over {moved}, {roofline.flops / roofline.moved_bytes:.3g} for each byte"
     lines = [work if roofline.flops else f"it moves {moved}"]
     floors = {"arithmetic": roofline.arithmetic_floor_us, "memory": roofline.memory_floor_us}
     origins = {
@@ -56,7 +61,7 @@ def occupancy_words(own: "Occupancy") -> list[str]:
 
 
 def effect_words(effect: "KnobEffect") -> str:
-    return f"{effect.knob}: {effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best} ({effect.origin})"
+    return f"{effect.knob}: {effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best}, on average ({effect.origin})"
 
 
 def summary(message: str) -> str:

@@ -45,7 +45,7 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         memory_floor_us=memory_us,
         origin=origin if floor_us else "unknown",
         bound=("memory" if memory_us > arithmetic_us else "arithmetic") if memory_us and arithmetic_us else None,
-        share=floor_us / schedule.latency_us if floor_us and schedule.latency_us else None,
+        share=min(1.0, floor_us / schedule.latency_us) if floor_us and schedule.latency_us else None,
     )
 
 

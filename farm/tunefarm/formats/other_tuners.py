@@ -114,7 +114,7 @@ def _t4_rows(results: Sequence[Any], unit: str) -> list[tuple[dict[str, Any], Me
 def _t4_time(result: Mapping[str, Any], unit: str) -> tuple[Any, float]:
     for measurement in result.get("measurements", ()):
         own = {key.lower(): value for key, value in measurement.items()}
-        if own.get("name", "").lower() in ("time", "runtime"):
+        if (own.get("name") or "").strip().lower() in ("time", "runtime"):
             return own["value"], _unit_us(own.get("unit") or unit)
     return _any_case(result["times"], "runtimes"), _unit_us(unit)
 
@@ -176,6 +176,8 @@ def _column(name: str, values: list[Any]) -> Iterable[Value]:
         if not all(abs(one) < 1e30 for one in set(values)):
             raise InputError(f"{name} has a value that is not a finite number; mend it")
         return values if kinds == {int} else [int(one) if one == int(one) else one for one in values]
+    if kinds == {str} and all(re.fullmatch("0|-?[1-9][0-9]{0,17}", one) for one in set(values)):
+        return list(map(int, values))
     words = [one if isinstance(one, str) else json.dumps(one) for one in values]
     if not all(len(word) <= 200 and word.isprintable() for word in set(words)):
         raise InputError(f"{name} has a value that is too long, or is not plain text; shorten it")

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 from tunefarm.core.operators import workload_from_spec
 from tunefarm.core.schedule import Resources, Schedule
 from tunefarm.core.target import Problem, Target
-from tunefarm.core.trial import Observation, Outcome
+from tunefarm.core.trial import Observation, Outcome, steadied
 from tunefarm_tracker.store.schema import jobs, targets, trials
 
 MOST_READ = 1000
@@ -46,16 +46,14 @@ def job_failures(connection: Connection, job: str, outcome: str) -> list[tuple[s
 
 
 def job_times(connection: Connection, job: str, most: int) -> list[tuple[float, float]]:
-    """When its earliest and its fastest trials ended, and their times. Those draw its best so far."""
-    query = select(trials.c.finished_unix_s, trials.c.latency_us).where(
-        trials.c.job == job, trials.c.set_aside.is_(None)
-    )
-    earliest, fastest = (
-        query.order_by(trials.c.id),
-        query.where(trials.c.outcome == Outcome.OK).order_by(trials.c.latency_us),
-    )
-    rows = {*connection.execute(earliest.limit(most)), *connection.execute(fastest.limit(most // 4))}
-    return sorted((row[0], row[1]) for row in rows if row[0] and row[1])
+    """When its earliest and its fastest trials ended, and their steadied times. Those draw its best so far."""
+    columns = trials.c.id, trials.c.finished_unix_s, trials.c.latency_us, trials.c.yardstick_us
+    query = select(*columns).where(trials.c.job == job, trials.c.set_aside.is_(None))
+    earliest = query.order_by(trials.c.id).limit(most)
+    fastest = query.where(trials.c.outcome == Outcome.OK).order_by(trials.c.latency_us).limit(most // 4)
+    rows = [row for row in {*connection.execute(earliest), *connection.execute(fastest)} if row.latency_us]
+    timed = steadied([Observation({}, row.latency_us, row.yardstick_us) for row in rows])
+    return sorted((row.finished_unix_s or 0, one.latency_us or 0) for row, one in zip(rows, timed, strict=True))
 
 
 def job_problem(connection: Connection, job: str) -> Problem | None:

@@ -78,7 +78,7 @@ def best_so_far(
     if not times:
         return None
     moments, latencies = [max(0, at - started_unix_s) for at, _ in times], [latency for _, latency in times]
-    bests, end = list(itertools.accumulate(latencies, min)), max(moments[-1], moments[0] + spent_s, 1)
+    bests, end = list(itertools.accumulate(latencies, min)), max(moments[-1], spent_s, 1)
     ceiling = max(bests[0], min(max(latencies), 2 * bests[0])) if dots else bests[0]
     chart = Chart(
         f"The best time went from {duration(bests[0])} to {duration(bests[-1])}",

@@ -76,7 +76,8 @@ class FarmPages:
         stored = [info for _, info in await self._read(models.page, None, _MODELS)]
         # A family's promoted model, or else its latest.
         families = {one.family: one for one in sorted(stored, key=lambda one: (one.state == "promoted", one.id))}
-        shown = families.get(request.query_params.get("family", ""), families[stored[0].family] if stored else None)
+        largest = max(families.values(), key=lambda one: one.trials, default=None)
+        shown = families.get(request.query_params.get("family", ""), largest)
         chart = shown and charts.predicted_against_measured(shown.report.predicted_us, shown.report.measured_us)
         return render("model.html", families=sorted(families), model=shown, chart=chart)
 
