@@ -12,6 +12,7 @@ from tunefarm_agent.verifying import POISON, Verifier
 
 _RTOLS = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 _MOST_RANDOM_INTEGER = 100
+_OTHER_BLANK = 0x5A
 
 
 class CustomVerifier(Verifier):
@@ -38,9 +39,28 @@ class CustomVerifier(Verifier):
             return fault
         if all(self._is_blank(place) for place in self.written):
             return "it wrote no output; check the job's arguments and launch"
-        for place in places:
-            self._expect_near(place, self.arrays[place].copy())
+        results = {place: self.arrays[place].copy() for place in places}
+        if fault := self._gap(results, lambda: run(default)):
+            return fault
+        for place, result in results.items():
+            self._expect_near(place, result)
         self._adopted = default.identity
+        return None
+
+    def _gap(self, results: dict[int, Array], run_again: Callable[[], object]) -> str | None:
+        """A value may happen to look like poison. One that then also looks like another blank was never written."""
+        doubted = {place: _made_of(one, POISON) for place, one in results.items() if place not in self._originals}
+        if not any(one.any() for one in doubted.values()):
+            return None
+        self._blank = _OTHER_BLANK
+        try:
+            run_again()
+        finally:
+            self._blank = POISON
+        for place, blank in doubted.items():
+            if count := np.count_nonzero(blank & _made_of(self.arrays[place], _OTHER_BLANK)):
+                name = self.workload.arguments[place].name
+                return f"it left {count} of {blank.size} values of {name} unwritten, which only an inout may"
         return None
 
     def _is_blank(self, place: int) -> bool:
@@ -66,6 +86,10 @@ class CustomVerifier(Verifier):
         sizes, rtol = np.where(np.isfinite(wide), np.abs(wide), 0), spec.get("rtol", _RTOLS[str(expected.dtype)])
         usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
         self._expect(place, wide, spec.get("atol", rtol * usual) + rtol * sizes)
+
+
+def _made_of(values: Array, byte: int) -> Array:
+    return np.asarray(values.view(f"u{values.itemsize}") == int.from_bytes(bytes([byte]) * values.itemsize))
 
 
 def verifier_for(workload: Workload, *placing: int) -> Verifier:

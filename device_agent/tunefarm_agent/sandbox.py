@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
-from tunefarm.core.home import clean_environment
+from tunefarm.core.environment import clean_environment
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 

@@ -24,15 +24,15 @@ class Guarded:
         whole.fill(POISON)
         self.bytes, self._bands = whole[start : start + size_bytes], (whole[:start], whole[start + size_bytes :])
 
-    def poison(self) -> None:
-        self.bytes.fill(POISON)
-
     def intact(self) -> bool:
         return all(band.min(initial=POISON) == POISON for band in self._bands)
 
 
 class Verifier:
     """For a built-in operator, whose reference and tolerance are its own."""
+
+    _blank = POISON
+    """The byte that outputs start as."""
 
     def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
         if workload.check_bytes > memory_bytes():
@@ -68,7 +68,7 @@ class Verifier:
             if place in self._originals:
                 self.arrays[place][...] = self._originals[place]
             else:
-                self.buffers[place].poison()
+                self.buffers[place].bytes.fill(self._blank)
 
     def fault(self) -> str | None:
         """What is wrong after a kernel's call, if anything."""

@@ -115,3 +115,9 @@ def test_a_sparse_space_of_a_trillion_points_is_searched():
     picks = Search(space_for(Problem(workload, made_up_target())), "any").propose([], [], set(), 8, "0")
     assert len({str(config) for config, _ in picks}) == 8
     assert all(eval(mixed, {}, config) % 10000 == 4321 for config, _ in picks)
+
+
+@pytest.mark.parametrize("text", ["a == 1 or (a, b) in [(2, 2)]", "(a, b) not in {(1, 1)}", "{a, b} != {1, 2}"])
+def test_tuples_and_sets_are_pythons(text):
+    for a, b in itertools.product((1, 2), repeat=2):
+        assert Expression(text, "ab")({"a": a, "b": b}) == eval(text, {"a": a, "b": b})

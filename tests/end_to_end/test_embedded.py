@@ -13,7 +13,8 @@ import pytest
 import tunefarm
 from tests.support.commands import COMMAND, family_of, farm_process, living, read_until, run, run_json, start
 from tests.support.programs import need, until
-from tunefarm.core.home import claim_database, database_in, find_owner
+from tunefarm.core.home import database_in
+from tunefarm.core.ownership import claim_database, find_owner
 
 SMALL = ("matmul", 48, 80, 40)
 

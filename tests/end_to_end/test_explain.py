@@ -53,7 +53,11 @@ def test_failures_come_grouped_with_a_real_message(farm, tmp_path):
     )
     farm.tune(tunefarm.read_job(job), trials=10)
     printed = run("explain", job).stdout
-    assert "2 × wrong_result: 64 of 64 outputs are wrong; x[" in printed and "raise rtol" in printed and "Give expected data" in printed
+    assert (
+        "2 × wrong_result: 64 of 64 outputs are wrong; x[" in printed
+        and "raise rtol" in printed
+        and "Give expected data" in printed
+    )
 
 
 def test_a_source_that_never_compiled_is_explained_too(farm, tmp_path):

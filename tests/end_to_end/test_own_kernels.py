@@ -158,3 +158,39 @@ def test_a_job_ends_when_its_schedules_all_compile_to_one_kernel(farm, monkeypat
     workload = tunefarm.custom_kernel("f", source, parameters=dict.fromkeys("abcdef", range(10)), arguments=[OUT])
     result = farm.tune(workload, trials=20)
     assert result.outcomes == {"ok": 1} and "compiled to kernels that were measured already" in result.message
+
+
+def test_nothing_that_an_old_default_approved_outlives_a_new_one_that_disagrees(farm):
+    def listing(*ways):
+        source = "void f(float *out) { volatile int own = way; for (int i = 0; i < 4; i++) out[i] = own == 1; }"
+        return tunefarm.custom_kernel("f", source, parameters={"way": ways}, arguments=[OUT])
+
+    assert farm.tune(listing(1, 0, 2)).outcomes == {"ok": 1, "wrong_result": 2}
+    assert farm.query(listing(3, 1)).match != "exact" and farm.query(listing(0, 1, 2)).match != "exact"
+    assert farm.tune(listing(0, 1, 2)).outcomes == {"ok": 2, "wrong_result": 1}
+    best = farm.query(listing(2, 1, 0), exact=True).config["way"]
+    assert best != 1 and farm.query(listing(1)).match != "exact"
+    assert farm.query(listing(2.0, 1.0, 0.0)).match != "exact"
+
+
+def test_a_default_must_write_all_of_an_out_even_if_its_values_look_like_poison(farm):
+    def writing(count):
+        source = f"void f(int *out) {{ for (int i = 0; i < {count}; i++) out[i] = -1 + (i == 0); }}"
+        return tunefarm.custom_kernel("f", source, parameters={"way": [0]}, arguments=[OUT | {"dtype": "int32"}])
+
+    assert farm.tune(writing(4)).best.verified
+    with pytest.raises(tunefarm.JobFailedError, match="left 1 of 4 values of out unwritten"):
+        farm.tune(writing(3))
+
+
+def test_macros_stay_out_of_standard_headers_and_keep_their_lines(farm):
+    source = """#include <algorithm>
+    #include <random>
+    void f(float *out) {
+        static_assert(__LINE__ == 4);
+        #pragma GCC unroll N // of them
+        for (int i = 0; i < 4; i++) out[i] = std::max(N, i);
+    }"""
+    out = OUT | {"shape": [np.int64(4)], "expected": np.float32([2, 2, 2, 3])}
+    workload = tunefarm.custom_kernel("f", source, language="c++", parameters={"N": np.array(2)}, arguments=[out])
+    assert farm.tune(workload).outcomes == {"ok": 1}

@@ -174,3 +174,41 @@ def test_a_kernel_that_is_slower_than_pytorch_is_not_used(compiled, monkeypatch)
 def test_bad_options_are_refused(one_thread, options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(torch.matmul, backend="tunefarm", options=options)(torch.ones(2, 2), torch.ones(2, 2))
+
+
+def scaled_in_place(q, k, v):
+    q = q + 1
+    q *= 0.25
+    return functional.scaled_dot_product_attention(q, k, v, scale=1.0), q
+
+
+def wholly_masked(q, k, v):
+    hidden = (v[:, :1, :, :8] > 0) | (torch.arange(8) == 3)[:, None]
+    return ((6 * q) @ (6 * k).mT / 4).masked_fill(hidden, -1e9).softmax(-1) @ v
+
+
+def by_keyword(q, k, v):
+    turned = torch.transpose(input=k, dim0=2, dim1=3)
+    return torch.relu_(input=q @ turned) + v.sum().transpose(0, 0)
+
+
+@pytest.mark.parametrize("function", [scaled_in_place, wholly_masked, by_keyword])
+def test_awkward_spellings_give_what_pytorch_gives(compiled, function):
+    tensors = torch.randn(3, 1, 2, 8, 16, generator=torch.Generator().manual_seed(0))
+    assert_close(compiled(function)(*tensors), function(*tensors), atol=1e-3, rtol=1e-3)
+    assert hits()
+
+
+def test_a_fused_optimisers_step_is_seen(compiled):
+    fast, x = compiled(layer := nn.Linear(32, 48)), torch.randn(8, 32)
+    fast(x)
+    layer.weight.grad = torch.ones(48, 32)
+    torch.optim.SGD([layer.weight], lr=0.1, fused=True).step()
+    assert_same(fast(x), layer(x))
+
+
+def test_a_tangent_is_not_dropped(compiled):
+    layer, x = nn.Linear(32, 48), torch.randn(8, 32)
+    with torch.autograd.forward_ad.dual_level():
+        result = compiled(layer)(torch.autograd.forward_ad.make_dual(x, x))
+        assert_same(torch.autograd.forward_ad.unpack_dual(result).tangent, x @ layer.weight.T)

@@ -75,6 +75,7 @@ class Cache:
         family, relatives = tasks.family_of(problem), await self._database.read(entries.relatives, problem)
         found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == family]
         near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
+        near.sort(key=lambda entry: entry.figures["latency_us"])  # A user's kernel may have several.
         return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
 
     async def build_of(self, entry: Entry, warnings: list[str]) -> Build | None:

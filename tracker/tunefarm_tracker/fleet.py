@@ -84,7 +84,7 @@ class Fleet:
             if earlier and earlier.session:
                 log.warning("joined again while in the fleet; if that goes on, two agents share it, or one keeps dying")
             log.info("joined from %r as %s", device.host, device.target.name)
-        session = self.scheduler.register(device, token, standing).session
+        session = self.scheduler.register(device, standing).session
         if not device.target.recorded:
             self.real_targets.add(device.target)
         self._newcomer.set()

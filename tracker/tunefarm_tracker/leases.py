@@ -74,8 +74,6 @@ class Member:
     standing: Standing = field(default_factory=Standing)
     session: str = ""
     """Empty while the device is out of the fleet."""
-    token: str = ""
-    """The id of the one that its agent called with."""
     seen: float = 0.0
     lease: Lease | None = None
     check: Queue | None = None
@@ -91,6 +89,10 @@ class Member:
     joined: float = 0.0
     busy_s: float = 0.0
     """On leases that have ended, since it joined."""
+
+    @property
+    def token(self) -> str:
+        return self.standing.token
 
     @property
     def state(self) -> str:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-from tunefarm.core.custom import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
@@ -47,8 +46,8 @@ class Pipeline:
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
         self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
         self._any_works, self._known = False, 0
-        self._repeats = 0
-        """Schedules in a row whose binary was an earlier one's. They are no trials, so no budget would end them."""
+        self._twins = self._repeats = 0
+        """Schedules whose binary was an earlier one's, in all and in a row. They are no trials, and use no budget."""
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
         for trial in past:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
@@ -106,7 +105,8 @@ class Pipeline:
 
     def _should_stop(self) -> bool:
         if self._exhausted and not self._tasks:
-            self.notes.append("no untried schedule was left")
+            twins = f", and {self._twins} compiled to kernels that were measured already" * bool(self._twins)
+            self.notes.append(f"no untried schedule was left{twins}")
         elif self._repeats >= _MOST_REPEATS:
             self.notes.append(f"{_MOST_REPEATS} schedules in a row compiled to kernels that were measured already")
         elif not self._order.budget.given and self._has_levelled_off():
@@ -154,7 +154,7 @@ class Pipeline:
         chosen_by = self._awaited.pop(schedule)
         if schedule == self._default:
             self._queue.yardstick = self._queue.yardstick if result and result.latency_us else None
-            if self._queue.yardstick is None and result and _needs_default(self._problem):
+            if self._queue.yardstick is None and result and self._problem.workload.judged_by_default:
                 self._parts.fleet.scheduler.withdraw(self._queue)
                 raise TunefarmError(
                     f"the default schedule, whose output is the reference, failed ({result.outcome}: "
@@ -195,7 +195,7 @@ class Pipeline:
         else:
             await self._default_tried.wait()
             if build.binary.identity in self._binaries or self._queue.withdrawn:
-                self._repeats += 1
+                self._twins, self._repeats = self._twins + 1, self._repeats + 1
                 return None
         self._repeats = 0
         self._binaries.add(build.binary.identity)
@@ -220,7 +220,3 @@ class Pipeline:
             return "every schedule for this workload has failed in earlier jobs; `tunefarm trials JOB` says how"
         outcome, message = self._own[0]
         return f"none of {len(self._own)} trials gave a working kernel; the first was {outcome}: {summary(message)}"
-
-
-def _needs_default(problem: Problem) -> bool:
-    return isinstance(problem.workload, CustomKernel) and problem.workload.reference == "default"

@@ -39,12 +39,10 @@ class Scheduler:
         self.sessions: dict[str, Member] = {}
         self.lanes: dict[str, Lane] = {}
 
-    def register(self, device: Device, token: str = "", standing: Standing | None = None) -> Member:
+    def register(self, device: Device, standing: Standing | None = None) -> Member:
         if earlier := self.members.get(device.id):
             self.dismiss(earlier, "offline", "its agent started again while holding the lease")
-        member = Member(
-            device, standing or Standing(), secrets.token_hex(16), token, self._clock(), joined=self._clock()
-        )
+        member = Member(device, standing or Standing(), secrets.token_hex(16), self._clock(), joined=self._clock())
         self.members[device.id] = self.sessions[member.session] = member
         self._lane(device.target).members.add(member)
         return member

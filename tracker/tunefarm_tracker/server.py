@@ -11,7 +11,7 @@ from tunefarm.wire.channel import MESSAGE_OPTIONS  # isort: skip - it quietens g
 
 import grpc
 
-from tunefarm.core.home import claim_database
+from tunefarm.core.ownership import claim_database
 from tunefarm_api.v1 import admin_pb2, cache_pb2, fleet_pb2, jobs_pb2, models_pb2
 from tunefarm_tracker import guard
 from tunefarm_tracker.access import Access

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tunefarm.core.home import DAEMON_ENVIRONMENT
+from tunefarm.core.environment import DAEMON_ENVIRONMENT
 from tunefarm.core.logs import Formatter
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

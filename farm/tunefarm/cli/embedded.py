@@ -16,7 +16,8 @@ from typing import TextIO
 from tunefarm.cli.daemons import STOP_SIGNALS, prepare_daemon
 from tunefarm.client.embedded import CLIENTS_LOCK
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.home import make_state_folder, try_lock
+from tunefarm.core.home import make_state_folder
+from tunefarm.core.ownership import try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus

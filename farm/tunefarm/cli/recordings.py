@@ -13,7 +13,6 @@ from typer import Argument, Option
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_table, say
-from tunefarm.cli.workloads import read_sizes
 from tunefarm.core.errors import InputError
 from tunefarm.core.logs import printable
 from tunefarm.core.wording import duration
@@ -84,7 +83,7 @@ def replay(
 ) -> None:
     """Run the farm's search against a recording, with no tracker, and print how near the best it came."""
     from tunefarm.core.budget import Budget
-    from tunefarm.core.indices import positive_int
+    from tunefarm.core.sizes import positive_int
     from tunefarm.formats.recordings import read_recording, read_recordings
 
     Budget(trials), positive_int("--seeds", seeds)
@@ -115,11 +114,12 @@ def replay(
 
 
 def _read_job(file: Path | None, sizes: list[str] | None) -> "CustomKernel | None":
+    from tunefarm.core.sizes import named_sizes
     from tunefarm.formats.jobs.files import read_job
 
     if sizes and not file:
         raise InputError("--size is for --job; give both, or neither")
-    return read_job(file, read_sizes(sizes or [])) if file else None
+    return read_job(file, named_sizes(sizes or [])) if file else None
 
 
 def _tied(workload: "CustomKernel | None", file: Path, recording: "Recording") -> "Recording":
@@ -127,6 +127,10 @@ def _tied(workload: "CustomKernel | None", file: Path, recording: "Recording") -
 
     if workload is None:
         return recording
+    if workload.sizes and set(recording.workload.extents) - {1, *workload.extents}:
+        say(
+            f"warning: {file} has the size {recording.workload.shape}, and is taken for {workload}; --size changes that"
+        )
     try:
         return replace(tied_to(workload, recording), workload=Recorded(workload.kernel, recording.workload.shape))
     except InputError as error:

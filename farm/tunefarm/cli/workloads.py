@@ -85,7 +85,8 @@ def single(asked: "Workload | Network", command: str) -> "Workload":
 
 
 def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
-    from tunefarm.core.operators import only_options, read_size, workload_from_words
+    from tunefarm.core.operators import only_options, workload_from_words
+    from tunefarm.core.sizes import named_sizes, named_texts, read_size
 
     name = words[0].lower() if len(words) == 1 else ""
     if name.endswith((".csv", ".csv.gz")):
@@ -99,7 +100,8 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
 
         given = only_options("a model", options, ("dim", "dtype", "threads"))
         dims = {
-            key: [read_size(key, one) for one in text.split(",")] for key, text in _named(given.pop("dim", [])).items()
+            key: [read_size(key, one) for one in text.split(",")]
+            for key, text in named_texts(given.pop("dim", [])).items()
         }
         network = read_onnx(words[0], dims, **given)
         if not network.workloads:
@@ -110,21 +112,5 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
         from tunefarm.formats.jobs.files import read_job
 
         given = only_options("a job file", options, ("size", "threads"))
-        return read_job(words[0], read_sizes(given.pop("size", [])), **given)
+        return read_job(words[0], named_sizes(given.pop("size", [])), **given)
     return workload_from_words(words, **options)
-
-
-def read_sizes(words: list[str]) -> dict[str, int]:
-    from tunefarm.core.operators import read_size
-
-    return {name: read_size(name, text) for name, text in _named(words).items()}
-
-
-def _named(words: list[str]) -> dict[str, str]:
-    named: dict[str, str] = {}
-    for word in words:
-        name, _, text = word.rpartition("=")
-        if not name or name in named:
-            raise InputError(f"cannot read {word!r}; give each size once, as NAME=VALUE")
-        named[name] = text
-    return named

@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 
+from tunefarm.core.environment import DAEMON_ENVIRONMENT, import_path
 from tunefarm.core.errors import TunefarmError, UnreachableError
-from tunefarm.core.home import DAEMON_ENVIRONMENT, database_in, find_owner, import_path, make_state_folder
+from tunefarm.core.home import database_in, make_state_folder
+from tunefarm.core.ownership import find_owner
 from tunefarm.wire.tokens import ensure_token
 
 CLIENTS_LOCK = "clients.lock"

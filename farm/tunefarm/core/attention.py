@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.indices import checked_sizes, positive_float, positive_int
+from tunefarm.core.sizes import checked_sizes, positive_float, positive_int
 from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
 
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}

@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.indices import positive_int
+from tunefarm.core.sizes import positive_int
 
 MOST_UNBUDGETED_TRIALS = 256
 """A job with no budget stops sooner, once more trials are unlikely to pay."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from tunefarm.core.epilogue import OPERAND_STEPS, Step, apply_exactly, apply_step, parse_epilogue
 from tunefarm.core.errors import InputError
-from tunefarm.core.indices import Indices, positive_int
+from tunefarm.core.indices import Indices
+from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
 
 # Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.

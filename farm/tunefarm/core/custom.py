@@ -100,6 +100,10 @@ class CustomKernel(Workload):
         written = (one for argument, one in zip(self.listed, self.contents, strict=True) if argument.role != "in")
         return "expected" if all(one.expected for one in written) else "default"
 
+    @property
+    def judged_by_default(self) -> bool:
+        return self.reference == "default"
+
     def expression(self, text: str) -> Expression:
         return expression(text, frozenset([*self.constants, *self.spec["parameters"]]))
 
@@ -120,6 +124,8 @@ class CustomKernel(Workload):
         found = self.points.near(first, _STEPS_TO_A_DEFAULT // 8)
         found = found or next(self.points.draws(random.Random(0), _STEPS_TO_A_DEFAULT), None)
         if found is None:
+            for text in self.spec.get("restrictions", ()):  # Raises for one that cannot be worked out.
+                self.expression(text)({**self.constants, **first})
             raise InputError("no schedule that meets the restrictions was found; list a legal one's values first")
         return found
 

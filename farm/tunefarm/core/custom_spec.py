@@ -11,8 +11,8 @@ from tunefarm.core.custom import CUSTOM, Contents, CustomKernel
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.expressions import MOST_ITEMS, Expression, expression
 from tunefarm.core.fields import FieldError, Fields
-from tunefarm.core.indices import positive_int
 from tunefarm.core.schedule import Value
+from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Argument
 
 KEYS = (
@@ -73,7 +73,7 @@ def custom_from_spec(data: Mapping[str, Any]) -> CustomKernel:
     threads = fields.within("threads", lambda count: positive_int("it", count), fields.get("threads", default=1))
     optional = {
         "file": "".join(filter(str.isprintable, fields.get("file", str, default="")[:200])),
-        "flags": [_flag(fields, one, language) for one in fields.each("flags", str, default=[])[:_MOST_NAMES]],
+        "flags": _flags(fields, language),
         "defines": defines,
         "sizes": sizes,
         "restrictions": restrictions,
@@ -94,6 +94,8 @@ def _named(fields: Fields, key: str, read: Any) -> dict[str, Any]:
     if len(table) > _MOST_NAMES:
         raise fields.error(key, f"give at most {_MOST_NAMES}")
     for name in table:
+        if name in ("restrictions", "rtol", "atol", "flops"):
+            raise fields.error(key, f"{name} belongs at the top of the file, above every [table]; move it", name)
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise fields.error(
                 key, f"{str(name)[:40]!r} cannot be a macro's name; use letters, digits and _", str(name)
@@ -121,6 +123,7 @@ def _value(value: Any) -> Value:
 
 def _values(given: Any) -> list[Value]:
     """A list, or an expression that gives one, such as `range(32, 257, 32)`."""
+    given = given.tolist() if isinstance(given, np.ndarray) and given.size <= MOST_ITEMS else given
     given = Expression(given, (), lists=True)({}) if isinstance(given, str) else given
     listed = given if isinstance(given, list | tuple | range | np.ndarray) else [given]
     if not 0 < len(listed) <= MOST_ITEMS:
@@ -133,6 +136,15 @@ def _values(given: Any) -> list[Value]:
 
 def _expression(fields: Fields, key: str, given: object, names: frozenset[str]) -> str:
     return fields.within(key, lambda text: expression(text, names).text, str(given))
+
+
+def _flags(fields: Fields, language: str) -> list[str]:
+    flags: list[str] = []
+    for flag in fields.each("flags", str, default=[]):
+        flags.append(f"{flags.pop()} {flag}" if flags[-1:] == ["-Xptxas"] else flag)
+    if len(flags) > _MOST_NAMES:
+        raise fields.error("flags", f"give at most {_MOST_NAMES}")
+    return [_flag(fields, flag, language) for flag in flags]
 
 
 def _flag(fields: Fields, flag: str, language: str) -> str:

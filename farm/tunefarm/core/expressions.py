@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.sizes import ceil_div
 
 Names = Mapping[str, Any]
 _Compute = Callable[[Names], Any]
@@ -84,7 +85,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "min": min,
     "max": max,
-    "ceil_div": lambda count, step: -(-count // step),
+    "ceil_div": ceil_div,
     "ceil": math.ceil,
     "floor": math.floor,
     "gcd": math.gcd,
@@ -180,7 +181,10 @@ class Expression:
                 return lambda names: yes(names) if holds(names) else no(names)
             case ast.List(items) | ast.Tuple(items) | ast.Set(items):
                 each = list(map(part, items))
-                return lambda names: _flat([one(names) for one in each])
+                collect: Any = (
+                    _flat if self._lists else {ast.List: list, ast.Tuple: tuple, ast.Set: frozenset}[type(node)]
+                )
+                return lambda names: collect([one(names) for one in each])
             case ast.Subscript(whole, index) if not isinstance(index, ast.Slice):
                 listed, place = part(whole), part(index)
                 return lambda names: listed(names)[place(names)]

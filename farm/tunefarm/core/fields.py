@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tunefarm.core.errors import InputError, suggestion
 
 Item = TypeVar("Item")
@@ -76,6 +78,7 @@ class Fields:
             raise self.error(key, str(error), value if isinstance(value, str) else "") from None
 
     def _checked(self, key: str, value: Any, kinds: tuple[type, ...]) -> Any:
+        value = value.item() if kinds and isinstance(value, np.generic) else value
         if kinds and (not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds)):
             raise self.error(key, f"it is {repr(value)[:40]}; give {' or '.join(_KINDS[kind] for kind in kinds)}")
         return value

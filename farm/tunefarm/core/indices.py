@@ -1,45 +1,17 @@
 """The index structure of a two-operand einsum: parsing it, and bringing it to one spelling."""
 
 import math
-import numbers
-import operator
 import re
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tunefarm.core.errors import InputError
+from tunefarm.core.sizes import checked_sizes
 
 _EQUATION = re.compile(r"([A-Za-z]*),([A-Za-z]*)(?:->([A-Za-z]*))?")
 _MOST_INDICES = 24
-_MOST_PRODUCTS = 2**60
-
-
-def positive_int(name: str, value: Any) -> int:
-    try:
-        number = 0 if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = 0
-    if number < 1:
-        raise InputError(f"{name} is {value!r}; give a whole number of 1 or more")
-    return number
-
-
-def positive_float(name: str, value: Any) -> float:
-    """Rounded to float32, in its shortest spelling, so that a model's two formats give one workload."""
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 1e-37 < float(value) < 1e38):
-        raise InputError(f"{name} is {value!r}; give a number above 0 that fits float32")
-    return float(str(np.float32(float(value))))
-
-
-def checked_sizes(**sizes: Any) -> list[int]:
-    checked = [positive_int(f"size {name}", size) for name, size in sizes.items()]
-    if math.prod(checked) > _MOST_PRODUCTS:
-        raise InputError("the problem is larger than any device's memory; use smaller sizes")
-    return checked
 
 
 @dataclass(frozen=True)

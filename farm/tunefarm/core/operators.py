@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from tunefarm.core.custom_spec import custom_from_spec
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.recording import Recorded
 from tunefarm.core.rows import layernorm, softmax
+from tunefarm.core.sizes import named_sizes, read_size
 from tunefarm.core.target import RECORDING
 from tunefarm.core.workload import Workload
 
@@ -91,21 +91,3 @@ def only_options(what: str, options: Mapping[str, Any], allowed: Collection[str]
         if name not in allowed and value != idle.get(name):
             raise InputError(f"{what} takes no --{name.replace('_', '-')}; leave it out")
     return {name: value for name, value in options.items() if name in allowed}
-
-
-def named_sizes(words: Sequence[str]) -> dict[str, int]:
-    sizes = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if not equals:
-            raise InputError(f"cannot read {word!r} as a size; write it as INDEX=SIZE, as in m=64")
-        if name in sizes:
-            raise InputError(f"size {name} is given twice; give it once")
-        sizes[name] = read_size(name, text)
-    return sizes
-
-
-def read_size(name: str, text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,40}", text):
-        raise InputError(f"size {name} is {text!r}; give a whole number of 1 or more")
-    return int(text)

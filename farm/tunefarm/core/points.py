@@ -17,7 +17,7 @@ class Points:
     def __init__(self, values: Mapping[str, Sequence[Value]], fixed: Names, restrictions: Sequence[Expression]) -> None:
         """Names are chosen in an order that lets each condition be tested as early as possible."""
         self.values, self._fixed = values, fixed
-        self._sets = {name: set(own) for name, own in values.items()}
+        self._sets = {name: set(map(_typed, own)) for name, own in values.items()}
         waiting = [(names & values.keys(), test) for one in restrictions for names, test in one.conditions]
         self._tests = [test for _, test in waiting]
         self._possible = _all_hold([test for names, test in waiting if not names], fixed)
@@ -32,7 +32,9 @@ class Points:
         """Legal or not."""
 
     def allows(self, config: Config) -> bool:
-        listed = config.keys() == self._sets.keys() and all(value in self._sets[name] for name, value in config.items())
+        listed = config.keys() == self._sets.keys() and all(
+            _typed(value) in self._sets[name] for name, value in config.items()
+        )
         return listed and _all_hold(self._tests, {**self._fixed, **config})
 
     def walk(self, order: _Order, steps: int) -> Iterator[Config]:
@@ -77,6 +79,11 @@ class Points:
             yield from (own[place] for place in places if 0 <= place < len(own))
 
         return next(self.walk(order, steps), None)
+
+
+def _typed(value: Value) -> tuple[Value, bool]:
+    """As macros, 1 and 1.0 differ."""
+    return value, isinstance(value, float)
 
 
 def _all_hold(tests: Sequence[Callable[[Names], Any]], names: Names) -> bool:

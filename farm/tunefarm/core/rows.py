@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from tunefarm.core.indices import checked_sizes, positive_float, positive_int
+from tunefarm.core.sizes import checked_sizes, positive_float, positive_int
 from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
 
 _EPS = 1e-5

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tunefarm.core.explanation import KnobEffect, Occupancy, Roofline
 
+_UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
+
 
 def duration(latency_us: float | None) -> str | None:
     if latency_us is None:
@@ -14,11 +16,13 @@ def duration(latency_us: float | None) -> str | None:
     return f"{value:.{3 if value < 10 else 2 if value < 100 else 1}f} {unit}"
 
 
-_UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
+def spelt(value: object) -> str:
+    """A knob's value, as a job file has it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def knobs(config: Mapping[str, object]) -> str:
-    return " ".join(f"{name}={str(value).lower()}" for name, value in config.items())
+    return " ".join(f"{name}={spelt(value)}" for name, value in config.items())
 
 
 def tally(outcomes: Mapping[str, int]) -> str:
@@ -45,11 +49,8 @@ def roofline_words(roofline: "Roofline") -> list[str]:
     else:
         lines.append("the device's limits are not known until something is tuned on it")
     verdict = [f"bound by {roofline.bound}"] * bool(roofline.bound)
-    verdict += (
-        [f"it runs at {roofline.share:.0%} of {'that' if roofline.bound else 'the known'} limit"]
-        if roofline.share
-        else []
-    )
+    if roofline.share:
+        verdict.append(f"it runs at {roofline.share:.0%} of {'that' if roofline.bound else 'the known'} limit")
     return [*lines, "; ".join(verdict)] if verdict else lines
 
 
@@ -61,7 +62,8 @@ def occupancy_words(own: "Occupancy") -> list[str]:
 
 
 def effect_words(effect: "KnobEffect") -> str:
-    return f"{effect.knob}: {effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best}, on average ({effect.origin})"
+    cost = f"{effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best}"
+    return f"{effect.knob}: {cost}, on average ({effect.origin})"
 
 
 def summary(message: str) -> str:

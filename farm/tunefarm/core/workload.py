@@ -116,6 +116,11 @@ class Workload(ABC):
     def extents(self) -> tuple[int, ...]:
         """The sizes by which two workloads of one operator are near or far."""
 
+    @property
+    def judged_by_default(self) -> bool:
+        """Whether the default schedule's output is the reference."""
+        return False
+
     def allows(self, config: Config) -> bool:
         """Whether a schedule that was tuned under this workload's key may be served for it."""
         return True

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 from tunefarm.core.attention import Attention
 from tunefarm.core.contraction import Contraction
+from tunefarm.core.custom import CustomKernel
 from tunefarm.core.explanation import Explanation
+from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Outcome
+from tunefarm.core.workload import Workload
 
 _AT_THE_LIMIT = 0.85
 _FEW_TRIALS = 48
@@ -49,10 +52,15 @@ def _on_tuning(problem: Problem, facts: Explanation) -> Iterator[str]:
         yield f"This schedule is a guess. Measure it, and look for better: `{command}`."
     elif share and share > _AT_THE_LIMIT:
         yield "It is near this device's limit, so more trials will gain little."
-    elif facts.trials < _FEW_TRIALS:
+    elif facts.trials < _FEW_TRIALS and not _is_small(problem.workload):
         yield f"Only {facts.trials} schedules have been tried. Try more: `{command} --trials 128`."
     if schedule.latency_us and schedule.library_latency_us and schedule.library_latency_us < 0.95 * schedule.latency_us:
         yield f"{schedule.library} is faster here. Use it for this shape, unless an epilogue saves you another pass."
+
+
+def _is_small(workload: Workload) -> bool:
+    """Whether a job may well have tried all of it."""
+    return isinstance(workload, CustomKernel) and workload.points.count < _FEW_TRIALS
 
 
 def _on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
@@ -64,7 +72,7 @@ def _on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
         if bound == "memory" and (workload.dtype, workload.out_dtype) == ("float16", "float32"):
             yield "Memory bounds it, so a float16 output would help: leave out --out-dtype."
         if ragged := [size for size in workload.extents[2:] if size % 8 and size > 8]:
-            padded = -(-ragged[0] // 8) * 8
+            padded = round_up(ragged[0], 8)
             yield f"{ragged[0]} is no multiple of 8, which may rule out the widest loads. Pad it to {padded}."
     if occupancy and occupancy.blocks < sms:
         yield f"Its {occupancy.blocks} blocks leave some of the {sms} SMs idle. A larger batch would cost little more."

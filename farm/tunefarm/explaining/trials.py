@@ -11,7 +11,7 @@ import numpy as np
 from tunefarm.core.explanation import Failures, KnobEffect
 from tunefarm.core.schedule import Config, Value
 from tunefarm.core.trial import Observation, Origin, steadied
-from tunefarm.core.wording import summary
+from tunefarm.core.wording import spelt, summary
 from tunefarm.kernels.space import Space
 
 LEAST_TRIALS = 12
@@ -43,18 +43,14 @@ def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
     effects = {}
     for knob in space.free_knobs:
         changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MOST_VALUES])
-        effects[knob.name] = {_label(one[knob.name]): -math.log(space.estimate(one)) for one in changed}
+        effects[knob.name] = {spelt(one[knob.name]): -math.log(space.estimate(one)) for one in changed}
     return _largest(effects, Origin.PREDICTED)
-
-
-def _label(value: Value) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _groups(values: Sequence[Value]) -> dict[str, list[int]]:
     """The rows for each value or, among very many numbers, for each quarter of them."""
     distinct, groups = sorted(set(values), key=lambda one: (isinstance(one, str), one)), defaultdict(list)
-    labels = {value: _label(value) for value in distinct}
+    labels = {value: spelt(value) for value in distinct}
     if len(distinct) > _MOST_VALUES and not isinstance(distinct[-1], str):
         parts = (distinct[len(distinct) * part // 4 : len(distinct) * (part + 1) // 4] for part in range(4))
         labels = {value: f"{part[0]} to {part[-1]}" for part in parts for value in part}

@@ -91,7 +91,7 @@ def _cache_rows(cache: Mapping[str, Any], knobs: Sequence[str]) -> list[tuple[di
             pairs.append(
                 ({name: entry[name] if name in entry else _any_case(entry, name) for name in knobs}, _result(time, 1e3))
             )
-        except (KeyError, AttributeError, ValueError) as error:
+        except (KeyError, AttributeError, ValueError, OverflowError) as error:
             raise InputError(f"the entry {key[:80]!r} {_cause(error)}; mend it, or remove it") from None
     return pairs
 
@@ -106,7 +106,7 @@ def _t4_rows(results: Sequence[Any], unit: str) -> list[tuple[dict[str, Any], Me
             pairs.append(
                 (dict(own["configuration"].items()), _result(*_t4_time(own, unit) if word == "correct" else (word, 1)))
             )
-        except (KeyError, AttributeError, ValueError, TypeError) as error:
+        except (KeyError, AttributeError, ValueError, TypeError, OverflowError) as error:
             raise InputError(f"result {number} {_cause(error)}; mend it, or remove it") from None
     return pairs
 
@@ -132,13 +132,9 @@ def _any_case(table: Mapping[str, Any], name: str) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    return (
-        f"has no {error}"
-        if isinstance(error, KeyError)
-        else str(error)
-        if isinstance(error, ValueError)
-        else "is malformed"
-    )
+    if isinstance(error, KeyError):
+        return f"has no {error}"
+    return str(error) if isinstance(error, ValueError) else "is malformed"
 
 
 def _result(time: Any, unit_us: float) -> Measurement:

@@ -1,6 +1,7 @@
 """Reads CSV as people and spreadsheets save it: any usual separator, lines above the header, decimal commas."""
 
 import csv
+import difflib
 import io
 import itertools
 import math
@@ -66,6 +67,10 @@ def read_table(path: Path, text: str, needed: Collection[str]) -> Table:
             continue
         if headings:
             return _table(path, separator, headings, records)
+    for number, line in enumerate(text[: 1 << 16].splitlines()[:_HEADER_WITHIN], 1):
+        keys = set(map(key, re.split("[,;\t|]", line)))
+        if len(lacking := set(needed) - keys) == 1 and (near := difflib.get_close_matches(min(lacking), keys, 1, 0.75)):
+            raise InputError(f"{path}, line {number}: it has a column {near[0]}; did you mean {min(lacking)}?")
     raise InputError(f"{path} has no header line with the columns {' and '.join(needed)}; add one")
 
 

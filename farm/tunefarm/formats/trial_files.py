@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from tunefarm.core.errors import InputError
 from tunefarm.core.reports import JobInfo, TrialInfo
 from tunefarm.core.trial import Outcome
 from tunefarm.formats.other_tuners import KERNEL_TUNER_FAILURES, T4_FAILURES
@@ -14,11 +15,18 @@ from tunefarm.formats.other_tuners import KERNEL_TUNER_FAILURES, T4_FAILURES
 _TAKEN_FOR_VALUES = re.compile(
     r"(?i)[^a-z]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W?\d+$"
 )
+_OWN_NAMES = {
+    "csv": {"status", "time_ms", "origin", "device", "message"},
+    "kernel-tuner": {"time", "times", "origin"},
+    "t4": set(),
+}
 
 
 def write_trials(form: str, job: JobInfo, trials: Sequence[TrialInfo]) -> str:
     """A lost trial says nothing of its schedule, so it is left out."""
     told = [trial for trial in trials if trial.outcome != Outcome.LOST]
+    if clashes := _OWN_NAMES[form] & {name.lower() for trial in told[:1] for name in trial.config}:
+        raise InputError(f"this format keeps the name {min(clashes)} for its own use; use --format t4")
     return {"csv": _csv, "t4": _t4, "kernel-tuner": _kernel_tuner}[form](job, told)
 
 

@@ -15,13 +15,13 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.wording import summary
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu import compiler as cpu_compiler
-from tunefarm.kernels.cpu import peak as cpu_peak
+from tunefarm.kernels.cpu import probes as cpu_probes
 from tunefarm.kernels.cpu.attention import CpuAttention
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.rows import CpuRows
 from tunefarm.kernels.cuda import compiler as cuda_compiler
-from tunefarm.kernels.cuda import peak as cuda_peak
+from tunefarm.kernels.cuda import probes as cuda_probes
 from tunefarm.kernels.cuda.attention import CudaAttention
 from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
@@ -105,15 +105,15 @@ def _compile(target: Target, source: Source) -> Build | Measurement:
 def peak_probe(problem: Problem) -> tuple[Source, int]:
     """A kernel that runs at the arithmetic peak that bounds this problem, and its operations in one call."""
     if problem.target.backend == "cuda":
-        return cuda_peak.render_peak_probe(problem.target, problem.workload.arguments[0].dtype)
-    return cpu_peak.render_peak_probe(isa_of(problem.target), problem.workload.threads)
+        return cuda_probes.render_peak_probe(problem.target, problem.workload.arguments[0].dtype)
+    return cpu_probes.render_peak_probe(isa_of(problem.target), problem.workload.threads)
 
 
 def memory_probe(problem: Problem) -> Source:
     """A kernel whose time is what this problem's bytes alone cost, in whichever cache or memory they lie."""
     if problem.target.backend == "cuda":
-        return cuda_peak.render_memory_probe(problem.target, problem.workload)
-    return cpu_peak.render_memory_probe(isa_of(problem.target), problem.workload)
+        return cuda_probes.render_memory_probe(problem.target, problem.workload)
+    return cpu_probes.render_memory_probe(isa_of(problem.target), problem.workload)
 
 
 def build_source(target: Target, source: Source) -> Build:

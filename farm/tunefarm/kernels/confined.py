@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tunefarm.core.home import clean_environment
+from tunefarm.core.environment import clean_environment
 from tunefarm.core.trial import Measurement, Outcome
 
 COMPILE_LIMIT_S = 60.0

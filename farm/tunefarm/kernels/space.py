@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from tunefarm.core.custom import CustomKernel
 from tunefarm.core.schedule import Config, Entrypoint, Resources, Schedule, Value
+from tunefarm.core.wording import spelt
 
 _LEFTOVERS = 2000
 _LONG_LIST = 256
@@ -104,7 +105,7 @@ class Space(ABC):
 
     def describe(self, config: Config) -> list[str]:
         """The schedule in a few sentences."""
-        return [", ".join(f"{name} is {str(value).lower()}" for name, value in config.items()) + "."]
+        return [", ".join(f"{name} is {spelt(value)}" for name, value in config.items()) + "."]
 
     def schedule(self, config: Config) -> Schedule:
         return Schedule(self.template, self.version, config)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 Lines = list[str]
+C_TYPES = {"float32": "float", "float16": "unsigned short"}
 
 
 def block(head: str, body: Iterable[str]) -> Lines:
@@ -41,11 +42,3 @@ def times(term: str | int, factor: int) -> str | int:
 
 def grouped(term: str) -> str:
     return f"({term})" if " " in term else term
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

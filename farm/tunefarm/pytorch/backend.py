@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tunefarm.core.attention import Attention
 from tunefarm.core.errors import InputError
@@ -24,6 +26,11 @@ from tunefarm.runtime.kernel import Kernel
 log = logging.getLogger("tunefarm")
 _MOST_PLANS = 1024
 
+# A fused optimiser writes to its weights without moving their version counters.
+register_optimizer_step_post_hook(
+    lambda optimiser, *_: STATE.forget(one for group in optimiser.param_groups for one in group["params"])
+)
+
 
 def backend(
     module: fx.GraphModule,
@@ -34,6 +41,8 @@ def backend(
     if mode:
         raise InputError(f"tunefarm has no mode {mode!r}; give options, as in options={{'trials': 64}}")
     supply, symbols = Supply.from_options(options or {}), Symbols(module.graph)
+    if forward_ad._current_level >= 0:  # Tangents travel unseen beside their tensors, and kernels would drop them.
+        return module.forward
     plans: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def run(*arguments: Any) -> Any:

@@ -64,12 +64,12 @@ class Lowering:
             node.shape is not None
             and name
             and "out" not in kwargs
-            and (not (changes or flagged) or self._is_fresh(args[0]))
+            and (not (changes or flagged) or self._is_fresh(args[0] if args else None))
         ):
             method = changes[1] or changes[2] if changes else name
             try:
                 self._recognise(node, method, args, dict(kwargs))
-            except (TypeError, KeyError):  # Arguments of a form that no kernel takes.
+            except (TypeError, LookupError, ValueError, ZeroDivisionError):  # Arguments of a form that no kernel takes.
                 node.op = "other"
         if node.op == "other" and (changes or flagged or not name or example is None or "out" in kwargs):
             node.op, self._after_effect = "effect", True

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +56,10 @@ class State:
             known = self._weights[number] = forget, _Weight(stamp, weight.untyped_storage())
         copies = known[1].packed
         return copies.get(kernel) or copies.setdefault(kernel, kernel.pack(weight.detach().reshape(shape)))
+
+    def forget(self, weights: Iterable[Any]) -> None:
+        for weight in weights:
+            self._weights.pop(id(weight), None)
 
     def note(self, report: GraphReport) -> None:
         self.reports = [*self.reports[1 - _MOST_REPORTS :], report]

@@ -14,6 +14,7 @@ from tunefarm.core.budget import Budget
 from tunefarm.core.errors import CacheMissError, InputError, TunefarmError, suggestion
 from tunefarm.core.home import state_folder
 from tunefarm.core.reports import JobFailedError
+from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Workload
 from tunefarm.formats.bundle import load
 from tunefarm.pytorch.state import STATE
@@ -36,13 +37,18 @@ class Supply:
         names = [field.name for field in fields(cls)]
         for name in options.keys() - names:
             raise InputError(f"unknown option {name!r}; {suggestion(name, names) or 'use ' + ', '.join(names)}")
-        trials, bundle = options.get("trials") or 0, options.get("bundle")
-        Budget(trials or None)
+        trials, bundle, compare = options.get("trials") or 0, options.get("bundle"), options.get("compare", True)
+        if trials:
+            Budget(positive_int("trials", trials))
+        if not isinstance(compare, bool):
+            raise InputError(f"compare is {compare!r}; give True or False")
+        if bundle is not None and not (bundle and isinstance(bundle, str | os.PathLike)):
+            raise InputError(f"bundle is {bundle!r}; give the folder of an export, or leave it out")
         if bundle and trials:
             raise InputError("a bundle is used alone, with no farm to tune on; give either bundle or trials")
         if bundle:
             load(bundle)
-        return cls(trials, Path(bundle).absolute() if bundle else None, bool(options.get("compare", True)))
+        return cls(trials, Path(bundle).absolute() if bundle else None, compare)
 
     def kernels(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
         """Those that are verified, and that this device can run."""

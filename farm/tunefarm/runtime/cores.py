@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.home import try_lock
+from tunefarm.core.ownership import try_lock
 from tunefarm.runtime.host import siblings
 
 MOST_WAIT_S = 20.0

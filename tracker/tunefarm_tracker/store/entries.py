@@ -1,20 +1,22 @@
 """The schedule cache: the best verified kernel for each problem."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, bindparam, select
+from sqlalchemy import Connection, Row, Select, bindparam, func, select
 
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Build, Entrypoint, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Origin
+from tunefarm.core.trial import Origin, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.store import artifacts
 from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem
-from tunefarm_tracker.store.schema import entries, problems
+from tunefarm_tracker.store.schema import entries, problems, trials
+from tunefarm_tracker.store.trials import of_default
 
 _ENTRIES = select(entries, *PROBLEM_COLUMNS).select_from(WITH_TARGETS.join(entries))
 _FIND = _ENTRIES.where(entries.c.problem == bindparam("key"))
@@ -78,6 +80,11 @@ def save(
 
 def find(connection: Connection, problem: Problem) -> Entry | None:
     rows = [row for row in connection.execute(_FIND, {"key": problem.key}) if problem.workload.allows(row.config)]
+    if rows and problem.workload.judged_by_default:
+        # The default is not in the key. An entry holds for it only if the two were known to agree when it was made.
+        agreed = select(func.min(trials.c.finished_unix_s)).where(*of_default(problem), trials.c.outcome == Outcome.OK)
+        since = connection.scalar(agreed) or math.inf
+        rows = [row for row in rows if row.updated_unix_s >= since]
     return _read(min(rows, key=lambda row: row.figures["latency_us"]), problem) if rows else None
 
 

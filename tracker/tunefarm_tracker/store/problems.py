@@ -1,4 +1,4 @@
-"""Targets, devices and problems: what the other tables refer to."""
+"""Targets and problems: what the other tables refer to."""
 
 import time
 from dataclasses import replace

@@ -5,14 +5,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, or_, select
 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome
+from tunefarm.kernels.backends import space_for
 from tunefarm_tracker.store.jobs import require
-from tunefarm_tracker.store.schema import jobs, trials
+from tunefarm_tracker.store.schema import entries, jobs, trials
 
 _PENDING = trials.c.outcome.is_(None)
 # These run for every trial, and building a statement costs more than running it.
@@ -40,6 +41,8 @@ class PastTrial:
 def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = False) -> list[PastTrial]:
     """Drops the problem's unfinished trials, and returns those that the job should know of."""
     connection.execute(trials.delete().where(trials.c.problem == problem.key, _PENDING))
+    if problem.workload.judged_by_default:
+        _drop_disputed(connection, job, problem)
     query = select(trials).where(
         trials.c.problem == problem.key, trials.c.job == job if afresh else or_(trials.c.job == job, TELLING)
     )
@@ -54,6 +57,23 @@ def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = Fa
         )
         for row in connection.execute(query.order_by(trials.c.id))
     ]
+
+
+def of_default(problem: Problem) -> list[ColumnElement[bool]]:
+    """The conditions on the default schedule's trials."""
+    space = space_for(problem)
+    digest = space.schedule(space.default()).digest
+    return [trials.c.problem == problem.key, trials.c.schedule == digest, trials.c.set_aside.is_(None)]
+
+
+def _drop_disputed(connection: Connection, job: str, problem: Problem) -> None:
+    """If the default was once judged wrong, all that was judged then had another reference."""
+    wrong = select(trials.c.id).where(
+        *of_default(problem), trials.c.outcome == Outcome.WRONG_RESULT, trials.c.job != job
+    )
+    if connection.scalar(wrong.limit(1)):
+        supersede(connection, job, problem)
+        connection.execute(entries.delete().where(entries.c.problem == problem.key))
 
 
 def supersede(connection: Connection, job: str, problem: Problem) -> None:

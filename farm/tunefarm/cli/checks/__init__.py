@@ -7,7 +7,8 @@ from pathlib import Path
 from tunefarm.cli.checks import host, link
 from tunefarm.cli.checks.results import Check, attempt
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.home import database_in, find_owner, state_folder
+from tunefarm.core.home import database_in, state_folder
+from tunefarm.core.ownership import find_owner
 
 
 def run_checks(tracker: str | None, token_file: Path | None, db: str | None) -> Iterator[Check]:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tunefarm.core.environment import DAEMON_ENVIRONMENT
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.gpus import catalogued, gpu_target, limits_of
-from tunefarm.core.home import DAEMON_ENVIRONMENT, make_state_folder
+from tunefarm.core.home import make_state_folder
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import SELF_TEST, build_default
 from tunefarm.kernels.cpu.compiler import find_compiler

@@ -12,7 +12,9 @@ from tunefarm.formats.graphs.nodes import Node, NotTakenError, Operand, Site
 
 _PASSED = ("identity", "cast")
 _HIDES = -1e9
-"""Adding this to a score is the same as putting it in the score's place."""
+"""A score that is this or less has no weight beside any other."""
+_SWALLOWS = -1e30
+"""Adding this to a score is the same as putting it in the score's place, which shows in a wholly masked row."""
 
 
 @dataclass
@@ -71,8 +73,10 @@ def _maskings(scores: Node) -> list[tuple[Node, Node | None, tuple[float, float]
     if scores.op == "where" and scores.only_user:
         condition, yes, no = scores.inputs
         if no.number is not None and no.number <= _HIDES:
-            return [(yes, condition, (0.0, no.number))]
-        return [(no, condition, (yes.number, 0.0))] if yes.number is not None and yes.number <= _HIDES else []
+            return [(yes, condition, (0.0, min(no.number, _SWALLOWS)))]
+        if yes.number is not None and yes.number <= _HIDES:
+            return [(no, condition, (min(yes.number, _SWALLOWS), 0.0))]
+        return []
     return [(scores, None, None)]
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunefarm.core.errors import InputError, suggestion
-from tunefarm.core.indices import positive_int
 from tunefarm.core.network import Network
+from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import dtype_name
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 
@@ -36,7 +36,7 @@ def read_onnx(
 
     stored = {one.name for one in model.graph.initializer}
     inputs, sites, left = [one for one in model.graph.input if one.name not in stored], [], Left()
-    for sizes in _combinations(Path(path), _symbolic_sizes(inputs), dims or {}):
+    for sizes in _combinations(Path(path), _symbolic_sizes(Path(path), inputs), dims or {}):
         try:
             nodes = read_nodes(
                 model, infer(model, {one.name: declared(one, sizes) for one in inputs}, sizes, Path(path).parent)
@@ -69,13 +69,15 @@ def _load(path: Path) -> "onnx.ModelProto":
         raise InputError(f"{path} is not a whole ONNX model; copy or export it again") from None
 
 
-def _symbolic_sizes(inputs: Iterable["onnx.ValueInfoProto"]) -> list[str]:
+def _symbolic_sizes(path: Path, inputs: Iterable["onnx.ValueInfoProto"]) -> list[str]:
     """One that has no name is given its input's, with its axis."""
     names = []
     for value in inputs:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_value <= 0:
-                dim.dim_param = dim.dim_param or f"{value.name}:{axis}"
+                if isinstance(name := dim.dim_param or value.name, bytes):  # So protobuf gives what is not UTF-8.
+                    raise InputError(f"{path} has a damaged name; copy or export it again")
+                dim.dim_param = dim.dim_param or f"{name}:{axis}"
                 names.append(dim.dim_param)
     return list(dict.fromkeys(names))
 

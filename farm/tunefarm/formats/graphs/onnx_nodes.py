@@ -12,6 +12,7 @@ from tunefarm.formats.graphs.onnx_shapes import Tensor
 _SAME = ("MatMul", "Add", "Sub", "Mul", "Div", "Pow", "Where", "Relu", "Erf", "Tanh", "Sqrt", "IsNaN")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _PERHAPS_IDLE = ("Identity", "Dropout", "Cast", "CastLike", "Expand")
+_WANTED = ("MatMul", "Gemm", "Einsum", "Softmax", "LayerNormalization", "Attention")
 _NOT_LAST = "it is not along the last axis"
 
 
@@ -35,6 +36,8 @@ def read_nodes(model: onnx.ModelProto, tensors: Mapping[str, Tensor]) -> list[No
         first.op, first.inputs, first.label = "other", inputs, source.op_type
         if source.domain in ("", "ai.onnx") and first.shape is not None:
             nodes += _lower(first, attributes, version, extra=len(outputs) > 1)
+        elif first.shape is None and source.op_type in _WANTED:
+            first.refusal = "its shape cannot be worked out"
         for other in others:
             other.op, other.inputs = "other", [first]
         nodes += [first, *others]
@@ -94,7 +97,7 @@ def _lower(node: Node, attributes: Mapping[str, Any], version: int, extra: bool)
 
 
 def _lower_gemm(node: Node, attributes: Mapping[str, Any]) -> list[Node]:
-    if attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1:
+    if attributes.get("alpha", 1) != 1 or (node.inputs[2:] and attributes.get("beta", 1) != 1):
         node.refusal = "it has an alpha or a beta"
         return []
     operands, before = node.inputs[:2], []

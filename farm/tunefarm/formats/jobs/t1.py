@@ -1,5 +1,6 @@
 """Turns a T1 file into a job's description. Where T1 leaves room, it is read as Kernel Tuner reads it."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ def describe_t1(document: object, folder: Path, given_sizes: Mapping[str, int]) 
     space = Fields(top.get("ConfigurationSpace"), "ConfigurationSpace", ("TuningParameters", "Conditions"), True)
     kernel = Fields(top.get("KernelSpecification"), "KernelSpecification", _KERNEL_KEYS, True)
     parameters = dict(_parameter(one, number) for number, one in enumerate(space.each("TuningParameters"), 1))
+    if len(parameters) < len(space.each("TuningParameters")):
+        raise space.error("TuningParameters", "two have the same name; keep one")
     conditions = (Fields(one, "Conditions", ("Expression",), True) for one in space.each("Conditions", default=[]))
     problem = dict(
         zip((f"problem_size_{axis}" for axis in "xyz"), kernel.each("ProblemSize", int, default=[]), strict=False)
@@ -61,6 +64,12 @@ def describe_t1(document: object, folder: Path, given_sizes: Mapping[str, int]) 
     }
     if language == "c" and source.suffix == ".c" and source.is_file() and b'extern "C"' not in source.read_bytes():
         described["language"] = "c"
+    replaced = {old for name, old in problem.items() if old != sizes[name]}
+    for one in described["arguments"]:
+        if one.get("value") in replaced:
+            warnings.warn(
+                f"{one['name']} stays {one['value']}; if it is the size, change its FillValue too", stacklevel=3
+            )
     for reference in kernel.each("ReferenceArguments", default=[]):
         _expect(described, reference, folder)
     return described | ({"launch": _launch(kernel, parameters, list(sizes))} if language == "cuda" else {})

@@ -4,12 +4,12 @@ import functools
 
 from tunefarm.core.attention import Attention
 from tunefarm.core.schedule import Config, Resources
+from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.attention_source import AttentionSource
 from tunefarm.kernels.cpu.estimate import caches_of
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
-from tunefarm.kernels.text import ceil_div
 
 _KEY_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SOFTMAX_CYCLES = 10

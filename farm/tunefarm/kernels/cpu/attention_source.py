@@ -6,13 +6,14 @@ and only the queries, the mask and the output are transposed.
 
 from tunefarm.core.attention import Attention
 from tunefarm.core.schedule import Config, Entrypoint
+from tunefarm.core.sizes import ceil_div, round_up
 from tunefarm.kernels.cpu.activations import exp_negative, lane_numbers, larger, select
 from tunefarm.kernels.cpu.entry import LEAST, RUN_TASKS, argument_pointers, cpu_heading, render_entry, symbol_of
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.transposing import transposer
-from tunefarm.kernels.cpu.vectors import C_TYPES, Piece, Vectors
+from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import Lines, block, ceil_div, function, plus, round_up, times
+from tunefarm.kernels.text import C_TYPES, Lines, block, function, plus, times
 
 
 class AttentionSource:

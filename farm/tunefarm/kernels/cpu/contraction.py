@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from tunefarm.core.contraction import Contraction
 from tunefarm.core.epilogue import GELU_STEPS
 from tunefarm.core.schedule import Config, Resources, Value
+from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.estimate import caches_of, cycle_costs
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.loops import render_contraction
 from tunefarm.kernels.cpu.plan import STRETCH, Plan, even_block
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
-from tunefarm.kernels.text import ceil_div
 from tunefarm.kernels.view import View, matrix_view
 
 _BLOCKS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tunefarm.kernels.cpu.vectors import C_TYPES, Piece, Vectors
-from tunefarm.kernels.text import plus, times
+from tunefarm.kernels.cpu.vectors import Piece, Vectors
+from tunefarm.kernels.text import C_TYPES, plus, times
 from tunefarm.kernels.view import Tensor
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from tunefarm.core.schedule import Config
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.cpu.vectors import C_TYPES
-from tunefarm.kernels.text import Lines, block, function, heading, plus, times
+from tunefarm.kernels.text import C_TYPES, Lines, block, function, heading, plus, times
 
 LEAST = ["static inline long least(long x, long y) { return x < y ? x : y; }", ""]
 RUN_TASKS = "static void run_tasks(void *const *arguments, char *scratch, long first, long last)"

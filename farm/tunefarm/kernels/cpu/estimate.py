@@ -7,15 +7,15 @@ import math
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
-from tunefarm.kernels.text import ceil_div
 from tunefarm.kernels.view import Tensor
 
 _FMA_LATENCY = 4
 _TILE_CALL = 40
 _TASK = 12
-_THREAD_START = 6000
+THREAD_START = 6000
 _GATHERED_ELEMENT = 2.5
 _L2_BYTES_A_CYCLE = 28
 _L3_BYTES_A_CYCLE = 12
@@ -55,7 +55,7 @@ def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
     part = min(1, plan.part_rows / plan.rows) * min(1, plan.part_columns / plan.columns)
     matrices = min(plan.batch, ceil_div(plan.tasks, plan.threads) * part)
     costs = {cause: cycles * matrices for cause, cycles in costs.items()}
-    costs["start"] += _THREAD_START * (plan.threads > 1)
+    costs["start"] += THREAD_START * (plan.threads > 1)
     return costs
 
 

@@ -1,13 +1,14 @@
 """A contraction kernel's source: threads take tasks, tasks are cut into cache blocks, and blocks into tiles."""
 
 from tunefarm.core.schedule import Entrypoint, Packing
+from tunefarm.core.sizes import ceil_div
 from tunefarm.kernels.cpu.entry import LEAST, RUN_TASKS, cpu_heading, render_entry, symbol_of
 from tunefarm.kernels.cpu.packing import line_lister, packers
 from tunefarm.kernels.cpu.plan import Plan
 from tunefarm.kernels.cpu.tile import Tile
-from tunefarm.kernels.cpu.vectors import C_TYPES, Vectors
+from tunefarm.kernels.cpu.vectors import Vectors
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import Lines, block, ceil_div, function, plus
+from tunefarm.kernels.text import C_TYPES, Lines, block, function, plus
 
 
 def render_contraction(plan: Plan) -> Source:

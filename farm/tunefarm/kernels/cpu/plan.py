@@ -5,8 +5,8 @@ from functools import cached_property
 
 from tunefarm.core.contraction import Contraction
 from tunefarm.core.schedule import Config
+from tunefarm.core.sizes import ceil_div, round_up
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.text import ceil_div, round_up
 from tunefarm.kernels.view import Tensor, View
 
 LINE_BYTES = 64

@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 from tunefarm.core.rows import LayerNorm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Resources
+from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.activations import exp_negative, lane_numbers, larger, select, square_root
 from tunefarm.kernels.cpu.entry import RUN_TASKS, argument_pointers, cpu_heading, render_entry, symbol_of
+from tunefarm.kernels.cpu.estimate import THREAD_START
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
-from tunefarm.kernels.text import Lines, block, function, plus, round_up
+from tunefarm.kernels.text import Lines, block, function, plus
 
-_THREAD_START = 6000
 _NEGATIVE_INFINITY = "-__builtin_inff()"
 
 
@@ -45,7 +46,7 @@ class CpuRows(Space):
         cycles = vectors * (6 + 4 / int(config["unroll"])) + 60 * self.workload.rows
         threads = self._threads(config)
         ideal = 6 * self.workload.rows * self.workload.columns / self.isa.lanes
-        return ideal / (cycles / threads + _THREAD_START * (threads > 1))
+        return ideal / (cycles / threads + THREAD_START * (threads > 1))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         workload = self.workload

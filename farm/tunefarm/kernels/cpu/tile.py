@@ -1,11 +1,12 @@
 """The micro-kernel: multiply one register tile over one depth block, then finish and store it."""
 
 from tunefarm.core.epilogue import GELU_STEPS, OPERAND_STEPS
+from tunefarm.core.sizes import ceil_div
 from tunefarm.kernels.cpu.activations import activation
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
-from tunefarm.kernels.text import Lines, block, ceil_div, function, times
+from tunefarm.kernels.text import Lines, block, function, times
 from tunefarm.kernels.view import Tensor, Walk
 
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.text import Lines, block, function, plus, times
+from tunefarm.kernels.text import C_TYPES, Lines, block, function, plus, times
 from tunefarm.kernels.view import Tensor
 
-C_TYPES = {"float32": "float", "float16": "unsigned short"}
 _SUFFIXES = {"float32": "f32", "float16": "f16"}
 
 

@@ -7,6 +7,7 @@ import math
 from tunefarm.core.attention import Attention
 from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Config, Resources
+from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.attention_source import AttentionSource
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
@@ -14,7 +15,6 @@ from tunefarm.kernels.cuda.engines import ENGINE_NAMES, engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
 from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, products_a_cycle
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
-from tunefarm.kernels.text import ceil_div
 
 _MOST_DEPTH = 128
 

@@ -14,9 +14,9 @@ from tunefarm.kernels.cuda.engines import render_engine, sums_in_a_strip
 from tunefarm.kernels.cuda.entry import argument_pointers, assemble, kernel, symbol_of
 from tunefarm.kernels.cuda.finishing import render_finish
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Plan
-from tunefarm.kernels.cuda.text import C_TYPES, NEGATIVE_INFINITY, narrowed, unrolled, vector_at, widened
+from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, narrowed, unrolled, vector_at, widened
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import Lines, block
+from tunefarm.kernels.text import C_TYPES, Lines, block
 from tunefarm.kernels.view import AXES, Tensor, View, Walk
 
 

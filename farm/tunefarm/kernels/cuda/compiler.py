@@ -5,11 +5,11 @@ import re
 
 from tunefarm.core.gpus import Limits, limits_of
 from tunefarm.core.schedule import Binary, Build, Launch
+from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels.cuda.nvrtc import Compiled, find_nvrtc
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import round_up
 
 REGISTERS_PER_SM = 65_536
 _MOST_THREADS = 1024

@@ -1,8 +1,8 @@
 """Moves an operand's tile from global memory into registers, and from there into shared memory."""
 
 from tunefarm.kernels.cuda.plan import Operand, Plan
-from tunefarm.kernels.cuda.text import C_TYPES, address, device, pointer, unrolled, vector_at
-from tunefarm.kernels.text import Lines, block
+from tunefarm.kernels.cuda.text import address, device, pointer, unrolled, vector_at
+from tunefarm.kernels.text import C_TYPES, Lines, block
 
 
 def register_type(operand: Operand) -> tuple[str, int]:

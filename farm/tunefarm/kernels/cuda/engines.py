@@ -5,8 +5,8 @@ tiles in shared memory, and `spill`, which lays one strip out in shared memory, 
 """
 
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Operand, Plan
-from tunefarm.kernels.cuda.text import C_TYPES, device, unrolled, vector_at
-from tunefarm.kernels.text import Lines
+from tunefarm.kernels.cuda.text import device, unrolled, vector_at
+from tunefarm.kernels.text import C_TYPES, Lines
 
 ENGINE_NAMES = {"fma": "plain FMAs", "wmma": "tensor cores (WMMA)", "mma": "tensor cores (mma.sync)"}
 _SHARED = '"r"((unsigned)__cvta_generic_to_shared(p))'

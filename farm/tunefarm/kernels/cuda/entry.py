@@ -7,9 +7,9 @@ from tunefarm.core.gpus import OLDEST_SM, Limits, limits_of
 from tunefarm.core.schedule import Config, Entrypoint, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cuda.text import C_TYPES, HALVES, VECTOR
+from tunefarm.kernels.cuda.text import HALVES, VECTOR
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import Lines, function, heading
+from tunefarm.kernels.text import C_TYPES, Lines, function, heading
 
 _SHARED_WITHOUT_ASKING = 48 << 10
 

@@ -3,9 +3,9 @@
 The rates come from NVIDIA's published figures. They have not been fitted to measurements.
 """
 
+from tunefarm.core.sizes import ceil_div
 from tunefarm.kernels.cuda.copying import register_type
 from tunefarm.kernels.cuda.plan import WARP, Plan
-from tunefarm.kernels.text import ceil_div
 
 MOST_REGISTERS = 255
 _L2_BYTES_A_CYCLE = 32
@@ -48,7 +48,7 @@ def cycle_costs(plan: Plan, sms: int, resident_blocks: int, spill_bytes: float) 
     # An SM has four schedulers, and each needs a couple of warps to stay busy.
     hands = min(1.0, plan.warps * min(blocks, resident_blocks) / 8) ** 0.7
     barriers = plan.steps * 60 * (3 - plan.buffers)
-    moved_bytes = sum(argument.size_bytes for argument in plan.workload.arguments) + 2 * plan.workspace_bytes
+    moved_bytes = plan.workload.moved_bytes + 2 * plan.workspace_bytes
     return {
         "multiply": blocks * (multiply + 3 * accesses / WARP) / hands,
         "shared": blocks * shared / hands,

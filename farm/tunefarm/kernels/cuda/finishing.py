@@ -4,8 +4,8 @@ import math
 
 from tunefarm.core.epilogue import GELU_STEPS, OPERAND_STEPS
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Plan
-from tunefarm.kernels.cuda.text import C_TYPES, address, device, narrowed, pointer, unrolled, vector_at, widened
-from tunefarm.kernels.text import Lines, block
+from tunefarm.kernels.cuda.text import address, device, narrowed, pointer, unrolled, vector_at, widened
+from tunefarm.kernels.text import C_TYPES, Lines, block
 from tunefarm.kernels.view import Tensor
 
 _PLACE = {"batch": "batch", "row": "m", "column": "n"}

@@ -3,15 +3,16 @@
 import math
 
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
+from tunefarm.core.sizes import ceil_div
 from tunefarm.core.workload import Argument
 from tunefarm.kernels.cuda.copying import held, render_copying, thread_number
 from tunefarm.kernels.cuda.engines import render_engine, sums_in_a_strip
 from tunefarm.kernels.cuda.entry import assemble, kernel, symbol_of
 from tunefarm.kernels.cuda.finishing import add_partials, drain_strip, render_finish
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Plan
-from tunefarm.kernels.cuda.text import C_TYPES, pointer, unrolled
+from tunefarm.kernels.cuda.text import pointer, unrolled
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import Lines, block, ceil_div, plus, times
+from tunefarm.kernels.text import C_TYPES, Lines, block, plus, times
 
 _ADDING_THREADS = 128
 

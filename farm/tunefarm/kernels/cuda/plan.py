@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tunefarm.core.contraction import Contraction
 from tunefarm.core.schedule import Config
-from tunefarm.kernels.text import ceil_div, round_up
+from tunefarm.core.sizes import ceil_div, round_up
 from tunefarm.kernels.view import Tensor, View
 
 WARP = 32

@@ -5,12 +5,13 @@ import math
 
 from tunefarm.core.rows import LayerNorm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Resources
+from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.entry import argument_pointers, assemble, checked_limits, kernel, symbol_of
 from tunefarm.kernels.cuda.plan import WARP
-from tunefarm.kernels.cuda.text import C_TYPES, NEGATIVE_INFINITY, device, narrowed, unrolled, vector_at, widened
+from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, device, narrowed, unrolled, vector_at, widened
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
-from tunefarm.kernels.text import Lines, block, ceil_div
+from tunefarm.kernels.text import C_TYPES, Lines, block
 
 _MOST_THREADS = 512
 _MOST_KEPT = 64

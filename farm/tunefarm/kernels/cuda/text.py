@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from tunefarm.kernels.text import Lines, block, function, plus
+from tunefarm.kernels.text import C_TYPES, Lines, block, function, plus
 from tunefarm.kernels.view import Tensor
 
-C_TYPES = {"float32": "float", "float16": "unsigned short"}
 VECTOR = [
     "/* Adjacent values that move in one instruction. */",
     "template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T item[N]; };",

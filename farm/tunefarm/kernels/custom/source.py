@@ -4,6 +4,7 @@ Any word may be a macro, so the names that are added here all start with `tunefa
 """
 
 import re
+from collections.abc import Sequence
 
 from tunefarm.core.custom import CustomKernel
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Value
@@ -19,7 +20,9 @@ from tunefarm.kernels.text import Lines, function
 _FLOATS = {"float16": "_Float16", "float32": "float", "float64": "double"}
 # These use names such as n and k, so they go ahead of the macros.
 _TOOLKIT_HEADERS = re.compile(r'^\s*#\s*include\s*[<"]((?:cuda_fp16|cuda_bf16|mma)\.h)[>"]', re.MULTILINE)
-_UNROLL = re.compile(r"^([ \t]*#[ \t]*pragma[ \t]+(?:GCC[ \t]+)?unroll)[ \t(]+([A-Za-z_]\w*)[ \t)]*$", re.MULTILINE)
+_UNROLL = re.compile(
+    r"^([ \t]*#[ \t]*pragma[ \t]+(?:GCC[ \t]+)?unroll)[ \t(]+([A-Za-z_]\w*)[ \t)]*(?=$|//|/\*)", re.MULTILINE
+)
 _ANY_POINTER = "struct tunefarm_any { void *tunefarm_p; template <class tunefarm_T> operator tunefarm_T *() const"
 
 
@@ -68,14 +71,30 @@ def _own_source(workload: CustomKernel, names: Config, command: str) -> Lines:
         return found[0] if found[2] not in names else f"{found[1]} {_text(names[found[2]])}" * bool(names[found[2]])
 
     taken = {argument.name for argument in workload.arguments}
+    text = _UNROLL.sub(unroll, workload.spec["source"])
+    if workload.spec["language"] == "c++":
+        text = _hiding([name for name in (*workload.sizes, *workload.spec["parameters"]) if name not in taken], text)
     return [
         f"/* One schedule of {workload.kernel}, by tunefarm. Build with {command} */",
         *(f"#define {name} {_text(value)}" for name, value in names.items() if name not in taken),
         f'#line 1 "{workload.kernel}"',
-        _UNROLL.sub(unroll, workload.spec["source"]),
+        text,
         "",
         '#line 1 "the call that the job describes"',
     ]
+
+
+def _hiding(macros: Sequence[str], text: str) -> str:
+    """C++'s own headers use names such as N, so they are read with the job's macros out of sight."""
+    lines, number = [], 1
+    for line in text.split("\n"):
+        number = int(found[1]) if (found := re.match(r"#line (\d+)", line)) else number + 1
+        if re.fullmatch(r"\s*#\s*include\s*<[^>]*>\s*(//.*)?", line):
+            lines += [f'#pragma push_macro("{name}")\n#undef {name}' for name in macros]
+            lines += [line, *(f'#pragma pop_macro("{name}")' for name in macros), f"#line {number}"]
+        else:
+            lines.append(line)
+    return "\n".join(lines)
 
 
 def _cpu_function(workload: CustomKernel, symbol: str) -> Lines:

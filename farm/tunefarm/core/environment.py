@@ -1,0 +1,27 @@
+"""The environments of the processes that tunefarm starts."""
+
+import os
+import re
+import site
+from pathlib import Path
+
+# A daemon's children only exec, so gRPC's handlers for a fork would be all cost. Nor does it multiply matrices.
+DAEMON_ENVIRONMENT = {
+    "GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "NONE"),
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_NEEDED = re.compile(r"(LD_LIBRARY_|LIBRARY_|C)?PATH|LANG|PYTHON[A-Z]+|(LC|CUDA|NVIDIA|OPENBLAS|GRPC)_\w+")
+
+
+def clean_environment(folder: str) -> dict[str, str]:
+    """For a process that meets users' source: only what finds programs, libraries and GPUs, and a home of its own."""
+    kept = {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) and "TOKEN" not in name}
+    paths = {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": import_path()}
+    return {**kept, **paths, "HOME": folder, "TMPDIR": folder}
+
+
+def import_path() -> str:
+    """PYTHONPATH, made to mean the same in another working folder."""
+    parts = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(str(Path(part).absolute()) for part in parts if part)
