@@ -10,7 +10,7 @@ import sys
 from tests.support.commands import run, run_json
 from tests.support.farms import TOKEN, Rig
 from tests.support.postgres import free_port
-from tunefarm.cli.checks import host
+from tunefarm.cli.checks import host, run_checks
 from tunefarm.cli.checks.link import check_tracker
 from tunefarm.cli.checks.results import attempt
 from tunefarm.core.libraries import nvidia_libraries
@@ -79,7 +79,11 @@ def test_other_work_on_the_agents_core_is_a_warning():
 def test_each_step_to_the_tracker_fails_by_itself(rig, monkeypatch):
     monkeypatch.setenv("TUNEFARM_TOKEN", rig.token("agent"))
     printed = run("doctor", "--tracker", rig.address).stdout
-    assert "with the role agent" in printed and "run doctor on the tracker's host" in printed
+    assert (
+        "with the role agent" in printed
+        and "no device is online" in printed
+        and "run doctor on the tracker's host" in printed
+    )
     assert first_failure(f"127.0.0.1:{free_port()}")[0] == "connection"
     assert first_failure(f"tls://{rig.address}")[0] == "TLS"
     with monkeypatch.context() as patch:
@@ -94,6 +98,29 @@ def test_each_step_to_the_tracker_fails_by_itself(rig, monkeypatch):
         assert first_failure(rig.address) == ("store", "free some space")
 
 
+def test_a_token_that_cannot_register_a_host_is_pointed_out_and_devices_are_counted(rig, monkeypatch):
+    monkeypatch.setenv("TUNEFARM_TOKEN", rig.token("submitter"))
+    rig.add_agent().joined.wait(60)
+    details = {one.name: one.detail for one in check_tracker(rig.address, None, set())}
+    assert "cannot register a host" in details["tracker token"] and details["tracker fleet"] == "1 device is online"
+
+
+def test_a_stopped_tracker_is_a_warning(home):
+    home.mkdir(mode=0o700)
+    (home / "join").touch()
+    check = next(one for one in run_checks(None, None, None) if one.name == "tracker")
+    assert check.status == "warning" and "start it again" in check.fix
+
+
+def test_a_lean_install_asks_for_a_tracker_and_skips_its_needs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['sqlalchemy'] = None")
+    lean = os.environ | {"PYTHONPATH": str(tmp_path)}
+    checks = doctor(status=1, env=lean)
+    assert "--tracker" in checks["tracker"]["fix"] and checks["Ray"]["status"] == checks["store"]["status"] == "skipped"
+    assert "pass --tracker" in run("jobs", status=4, env=lean).stderr
+    assert "error: this command needs sqlalchemy" in run("backup", tmp_path / "copy.db", status=1, env=lean).stderr
+
+
 def test_a_name_that_does_not_resolve(monkeypatch):
     def unknown(*_):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
@@ -106,7 +133,7 @@ def test_a_missing_scheme_a_missing_pin_and_a_wrong_pin_fail_at_tls(tmp_path, mo
     monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
     listeners = Listeners(identity=Identity.from_flags(tmp_path, True, None, None, None))
     with contextlib.closing(Rig(tmp_path / "farm.db", listeners)) as rig:
-        assert {one.status for one in check_tracker(rig.address, None, set())} == {"ok"}
+        assert {one.status for one in check_tracker(rig.address, None, set()) if "fleet" not in one.name} == {"ok"}
         unpinned, pin = rig.address.split("/sha256:")
         for address in (unpinned.removeprefix("tls://"), unpinned, f"{unpinned}/sha256:{pin[::-1]}"):
             step, fix = first_failure(address)

@@ -17,10 +17,11 @@ def commands_of(group):
             yield from commands_of(command)
 
 
-def test_every_command_takes_json_and_every_top_one_has_an_example():
+def test_every_command_takes_json_and_has_an_example():
     top = typer.main.get_command(app)
     assert [one.name for one in commands_of(top) if not any("--json" in flag.opts for flag in one.params)] == []
-    assert all(f"tunefarm {name}" in command.epilog for name, command in top.commands.items())
+    assert all(f" {one.name}" in one.epilog.partition("tunefarm")[2] for one in commands_of(top))
+    assert "..." not in run("help").stdout.partition("Commands:")[2]
 
 
 def test_help_loads_nothing_heavy():
@@ -50,7 +51,8 @@ def test_a_typo_gets_a_suggestion(words, meant):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("ex", "explain export"), ("tune b", "bmm bert.onnx"), ("query --ex", "--exact")]
+    ("typed", "offered"),
+    [("ex", "explain export"), ("tune b", "bmm bert.onnx"), ("query --ex", "--exact"), ("query --target v", "v100")],
 )
 def test_the_shell_completes_commands_workloads_and_flags(typed, offered, tmp_path):
     (tmp_path / "bert.onnx").touch()

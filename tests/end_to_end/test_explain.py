@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 
 import tunefarm
 from tests.support.commands import run, run_json
 from tests.support.farms import TOKEN
-from tests.support.jobs import scale_job
+from tests.support.jobs import EXAMPLES, scale_job
 from tunefarm_agent.devices import find_cpu
 
 
@@ -66,3 +68,11 @@ def test_a_source_that_never_compiled_is_explained_too(farm, tmp_path):
     run("tune", job, status=1)
     facts = farm.explain(tunefarm.read_job(job))
     assert "undeclared_thing" in facts.failures[0].message and "Every trial has failed" in facts.advice[0]
+
+
+def test_a_prediction_says_why_it_has_no_occupancy_and_names_its_job_as_it_was_typed(rig, tmp_path):
+    job = shutil.copytree(EXAMPLES / "reduction", tmp_path / "reduction") / "job.toml"
+    next(job.parent.glob("*.cu")).write_text("__global__ void reduce() { undeclared_thing = 1; }")
+    facts = rig.farm.explain(tunefarm.read_job(job), target="v100")
+    assert facts.occupancy is None and "undeclared_thing" in facts.advice[-1]
+    assert f"`tunefarm tune {job} " in facts.advice[0]

@@ -49,6 +49,8 @@ def test_changed_lists_measure_only_what_is_new_and_serve_nothing_outside_them(f
         farm.query(job("[8]"), exact=True)
     assert farm.query(job("[8]")).config == {"step": 8, "way": 0}
     assert farm.tune(job("[8]")).best.config == {"step": 8, "way": 0}
+    x = np.ones(64, np.float32)
+    assert farm.load(job("[8]"))(x) is x and (x == 2).all()
     assert farm.query(job("[1, 2]"), exact=True).config["step"] in (1, 2)
     wider = farm.submit(job("[1, 8]", "[0, 3]"), trials=9)
     assert wider.wait().best.config["way"] == 0
@@ -56,8 +58,6 @@ def test_changed_lists_measure_only_what_is_new_and_serve_nothing_outside_them(f
         (3, "wrong_result")
     }
     assert all(one.config["way"] == 3 for one in wider.trials())
-    x = np.ones(64, np.float32)
-    assert farm.load(job("[8]"))(x) is x and (x == 2).all()
 
 
 def test_every_kind_of_parameter_reaches_templated_cpp_given_with_arrays(farm):
@@ -155,7 +155,7 @@ def test_imported_rows_guide_the_job_at_another_size_and_are_never_served(farm, 
 def test_a_job_ends_when_its_schedules_all_compile_to_one_kernel(farm, monkeypatch):
     monkeypatch.setattr(pipeline, "_MOST_REPEATS", 5)
     source = "void f(float *out) { for (int i = 0; i < 4; i++) out[i] = i; }"
-    workload = tunefarm.custom_kernel("f", source, parameters=dict.fromkeys("abcdef", range(10)), arguments=[OUT])
+    workload = tunefarm.custom_kernel("f", source, parameters=dict.fromkeys("uvwxyz", range(10)), arguments=[OUT])
     result = farm.tune(workload, trials=20)
     assert result.outcomes == {"ok": 1} and "compiled to kernels that were measured already" in result.message
 

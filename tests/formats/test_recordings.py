@@ -61,7 +61,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN.replace("ok,1200", "success,1200"), "line 4: the status is 'success', but there is a time"),
         (CLEAN.replace("64,rows", "64,"), "line 3: way is empty"),
         (CLEAN.replace("compile_failed", ""), "line 3: the status is empty"),
-        (CLEAN.replace("time_ms", "time_us"), "no header line with the columns status and time_ms"),
+        (CLEAN.replace("time_ms", "time_us"), "line 1: it has a column time_us; did you mean time_ms"),
+        (CLEAN.replace("time_ms", "runs"), "no header line with the columns status and time_ms"),
         (CLEAN.replace("way", "block"), "two columns named 'block'"),
         ("status,time_ms\nok,1\n", "no column before status"),
         (CLEAN.splitlines()[0], "a header and no rows"),
@@ -69,7 +70,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("a;status;time_ms\n1;ok;980\n2;ok;1.250\n", "line 3: '1.250' may have a decimal point"),
         ("", "no header line"),
         (b"\0\1\2", "not a text file"),
-        (gzip.compress(CLEAN.encode())[:30], "cut-off gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:30], "cut-off gzip"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):

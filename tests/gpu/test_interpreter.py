@@ -77,7 +77,7 @@ def test_threads_that_branch_apart_compute_as_c_does_and_meet_again():
         ("x[t + 4033] = t;", BadAccessError, "outside every buffer"),
         ("((int4 *)(x + 1))[t] = {t, t, t, t};", BadAccessError, "misaligned"),
         ("if (t < 16) { s[t] = t; __syncwarp(); }", KernelError, "part of a warp"),
-        ("atomicAdd(x, t);", UnsupportedError, "atom"),
+        ("atomicExch(x, t);", UnsupportedError, "atom"),
         ('asm("add.sat.s32 %0, %1, 1;" : "=r"(x[t]) : "r"(t));', UnsupportedError, "add.sat.s32"),
         ("x[t] = clock();", UnsupportedError, "%clock"),
     ],

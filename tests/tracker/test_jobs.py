@@ -116,7 +116,7 @@ def test_a_job_says_what_it_waits_for_and_its_clock_waits_too(rig):
 def test_impossible_jobs_are_refused_at_once(rig):
     rig.add_puppet(cores=2)
     for workload, target, message in [
-        (WORKLOAD, "v1000", "unknown target 'v1000'; use one of"),
+        (WORKLOAD, "a100", "unknown target 'a100'; use one of .*sm_80"),
         (tunefarm.matmul(200_000, 200_000, 8), None, "more than the device's 16.0 GiB"),
         (tunefarm.matmul(8, 8, 8, threads=3), "CPU", "lower --threads"),
     ]:

@@ -139,6 +139,7 @@ def test_names_messages_and_source_stay_text(rig, page):
     }
     for path, text in shown.items():
         assert text in text_at(page, rig, path) and page.locator("main img, main b").count() == 0
+    assert HOSTILE in text_at(page, rig, "/?from=999") and "by <b>x</b>" in text_at(page, rig, "/jobs?before=1")
     for path in ("/jobs/<b>", "/jobs/%00", "/cache/none", "/cache/none/export.zip", "/none"):
         assert page.goto(rig.tracker.http + path).status == 404 and page.locator("main b").count() == 0
     for path in (

@@ -9,6 +9,7 @@ from tunefarm.core.explanation import Explanation, KnobEffect, Occupancy
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
+from tunefarm.core.wording import summary
 from tunefarm.explaining.advice import advice_for
 from tunefarm.explaining.limits import occupancy_of, roofline_of
 from tunefarm.explaining.trials import LEAST_TRIALS, grouped_failures, measured_effects, predicted_effects
@@ -32,18 +33,22 @@ async def explain(
     lenders = [(one.problem.workload, one.describe()) for one in others]
     devices = (member.device for member in parts.fleet.scheduler.members.values())
     cores = max((device.cores for device in devices if device.target.name == problem.target.name), default=0)
+    try:
+        occupancy, notes = await _occupancy(parts, problem, schedule, entry, history, may_compile and current), []
+    except TunefarmError as error:  # All else can be said with no NVRTC.
+        occupancy, notes = None, [f"Registers and occupancy are not known: {error}."]
     facts = Explanation(
         schedule=info,
         words=space.describe(info.config) if current else Space.describe(space, info.config),
         roofline=None if workload.recorded else roofline_of(problem, info, lenders),
-        occupancy=await _occupancy(parts, problem, schedule, entry, history, may_compile and current),
+        occupancy=occupancy,
         trials=history.trials,
         knobs=await asyncio.to_thread(_knobs, problem, schedule, history),
         failures=grouped_failures(history.failures),
         advice=(),
         source=await _source(parts, problem, schedule, entry),
     )
-    return replace(facts, advice=advice_for(problem, facts, cores))
+    return replace(facts, advice=[*advice_for(problem, facts, cores), *notes])
 
 
 def _knobs(problem: Problem, schedule: Schedule, history: insights.History) -> list[KnobEffect]:
@@ -66,10 +71,11 @@ async def _occupancy(
         return None
     if entry and history.resources:
         return occupancy_of(problem.target, entry.entrypoint.steps[0], history.resources)
-    with contextlib.suppress(TunefarmError):  # All else can be said with no NVRTC.
-        if may_compile and isinstance(build := await parts.workers.run(tasks.build, problem, schedule.config), Build):
-            return occupancy_of(problem.target, build.binary.entrypoint.steps[0], build.resources)
-    return None
+    if not may_compile:
+        return None
+    if isinstance(build := await parts.workers.run(tasks.build, problem, schedule.config), Build):
+        return occupancy_of(problem.target, build.binary.entrypoint.steps[0], build.resources)
+    raise TunefarmError(f"it does not build ({summary(build.message)})")
 
 
 async def _source(parts: Parts, problem: Problem, schedule: Schedule, entry: Entry | None) -> str | None:

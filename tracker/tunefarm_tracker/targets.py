@@ -18,7 +18,9 @@ def matching(asked: str, known: Collection[Target]) -> list[Target]:
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
     if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
         choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
-        raise InputError(f"unknown target {asked[:80]!r}; {suggestion(asked, FAMILIES) or f'use one of {choices}'}")
+        # Most near names, such as a100 and gpu, are other hardware and no typing error.
+        typo = suggestion(asked, (family for family in FAMILIES if family[0] == asked[0].lower()))
+        raise InputError(f"unknown target {asked[:80]!r}; {typo or f'use one of {choices}'}")
     return found
 
 

@@ -52,7 +52,7 @@ def agent(
     verbose: Verbose = False,
     as_json: Annotated[bool, Option("--json", help="Print this host's devices as JSON, as it starts.")] = False,
 ) -> None:
-    """Register this host with a tracker, and measure the kernels that it sends."""
+    """Register this host with a tracker, and measure its kernels."""
     prepare_daemon(log_format, verbose)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until it has joined, there is nothing to hand back.
     from tunefarm.wire.tokens import given_token, stored_token

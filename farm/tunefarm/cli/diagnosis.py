@@ -28,7 +28,10 @@ def explain(
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Say why a kernel is as fast as it is, and what to try next. It needs no such device."""
+    """Say why a kernel is as fast as it is, and what to try next.
+
+    With --target it explains a prediction for a GPU that the farm does not have.
+    """
     with o.open_farm(tracker, token_file) as farm:
         facts = farm.explain(single(workload, "explain"), target=target, source=source)
     if as_json:
@@ -40,7 +43,7 @@ def explain(
         roofline=roofline_words(facts.roofline) if facts.roofline else (),
         resources=occupancy_words(facts.occupancy) if facts.occupancy else (),
         trials=str(facts.trials),
-        knobs=list(map(effect_words, facts.knobs)),
+        knobs=list(map(effect_words, facts.knobs)) or "none stands out so far",
         failures=[f"{one.count} × {one.outcome}: {summary(one.message)}" for one in facts.failures],
         next=facts.advice,
     )
@@ -51,7 +54,7 @@ def explain(
 def doctor(
     tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, db: o.DatabaseUrl = None, as_json: o.Json = False
 ) -> None:
-    """Check this host and its way to the tracker, and give the fix for whatever fails."""
+    """Check this host and its way to the tracker, with fixes."""
     from tunefarm.cli.checks import run_checks
 
     found = []
@@ -81,6 +84,8 @@ def dashboard(
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         url, embedded = admin.open_dashboard(port)
         print(json.dumps({"url": url}) if as_json else url, flush=True)
+        if port and f":{port}/" not in url:
+            say(f"warning: the pages are being served already, so --port {port} is not used")
         say("whoever opens this link within 15 minutes can read the farm" + "; Ctrl-C stops serving" * embedded)
         if embedded:
             signal.pause()

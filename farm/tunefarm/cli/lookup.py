@@ -28,7 +28,10 @@ def query(
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Print the best known schedule: a tuned one, a tuned neighbour's, or a prediction."""
+    """Print the best known schedule.
+
+    It is a tuned one, a tuned neighbour's, or a prediction.
+    """
     from tunefarm.core.network import Network
 
     counts = workload.workloads if isinstance(workload, Network) else {workload: 1}
@@ -59,7 +62,10 @@ def export(
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a kernel's source, binary, header, example and manifest, which work without tunefarm."""
+    """Write a kernel's files, which work without tunefarm.
+
+    They are its source, binary, header, example and manifest.
+    """
     with o.open_farm(tracker, token_file) as farm:
         try:
             schedules = farm.export(workload, output, target=target, allow_unverified=allow_unverified)

@@ -39,11 +39,20 @@ _COMMANDS: dict[Callable[..., None], tuple[str, ...]] = {
     storing.restore: ("restore farm.db",),
     storing.prune: ("prune --dry-run",),
 }
-_GROUPS = {
+_GROUPS: dict[str, tuple[typer.Typer, *tuple[str, ...]]] = {
     "cache": (lookup.cache_app, "cache", "cache remove bmm 16 384 384 64"),
-    "devices": (devices.app, "devices", "devices drain HOST"),
-    "model": (models.app, "model show cpu.contraction", "model export -o bundle"),
-    "token": (tokens.app, "token create --role agent --name rack-1", "token revoke rack-1"),
+    "devices": (devices.app, "devices", "devices drain HOST", "devices resume HOST", "devices remove HOST"),
+    "model": (
+        models.app,
+        "model list",
+        "model show cpu.contraction",
+        "model train",
+        "model eval bundle",
+        "model export cpu.contraction -o bundle",
+        "model import bundle",
+        "model rollback cpu.contraction",
+    ),
+    "token": (tokens.app, "token create --role agent --name rack-1", "token list", "token revoke rack-1"),
 }
 
 
@@ -64,6 +73,9 @@ for command, lines in _COMMANDS.items():
     settings = TAKES_WORKLOAD if "words" in command.__annotations__ else {}
     app.command(command.__name__.rstrip("_"), epilog=_examples(*lines), context_settings=settings)(command)
 for name, (group, *shown) in _GROUPS.items():
+    for one in group.registered_commands:
+        own = f"{name} {one.name or getattr(one.callback, '__name__', '')}"
+        one.epilog = _examples(*(line for line in shown if line.startswith(own)))
     app.add_typer(group, name=name, epilog=_examples(*shown))
 
 
@@ -87,8 +99,9 @@ def run() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    words = [*sys.argv[2:], "--help"] if sys.argv[1:2] == ["help"] else sys.argv[1:]
     try:
-        status = app(prog_name="tunefarm", standalone_mode=sys.argv[1:] in ([], ["model"], ["token"]))
+        status = app(words, prog_name="tunefarm", standalone_mode=words in ([], ["model"], ["token"]))
         sys.stdout.flush()
     except TunefarmError as error:
         say(f"error: {error}")
@@ -96,6 +109,9 @@ def run() -> None:
     except typer.TyperException as error:
         say(f"error: {error.format_message().rstrip('.')}; see --help".replace("?; see", "? See"))
         status = 2
+    except ModuleNotFoundError as error:
+        say(f"error: this command needs {error.name}, which is missing; install tunefarm with its dependencies")
+        status = 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1

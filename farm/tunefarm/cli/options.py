@@ -12,7 +12,20 @@ if TYPE_CHECKING:
 
 JobId = Annotated[str, Argument(metavar="JOB", help="A job's id, as `tunefarm jobs` lists it.", show_default=False)]
 
-TargetName = Annotated[str | None, Option(help="A name that `tunefarm devices` prints, or a family such as cpu.")]
+
+def _families() -> list[str]:
+    from tunefarm.core.target import FAMILIES
+
+    return list(FAMILIES)
+
+
+TargetName = Annotated[
+    str | None,
+    Option(
+        help="A name that `tunefarm devices` prints, or a family such as cpu, v100, t4 or sm_80.",
+        autocompletion=_families,
+    ),
+]
 
 Trials = Annotated[int | None, Option(help="Measure this many new schedules. Default: until more are unlikely to pay.")]
 Seconds = Annotated[float | None, Option(help="Search for this long, not counting start-up or waiting for a device.")]

@@ -81,7 +81,7 @@ def replay(
     target: Measured = None,
     as_json: o.Json = False,
 ) -> None:
-    """Run the farm's search against a recording, with no tracker, and print how near the best it came."""
+    """Run the farm's search against a recording. It needs no tracker, and prints how near the best it came."""
     from tunefarm.core.budget import Budget
     from tunefarm.core.sizes import positive_int
     from tunefarm.formats.recordings import read_recording, read_recordings

@@ -44,7 +44,7 @@ def prune(
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Delete the stored sources and binaries that nothing refers to any more."""
+    """Delete the stored sources and binaries that nothing uses."""
     with o.open_admin(tracker, token_file) as admin:
         count, size_bytes = admin.prune(dry_run)
     text = f"{'would delete' if dry_run else 'deleted'} {count:,} unused artifacts, {size_bytes / 2**20:,.1f} MiB"

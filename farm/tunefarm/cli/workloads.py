@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -36,7 +37,12 @@ def _options(
     words: Annotated[
         list[str], Argument(metavar="WORKLOAD", help=_WORDS, show_default=False, autocompletion=_complete)
     ],
-    dtype: Annotated[str | None, Option(help="float32, the default, or float16. Sums are float32.")] = None,
+    dtype: Annotated[
+        str | None,
+        Option(
+            help="float32, the default, or float16. Sums are float32.", autocompletion=lambda: ["float32", "float16"]
+        ),
+    ] = None,
     out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
     epilogue: Annotated[
         str | None, Option(help="A product's steps, from bias, relu, gelu, gelu_tanh, residual and scale=V.")
@@ -89,6 +95,8 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
     from tunefarm.core.sizes import named_sizes, named_texts, read_size
 
     name = words[0].lower() if len(words) == 1 else ""
+    if re.fullmatch("[0-9a-f]{12}", name):
+        raise InputError(f"{name} is a job's id, and this takes a workload; `tunefarm jobs` shows each job's")
     if name.endswith((".csv", ".csv.gz")):
         from tunefarm.formats.recordings import names_of
 

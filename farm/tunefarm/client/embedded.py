@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 
-from tunefarm.core.environment import DAEMON_ENVIRONMENT, import_path
+from tunefarm.core.environment import DAEMON_ENVIRONMENT, import_path, is_lean_install
 from tunefarm.core.errors import TunefarmError, UnreachableError
 from tunefarm.core.home import database_in, make_state_folder
 from tunefarm.core.ownership import find_owner
@@ -63,6 +63,11 @@ class Attachment:
         self._presence.close()
 
     def _start(self) -> subprocess.Popen[str]:
+        if is_lean_install():
+            raise UnreachableError(
+                "no tracker is named, and this install is too lean to run one; "
+                "pass --tracker or set TUNEFARM_TRACKER, or install tunefarm with its dependencies"
+            )
         log = self._folder / "farm.log"
         if log.exists() and log.stat().st_size > _MOST_LOG_BYTES:
             log.replace(log.with_suffix(".log.old"))

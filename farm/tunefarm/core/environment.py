@@ -1,8 +1,9 @@
-"""The environments of the processes that tunefarm starts."""
+"""The environment that tunefarm runs in, and those of the processes that it starts."""
 
 import os
 import re
 import site
+from importlib.util import find_spec
 from pathlib import Path
 
 # A daemon's children only exec, so gRPC's handlers for a fork would be all cost. Nor does it multiply matrices.
@@ -12,6 +13,11 @@ DAEMON_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _NEEDED = re.compile(r"(LD_LIBRARY_|LIBRARY_|C)?PATH|LANG|PYTHON[A-Z]+|(LC|CUDA|NVIDIA|OPENBLAS|GRPC)_\w+")
+
+
+def is_lean_install() -> bool:
+    """Whether it has only what deploy/agent-requirements.txt lists, and so can run no tracker."""
+    return find_spec("sqlalchemy") is None
 
 
 def clean_environment(folder: str) -> dict[str, str]:

@@ -13,6 +13,8 @@ def duration(latency_us: float | None) -> str | None:
     if latency_us is None:
         return None
     value, unit = next((latency_us / scale, unit) for scale, unit in _UNITS if latency_us >= scale or scale == 1)
+    if 0 < value < 0.001:
+        return "under 1 ns"
     return f"{value:.{3 if value < 10 else 2 if value < 100 else 1}f} {unit}"
 
 
@@ -41,7 +43,7 @@ def roofline_words(roofline: "Roofline") -> list[str]:
     floors = {"arithmetic": roofline.arithmetic_floor_us, "memory": roofline.memory_floor_us}
     origins = {
         "measured": "measured beside it",
-        "borrowed": "from another workload's",
+        "borrowed": "scaled from those of another tuned workload",
         "published": "from the data sheet",
     }
     if known := [f"{name} {duration(floor)}" for name, floor in floors.items() if floor]:
@@ -63,7 +65,7 @@ def occupancy_words(own: "Occupancy") -> list[str]:
 
 def effect_words(effect: "KnobEffect") -> str:
     cost = f"{effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best}"
-    return f"{effect.knob}: {cost}, on average ({effect.origin})"
+    return f"{effect.knob}: {cost}{', on average' * (effect.origin != 'predicted')} ({effect.origin})"
 
 
 def summary(message: str) -> str:

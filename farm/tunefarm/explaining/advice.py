@@ -26,10 +26,12 @@ _FAILURE_ADVICE = {
 def advice_for(problem: Problem, facts: Explanation, cores: int) -> list[str]:
     """`cores` are those of the target's largest device."""
     found = [
-        *_on_tuning(problem, facts),
+        *_on_tuning(problem, facts, cores),
         *(_on_a_gpu if problem.target.backend == "cuda" else _on_a_cpu)(problem, facts, cores),
     ]
     for outcome in dict.fromkeys(group.outcome for group in facts.failures):
+        if outcome == Outcome.COMPILE_ERROR and _all_failed(facts):
+            continue
         if outcome in _FAILURE_ADVICE and (problem.workload.custom or outcome == Outcome.RUN_TIMEOUT):
             found.append(_FAILURE_ADVICE[Outcome(outcome)])
     if facts.schedule.reference == "default":
@@ -39,15 +41,22 @@ def advice_for(problem: Problem, facts: Explanation, cores: int) -> list[str]:
     return found
 
 
-def _on_tuning(problem: Problem, facts: Explanation) -> Iterator[str]:
+def _all_failed(facts: Explanation) -> bool:
+    return facts.schedule.match != "exact" and 0 < sum(group.count for group in facts.failures) == facts.trials
+
+
+def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str]:
     schedule, share, command = (
         facts.schedule,
         facts.roofline and facts.roofline.share,
         f"tunefarm tune {problem.workload}",
     )
     command += f" --target {problem.target.family}" * (problem.target.backend == "cuda")
-    if schedule.match != "exact" and facts.failures and facts.trials == sum(group.count for group in facts.failures):
-        yield "Every trial has failed. Start with the first message, and with `tunefarm doctor`."
+    if _all_failed(facts):
+        also = "" if problem.workload.custom else ", and with `tunefarm doctor`"
+        yield f"Every trial has failed. Start with the first message{also}."
+    elif 0 < cores < problem.workload.threads:
+        yield f"No device of this target has more than {cores} cores to run it on: try --threads {cores}."
     elif schedule.match != "exact":
         yield f"This schedule is a guess. Measure it, and look for better: `{command}`."
     elif share and share > _AT_THE_LIMIT:

@@ -39,11 +39,14 @@ def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEff
 
 
 def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
-    """By the analytic policy, for one knob changed at a time."""
-    effects = {}
+    """By the analytic policy: what it would cost to change one knob of this schedule."""
+    effects, own = {}, space.estimate(config)
     for knob in space.free_knobs:
         changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MOST_VALUES])
-        effects[knob.name] = {spelt(one[knob.name]): -math.log(space.estimate(one)) for one in changed}
+        costs = {spelt(one[knob.name]): math.log(own / space.estimate(one)) for one in changed}
+        effects[knob.name] = {value: cost for value, cost in costs.items() if cost > 0} | {
+            spelt(config[knob.name]): 0.0
+        }
     return _largest(effects, Origin.PREDICTED)
 
 

@@ -56,6 +56,8 @@ class Lowering:
             )
             return node
         node.label, (args, kwargs) = name or str(source.target), self._sizes.fixed((source.args, source.kwargs))
+        if name and not args and "input" in kwargs:
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
         changes = _IN_PLACE.fullmatch(name)
         flagged = kwargs.get("inplace") or (
             name not in ("dropout", "to") and args[-1:] == (True,) and _is_functional(source)

@@ -84,13 +84,14 @@ def _shake_hands(address: Address, context: ssl.SSLContext) -> tuple[bytes, list
                 raise ConnectionResetError
             return certificate, list(map(str, names))
     except ssl.SSLCertVerificationError as error:
+        verb = "check that it is" if os.environ.get("TUNEFARM_TLS_CA") else "name"
         raise AccessDeniedError(
             f"cannot trust {place} ({error.verify_message.rstrip('.')}); use the address that it prints, "
-            "or name its authority in TUNEFARM_TLS_CA"
+            f"or {verb} its authority in TUNEFARM_TLS_CA"
         ) from None
     except OSError as error:
         reason = str(getattr(error, "reason", None) or "it hung up").lower().replace("_", " ")
         raise UnreachableError(
-            f"TLS with {place} failed ({reason}); check that it runs with TLS, and that TUNEFARM_TLS_CERT and "
-            "TUNEFARM_TLS_KEY are set if it wants a client certificate"
+            f"TLS with {place} failed ({reason}); check that it runs with TLS, that this is its --listen port, and "
+            "that TUNEFARM_TLS_CERT and TUNEFARM_TLS_KEY are set if it wants a client certificate"
         ) from None

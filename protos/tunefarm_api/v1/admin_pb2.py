@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/admin.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\x12\n\x10GetStatusRequest\"W\n\x06Status\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0f\n\x07trouble\x18\x04 \x01(\t\x12\x0f\n\x07targets\x18\x05 \x03(\t\"w\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x16\n\x0e\x63reated_unix_s\x18\x04 \x01(\x01\x12\x1b\n\x0erevoked_unix_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_revoked_unix_s\"@\n\x12\x43reateTokenRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"M\n\x13\x43reateTokenResponse\x12%\n\x05token\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"8\n\x11ListTokensRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"T\n\x12ListTokensResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1f\n\x0cPruneRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"6\n\rPruneResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"$\n\x14OpenDashboardRequest\x12\x0c\n\x04port\x18\x01 \x01(\r\"6\n\x15OpenDashboardResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x10\n\x08\x65mbedded\x18\x02 \x01(\x08\x32\xf5\x03\n\x05\x41\x64min\x12G\n\tGetStatus\x12!.tunefarm_api.v1.GetStatusRequest\x1a\x17.tunefarm_api.v1.Status\x12X\n\x0b\x43reateToken\x12#.tunefarm_api.v1.CreateTokenRequest\x1a$.tunefarm_api.v1.CreateTokenResponse\x12U\n\nListTokens\x12\".tunefarm_api.v1.ListTokensRequest\x1a#.tunefarm_api.v1.ListTokensResponse\x12J\n\x0bRevokeToken\x12#.tunefarm_api.v1.RevokeTokenRequest\x1a\x16.tunefarm_api.v1.Token\x12\x46\n\x05Prune\x12\x1d.tunefarm_api.v1.PruneRequest\x1a\x1e.tunefarm_api.v1.PruneResponse\x12^\n\rOpenDashboard\x12%.tunefarm_api.v1.OpenDashboardRequest\x1a&.tunefarm_api.v1.OpenDashboardResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/admin.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\x12\n\x10GetStatusRequest\"o\n\x06Status\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0f\n\x07trouble\x18\x04 \x01(\t\x12\x0f\n\x07targets\x18\x05 \x03(\t\x12\x16\n\x0e\x64\x65vices_online\x18\x06 \x01(\r\"w\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x16\n\x0e\x63reated_unix_s\x18\x04 \x01(\x01\x12\x1b\n\x0erevoked_unix_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_revoked_unix_s\"@\n\x12\x43reateTokenRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"M\n\x13\x43reateTokenResponse\x12%\n\x05token\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"8\n\x11ListTokensRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"T\n\x12ListTokensResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1f\n\x0cPruneRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"6\n\rPruneResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"$\n\x14OpenDashboardRequest\x12\x0c\n\x04port\x18\x01 \x01(\r\"6\n\x15OpenDashboardResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x10\n\x08\x65mbedded\x18\x02 \x01(\x08\x32\xf5\x03\n\x05\x41\x64min\x12G\n\tGetStatus\x12!.tunefarm_api.v1.GetStatusRequest\x1a\x17.tunefarm_api.v1.Status\x12X\n\x0b\x43reateToken\x12#.tunefarm_api.v1.CreateTokenRequest\x1a$.tunefarm_api.v1.CreateTokenResponse\x12U\n\nListTokens\x12\".tunefarm_api.v1.ListTokensRequest\x1a#.tunefarm_api.v1.ListTokensResponse\x12J\n\x0bRevokeToken\x12#.tunefarm_api.v1.RevokeTokenRequest\x1a\x16.tunefarm_api.v1.Token\x12\x46\n\x05Prune\x12\x1d.tunefarm_api.v1.PruneRequest\x1a\x1e.tunefarm_api.v1.PruneResponse\x12^\n\rOpenDashboard\x12%.tunefarm_api.v1.OpenDashboardRequest\x1a&.tunefarm_api.v1.OpenDashboardResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,27 +35,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=78
   _globals['_GETSTATUSREQUEST']._serialized_end=96
   _globals['_STATUS']._serialized_start=98
-  _globals['_STATUS']._serialized_end=185
-  _globals['_TOKEN']._serialized_start=187
-  _globals['_TOKEN']._serialized_end=306
-  _globals['_CREATETOKENREQUEST']._serialized_start=308
-  _globals['_CREATETOKENREQUEST']._serialized_end=372
-  _globals['_CREATETOKENRESPONSE']._serialized_start=374
-  _globals['_CREATETOKENRESPONSE']._serialized_end=451
-  _globals['_LISTTOKENSREQUEST']._serialized_start=453
-  _globals['_LISTTOKENSREQUEST']._serialized_end=509
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=511
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=595
-  _globals['_REVOKETOKENREQUEST']._serialized_start=597
-  _globals['_REVOKETOKENREQUEST']._serialized_end=629
-  _globals['_PRUNEREQUEST']._serialized_start=631
-  _globals['_PRUNEREQUEST']._serialized_end=662
-  _globals['_PRUNERESPONSE']._serialized_start=664
-  _globals['_PRUNERESPONSE']._serialized_end=718
-  _globals['_OPENDASHBOARDREQUEST']._serialized_start=720
-  _globals['_OPENDASHBOARDREQUEST']._serialized_end=756
-  _globals['_OPENDASHBOARDRESPONSE']._serialized_start=758
-  _globals['_OPENDASHBOARDRESPONSE']._serialized_end=812
-  _globals['_ADMIN']._serialized_start=815
-  _globals['_ADMIN']._serialized_end=1316
+  _globals['_STATUS']._serialized_end=209
+  _globals['_TOKEN']._serialized_start=211
+  _globals['_TOKEN']._serialized_end=330
+  _globals['_CREATETOKENREQUEST']._serialized_start=332
+  _globals['_CREATETOKENREQUEST']._serialized_end=396
+  _globals['_CREATETOKENRESPONSE']._serialized_start=398
+  _globals['_CREATETOKENRESPONSE']._serialized_end=475
+  _globals['_LISTTOKENSREQUEST']._serialized_start=477
+  _globals['_LISTTOKENSREQUEST']._serialized_end=533
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=535
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=619
+  _globals['_REVOKETOKENREQUEST']._serialized_start=621
+  _globals['_REVOKETOKENREQUEST']._serialized_end=653
+  _globals['_PRUNEREQUEST']._serialized_start=655
+  _globals['_PRUNEREQUEST']._serialized_end=686
+  _globals['_PRUNERESPONSE']._serialized_start=688
+  _globals['_PRUNERESPONSE']._serialized_end=742
+  _globals['_OPENDASHBOARDREQUEST']._serialized_start=744
+  _globals['_OPENDASHBOARDREQUEST']._serialized_end=780
+  _globals['_OPENDASHBOARDRESPONSE']._serialized_start=782
+  _globals['_OPENDASHBOARDRESPONSE']._serialized_end=836
+  _globals['_ADMIN']._serialized_start=839
+  _globals['_ADMIN']._serialized_end=1340
 # @@protoc_insertion_point(module_scope)

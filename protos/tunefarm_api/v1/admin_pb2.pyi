@@ -32,12 +32,14 @@ class Status(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     TARGETS_FIELD_NUMBER: builtins.int
+    DEVICES_ONLINE_FIELD_NUMBER: builtins.int
     release: builtins.str
     name: builtins.str
     """Of the caller's token, as is the role."""
     role: builtins.str
     trouble: builtins.str
     """Why the store's last write failed, if it did."""
+    devices_online: builtins.int
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Of every real device that has joined. Empty for an agent's token."""
@@ -50,8 +52,9 @@ class Status(google.protobuf.message.Message):
         role: builtins.str = ...,
         trouble: builtins.str = ...,
         targets: collections.abc.Iterable[builtins.str] | None = ...,
+        devices_online: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "release", b"release", "role", b"role", "targets", b"targets", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices_online", b"devices_online", "name", b"name", "release", b"release", "role", b"role", "targets", b"targets", "trouble", b"trouble"]) -> None: ...
 
 global___Status = Status
 

@@ -19,12 +19,17 @@ class AdminService:
         token, release = caller.get(), metadata.version("tunefarm")
         targets = [] if token.role == "agent" else [target.name for target in self._parts.fleet.real_targets]
         return admin_pb2.Status(
-            release=release, name=token.name, role=token.role, trouble=self._parts.database.trouble, targets=targets
+            release=release,
+            name=token.name,
+            role=token.role,
+            trouble=self._parts.database.trouble,
+            targets=targets,
+            devices_online=len(self._parts.fleet.scheduler.sessions),
         )
 
     async def OpenDashboard(self, request: admin_pb2.OpenDashboardRequest) -> admin_pb2.OpenDashboardResponse:
         if not (self._site.url or self._address):
-            await self._site.serve(f"127.0.0.1:{request.port}")
+            await self._site.serve(f"127.0.0.1:{request.port}", "--port")
         if not self._site.url:
             raise TunefarmError("this tracker serves no web pages; start it with --http HOST:PORT")
         return admin_pb2.OpenDashboardResponse(url=self._site.link_for(caller.get()), embedded=not self._address)

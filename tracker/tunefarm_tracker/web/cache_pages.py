@@ -37,6 +37,7 @@ class CachePages:
             await self._label([key for key in keys if key not in self._labels])
             words = [f" {word} " if word.isdecimal() else word for word in words]  # 64 is not to find 640.
             keys = [key for key in keys if all(word in self._labels.get(key, "") for word in words)]
+        start = start if keys[start:] else 0
         found = await self._read(entries.fastest_of, shown := keys[start : start + _ROWS])
         rows = [(key, found[key].describe()) for key in shown if key in found]
         more = start + _ROWS if keys[start + _ROWS :] else None

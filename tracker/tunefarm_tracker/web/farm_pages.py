@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.explanation import Failures
@@ -36,6 +36,8 @@ class FarmPages:
             {one: self._scheduler.use_of(one) for one in members if one.session},
             number_in(request, "from") or 0,
         )
+        if start and not members[start:]:
+            return RedirectResponse("/")
         rows = [
             (one.describe(), uses.get(one), one.lease and one.lease.queue.claim.job)
             for one in members[start : start + _DEVICES]
@@ -51,7 +53,9 @@ class FarmPages:
         )
 
     async def jobs(self, request: Request) -> Response:
-        page = await self._read(jobs.page, number_in(request, "before"), _JOBS)
+        page = await self._read(jobs.page, before := number_in(request, "before"), _JOBS)
+        if before is not None and not page:
+            return RedirectResponse("/jobs")
         rows = [(self._jobs.annotate(info), await self._curve(info, 64, dots=False)) for _, info in page]
         return render("jobs.html", rows=rows, more=page[-1][0] if len(page) == _JOBS and page[-1][0] > 1 else None)
 

@@ -21,14 +21,14 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serve_http(app: Starlette, listen: str, identity: Identity | None) -> AsyncIterator[str]:
-    """Gives its URL."""
+async def serve_http(app: Starlette, listen: str, flag: str, identity: Identity | None) -> AsyncIterator[str]:
+    """Gives its URL. `flag` is the one that chose the address."""
     config = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=1
     )
     config.load()
     config.ssl = identity.context() if identity else None
-    with open_socket(address := Address.parse(listen), "--http") as listener:
+    with open_socket(address := Address.parse(listen), flag) as listener:
         place, server = replace(address, port=listener.getsockname()[1]).place, _Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         try:

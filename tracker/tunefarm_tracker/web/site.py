@@ -19,14 +19,14 @@ class Site:
         self.visits, self._serving, self._starting = Visits(access), contextlib.AsyncExitStack(), asyncio.Lock()
         self.url: str | None = None
 
-    async def serve(self, listen: str) -> None:
+    async def serve(self, listen: str, flag: str = "--http") -> None:
         from tunefarm_tracker.web.app import make_app
         from tunefarm_tracker.web.serving import serve_http
 
         async with self._starting:
             if not self.url:
                 self.url = await self._serving.enter_async_context(
-                    serve_http(make_app(self), listen, self._listeners.identity)
+                    serve_http(make_app(self), listen, flag, self._listeners.identity)
                 )
 
     def link_for(self, token: TokenInfo) -> str:

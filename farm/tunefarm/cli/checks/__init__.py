@@ -6,26 +6,44 @@ from pathlib import Path
 
 from tunefarm.cli.checks import host, link
 from tunefarm.cli.checks.results import Check, attempt
+from tunefarm.core.environment import is_lean_install
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.home import database_in, state_folder
 from tunefarm.core.ownership import find_owner
 
 
 def run_checks(tracker: str | None, token_file: Path | None, db: str | None) -> Iterator[Check]:
-    named, sms = tracker or os.environ.get("TUNEFARM_TRACKER"), set[int]()
+    named, local, sms = tracker or os.environ.get("TUNEFARM_TRACKER"), _local_tracker(), set[int]()
     yield attempt("disk", host.disk)
     yield attempt("driver", host.driver, sms)
-    if address := named or _local_tracker():
+    if address := named or local:
         yield from link.check_tracker(address, token_file, sms)
     else:
-        yield Check("tracker", "ok", "none is named, so commands start an embedded farm")
-    for name, check, *arguments in (("compiler", host.compiler), ("Ray", host.ray), ("store", host.store, db)):
-        yield Check(name, "skipped", "run doctor on the tracker's host") if named else attempt(name, check, *arguments)
-    for sm in [] if named else sorted(sms):
-        yield attempt(f"NVRTC for sm_{sm}", host.nvrtc, sm)
-    if named or not sms:
-        yield Check("NVRTC", "skipped", "run doctor on the tracker's host" if named else "there is no GPU to build for")
+        yield attempt("tracker", _no_tracker, failure="failed" if is_lean_install() else "warning")
+    if is_lean_install() or (named and not (local or db)):
+        advice = "run doctor on the tracker's host, with no tracker named"
+        yield from (Check(name, "skipped", advice) for name in ("compiler", "Ray", "store", "NVRTC"))
+    else:
+        yield from _trackers_needs(db, sms)
     yield attempt("timing", host.timing, failure="warning")
+
+
+def _trackers_needs(db: str | None, sms: set[int]) -> Iterator[Check]:
+    yield attempt("compiler", host.compiler)
+    yield attempt("Ray", host.ray)
+    yield attempt("store", host.store, db)
+    for sm in sorted(sms):
+        yield attempt(f"NVRTC for sm_{sm}", host.nvrtc, sm)
+    if not sms:
+        yield Check("NVRTC", "skipped", "there is no GPU to build for")
+
+
+def _no_tracker() -> str:
+    if is_lean_install():
+        raise TunefarmError("none is named, and this install is too lean to run one; pass --tracker, as to the agent")
+    if (state_folder() / "join").is_file():
+        raise TunefarmError("the one that used this state folder is not running; if agents await it, start it again")
+    return "none is named, so commands start an embedded farm"
 
 
 def _local_tracker() -> str | None:

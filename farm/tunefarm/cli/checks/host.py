@@ -97,6 +97,7 @@ def store(url: str | None) -> str:
     from tunefarm_tracker.store.location import Location
     from tunefarm_tracker.store.migrating import inspect_store
 
+    make_state_folder()
     return inspect_store(Location.named(url))
 
 

@@ -32,6 +32,8 @@ def check_tracker(text: str, token_file: Path | None, sms: set[int]) -> Iterator
         )
         broken |= check.status == "failed"
         yield check
+    if not broken:
+        yield attempt("tracker fleet", link.fleet, failure="warning")
 
 
 class _Link:
@@ -42,9 +44,10 @@ class _Link:
     def name(self) -> str:
         address = self._address = Address.parse(self._text)
         try:
-            return f"{address.host} is {socket.getaddrinfo(address.socket_host, address.port)[0][4][0]}"
+            found = socket.getaddrinfo(address.socket_host, address.port)[0][4][0]
         except (OSError, UnicodeError):
             raise TunefarmError(f"{address.host} does not resolve; check its spelling, or use its IP address") from None
+        return "it is an IP address" if found == address.socket_host else f"{address.host} is {found}"
 
     def connection(self) -> str:
         try:
@@ -80,7 +83,8 @@ class _Link:
                 self._refusal = error
                 return "it was not refused"
         self._sms.update(int(sm) for name in self._status.targets for sm in re.findall(r"-sm(\d+)-", name))
-        return f"it is {self._status.name}'s, with the role {self._status.role}"
+        limit = "" if self._status.role in ("agent", "admin") else ", which cannot register a host"
+        return f"it is named {self._status.name}, with the role {self._status.role}{limit}"
 
     def version(self) -> str:
         if self._refusal:
@@ -91,6 +95,11 @@ class _Link:
         if self._status.trouble:
             raise TunefarmError(self._status.trouble)
         return "its last write succeeded"
+
+    def fleet(self) -> str:
+        if not (count := self._status.devices_online):
+            raise TunefarmError("no device is online, so jobs wait; run `tunefarm agent` with an agent's token")
+        return f"{count} device{'s are' if count > 1 else ' is'} online"
 
     def _connect(self) -> socket.socket:
         return socket.create_connection((self._address.socket_host, self._address.port), _TIMEOUT_S)

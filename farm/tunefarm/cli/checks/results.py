@@ -22,3 +22,5 @@ def attempt(name: str, check: Callable[..., str], *arguments: object, failure: s
     except TunefarmError as error:
         cause, _, fix = str(error).partition("; ")
         return Check(name, failure, cause, fix or "mend that, and run doctor again")
+    except ImportError as error:
+        return Check(name, failure, str(error), "install tunefarm again, with its dependencies")

@@ -30,7 +30,8 @@ def read_job(
             if isinstance(document, dict) and {"cache", "results"} & document.keys():
                 raise InputError("it holds results, and is no job; `tunefarm import` takes it")
             document, sizes = describe_t1(document, path.parent, sizes), {}
-        return build_job(document, path.parent, sizes, file=path.name, threads=threads, launch_macros=is_t1)
+        typed = path.name if "*" in str(path) else str(path)  # It is shown in commands, and in C comments.
+        return build_job(document, path.parent, sizes, file=typed, threads=threads, launch_macros=is_t1)
     except InputError as error:
         raise InputError(f"{path}{_line_of(error, text)}: {error}") from None
 

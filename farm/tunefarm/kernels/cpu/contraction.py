@@ -81,17 +81,18 @@ class CpuContraction(Space):
         left, right = plan.view.left.name, plan.view.right.name
         packed = [name for name, packs in ((left, plan.pack_left), (right, plan.pack_right)) if packs]
         ahead = {
-            left: "prefetch_left",
-            right: "prefetch_right",
+            f"operand {left}": "prefetch_left",
+            f"operand {right}": "prefetch_right",
             f"{right}'s next block": "prefetch_block",
-            "out": "prefetch_out",
+            "the output": "prefetch_out",
         }
         fetched = [what for what, knob in ahead.items() if config[knob] not in (False, "none")]
         return [
             f"A tile of {plan.tile_rows} × {plan.tile_columns} outputs stays in "
             f"{plan.tile_rows * plan.tile_vectors} of {self.isa.registers} registers, "
             f"with vectors along the {config['vectorise']}.",
-            f"A cache block has {plan.block_rows} × {plan.block_columns} outputs, and a depth of {plan.block_depth}.",
+            f"A cache block, in whole tiles, has {plan.block_rows} × {plan.block_columns} outputs "
+            f"and a depth of {plan.block_depth}.",
             *(
                 f"{name} is packed {'once, beforehand' if name == self.workload.constant else 'block by block'}."
                 for name in packed
