@@ -65,3 +65,12 @@ def test_a_missing_compiler_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(tunefarm.InputError, match="install gcc or clang"):
         check_toolchain(cpu_target())
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_the_compiler_unrolls_as_the_schedule_says(prefetches):
+    space = space_for(Problem(tunefarm.matmul(96, 96, 256), cpu_target()))
+    plain = {"tile_rows": 4, "block_depth": 256, "pack_left": False, "pack_right": "ahead", "prefetch_block": False}
+    config = {**space.default(), **plain, "vectorise": "columns", "prefetch_left": prefetches, "prefetch_out": "none"}
+    sources = (space.render(space.repair({**config, "unroll": count})) for count in (1, 2, 4))
+    assert len({compile_for(cpu_target(), source).binary.content for source in sources}) == 3

@@ -82,7 +82,8 @@ class Tile:
             return [*lines, unroll, *block("for (long k = 0; k < depth; k++)", step)]
         lines += [f"{plan.line_type}line = t->next_line;"] if plan.config["prefetch_block"] else []
         stretch = [*prefetches, unroll, *block(f"for (int step = 0; step < {STRETCH}; step++, k++)", step)]
-        lines += ["long k = 0;", *block(f"while (k + {STRETCH} <= depth)", stretch)]
+        # Inside a `while`, gcc 12 drops the inner loop's pragma.
+        lines += ["long k = 0;", *block(f"for (long stretch = 0; stretch < depth / {STRETCH}; stretch++)", stretch)]
         if plan.block_depth % STRETCH or plan.depth % STRETCH:
             lines += ["#pragma GCC unroll 1", *block("for (; k < depth; k++)", step)]
         if plan.config["prefetch_block"]:
