@@ -30,6 +30,7 @@ WORKLOADS = 2000
 def multiply(connection, count):
     """Copies one real job's rows. The long job is the newest, so it is on the first page."""
     rng = random.Random(0)
+    connection.exec_driver_sql("PRAGMA cache_size = -2000000")  # Only the filling has it.
     (job,), (entry,), trials = (
         [dict(row) for row in connection.execute(select(table)).mappings()]
         for table in (schema.jobs, schema.entries, schema.trials)
@@ -56,13 +57,18 @@ def multiply(connection, count):
                 )
                 row.update(finished_unix_s=row["finished_unix_s"] + at)
                 row.update(
-                    {"outcome": "crashed", "latency_us": None, "samples_us": None, "message": "made up"}
+                    {"outcome": "crashed", "latency_us": None, "samples_us": [], "message": "made up"}
                     if at % 10 == 9
                     else {}
                 )
                 del row["id"]
             connection.execute(schema.trials.insert(), rows)
     return made["id"], problem.key
+
+
+async def fill(home, count):
+    with contextlib.closing(Database(Location(database_in(home)))) as database:
+        return await database.write(multiply, count)
 
 
 def main():
@@ -73,8 +79,7 @@ def main():
         with tunefarm.connect() as farm:
             farm.tune(tunefarm.matmul(64, 64, 64), trials=40)
         await_exit(home)
-        with contextlib.closing(Database(Location(database_in(home)))) as database:
-            job, key = asyncio.run(database.write(multiply, count))
+        job, key = asyncio.run(fill(home, count))
         with Admin(None, None) as admin:
             link = admin.open_dashboard(0)[0]
             browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())

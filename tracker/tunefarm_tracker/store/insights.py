@@ -25,7 +25,8 @@ class History:
 def history(connection: Connection, problem: Problem, schedule: Schedule) -> History:
     """From a sample of a problem's trials, if it has very many. The resources are the schedule's."""
     own = trials.c.problem == problem.key
-    query = select(trials).where(own, trials.c.outcome.is_not(None), trials.c.set_aside.is_(None))
+    columns = (trials.c[name] for name in ("config", "version", "outcome", "message", "latency_us", "yardstick_us"))
+    query = select(*columns).where(own, trials.c.outcome.is_not(None), trials.c.set_aside.is_(None))
     rows = connection.execute(query.order_by(trials.c.schedule).limit(MOST_READ)).all()
     built = select(trials.c.resources).where(own, trials.c.schedule == schedule.digest, trials.c.resources.is_not(None))
     return History(

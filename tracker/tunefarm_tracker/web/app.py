@@ -18,7 +18,7 @@ from tunefarm_tracker.access import PAGES
 from tunefarm_tracker.web import scraping
 from tunefarm_tracker.web.cache_pages import CachePages
 from tunefarm_tracker.web.farm_pages import FarmPages
-from tunefarm_tracker.web.rendering import render
+from tunefarm_tracker.web.rendering import compile_templates, render
 from tunefarm_tracker.web.visits import VISIT_S
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ _MOST_FORM_BYTES = 8192
 
 
 def make_app(site: "Site") -> Starlette:
+    compile_templates()
     farm, cache, door = FarmPages(site.parts, site.jobs), CachePages(site.parts), _Door(site)
     pages = {
         "/": farm.fleet,

@@ -29,12 +29,16 @@ class CachePages:
         self._parts, self._read = parts, parts.database.read
         self._labels: dict[str, str] = {}
         """By key, the words that a search looks through. They never change, and SQL cannot spell them."""
+        self._labelling: asyncio.Future[None] | None = None
 
     async def search(self, request: Request) -> Response:
         asked, start = request.query_params.get("q", "")[:200], number_in(request, "from") or 0
         keys = everything = [key for key, _ in await self._read(entries.newest_first)]
+        if self._labelling is None or self._labelling.done():  # Begun by the list, it is ready for the first search.
+            self._labelling = asyncio.ensure_future(self._label(keys))
         if words := asked.lower().split():
-            await self._label([key for key in keys if key not in self._labels])
+            await asyncio.shield(self._labelling)
+            await self._label(keys)
             words = [f" {word} " if word.isdecimal() else word for word in words]  # 64 is not to find 640.
             keys = [key for key in keys if all(word in self._labels.get(key, "") for word in words)]
         start = start if keys[start:] else 0
@@ -86,6 +90,7 @@ class CachePages:
         return entry
 
     async def _label(self, keys: list[str]) -> None:
+        keys = [key for key in keys if key not in self._labels]
         for start in range(0, len(keys), _AT_ONCE):
             for key, entry in (
                 await self._parts.database.read_much(entries.fastest_of, keys[start : start + _AT_ONCE])

@@ -43,6 +43,12 @@ _TEMPLATES.filters.update(
 )
 
 
+def compile_templates() -> None:
+    """So that no visitor waits for it."""
+    for name in _TEMPLATES.list_templates():
+        _TEMPLATES.get_template(name)
+
+
 def render(template: str, status: int = 200, /, **values: object) -> HTMLResponse:
     return HTMLResponse(_TEMPLATES.get_template(template).render(values), status, _HEADERS)
 
