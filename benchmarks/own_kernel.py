@@ -35,6 +35,7 @@ STRATEGIES = {
     "simulated_annealing": {"max_fevals": 2000},
     "genetic_algorithm": {"max_fevals": 2000},
 }
+RACES = 8  # One alone is off by several percent, which is the margin that is being judged.
 TIMED = """
 #include <time.h>
 float timed(float *a, float *b, float *c) {
@@ -62,7 +63,11 @@ def slowdowns(workload):
         result = bench.measure(binary, default, min(ratios, default=None))
         ratios.append(result.latency_us / result.yardstick_us)
     fastest = np.argsort(ratios)[: len(ratios) // 10]
-    rounds = np.log([one.samples_us for one in bench.race([binaries[row] for row in fastest], default).kernels])
+    finalists = [binaries[row] for row in fastest]
+    races = [
+        [one.samples_us for one in CpuBench(workload, Timer()).race(finalists, default).kernels] for _ in range(RACES)
+    ]
+    rounds = np.log(np.concatenate(races, axis=1))
     steady = np.median(rounds - rounds.mean(axis=0), axis=1)
     again = dict(zip(fastest, np.exp(steady - steady.min()), strict=True))
     return {name_of(config): float(again.get(row, math.inf)) for row, config in enumerate(configs)}

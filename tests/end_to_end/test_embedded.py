@@ -57,7 +57,16 @@ def test_an_embedded_run_connects_to_nothing_but_loopback(tmp_path):
     alone = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
     isolated = subprocess.run([*alone, "true"], capture_output=True).returncode == 0
     trace = [need("strace"), "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
-    command = [*trace, "-o", tmp_path / "calls", *COMMAND, "tune", *map(str, SMALL), "--trials", "2"]
+    command = [
+        *trace,
+        "-o",
+        tmp_path / "calls",
+        *COMMAND,
+        "tune",
+        *map(str, SMALL),
+        "--trials",
+        "32",
+    ]  # Then it trains.
     user_home = tmp_path / "user"
     user_home.mkdir()
     subprocess.run([*alone * isolated, *command], check=True, timeout=600, env={**os.environ, "HOME": str(user_home)})
@@ -86,8 +95,8 @@ def test_two_commands_at_once_both_succeed(home):
 def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home):
     command = start("tune", *SMALL, "--trials", 5000, "--json", process_group=0)
     seen = int(re.search(r"(\d+)/5000", read_until(command.stderr, "best"))[1])
+    until(lambda: any("raylet" in process.name() for process in living(family_of(farm_process(home)))))
     processes = family_of(farm_process(home))
-    assert any("raylet" in process.name() for process in living(processes))
     os.killpg(command.pid, signal.SIGINT)
     out, errors = command.communicate(timeout=120)
     assert (command.returncode, json.loads(out)["state"], "Traceback" in errors) == (130, "cancelled", False)

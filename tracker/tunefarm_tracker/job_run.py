@@ -100,15 +100,14 @@ class JobRun:
                 await self._database.write(jobs.finish, order.id, entry.describe(order.workload), "an equal job did it")
                 return
             await self._database.write(jobs.update, order.id, state="running")
-            parts.workers.launch()  # The first trials need not wait for Ray.
             self.doing = ""
             pipeline, past = Pipeline(parts, order, problem, past), []
             if (bundle := parts.learner.policy.under_training) and bundle.family != tasks.family_of(problem)[0]:
                 pipeline.notes.append(f"the model under training is for {bundle.family}, so it took no part")
             try:
-                await pipeline.run()
-                self.doing = _FINISHING
-                await parts.workers.start()  # Its start would disturb the times.
+                async with parts.workers.searching():
+                    await pipeline.run()
+                    self.doing = _FINISHING
                 await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
             finally:
                 parts.learner.catch_up(tasks.family_of(problem))

@@ -12,7 +12,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from importlib import metadata
@@ -51,8 +51,12 @@ class RayFailedError(TunefarmError):
 
 
 class Workers:
-    def __init__(self, address: str | None = None) -> None:
-        """With an address it joins that cluster, and otherwise starts a Ray of its own."""
+    def __init__(self, address: str | None = None, head_start_s: float = 0) -> None:
+        """With an address it joins that cluster, and otherwise starts a Ray of its own.
+
+        A search does without Ray for its first `head_start_s`.
+        """
+        self._head_start_s = head_start_s
         self.address = Address.parse(address) if address else None
         self.count = len(os.sched_getaffinity(0))
         self._remote: Future[Any] | None = None
@@ -61,6 +65,17 @@ class Workers:
     def launch(self) -> None:
         if self._remote is None or (self._remote.done() and self._remote.exception()):
             self._remote = self._launch()
+
+    @contextlib.asynccontextmanager
+    async def searching(self) -> AsyncIterator[None]:
+        """Starts Ray beside a search, which need not wait for it. What follows is not disturbed by that start."""
+        launching = asyncio.get_running_loop().call_later(self._head_start_s, self.launch)
+        try:
+            yield
+        finally:
+            launching.cancel()
+        if self._remote:
+            await self.start()
 
     async def start(self) -> None:
         self.launch()

@@ -27,6 +27,8 @@ from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.workers import Workers
 
 _LINGER_S = 1.5
+# Ray's start takes some ten seconds of processor time, which a small host would take from the first trials.
+_FEW_CORES, _HEAD_START_S = 4, 30
 
 
 class LocalAgent:
@@ -94,7 +96,8 @@ async def _run(workers: Workers) -> None:
 def main() -> None:
     prepare_daemon()
     try:
-        with contextlib.closing(Workers()) as workers:
+        small = len(os.sched_getaffinity(0)) <= _FEW_CORES
+        with contextlib.closing(Workers(head_start_s=_HEAD_START_S * small)) as workers:
             asyncio.run(_run(workers))
     except TunefarmError as error:
         print(error)

@@ -16,6 +16,7 @@ from tunefarm.runtime.library import Library, aligned_bytes, guard_forks
 from tunefarm.runtime.signature import Packed, Signature, packed_for
 
 _first_byte: Any = ctypes.c_char.from_buffer
+_address_of = ctypes.addressof
 
 
 class HostCall:
@@ -46,7 +47,8 @@ class HostCall:
             else:
                 held, addresses[place] = parameters[place].locate(value)
             alive.append(held)
-        signature.check_apart(addresses)
+        if out is not None or signature.updated:  # A new output overlaps nothing.
+            signature.check_apart(addresses)
         for place, alignment in enumerate(self._alignments):
             if addresses[place] % alignment:
                 name = signature.arguments[place].name
@@ -89,16 +91,20 @@ class HostParameter:
 
     def empty_like(self, example: Any) -> Any:
         if type(example) is not np.ndarray and self._is_torch(example):
+            if example.dtype is self._torch_dtype and self._shape:  # This spelling is parsed sooner.
+                return example.new_empty(*self._shape)
             return example.new_empty(self._shape, dtype=self._torch_dtype)
         return np.empty(self._shape, self._dtype)
 
     def locate(self, value: Any) -> tuple[Any, int]:
         """What must stay alive, which for an input may be a copy, and its address."""
-        if type(value) is not np.ndarray and self._is_plain_tensor(value):
+        if type(value) is np.ndarray:
+            if value.shape == self._shape and value.dtype is self._dtype and value.flags.carray:
+                return value, _address_of(_first_byte(value))  # Several times faster than its `ctypes`.
+        elif self._is_plain_tensor(value):
             return value, value.data_ptr()
         array = self.array(value)
-        # The first is several times faster.
-        return array, ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data
+        return array, array.ctypes.data
 
     def array(self, value: Any) -> Array:
         """Contiguous and aligned."""

@@ -23,7 +23,7 @@ class Signature:
         self.inputs = [place for place, one in enumerate(arguments) if one.role != "out" and one.value is None]
         self.outputs = [place for place, one in enumerate(arguments) if one.role == "out"]
         self.given, self.constant = self.inputs + self.outputs, workload.constant_place
-        self._updated = [number for number, place in enumerate(self.inputs) if arguments[place].role == "inout"]
+        self.updated = [number for number, place in enumerate(self.inputs) if arguments[place].role == "inout"]
         self._apart = [
             (written, other, -arguments[other].size_bytes, arguments[written].size_bytes)
             for written in self.given
@@ -48,7 +48,7 @@ class Signature:
 
     def result(self, inputs: Sequence[Any], outs: Sequence[Any]) -> Any:
         """The outputs, or if there are none the inputs that were updated. One alone is not put in a tuple."""
-        results = outs or [inputs[number] for number in self._updated]
+        results = outs or [inputs[number] for number in self.updated]
         return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -1,16 +1,19 @@
 """What the analytic policy and the shared model say of a problem's schedules before any is measured."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tunefarm.core.schedule import Config, Value
 from tunefarm.core.workload import Array
 from tunefarm.kernels.space import Knob, Space, is_odd_size
-from tunefarm.model.shared import SharedModel
 from tunefarm.model.specs import OUTPUTS
 from tunefarm.model.training_log import Scores
 from tunefarm.search.process import Points
+
+if TYPE_CHECKING:  # A search with no model does not wait for XGBoost to load.
+    from tunefarm.model.shared import SharedModel
 
 Key = tuple[Value, ...]
 
@@ -26,7 +29,7 @@ _ANALYTIC, _SPEED, _FAILURE, _ELSEWHERE = range(4)
 
 
 class Guesser:
-    def __init__(self, space: Space, device: str, model: SharedModel | None) -> None:
+    def __init__(self, space: Space, device: str, model: "SharedModel | None") -> None:
         self._space, self._device, self._model = space, device, model
         self._names = [knob.name for knob in space.knobs]
         self._places = [(knob.name, _coordinates(knob)) for knob in space.free_knobs]

@@ -3,6 +3,7 @@
 import functools
 import random
 from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from tunefarm.core.schedule import Config
 from tunefarm.core.trial import Observation, relative_speeds
 from tunefarm.core.workload import Array
 from tunefarm.kernels.space import Space
-from tunefarm.model.shared import SharedModel
 from tunefarm.model.training_log import Scores
 from tunefarm.search.evolution import Population
 from tunefarm.search.guesses import Guesser
 from tunefarm.search.process import Belief, Process
+
+if TYPE_CHECKING:  # A search with no model does not wait for XGBoost to load.
+    from tunefarm.model.shared import SharedModel
 
 _SHORTLIST = 96
 _GENERATIONS = 5
@@ -42,7 +45,7 @@ class Search:
         self,
         space: Space,
         device: str,
-        model: SharedModel | None = None,
+        model: "SharedModel | None" = None,
         hints: Sequence[Config] = (),
         *,
         learns: bool = True,
