@@ -1,6 +1,14 @@
+import signal
+
 import pytest
 
 pytest_plugins = ["tests.support.commands", "tests.support.postgres", "tests.support.farms"]
+
+
+def pytest_configure():
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # In the background it is ignored, as it would be by commands.
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """The real command, with nothing started by hand, and real Ray."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import tunefarm
@@ -92,10 +94,15 @@ def test_two_commands_at_once_both_succeed(home):
     await_exit(home)
 
 
-def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home):
-    command = start("tune", *SMALL, "--trials", 5000, "--json", process_group=0)
-    seen = int(re.search(r"(\d+)/5000", read_until(command.stderr, "best"))[1])
-    until(lambda: any("raylet" in process.name() for process in living(family_of(farm_process(home)))))
+def runs_ray(farm):
+    with contextlib.suppress(psutil.NoSuchProcess):  # Compilers come and go.
+        return any("raylet" in process.name() for process in farm.children())
+
+
+def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home, daemon):
+    command = daemon("tune", *SMALL, "--trials", 500, "--json", process_group=0)
+    seen = int(re.search(r"(\d+)/500", read_until(command.stderr, "best"))[1])
+    until(lambda: runs_ray(farm_process(home)))
     processes = family_of(farm_process(home))
     os.killpg(command.pid, signal.SIGINT)
     out, errors = command.communicate(timeout=120)

@@ -3,19 +3,18 @@
 import json
 import os
 import re
-import socket
 
 import psutil
 import pytest
 
 import tunefarm
 from tests.support.commands import family_of, living, read_until, run, run_json
+from tests.support.postgres import free_port
 from tests.support.programs import until
 
 
 def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     agents = [daemon("agent", "--tracker", address, "--name", name) for name in ("one", "größe")]
     read_until(agents[0].stderr, "connecting: cannot reach")  # There is not even a token yet.
     assert "cannot reach" in run("jobs", "--tracker", address, status=4).stderr
@@ -33,7 +32,10 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     tracker.kill()
     until(lambda: not living(processes))
     tracker = daemon("tracker", "--listen", address)
-    result = json.loads(tuning.communicate(timeout=600)[0])
+    read_until(tracker.stderr, "listening on")
+    printed, log = tuning.communicate(timeout=600)
+    assert tuning.returncode == 0, log
+    result = json.loads(printed)
     assert (result["state"], result["outcomes"]) == ("done", {"ok": 30})
     # With no address, a command finds the state folder's tracker.
     assert len({str(trial["config"]) for trial in run_json("trials", result["job"])["items"]}) == 30

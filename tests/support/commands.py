@@ -29,10 +29,11 @@ def run_json(*words, **options):
 
 
 def read_until(stream, text):
+    line = ""
     for line in stream:
         if text in line:
             return line
-    raise AssertionError(f"the output ended without {text!r}")
+    raise AssertionError(f"the output ended with {line!r}, and without {text!r}")
 
 
 def farm_process(home):

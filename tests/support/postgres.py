@@ -1,7 +1,9 @@
 """A real PostgreSQL server on loopback, in a folder of its own."""
 
+import contextlib
 import itertools
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -15,8 +17,13 @@ PASSWORD = "a-password-for-tests"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Between Ray's ports and those that the system hands out, so that nothing takes it while its server is down."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def find_programs():
