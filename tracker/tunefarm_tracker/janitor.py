@@ -15,29 +15,23 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def clearing_up(folder: Path) -> Iterator[None]:
-    """When this block or this process ends, so do the grandchildren that it has now, and the folder goes."""
-    stats = {int(path.name): stat for path in Path("/proc").glob("[0-9]*") if (stat := _stat(path.name))}
-    children = {pid for pid, (parent, _) in stats.items() if parent == os.getpid()}
-    # With its start time, a process is not mistaken for a later one that got its id.
-    helpers = [f"{pid}:{started}" for pid, (parent, started) in stats.items() if parent in children]
-    command = [sys.executable, "-I", "-S", __file__, str(folder), *helpers]
+    """When this block or this process ends, so do the helpers that log into the folder, and the folder goes."""
+    command = [sys.executable, "-I", "-S", __file__, str(folder.resolve())]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
         yield
 
 
-def _stat(pid: str) -> tuple[int, str] | None:
-    """A process's parent and start time."""
-    try:
-        fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return int(fields[1]), fields[19].decode()
+def _end_writers(folder: str) -> None:
+    """They rename themselves and lose their parent, but they log there: through standard error, until renamed."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            renamed = (process / "cmdline").read_bytes().startswith(b"ray::")
+            files = (process / "fd").iterdir() if renamed else [process / "fd/2"]
+            if any(Path(os.path.realpath(file)).is_relative_to(folder) for file in files):
+                os.kill(int(process.name), signal.SIGKILL)
 
 
 if __name__ == "__main__":
     sys.stdin.read()
-    for pid, _, started in (helper.partition(":") for helper in sys.argv[2:]):
-        if (stat := _stat(pid)) and stat[1] == started:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGKILL)
+    _end_writers(sys.argv[1])
     shutil.rmtree(sys.argv[1], ignore_errors=True)

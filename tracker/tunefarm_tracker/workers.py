@@ -177,12 +177,12 @@ class Workers:
         folder = None
         try:
             folder = Path(tempfile.mkdtemp(prefix="tf-", dir=None if short else "/tmp"))
-            with _quiet_environment(folder, self.address):
-                import ray
-
-                ray.init(log_to_driver=False, logging_level=logging.ERROR, **self._arguments(folder))
-                self.count = max(1, int(ray.cluster_resources().get("CPU", 1)))
             with clearing_up(folder):
+                with _quiet_environment(folder, self.address):
+                    import ray
+
+                    ray.init(log_to_driver=False, logging_level=logging.ERROR, **self._arguments(folder))
+                    self.count = max(1, int(ray.cluster_resources().get("CPU", 1)))
                 started.set_result(ray.remote(max_retries=8)(_call))
                 closing.wait()
                 ray.shutdown()

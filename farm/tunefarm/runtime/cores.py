@@ -90,7 +90,7 @@ def claim_slot(name: str) -> Iterator[int]:
 def _open(name: str) -> TextIO:
     folder = Path(tempfile.gettempdir(), f"tunefarm-{os.getuid()}")
     for _ in range(3):  # A cleaner of temporary files may remove the folder at any moment.
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if folder.lstat().st_uid != os.getuid():
                 raise TunefarmError(f"{folder} belongs to another user; remove it, or set TMPDIR to another folder")
