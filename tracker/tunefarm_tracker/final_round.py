@@ -47,7 +47,7 @@ async def run_final_round(
     probe, probe_flops, moving = await _build_probes(parts, problem)
     queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
     reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
-    if reference == "default":
+    if problem.workload.judged_by_default:
         queue.yardstick = next((build.binary for one, build in contenders if one == default), None)
     try:
         finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe, memory_probe=moving))

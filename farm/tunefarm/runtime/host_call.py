@@ -16,7 +16,6 @@ from tunefarm.runtime.library import Library, aligned_bytes, guard_forks
 from tunefarm.runtime.signature import Packed, Signature, packed_for
 
 _first_byte: Any = ctypes.c_char.from_buffer
-_address_of = ctypes.addressof
 
 
 class HostCall:
@@ -100,7 +99,7 @@ class HostParameter:
         """What must stay alive, which for an input may be a copy, and its address."""
         if type(value) is np.ndarray:
             if value.shape == self._shape and value.dtype is self._dtype and value.flags.carray:
-                return value, _address_of(_first_byte(value))  # Several times faster than its `ctypes`.
+                return value, ctypes.addressof(_first_byte(value))  # Several times faster than its `ctypes`.
         elif self._is_plain_tensor(value):
             return value, value.data_ptr()
         array = self.array(value)
