@@ -134,11 +134,7 @@ class Lab:
         return self._kill_one(self.agents[0].family())
 
     def kill_ray_worker(self):
-        workers = []
-        for process in self.tracker.family():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                workers += [process] * "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE"))
-        return self._kill_one(workers)
+        return self._kill_one(self._ray_workers())
 
     def pause_agent(self):
         awake = [agent for agent in self.agents if not agent.paused]
@@ -166,6 +162,8 @@ class Lab:
 
     def fill_store(self):
         """With a limit on the size of the tracker's own files, until it says that it cannot write."""
+        if not self._ray_workers():  # A Ray that is starting would inherit the limit, and keep it.
+            return False
         limits = self.tracker.process.rlimit(resource.RLIMIT_FSIZE)
         self.tracker.process.rlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         try:
@@ -194,6 +192,13 @@ class Lab:
         statuses = [daemon.stop() for daemon in (*self.agents, self.tracker)]
         self.proxy.close()
         return statuses
+
+    def _ray_workers(self):
+        workers = []
+        for process in self.tracker.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers += [process] * "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE"))
+        return workers
 
     def _kill_one(self, processes):
         with contextlib.suppress(psutil.NoSuchProcess):

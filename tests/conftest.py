@@ -1,14 +1,30 @@
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.support.commands", "tests.support.postgres", "tests.support.farms"]
+pytest_plugins = ["tests.support.commands", "tests.support.postgres", "tests.support.farms", "tests.support.nvrtc"]
 
 
 def pytest_configure():
     signal.signal(
         signal.SIGINT, signal.default_int_handler
     )  # In the background it is ignored, as it would be by commands.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_folder(tmp_path_factory):
+    """Agents' ids and the cores' locks live there, so each of pytest's workers is a host of its own."""
+    tmp_path_factory.getbasetemp()
+    folder = Path(tempfile.mkdtemp(prefix="t-", dir="/tmp"))  # Short, for Ray's sockets.
+    folder.chmod(0o711)  # PostgreSQL may run as another user.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", str(folder))
+        patch.setattr(tempfile, "tempdir", str(folder))
+        yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def pytest_addoption(parser):

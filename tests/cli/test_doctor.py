@@ -13,8 +13,6 @@ from tests.support.postgres import free_port
 from tunefarm.cli.checks import host, run_checks
 from tunefarm.cli.checks.link import check_tracker
 from tunefarm.cli.checks.results import attempt
-from tunefarm.core.libraries import nvidia_libraries
-from tunefarm.kernels.cuda import nvrtc
 from tunefarm.wire import versions
 from tunefarm_agent.devices import find_cpu
 from tunefarm_tracker.certificates import Identity
@@ -60,9 +58,8 @@ def test_an_unreachable_database_server_is_named_without_its_password():
     assert "the server runs" in check.fix and "hush" not in check.detail
 
 
-def test_nvrtc_13_fails_for_volta_alone(monkeypatch):
-    monkeypatch.setattr(nvrtc, "nvidia_libraries", lambda name: nvidia_libraries(name, (13,)))
-    monkeypatch.setattr(host, "find_nvrtc", nvrtc.find_nvrtc.__wrapped__)
+def test_nvrtc_13_fails_for_volta_alone(only_nvrtc):
+    only_nvrtc(13)
     assert attempt("", host.nvrtc, 75).status == "ok"
     assert "nvidia-cuda-nvrtc-cu12" in attempt("", host.nvrtc, 70).fix
 

@@ -85,7 +85,6 @@ def test_the_slurm_script_runs_a_lean_agent_that_leaves_when_it_is_idle(rig, tmp
 
 def test_sigterm_hands_a_lease_back_at_once_and_with_no_blame(rig, daemon, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEFARM_TOKEN", rig.token("agent"))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # Or another run's agent could take this one's id between its starts.
     words = ("agent", "--tracker", rig.address, "--device", f"replay:{write_recording(tmp_path)}")
     job = rig.farm.submit(Recorded("stencil"), trials=1, run_timeout=1000, seed=0)
     for _ in range(4):  # More than a trial's attempts.

@@ -6,7 +6,6 @@ import tunefarm
 from tests.gpu.interpreted import space_on
 from tests.support.einsums import random_gpu_contraction
 from tunefarm.core.gpus import catalogued, gpu_target
-from tunefarm.core.libraries import nvidia_libraries
 from tunefarm.core.schedule import Build
 from tunefarm.core.target import FAMILIES, Problem
 from tunefarm.kernels.backends import compile_for, peak_probe
@@ -61,14 +60,14 @@ def test_the_peak_probe_compiles(target, dtype):
     assert isinstance(compile_for(catalogued(target), source), Build)
 
 
-def test_volta_with_only_nvrtc_13_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(nvrtc, "nvidia_libraries", lambda name: nvidia_libraries(name, (13,)))
-    assert nvrtc.find_nvrtc.__wrapped__(75).version[0] == 13
+def test_volta_with_only_nvrtc_13_says_what_to_install(only_nvrtc):
+    only_nvrtc(13)
+    assert nvrtc.find_nvrtc(75).version[0] == 13
     with pytest.raises(tunefarm.InputError, match=r"Volta needs CUDA 12; .*nvidia-cuda-nvrtc-cu12"):
-        nvrtc.find_nvrtc.__wrapped__(70)
-    monkeypatch.setattr(nvrtc, "nvidia_libraries", lambda name: ())
+        nvrtc.find_nvrtc(70)
+    only_nvrtc()
     with pytest.raises(tunefarm.InputError, match="needs NVRTC"):
-        nvrtc.find_nvrtc.__wrapped__(75)
+        nvrtc.find_nvrtc(75)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
 import dataclasses
+import errno
+import os
 
 import pytest
 
@@ -7,6 +9,7 @@ from tests.support.farms import Puppet
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tunefarm.core.target import Problem
+from tunefarm.kernels import confined
 from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm_api.v1.fleet_pb2 import HeartbeatRequest, Measurement
@@ -97,6 +100,22 @@ def test_a_source_that_never_compiles_stops_early_and_poisons_nothing(rig, monke
     assert 0 < failure.value.info.outcomes["compile_error"] < 40
     assert rig.farm.cache() == []
     assert rig.farm.tune(WORKLOAD, trials=1).best.config == DEFAULT
+
+
+@pytest.mark.parametrize("writer", ["tracker", "compiler"])
+def test_a_job_waits_while_there_is_no_room_to_compile_and_blames_no_candidate(rig, monkeypatch, writer):
+    def run_without_room(command, files, limit_s):
+        if writer == "tracker":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return run(["cp", *files, "/dev/full"], files, limit_s)
+
+    run = confined._run
+    monkeypatch.setattr(confined, "_run", run_without_room)
+    rig.add_puppet().serve()
+    job = rig.farm.submit(WORKLOAD, trials=3)
+    until(lambda: "No space left on device" in job.info().message)
+    monkeypatch.setattr(confined, "_run", run)
+    assert job.wait().outcomes == {"ok": 3}
 
 
 def test_a_job_says_what_it_waits_for_and_its_clock_waits_too(rig):

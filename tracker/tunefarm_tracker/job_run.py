@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import DiskFullError, TunefarmError
 from tunefarm.core.logs import about
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import steadied
@@ -76,7 +76,7 @@ class JobRun:
             except asyncio.CancelledError:
                 if self.task.cancelling():
                     raise
-            except (StoreDownError, RayFailedError) as error:
+            except (StoreDownError, DiskFullError, RayFailedError) as error:
                 ray_failures += isinstance(error, RayFailedError)
                 if ray_failures >= _MOST_RAY_FAILURES:
                     raise

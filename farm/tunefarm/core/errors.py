@@ -34,6 +34,10 @@ class AccessDeniedError(TunefarmError):
     exit_status = 4
 
 
+class DiskFullError(TunefarmError):
+    """There is no room for temporary files. It is no candidate's fault, so a job waits."""
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """The next step for a misspelt word, if a choice is near it."""
     spelt = {choice.lower(): choice for choice in choices}

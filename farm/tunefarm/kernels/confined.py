@@ -1,22 +1,45 @@
 """Runs a compiler in a private folder, with a clean environment and limits on its time, memory and output."""
 
+import errno
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tunefarm.core.environment import clean_environment
+from tunefarm.core.errors import DiskFullError
 from tunefarm.core.trial import Measurement, Outcome
 
 COMPILE_LIMIT_S = 60.0
 OUTPUT = "kernel.out"
 _LIMITS = f'ulimit -c 0; ulimit -v {4 << 20} 2>/dev/null; ulimit -f {256 << 10} 2>/dev/null; exec "$@"'
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def run_compiler(command: Sequence[str], files: Mapping[str, str], limit_s: float) -> bytes | Measurement:
     """What it wrote to `OUTPUT`, or the outcome that says why there is nothing."""
+    try:
+        result = _run(command, files, limit_s)
+    except OSError as error:
+        if error.errno not in (*_NO_ROOM, errno.EFBIG):
+            raise
+        raise _no_room(str(error.strerror)) from error
+    for cause in map(os.strerror, _NO_ROOM):
+        if isinstance(result, Measurement) and cause in result.message:
+            raise _no_room(cause)
+    return result
+
+
+def _no_room(cause: str) -> DiskFullError:
+    return DiskFullError(
+        f"the compiler cannot write its files on {socket.gethostname()} ({cause}); free some of TMPDIR"
+    )
+
+
+def _run(command: Sequence[str], files: Mapping[str, str], limit_s: float) -> bytes | Measurement:
     with tempfile.TemporaryDirectory(prefix="tunefarm-build-") as folder, tempfile.TemporaryFile() as log:
         for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8", errors="replace")
