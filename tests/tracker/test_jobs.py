@@ -110,8 +110,10 @@ def test_a_job_waits_while_there_is_no_room_to_compile_and_blames_no_candidate(r
         return run(["cp", *files, "/dev/full"], files, limit_s)
 
     run = confined._run
-    monkeypatch.setattr(confined, "_run", run_without_room)
     rig.add_puppet().serve()
+    monkeypatch.setattr(confined, "_run", run_without_room)
+    with pytest.raises(tunefarm.UnreachableError, match="no room"):  # So an agent tries again.
+        rig.add_puppet("newcomer", target=made_up_target(model="2"))
     job = rig.farm.submit(WORKLOAD, trials=3)
     until(lambda: "No space left on device" in job.info().message)
     monkeypatch.setattr(confined, "_run", run)

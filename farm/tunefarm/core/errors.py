@@ -35,7 +35,9 @@ class AccessDeniedError(TunefarmError):
 
 
 class DiskFullError(TunefarmError):
-    """There is no room for temporary files. It is no candidate's fault, so a job waits."""
+    """There is no room for temporary files. It is no candidate's fault, so jobs and agents wait."""
+
+    PREFIX = "the compiler has no room for its files "
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:

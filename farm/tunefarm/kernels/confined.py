@@ -34,9 +34,7 @@ def run_compiler(command: Sequence[str], files: Mapping[str, str], limit_s: floa
 
 
 def _no_room(cause: str) -> DiskFullError:
-    return DiskFullError(
-        f"the compiler cannot write its files on {socket.gethostname()} ({cause}); free some of TMPDIR"
-    )
+    return DiskFullError(f"{DiskFullError.PREFIX}on {socket.gethostname()} ({cause}); free some, or set TMPDIR")
 
 
 def _run(command: Sequence[str], files: Mapping[str, str], limit_s: float) -> bytes | Measurement:

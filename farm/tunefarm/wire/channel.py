@@ -12,7 +12,14 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would print its own line
 import grpc
 from google.protobuf.message import Message
 
-from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
+from tunefarm.core.errors import (
+    AccessDeniedError,
+    CacheMissError,
+    DiskFullError,
+    InputError,
+    TunefarmError,
+    UnreachableError,
+)
 from tunefarm.wire.address import Address
 from tunefarm.wire.tls import establish_trust
 from tunefarm.wire.versions import version_metadata
@@ -54,6 +61,7 @@ STATUS_CODES: dict[type[TunefarmError], grpc.StatusCode] = {
     UnknownTokenError: grpc.StatusCode.UNAUTHENTICATED,
     AccessDeniedError: grpc.StatusCode.PERMISSION_DENIED,
     StoreDownError: grpc.StatusCode.UNAVAILABLE,
+    DiskFullError: grpc.StatusCode.UNAVAILABLE,
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     CacheMissError: grpc.StatusCode.NOT_FOUND,
     SessionOverError: grpc.StatusCode.ABORTED,
@@ -113,7 +121,7 @@ class Channel:
 
     def _explain(self, code: grpc.StatusCode, details: str) -> TunefarmError:
         place = f"the tracker at {self.address.place}"
-        if code is grpc.StatusCode.UNAVAILABLE and details.startswith(StoreDownError.PREFIX):
+        if code is grpc.StatusCode.UNAVAILABLE and details.startswith((StoreDownError.PREFIX, DiskFullError.PREFIX)):
             return UnreachableError(details)
         if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._closed:
             establish_trust(self.address)  # It raises if the certificate is the cause.
