@@ -30,7 +30,8 @@ def test_help_loads_nothing_heavy():
     )
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "  tunefarm tune bmm 16 384 384 64\n" in done.stdout
-    assert "typer" in loaded and not loaded & {"numpy", "grpc", "rich", "sqlalchemy", "ray", "xgboost"}
+    assert "typer" in loaded and not loaded & {"numpy", "grpc", "rich", "sqlalchemy", "ray", "xgboost", "pydantic"}
+    assert "[OPTIONS] WORKLOAD...\n" in done.stdout and "list[" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_help_loads_nothing_heavy():
 )
 def test_a_typo_gets_a_suggestion(words, meant):
     message = run(*words.split(), status=2).stderr.lower()
-    assert meant in message.partition("did you mean")[2] or meant in message.partition("possible option")[2], message
+    assert f"; did you mean {meant}?" in message
 
 
 @pytest.mark.parametrize(

@@ -54,8 +54,9 @@ def may_author(workload: Workload) -> bool:
 
 def _require(token: TokenInfo, call: str) -> None:
     if token.role not in (roles := _ALLOWED.get(call, ("admin",))):
+        what = call if call in (PAGES, _SOURCE) else "that"
         raise AccessDeniedError(
-            f"this token has the role {token.role}, and {call} needs {' or '.join(roles)}; "
+            f"this token has the role {token.role}, and for {what} it needs {' or '.join(roles)}; "
             f"an admin makes one with `tunefarm token create --role {roles[0]}`"
         )
 

@@ -31,7 +31,7 @@ def devices(
 
 def _command(action: str) -> Callable[..., None]:
     def manage(
-        names: Annotated[list[str], Argument(metavar="DEVICE...", help="A device's id, or a host for all of its own.")],
+        names: Annotated[list[str], Argument(metavar="DEVICE", help="A device's id, or a host for all of its own.")],
         tracker: o.TrackerAddress = None,
         token_file: o.TokenFile = None,
         as_json: o.Json = False,

@@ -11,6 +11,7 @@ import typer
 
 from tunefarm.cli import agent, devices, diagnosis, lookup, models, recordings, storing, tokens, tracker, tuning
 from tunefarm.cli.display import say
+from tunefarm.cli.usage import HELP_FLAGS, complaint, help_for
 from tunefarm.cli.workloads import TAKES_WORKLOAD
 from tunefarm.core.errors import TunefarmError
 
@@ -64,7 +65,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 120},
     epilog=_examples(
         "tune bmm 16 384 384 64", "explain bmm 16 384 384 64", "export bmm 16 384 384 64 -o kernels", "doctor"
     ),
@@ -101,13 +102,17 @@ def run() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     words = [*sys.argv[2:], "--help"] if sys.argv[1:2] == ["help"] else sys.argv[1:]
     try:
-        status = app(words, prog_name="tunefarm", standalone_mode=words in ([], ["model"], ["token"]))
+        if text := help_for(app, words):
+            print(text)
+            status = 0
+        else:
+            status = app(words, prog_name="tunefarm", standalone_mode=words in ([], ["model"], ["token"]))
         sys.stdout.flush()
     except TunefarmError as error:
         say(f"error: {error}")
         status = error.exit_status
     except typer.TyperException as error:
-        say(f"error: {error.format_message().rstrip('.')}; see --help".replace("?; see", "? See"))
+        say(f"error: {complaint(error)}")
         status = 2
     except ModuleNotFoundError as error:
         say(f"error: this command needs {error.name}, which is missing; install tunefarm with its dependencies")

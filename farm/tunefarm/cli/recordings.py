@@ -29,7 +29,7 @@ Measured = Annotated[str | None, Option("--target", help="With --job, the target
 
 
 def import_(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help=_FILE_HELP, show_default=False)],
+    files: Annotated[list[Path], Argument(metavar="FILE", help=_FILE_HELP, show_default=False)],
     job: JobFile = None,
     sizes: Sizes = None,
     target: Measured = None,
