@@ -8,7 +8,7 @@ demo: .venv/installed-$(if $(wildcard /dev/nvidia[0-9]*),cuda,base)
 	$(BIN)/tunefarm tune bmm 16 384 384 64
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

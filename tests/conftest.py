@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import tempfile
@@ -9,9 +10,9 @@ pytest_plugins = ["tests.support.commands", "tests.support.postgres", "tests.sup
 
 
 def pytest_configure():
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # In the background it is ignored, as it would be by commands.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on the cores of other tests.
+    # In the background it is ignored, as it would be by commands.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """The `tunefarm` command's entry point."""
 
+import gc
 import sys
 
 
@@ -10,6 +11,8 @@ def main() -> None:
         run()
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # Collecting every module on the way out would add a tenth to a short command.
 
 
 if __name__ == "__main__":

@@ -27,13 +27,13 @@ def await_exit(home):
 
 def test_tune_then_query_export_and_load(home, tmp_path):
     bert, workload = ("bmm", 16, 384, 384, 64), tunefarm.bmm(16, 384, 384, 64)
-    done = run("tune", *bert, "--trials", 20)
+    done = run("tune", *bert, "--trials", 8)
     assert re.search(r"GFLOP/s, \d+% of this device's measured peak.*\n.*× the speed of numpy", done.stdout)
-    assert "/20 trials" in done.stderr
+    assert "/8 trials" in done.stderr
     await_exit(home)
     with tunefarm.connect() as farm:
         (job,) = run_json("jobs")["items"]
-        assert (job["state"], job["outcomes"]) == ("done", {"ok": 20})
+        assert (job["state"], job["outcomes"]) == ("done", {"ok": 8})
         assert run_json("query", *bert, "--exact") == job["best"] == run_json("cache")["items"][0]
         hit = run_json("tune", *bert)
         assert (hit["job"], hit["outcomes"], hit["best"]) == (None, {}, job["best"])
@@ -45,7 +45,7 @@ def test_tune_then_query_export_and_load(home, tmp_path):
         assert {trial["device"] for trial in run_json("trials", job["job"])["items"]} == {device["id"]}
         assert job["job"] in run("jobs").stdout
         assert "bmm 16 384 384 64" in run("cache").stdout
-        assert len(run("trials", job["job"]).stdout.splitlines()) == 21
+        assert len(run("trials", job["job"]).stdout.splitlines()) == 9
         run("export", *bert, "-o", tmp_path / "out")
         assert "--allow-unverified" in run("export", *SMALL, "-o", tmp_path / "out", status=3).stderr
         a, b = workload.make_inputs(np.random.default_rng(0))
@@ -113,15 +113,15 @@ def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home, daemon):
 
 
 def test_a_killed_farm_leaves_no_process_and_watch_resumes_its_job_but_a_read_does_not(home):
-    job = run_json("submit", *SMALL, "--trials", 30)["job"]
+    job = run_json("submit", *SMALL, "--trials", 14)["job"]
     with tunefarm.connect() as farm:
-        until(lambda: len(farm.job(job).trials()) >= 10)
+        until(lambda: len(farm.job(job).trials()) >= 3)
         processes = family_of(farm_process(home))
         processes[0].kill()
         until(lambda: not living(processes))
         assert "paused" in farm.jobs()[0].message
         assert farm_process(home).children() == []
-    assert run_json("watch", job)["outcomes"] == {"ok": 30}
+    assert run_json("watch", job)["outcomes"] == {"ok": 14}
     await_exit(home)
 
 

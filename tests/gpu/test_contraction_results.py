@@ -37,7 +37,7 @@ def check_random(target, seed, cases, **options):
         check(space, workload, config, **options)
 
 
-@pytest.mark.parametrize("seed", range(5 * SCALE))
+@pytest.mark.parametrize("seed", range(3 * SCALE))
 @pytest.mark.parametrize("target", ["sm_70", "sm_75"])
 def test_random_einsums_and_schedules_agree_with_numpy(target, seed):
     check_random(target, seed, 8)

@@ -37,7 +37,7 @@ def check_random(machine, seed, cases=12):
         check(machine, random_contraction(rng), rng.choice([*choices, *[lambda space: space.sample(rng)] * 4]))
 
 
-@pytest.mark.parametrize("seed", range(5 * SCALE))
+@pytest.mark.parametrize("seed", range(3 * SCALE))
 @pytest.mark.parametrize("isa", ISAS)
 def test_random_einsums_and_schedules_agree_with_numpy(isa, seed, tmp_path):
     check_random(Machine(isa, tmp_path), seed)

@@ -14,6 +14,7 @@ from tests.support.programs import until
 from tunefarm.client.admin import Admin
 from tunefarm.core.home import make_state_folder
 from tunefarm.core.target import Device
+from tunefarm.kernels import confined
 from tunefarm.wire import messages
 from tunefarm.wire.address import Address
 from tunefarm.wire.channel import Channel
@@ -156,13 +157,31 @@ class Puppet:
             self._stop.wait(0.1)
 
 
+_BUILT = {}
+
+
 @pytest.fixture
-def rig(tmp_path):
+def compiled_once(monkeypatch):
+    """Every job compiles the same probes, and its finalists twice. Tests of the tracker need not wait for that."""
+    run = confined._run
+
+    def remembering(command, files, limit_s):
+        key = (*command, *files.items())
+        result = _BUILT.get(key) or run(command, files, limit_s)
+        if files and isinstance(result, bytes):
+            _BUILT[key] = result
+        return result
+
+    monkeypatch.setattr(confined, "_run", remembering)
+
+
+@pytest.fixture
+def rig(tmp_path, compiled_once):
     with contextlib.closing(Rig(tmp_path / "farm.db")) as rig:
         yield rig
 
 
 @pytest.fixture
-def rig_on_each_store(store_url):
+def rig_on_each_store(store_url, compiled_once):
     with contextlib.closing(Rig(store_url)) as rig:
         yield rig

@@ -18,7 +18,7 @@ def browser():
 
 
 @pytest.fixture
-def rig(tmp_path):
+def rig(tmp_path, compiled_once):
     with contextlib.closing(Rig(tmp_path / "farm.db", Listeners(http="127.0.0.1:0"))) as rig:
         yield rig
 

@@ -56,7 +56,7 @@ def _require(token: TokenInfo, call: str) -> None:
     if token.role not in (roles := _ALLOWED.get(call, ("admin",))):
         what = call if call in (PAGES, _SOURCE) else "that"
         raise AccessDeniedError(
-            f"this token has the role {token.role}, and for {what} it needs {' or '.join(roles)}; "
+            f"this token has the role {token.role}, and {what} needs {' or '.join(roles)}; "
             f"an admin makes one with `tunefarm token create --role {roles[0]}`"
         )
 

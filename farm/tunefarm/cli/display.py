@@ -8,11 +8,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tunefarm.core.logs import printable
-from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.wording import duration, knobs, tally
 
 if TYPE_CHECKING:
     from tunefarm.core.network import LeftOut, NetworkInfo
+    from tunefarm.core.reports import JobInfo, ScheduleInfo
 
 
 def say(message: str) -> None:
@@ -38,7 +38,7 @@ def when(unix_s: float | None) -> str | None:
     return None if unix_s is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_s))
 
 
-def print_schedule(schedule: ScheduleInfo, **more: str | Sequence[str]) -> None:
+def print_schedule(schedule: "ScheduleInfo", **more: str | Sequence[str]) -> None:
     kinds = {
         "exact": "exact: measured and verified on this target"
         if schedule.verified
@@ -67,7 +67,7 @@ def print_schedule(schedule: ScheduleInfo, **more: str | Sequence[str]) -> None:
     print_fields({**lines, "schedule": f"{schedule.template}: {knobs(schedule.config)}", **more})
 
 
-def print_job(info: JobInfo, as_json: bool) -> None:
+def print_job(info: "JobInfo", as_json: bool) -> None:
     if as_json:
         print_json(info)
     elif info.state == "done" and info.best:

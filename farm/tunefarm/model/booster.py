@@ -1,14 +1,31 @@
 """XGBoost, behind features that bind by name. No other module imports it."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
-import xgboost
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.workload import Array
+
+
+@contextlib.contextmanager
+def _without(package: str) -> Iterator[None]:
+    """Makes a package that is not loaded yet seem absent."""
+    hidden = sys.modules.setdefault(package, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules[package]
+
+
+# Where scikit-learn is installed, XGBoost would load it for wrappers that are not used here: over a second a process.
+with _without("sklearn"):
+    import xgboost
 
 Features = Mapping[str, float]
 

@@ -1,5 +1,6 @@
 """Trials. A row is made when a candidate is built, gets a token when it is leased, and gets its result once."""
 
+import functools
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -61,9 +62,15 @@ def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = Fa
 
 def of_default(problem: Problem) -> list[ColumnElement[bool]]:
     """The conditions on the default schedule's trials."""
-    space = space_for(problem)
-    digest = space.schedule(space.default()).digest
+    digest = _default_digest(problem)
     return [trials.c.problem == problem.key, trials.c.schedule == digest, trials.c.set_aside.is_(None)]
+
+
+@functools.lru_cache(maxsize=16)
+def _default_digest(problem: Problem) -> str:
+    """Finding the default of a user's space may take a search."""
+    space = space_for(problem)
+    return space.schedule(space.default()).digest
 
 
 def _drop_disputed(connection: Connection, job: str, problem: Problem) -> None:
