@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import psutil
@@ -40,10 +40,11 @@ class Daemon:
 
     def __init__(self, lab, *words):
         self._lab, self._command = lab, [*COMMAND, *map(str, words), "--log-format", "json", "--verbose"]
-        self._readers, self.paused, self.last_line = [], False, b""
+        self._readers, self.paused, self.last_lines = [], False, deque(maxlen=40)
         self.start()
 
     def start(self):
+        self.has_ray = False
         self.process = psutil.Popen(
             self._command, env=self._lab.environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         )
@@ -75,7 +76,8 @@ class Daemon:
     def _read(self, stream):
         with stream:
             for line in stream:
-                self.last_line = line
+                self.last_lines.append(line.decode(errors="replace"))
+                self.has_ray |= b"Ray has started" in line
                 try:
                     self._lab.hear(json.loads(line))
                 except ValueError:
@@ -118,7 +120,7 @@ class Lab:
         """So that the next fault meets a farm that is at work."""
         before = len(self.acknowledged)
         for daemon in (self.tracker, *self.agents):
-            assert daemon.process.poll() is None, f"it has exited by itself: {daemon.last_line}"
+            assert daemon.process.poll() is None, f"it has exited by itself:\n{''.join(daemon.last_lines)}"
         until(lambda: self.keep_jobs_running() or time.sleep(0.2) or len(self.acknowledged) > before)
         time.sleep(self.rng.random())
 
@@ -134,7 +136,11 @@ class Lab:
         return self._kill_one(self.agents[0].family())
 
     def kill_ray_worker(self):
-        return self._kill_one(self._ray_workers())
+        workers = []
+        for process in self.tracker.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers += [process] * "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE"))
+        return self._kill_one(workers)
 
     def pause_agent(self):
         awake = [agent for agent in self.agents if not agent.paused]
@@ -162,7 +168,7 @@ class Lab:
 
     def fill_store(self):
         """With a limit on the size of the tracker's own files, until it says that it cannot write."""
-        if not self._ray_workers():  # A Ray that is starting would inherit the limit, and keep it.
+        if not self.tracker.has_ray:  # A Ray that is starting would inherit the limit, and keep it.
             return False
         limits = self.tracker.process.rlimit(resource.RLIMIT_FSIZE)
         self.tracker.process.rlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
@@ -192,13 +198,6 @@ class Lab:
         statuses = [daemon.stop() for daemon in (*self.agents, self.tracker)]
         self.proxy.close()
         return statuses
-
-    def _ray_workers(self):
-        workers = []
-        for process in self.tracker.family():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                workers += [process] * "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE"))
-        return workers
 
     def _kill_one(self, processes):
         with contextlib.suppress(psutil.NoSuchProcess):

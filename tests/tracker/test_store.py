@@ -2,6 +2,8 @@ import asyncio
 import contextlib
 import shutil
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -200,3 +202,24 @@ def test_a_job_outlasts_its_database_and_no_result_is_acknowledged_meanwhile(pos
         assert job.wait().outcomes == {"ok": 3}
         with pytest.raises(tunefarm.TunefarmError, match="in use by another tracker"):
             open_store(url)
+
+
+WHILE_FULL = """
+import asyncio, resource, sys
+from tunefarm_tracker.store.database import Database, Location, StoreDownError, _try_writing
+
+async def main():
+    database = Database(Location.named(sys.argv[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+    for _ in range(8):
+        (failure,) = await asyncio.gather(database.write(_try_writing), return_exceptions=True)
+        assert isinstance(failure, StoreDownError)
+        print(await database.read(lambda one: one.exec_driver_sql("SELECT count(*) FROM artifacts").scalar()))
+
+asyncio.run(main())
+"""
+
+
+def test_a_full_store_can_still_be_read(tmp_path):
+    done = subprocess.run([sys.executable, "-c", WHILE_FULL, tmp_path / "farm.db"], capture_output=True, text=True)
+    assert done.stdout.split() == ["0"] * 8, done.stderr

@@ -183,6 +183,7 @@ class Workers:
 
                     ray.init(log_to_driver=False, logging_level=logging.ERROR, **self._arguments(folder))
                     self.count = max(1, int(ray.cluster_resources().get("CPU", 1)))
+                log.info("Ray has started")
                 started.set_result(ray.remote(max_retries=8)(_call))
                 closing.wait()
                 ray.shutdown()

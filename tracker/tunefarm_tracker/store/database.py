@@ -40,13 +40,13 @@ class Database:
     def __init__(self, location: Location) -> None:
         self._location, self._engine = location, location.engine()
         self._connection: Connection | None = None
+        self._anchor: Connection | None = None
         self.trouble = ""
         """Why the last write failed, if it did."""
         try:
             self._open()
         except BaseException:
-            self._disconnect()
-            self._engine.dispose()
+            self._let_go()
             raise
         self._readers, self._slow_reader = ThreadPoolExecutor(2, "store-reader"), ThreadPoolExecutor(1, "store-slow")
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
@@ -86,7 +86,12 @@ class Database:
         self._writer.join()
         self._readers.shutdown()
         self._slow_reader.shutdown()
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._disconnect()
+        if self._anchor:
+            self._anchor.close()
         self._engine.dispose()
 
     def _open(self) -> None:
@@ -95,6 +100,10 @@ class Database:
                 migrate(connection, self._location)
             if self._location.server is None:  # This changes the file for good, so it waits until the file is ours.
                 connection.connection.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
+                # SQLite drops its index of the log with the last connection, and on a full disk cannot make another.
+                self._anchor = self._engine.connect()
+                with self._anchor.begin():
+                    self._anchor.exec_driver_sql("PRAGMA schema_version").all()
         except DBAPIError as error:
             advice = "check the URL, and that the server runs"
             if self._location.server is None:
