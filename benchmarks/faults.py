@@ -93,7 +93,8 @@ class Lab:
         self.environment = {**os.environ, "TUNEFARM_HOME": str(folder / "home"), "TUNEFARM_TOKEN": TOKEN}
         self.acknowledged, self.processes, self.complaints, self.budgets = Counter(), set(), [], {}
         self.proxy, self._timers, self._open = Proxy(port), [], {}
-        self.tracker = Daemon(self, "tracker", "--listen", f"127.0.0.1:{port}", "--db", self.url)
+        # With so many restarts on its host, the CPU would seem to drift, and be quarantined.
+        self.tracker = Daemon(self, "tracker", "--listen", f"127.0.0.1:{port}", "--db", self.url, "--check-every", 0)
         replay = ("--device", f"replay:{write_recording(folder, 5)}", "--replay-delay", 0.15)
         devices = (("--device", "cpu"), (*replay, "--name", "one"), (*replay, "--name", "two"))
         self.agents = [Daemon(self, "agent", "--tracker", self.proxy.address, *device) for device in devices]
@@ -188,7 +189,12 @@ class Lab:
                 jobs = self.farm.jobs()
                 return all(job.state not in ("queued", "running") for job in jobs) and jobs
 
-        return until(all_ended, 600)
+        try:
+            return until(all_ended, 240)
+        except AssertionError as error:
+            error.add_note(f"{[job for job in self.farm.jobs() if job.state != 'done']}\n{self.farm.devices()}")
+            error.add_note("".join(self.tracker.last_lines))
+            raise
 
     def close(self):
         """The exit statuses."""

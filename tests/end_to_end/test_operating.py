@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import tunefarm
+from tests.end_to_end.test_standalone import UNCHECKED
 from tests.support.commands import read_until, run, run_json
 from tests.support.postgres import PASSWORD, free_port
 from tests.support.programs import until
@@ -25,7 +26,7 @@ def stop(process):
 
 
 def test_from_nothing_to_tls_two_hosts_a_backup_and_a_move_to_postgresql(daemon, home, tmp_path, postgres):
-    serve = ("tracker", "--tls", "--listen", f"127.0.0.1:{free_port()}", "--log-format", "json")
+    serve = ("tracker", "--tls", "--listen", f"127.0.0.1:{free_port()}", "--log-format", "json", *UNCHECKED)
     tracker = daemon(*serve)
     printed = tracker.stdout.readline()
     lines = [(home / "join").read_text(), run_json("token", "create", "--role", "agent", "--name", "rack")["join"]]

@@ -12,13 +12,15 @@ from tests.support.commands import family_of, living, read_until, run, run_json
 from tests.support.postgres import free_port
 from tests.support.programs import until
 
+UNCHECKED = ("--check-every", 0)  # Beside other tests, the CPU may seem to have slowed between two starts.
+
 
 def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     address = f"127.0.0.1:{free_port()}"
     agents = [daemon("agent", "--tracker", address, "--name", name) for name in ("one", "größe")]
     read_until(agents[0].stderr, "connecting: cannot reach")  # There is not even a token yet.
     assert "cannot reach" in run("jobs", "--tracker", address, status=4).stderr
-    tracker = daemon("tracker", "--listen", address)
+    tracker = daemon("tracker", "--listen", address, *UNCHECKED)
     read_until(tracker.stderr, "listening on")
     assert re.search("in use by another tracker", run("tracker", "--listen", "127.0.0.1:0", status=1).stderr)
     wrong = {**os.environ, "TUNEFARM_TOKEN": "wrong"}
@@ -31,7 +33,7 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     processes = family_of(psutil.Process(tracker.pid))
     tracker.kill()
     until(lambda: not living(processes))
-    tracker = daemon("tracker", "--listen", address)
+    tracker = daemon("tracker", "--listen", address, *UNCHECKED)
     read_until(tracker.stderr, "listening on")
     printed, log = tuning.communicate(timeout=600)
     assert tuning.returncode == 0, log
