@@ -74,6 +74,7 @@ class Daemon:
         return status
 
     def _read(self, stream):
+        raw = []
         with stream:
             for line in stream:
                 self.last_lines.append(line.decode(errors="replace"))
@@ -81,7 +82,9 @@ class Daemon:
                 try:
                     self._lab.hear(json.loads(line))
                 except ValueError:
-                    self._lab.hear({"level": "raw", "message": line.decode(errors="replace").rstrip()})
+                    raw.append(line.decode(errors="replace"))
+        if "\nTraceback" in (text := "\n" + "".join(raw)):
+            self._lab.complaints.append(text[text.index("\nTraceback") :][:4000])
 
 
 class Lab:

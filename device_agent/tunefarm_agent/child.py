@@ -3,9 +3,11 @@
 A lease with no candidate only prepares its workload, and one with a peak probe is a final round.
 """
 
+import contextlib
 import ctypes
 import functools
 import resource
+import select
 import signal
 import sys
 from collections.abc import Mapping
@@ -81,11 +83,16 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A hung kernel must not outlive a killed agent.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     parent, benches = Connection(int(sys.argv[1])), Benches(int(sys.argv[2]) if sys.argv[2:] else None)
+    hung_up = select.poll()
+    hung_up.register(parent, select.POLLHUP)
+    if not hung_up.poll(0):  # The agent may have died before the signal was asked for, and left a lease behind.
+        with contextlib.suppress(EOFError, ConnectionError):
+            _serve(parent, benches)
+
+
+def _serve(parent: Connection, benches: Benches) -> None:
     while True:
-        try:
-            lease = Lease.FromString(parent.recv_bytes())
-        except EOFError:
-            return
+        lease = Lease.FromString(parent.recv_bytes())
         try:
             report = answer(lease, benches)
         except MemoryError:
