@@ -23,8 +23,8 @@ from sqlalchemy import select
 
 import tunefarm
 from benchmarks.made_up import write_recording
-from tests.support.commands import COMMAND, living
-from tests.support.postgres import Postgres, free_port
+from tests.support.commands import COMMAND, UNCHECKED, free_port, living
+from tests.support.postgres import Postgres
 from tests.support.programs import until
 from tests.support.proxy import Proxy
 from tunefarm.core.recording import Recorded
@@ -40,11 +40,14 @@ class Daemon:
 
     def __init__(self, lab, *words):
         self._lab, self._command = lab, [*COMMAND, *map(str, words), "--log-format", "json", "--verbose"]
-        self._readers, self.paused, self.last_lines = [], False, deque(maxlen=40)
+        self._readers, self.paused, self.last_lines, self._with_ray = [], False, deque(maxlen=40), None
         self.start()
 
+    @property
+    def has_ray(self):
+        return self._with_ray is self.process.stderr
+
     def start(self):
-        self.has_ray = False
         self.process = psutil.Popen(
             self._command, env=self._lab.environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         )
@@ -78,7 +81,8 @@ class Daemon:
         with stream:
             for line in stream:
                 self.last_lines.append(line.decode(errors="replace"))
-                self.has_ray |= b"Ray has started" in line
+                if b"Ray has started" in line:
+                    self._with_ray = stream
                 try:
                     self._lab.hear(json.loads(line))
                 except ValueError:
@@ -96,8 +100,7 @@ class Lab:
         self.environment = {**os.environ, "TUNEFARM_HOME": str(folder / "home"), "TUNEFARM_TOKEN": TOKEN}
         self.acknowledged, self.processes, self.complaints, self.budgets = Counter(), set(), [], {}
         self.proxy, self._timers, self._open = Proxy(port), [], {}
-        # With so many restarts on its host, the CPU would seem to drift, and be quarantined.
-        self.tracker = Daemon(self, "tracker", "--listen", f"127.0.0.1:{port}", "--db", self.url, "--check-every", 0)
+        self.tracker = Daemon(self, "tracker", "--listen", f"127.0.0.1:{port}", "--db", self.url, *UNCHECKED)
         replay = ("--device", f"replay:{write_recording(folder, 5)}", "--replay-delay", 0.15)
         devices = (("--device", "cpu"), (*replay, "--name", "one"), (*replay, "--name", "two"))
         self.agents = [Daemon(self, "agent", "--tracker", self.proxy.address, *device) for device in devices]
@@ -227,15 +230,17 @@ def stored_trials(url):
 
 def run(folder, postgres, faults, seed):
     """What was done, and what went wrong. Each kind of fault comes once before any comes again."""
-    lab, done, due = Lab(folder, postgres, seed), Counter(), []
+    lab, done, due, missed = Lab(folder, postgres, seed), Counter(), [], 0
     try:
         while done.total() < faults:
             lab.await_progress()
             due = due or lab.rng.sample(lab.kinds, len(lab.kinds))
             if (fault := due.pop(0))():
                 done[fault.__name__.replace("_", " ")] += 1
+                missed = 0
             else:
                 due.append(fault)
+                assert (missed := missed + 1) < 150, f"{fault.__name__} never works:\n{''.join(lab.tracker.last_lines)}"
         jobs = {job.job: job for job in lab.await_jobs()}
     finally:
         statuses = lab.close()

@@ -24,7 +24,8 @@ import psutil
 import tunefarm
 from benchmarks.learning_cost import fill
 from benchmarks.made_up import write_recording
-from tests.support.postgres import Postgres, free_port
+from tests.support.commands import free_port
+from tests.support.postgres import Postgres
 from tests.support.programs import until
 from tests.support.scraping import fetch, total
 from tunefarm.formats.recordings import read_recording

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.support.commands", "tests.support.postgres", "tests.support.farms", "tests.support.nvrtc"]
+pytest_plugins = [f"tests.support.{name}" for name in ("commands", "deadline", "farms", "nvrtc", "postgres")]
 
 
 def pytest_configure():

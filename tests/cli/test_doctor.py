@@ -7,9 +7,8 @@ import socket
 import subprocess
 import sys
 
-from tests.support.commands import run, run_json
+from tests.support.commands import free_port, run, run_json
 from tests.support.farms import TOKEN, Rig
-from tests.support.postgres import free_port
 from tunefarm.cli.checks import host, run_checks
 from tunefarm.cli.checks.link import check_tracker
 from tunefarm.cli.checks.results import attempt

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import tunefarm
-from tests.support.commands import COMMAND, family_of, farm_process, living, read_until, run, run_json, start
+from tests.support.commands import COMMAND, family_of, farm_process, living, read_until, run, run_json
 from tests.support.programs import need, until
 from tunefarm.core.home import database_in
 from tunefarm.core.ownership import claim_database, find_owner
@@ -87,8 +87,8 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
-def test_two_commands_at_once_both_succeed(home):
-    commands = [start("tune", "matmul", rows, 32, 32, "--trials", 3, "--json") for rows in (16, 24)]
+def test_two_commands_at_once_both_succeed(home, daemon):
+    commands = [daemon("tune", "matmul", rows, 32, 32, "--trials", 3, "--json") for rows in (16, 24)]
     results = [json.loads(command.communicate(timeout=600)[0]) for command in commands]
     assert [(result["state"], result["outcomes"]) for result in results] == [("done", {"ok": 3})] * 2
     await_exit(home)

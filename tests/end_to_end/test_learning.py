@@ -1,6 +1,6 @@
 import json
 
-from tests.support.commands import read_until, run, run_json, start
+from tests.support.commands import read_until, run, run_json, running
 from tests.support.recordings import score, write_recording
 from tests.support.training_logs import read_log
 from tunefarm.formats.recordings import read_recording
@@ -39,28 +39,22 @@ def test_bad_input_gets_one_line(tmp_path):
 
 def test_a_recording_is_imported_learned_from_exported_and_used_on_a_replay_device(tmp_path, monkeypatch):
     own, other, bundle = write_recording(tmp_path), write_recording(tmp_path, 1), tmp_path / "bundle"
-    with start("tracker", "--listen", "127.0.0.1:0", "--training-log", tmp_path / "log") as tracker:
-        try:
-            read_until(tracker.stderr, "listening on")
-            assert run_json("import", other)["added"] == len(read_recording(other).rows)
-            read_until(tracker.stderr, "promoted")
-            assert "recording.stencil" in run("model", "list").stdout
-            assert "of pairs in order" in run("model", "show").stdout
-            assert "knob:tile" in run_json("model", "show", "recording.stencil")["report"]["features"]
-            run("model", "export", "-o", bundle)
-            assert json.loads((bundle / "output_spec.json").read_text())[0]["logging_name"] == "speed"
-            report = run_json("model", "eval", bundle)["report"]
-            assert report["held_out"] == report["incumbent"]
-            with start("agent", "--device", f"replay:{own}") as agent:
-                try:
-                    assert "replayed, not measured here" in run("tune", "recording", "stencil", "--trials", 4).stdout
-                    assert "replayed" in run("cache").stdout
-                finally:
-                    agent.terminate()
-            assert [len(rows) for rows in read_log(tmp_path / "log").values()] == [4]
-            assert run_json("model", "train")["items"][0]["source"] == "trained"
-            assert run_json("model", "import", bundle, "--force")["state"] == "promoted"
-            assert run_json("model", "rollback", 1)["id"] == 1
-        finally:
-            tracker.terminate()
+    with running("tracker", "--listen", "127.0.0.1:0", "--training-log", tmp_path / "log") as tracker:
+        read_until(tracker.stderr, "listening on")
+        assert run_json("import", other)["added"] == len(read_recording(other).rows)
+        assert "promoted" in read_until(tracker.stderr, "for recording.stencil")
+        assert "recording.stencil" in run("model", "list").stdout
+        assert "of pairs in order" in run("model", "show").stdout
+        assert "knob:tile" in run_json("model", "show", "recording.stencil")["report"]["features"]
+        run("model", "export", "-o", bundle)
+        assert json.loads((bundle / "output_spec.json").read_text())[0]["logging_name"] == "speed"
+        report = run_json("model", "eval", bundle)["report"]
+        assert report["held_out"] == report["incumbent"]
+        with running("agent", "--device", f"replay:{own}") as agent:
+            assert "replayed, not measured here" in run("tune", "recording", "stencil", "--trials", 4).stdout
+            assert "replayed" in run("cache").stdout
+        assert [len(rows) for rows in read_log(tmp_path / "log").values()] == [4]
+        assert run_json("model", "train")["items"][0]["source"] == "trained"
+        assert run_json("model", "import", bundle, "--force")["state"] == "promoted"
+        assert run_json("model", "rollback", 1)["id"] == 1
     assert (tracker.returncode, agent.returncode) == (0, 0)

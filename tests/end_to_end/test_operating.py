@@ -8,9 +8,8 @@ import sys
 from pathlib import Path
 
 import tunefarm
-from tests.end_to_end.test_standalone import UNCHECKED
-from tests.support.commands import read_until, run, run_json
-from tests.support.postgres import PASSWORD, free_port
+from tests.support.commands import UNCHECKED, free_port, read_until, run, run_json
+from tests.support.postgres import PASSWORD
 from tests.support.programs import until
 from tests.support.recordings import write_recording
 from tunefarm.core.recording import Recorded

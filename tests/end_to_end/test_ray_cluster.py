@@ -6,8 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.commands import read_until, run, run_json, start
-from tests.support.postgres import free_port
+from tests.support.commands import free_port, read_until, run, run_json, running
 from tests.support.programs import need
 
 QUIET = {
@@ -42,13 +41,10 @@ def test_a_cluster_compiles_on_several_nodes_and_shares_no_folder_with_the_track
         address = read_until(cluster.stdout, "address").split()[1]
         plain = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         words = ("tracker", "--listen", "127.0.0.1:0", "--ray-address", address)
-        with start(*words, env={**plain, "HOME": str(user)}) as tracker, start("agent") as agent:
-            try:
-                read_until(tracker.stderr, "listening on")
-                assert run_json("tune", "matmul", 48, 80, 40, "--trials", 20)["outcomes"] == {"ok": 20}
-                assert run_json("model", "train")["items"]
-            finally:
-                agent.terminate(), tracker.terminate()
+        with running(*words, env={**plain, "HOME": str(user)}) as tracker, running("agent"):
+            read_until(tracker.stderr, "listening on")
+            assert run_json("tune", "matmul", 48, 80, 40, "--trials", 20)["outcomes"] == {"ok": 20}
+            assert run_json("model", "train")["items"]
         assert (tracker.returncode, cluster.poll()) == (0, None)
     shutil.rmtree(short)
     assert len(set((nodes / "compiles").read_text().split())) == 2

@@ -8,11 +8,8 @@ import psutil
 import pytest
 
 import tunefarm
-from tests.support.commands import family_of, living, read_until, run, run_json
-from tests.support.postgres import free_port
+from tests.support.commands import UNCHECKED, family_of, free_port, living, read_until, run, run_json
 from tests.support.programs import until
-
-UNCHECKED = ("--check-every", 0)  # Beside other tests, the CPU may seem to have slowed between two starts.
 
 
 def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):

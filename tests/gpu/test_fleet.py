@@ -11,7 +11,7 @@ import pytest
 
 import tunefarm
 from tests.gpu.conftest import build_library
-from tests.support.commands import read_until, run, run_json, start
+from tests.support.commands import read_until, run, run_json, running
 from tests.support.farms import TOKEN
 from tests.support.programs import until
 from tests.support.scraping import fetch, total
@@ -28,11 +28,10 @@ FAULTS = [
 
 @pytest.fixture
 def fleet(stand_in, rig):
-    with start("agent", "--tracker", rig.address, env={**os.environ, "TUNEFARM_TOKEN": TOKEN}) as agent:
+    with running("agent", "--tracker", rig.address, env={**os.environ, "TUNEFARM_TOKEN": TOKEN}) as agent:
         until(lambda: [device.state for device in rig.farm.devices()] == ["idle"] * 2 or agent.poll() is not None)
         yield rig
-        agent.terminate()
-        assert agent.wait(60) == 0, agent.stderr.read()
+    assert agent.returncode == 0
 
 
 def test_a_mixed_fleet_tunes_through_a_wrong_kernel_a_hang_and_a_sticky_error(fleet, monkeypatch):
@@ -77,9 +76,8 @@ def test_visible_devices_are_respected_and_keep_their_ids(stand_in, rig):
         "usable GPUs: cuda:0"
         in run("agent", "--tracker", rig.address, "--device", "cuda:1", status=2, env=environment).stderr
     )
-    with start("agent", "--tracker", rig.address, env=environment) as agent:
+    with running("agent", "--tracker", rig.address, env=environment) as agent:
         read_until(agent.stderr, "joined")
-        agent.terminate()
     (device,) = rig.farm.devices()
     assert (device.target, device.id) == (catalogued("t4").name, "GPU-01010101-0101-0101-0101-010101010101")
 
@@ -115,14 +113,11 @@ with tunefarm.connect() as farm:
 
 def test_a_gpu_agent_reports_its_driver_its_heat_and_its_clocks(stand_in, rig):
     environment = {**os.environ, "TUNEFARM_TOKEN": TOKEN, "CUDA_STAND_IN_GPUS": "v100"}
-    with start("agent", "--tracker", rig.address, "--http", "127.0.0.1:0", env=environment) as agent:
-        try:
-            url = read_until(agent.stderr, "serving metrics").split()[-1]
-            (device,) = until(rig.farm.devices)
-            (stand_in / "nvml").write_text("32 1 0")
-            text = fetch(url)
-        finally:
-            agent.terminate()
+    with running("agent", "--tracker", rig.address, "--http", "127.0.0.1:0", env=environment) as agent:
+        url = read_until(agent.stderr, "serving metrics").split()[-1]
+        (device,) = until(rig.farm.devices)
+        (stand_in / "nvml").write_text("32 1 0")
+        text = fetch(url)
     assert device.driver == "570.1"
     assert total(text, "tunefarm_agent_gpu_temperature_celsius", device=device.id) == 61
     assert total(text, "tunefarm_agent_gpu_clock_hertz", clock="sm") == 1530e6

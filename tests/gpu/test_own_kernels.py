@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import tunefarm
-from tests.support.commands import start
+from tests.support.commands import running
 from tests.support.farms import TOKEN
 from tests.support.jobs import EXAMPLES, t1_job
 from tests.support.programs import need, until
@@ -21,12 +21,11 @@ REDUCTION = EXAMPLES / "reduction/job.toml"
 
 @pytest.fixture
 def farm(stand_in, rig):
-    with start(
-        "agent", "--tracker", rig.address, "--allow-custom-kernels", env={**os.environ, "TUNEFARM_TOKEN": TOKEN}
-    ) as agent:
+    with running(
+        "agent", "--tracker", rig.address, "--allow-custom-kernels", env=os.environ | {"TUNEFARM_TOKEN": TOKEN}
+    ):
         until(lambda: len(rig.farm.devices()) == 2)
         yield rig.farm
-        agent.terminate()
 
 
 def test_the_reduction_example_and_a_t1_job_tune_export_and_load(farm, tmp_path):

@@ -2,6 +2,10 @@
 
 import contextlib
 import json
+import os
+import secrets
+import signal
+import socket
 import subprocess
 import sys
 
@@ -9,12 +13,25 @@ import psutil
 import pytest
 
 COMMAND = [sys.executable, "-m", "tunefarm"]
+UNCHECKED = ("--check-every", 0)  # On a busy host, the CPU may seem to have slowed between two starts of a tracker.
 
 
-def start(*words, **options):
-    return subprocess.Popen(
-        [*COMMAND, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-    )
+@contextlib.contextmanager
+def running(*words, env=None, **options):
+    """A command that ends with the block. Its unread log shows if the test fails, with its stacks if it was stuck."""
+    environment = {**(env or os.environ), "PYTHONFAULTHANDLER": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *map(str, words)], env=environment, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(120)
+            finally:
+                process.send_signal(signal.SIGABRT)
+                if not process.stderr.closed:
+                    print(*words, process.communicate(timeout=60)[1], file=sys.stderr)
 
 
 def run(*words, status=0, **options):
@@ -31,9 +48,20 @@ def run_json(*words, **options):
 def read_until(stream, text):
     line = ""
     for line in stream:
+        print(line, end="", file=sys.stderr)
         if text in line:
             return line
     raise AssertionError(f"the output ended with {line!r}, and without {text!r}")
+
+
+def free_port():
+    """Between Ray's ports and those that the system hands out, so that nothing takes it while its server is down."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def farm_process(home):
@@ -56,10 +84,4 @@ def living(processes):
 @pytest.fixture
 def daemon():
     with contextlib.ExitStack() as cleanup:
-
-        def daemon(*words, **options):
-            process = cleanup.enter_context(start(*words, **options))
-            cleanup.callback(process.terminate)
-            return process
-
-        yield daemon
+        yield lambda *words, **options: cleanup.enter_context(running(*words, **options))

@@ -1,11 +1,8 @@
 """A real PostgreSQL server on loopback, in a folder of its own."""
 
-import contextlib
 import itertools
 import os
-import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,17 +10,9 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from tests.support.commands import free_port
+
 PASSWORD = "a-password-for-tests"
-
-
-def free_port():
-    """Between Ray's ports and those that the system hands out, so that nothing takes it while its server is down."""
-    while True:
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as probe,
-        ):
-            return probe.getsockname()[1]
 
 
 def find_programs():

@@ -38,6 +38,7 @@ _QUIET = {
 }
 _LEAN = {
     "OPENBLAS_NUM_THREADS": "1",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # A call made as Ray is replaced would start one with none of our settings.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would print a stack trace for a plain SIGTERM.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -61,6 +62,7 @@ class Workers:
         self.count = len(os.sched_getaffinity(0))
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
+        self._waits: set[asyncio.Timeout] = set()
 
     def launch(self) -> None:
         if self._remote is None or (self._remote.done() and self._remote.exception()):
@@ -118,9 +120,12 @@ class Workers:
         """Starts a new Ray, once for all the tasks that the old one failed."""
         if self._remote is failed:
             log.warning("Ray has failed; starting it again")
+            while self._waits:  # A Ray that is shut down never answers the tasks that it still has.
+                self._waits.pop().reschedule(0)
             self._remote = self._launch(after=(self._closing, self._thread))
+        while self._remote and not self._remote.done():
+            await asyncio.wrap_future(self._remote)
         assert self._remote
-        await asyncio.wrap_future(self._remote)
         return self._remote
 
     def _launch(self, after: tuple[threading.Event, threading.Thread] | None = None) -> Future[Any]:
@@ -138,15 +143,20 @@ class Workers:
         self._thread.start()
         return started
 
-    @staticmethod
-    async def _on_ray(remote: Future[Any], *task: object, aside: bool) -> Any:
+    async def _on_ray(self, remote: Future[Any], *task: object, aside: bool) -> Any:
         import ray
 
         reference = (remote.result().options(num_cpus=0) if aside else remote.result()).remote(*task, aside, _release())
         try:
-            return await reference
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                try:
+                    return await reference
+                finally:
+                    self._waits.discard(wait)
         except asyncio.CancelledError:
-            ray.cancel(reference)
+            if remote is self._remote:
+                ray.cancel(reference)
             raise
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ImportError) or "ModuleNotFoundError" in str(error):
@@ -154,7 +164,7 @@ class Workers:
                     "a Ray node cannot import tunefarm; install the same release on every node"
                 ) from error
             raise
-        except ray.exceptions.RayError as error:
+        except (ray.exceptions.RayError, TimeoutError) as error:
             raise RayFailedError(f"Ray keeps failing ({_first_line(error)}); check the tracker's memory") from error
 
     def _failure(self) -> str:
