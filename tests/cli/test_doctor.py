@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -39,10 +38,9 @@ def test_a_broken_compiler_ray_store_and_disk_are_each_named(home, tmp_path):
     home.mkdir(mode=0o700)
     (home / "tunefarm.db").write_bytes(b"not a database" * 1000)
     (tmp_path / "ray.py").write_text("raise ImportError('half installed')")
+    (tmp_path / "sitecustomize.py").write_text("from resource import *\nsetrlimit(RLIMIT_FSIZE, (1 << 20, 1 << 20))")
     broken = os.environ | {"CC": "/bin/false", "PYTHONPATH": str(tmp_path)}
-    checks = doctor(
-        status=1, env=broken, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-    )
+    checks = doctor(status=1, env=broken)
     for name, fix in {
         "disk": "TUNEFARM_HOME",
         "compiler": "CC",

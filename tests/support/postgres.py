@@ -13,6 +13,8 @@ import pytest
 from tests.support.commands import free_port
 
 PASSWORD = "a-password-for-tests"
+# It refuses to run as root. Popen's `user` would make a true fork, which is not safe beside a gRPC server.
+_AS_POSTGRES = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
 
 
 def find_programs():
@@ -24,7 +26,7 @@ class Postgres:
     def __init__(self):
         self._programs, self.port, self._numbers = find_programs(), free_port(), itertools.count()
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
-        self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+        self._user = _AS_POSTGRES if os.geteuid() == 0 else []
         (self._folder / "password").write_text(PASSWORD)
         for path in (self._folder, self._folder / "password") if self._user else ():
             shutil.chown(path, "postgres")
@@ -54,8 +56,8 @@ class Postgres:
         return f"postgresql://farm:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
     def _run(self, program, *words):
-        command = [self._programs / program, *words, "-D", "data"]
-        subprocess.run(command, check=True, cwd=self._folder, stdout=subprocess.DEVNULL, timeout=120, **self._user)
+        command = [*self._user, self._programs / program, *words, "-D", "data"]
+        subprocess.run(command, check=True, cwd=self._folder, stdout=subprocess.DEVNULL, timeout=120)
 
 
 @pytest.fixture(scope="session")

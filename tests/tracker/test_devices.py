@@ -28,12 +28,12 @@ def standing(rig, name="puppet"):
 
 
 def check_until(rig, condition):
-    def step():
+    async def step():  # On the tracker's thread, or a check could end between the look and the clock's move.
         met = condition()
         rig.now += 0.011 * (not met)
         return met
 
-    until(step)
+    until(lambda: rig.run(step()))
 
 
 def checks(*times_us, backend="cuda", setting="a", start=None):
@@ -63,7 +63,8 @@ def test_a_drifting_device_is_quarantined_and_its_recent_work_leaves_the_cache_a
     puppet.latency_us = lambda *_: 300.0
     doubtful = rig.farm.tune(WORKLOAD, trials=16)
     until(lambda: not rig.tracker.busy)
-    check_until(rig, lambda: rig.states() == {"puppet": "quarantined"})
+    check_until(rig, lambda: standing(rig).quarantine)
+    assert rig.states() == {"puppet": "quarantined"}
     until(lambda: len(rig.farm.cache()) == 1)
     assert "3.00 times as long" in rig.farm.devices()[0].note
     assert rig.farm.query(OTHER).match == "exact"

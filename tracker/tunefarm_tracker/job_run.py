@@ -36,8 +36,10 @@ class JobRun:
         self.task = asyncio.create_task(self._run())
 
     def restart(self) -> None:
-        if self._attempt and not self._attempt.cancelling():
-            self._attempt.cancel()
+        """Once for each attempt. Its own `cancelling()` cannot say, since that counts its timeouts too."""
+        attempt, self._attempt = self._attempt, None
+        if attempt and not self.task.cancelling():
+            attempt.cancel()
 
     def _give_way(self) -> None:
         if self.doing != _FINISHING:
@@ -70,8 +72,8 @@ class JobRun:
         ray_failures, complaint = 0, ""
         while True:
             try:
-                self._attempt = asyncio.create_task(self._tune())
-                await self._attempt
+                attempt = self._attempt = asyncio.create_task(self._tune())
+                await attempt
                 return
             except asyncio.CancelledError:
                 if self.task.cancelling():
