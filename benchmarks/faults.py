@@ -126,9 +126,15 @@ class Lab:
     def await_progress(self):
         """So that the next fault meets a farm that is at work."""
         before = len(self.acknowledged)
-        for daemon in (self.tracker, *self.agents):
-            assert daemon.process.poll() is None, f"it has exited by itself:\n{''.join(daemon.last_lines)}"
-        until(lambda: self.keep_jobs_running() or time.sleep(0.2) or len(self.acknowledged) > before)
+
+        def has_progressed():
+            for daemon in (self.tracker, *self.agents):
+                assert daemon.process.poll() is None, f"it has exited by itself:\n{''.join(daemon.last_lines)}"
+            self.keep_jobs_running()
+            time.sleep(0.2)
+            return len(self.acknowledged) > before
+
+        self._until(has_progressed, 120)
         time.sleep(self.rng.random())
 
     def kill_tracker(self):
@@ -168,6 +174,8 @@ class Lab:
         return self.proxy.cut()
 
     def restart_postgresql(self):
+        if not self.tracker.has_ray:  # A tracker that is starting would exit, and say that it cannot open its store.
+            return False
         self._postgres.stop()
         time.sleep(self.rng.random())
         self._postgres.start()
@@ -195,12 +203,7 @@ class Lab:
                 jobs = self.farm.jobs()
                 return all(job.state not in ("queued", "running") for job in jobs) and jobs
 
-        try:
-            return until(all_ended, 240)
-        except AssertionError as error:
-            error.add_note(f"{[job for job in self.farm.jobs() if job.state != 'done']}\n{self.farm.devices()}")
-            error.add_note("".join(self.tracker.last_lines))
-            raise
+        return self._until(all_ended, 240)
 
     def close(self):
         """The exit statuses."""
@@ -210,6 +213,15 @@ class Lab:
         statuses = [daemon.stop() for daemon in (*self.agents, self.tracker)]
         self.proxy.close()
         return statuses
+
+    def _until(self, condition, seconds):
+        try:
+            return until(condition, seconds)
+        except AssertionError as error:
+            error.add_note(f"The tracker's last lines:\n{''.join(self.tracker.last_lines)}")
+            with contextlib.suppress(tunefarm.UnreachableError):
+                error.add_note(f"{[job for job in self.farm.jobs() if job.state != 'done']}\n{self.farm.devices()}")
+            raise
 
     def _kill_one(self, processes):
         with contextlib.suppress(psutil.NoSuchProcess):
