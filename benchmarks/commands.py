@@ -18,8 +18,8 @@ import psutil
 
 import tunefarm
 from benchmarks.waiting import await_exit
-from tunefarm.core.home import database_in
-from tunefarm.core.ownership import find_owner
+from tunefarm.core.host.home import database_in
+from tunefarm.core.host.ownership import find_owner
 
 BERT = ("bmm", "16", "384", "384", "64")
 

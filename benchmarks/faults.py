@@ -28,7 +28,7 @@ from tests.support.postgres import Postgres
 from tests.support.programs import until
 from tests.support.proxy import Proxy
 from tunefarm.core.recording import Recorded
-from tunefarm_tracker.scheduler import SILENCE_S
+from tunefarm_tracker.fleet.scheduler import SILENCE_S
 from tunefarm_tracker.store import schema
 from tunefarm_tracker.store.location import Location
 

@@ -18,7 +18,7 @@ import tunefarm
 from benchmarks.commands import empty_state
 from benchmarks.transfer import random_workloads
 from tunefarm.client.models import Models
-from tunefarm.core.home import database_in
+from tunefarm.core.host.home import database_in
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation
 from tunefarm.kernels.backends import space_for

@@ -17,7 +17,7 @@ import tunefarm
 from benchmarks.commands import empty_state
 from benchmarks.waiting import await_exit
 from tunefarm.client.admin import Admin
-from tunefarm.core.home import database_in
+from tunefarm.core.host.home import database_in
 from tunefarm.core.target import Problem
 from tunefarm.runtime.host import cpu_target
 from tunefarm_tracker.store import problems, schema

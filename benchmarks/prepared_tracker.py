@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from tunefarm.__main__ import main
 from tunefarm.model.training_log import Scores
-from tunefarm_tracker import learner, tasks, workers
+from tunefarm_tracker.learning import learner
+from tunefarm_tracker.workers import pool, tasks
 
 BINARY_BYTES = 16 << 10
 
 
-class PreparedWorkers(workers.Workers):
+class PreparedWorkers(pool.Workers):
     async def start(self):
         pass
 
@@ -33,5 +34,5 @@ def rows_of(problem):
 
 
 if __name__ == "__main__":
-    workers.Workers, learner.Learner.catch_up = PreparedWorkers, lambda *_: None
+    pool.Workers, learner.Learner.catch_up = PreparedWorkers, lambda *_: None
     main()

@@ -12,8 +12,8 @@ import numpy as np
 
 from tunefarm.core.choices import Choices
 
-_MOST_ASKS = 5  # For each trial, before a sampler that keeps repeating itself is given a random row.
-_MOST_STARTS = 20  # A strategy that ends before the budget does is started again.
+_MAX_ASKS = 5  # For each trial, before a sampler that keeps repeating itself is given a random row.
+_MAX_STARTS = 20  # A strategy that ends before the budget does is started again.
 
 
 def at_random(recording, trials, seeds):
@@ -47,7 +47,7 @@ def tpe(recording, trials, seeds, ordered):
             random.Random(seed),
         )
         while len(measured) < trials:
-            for _ in range(_MOST_ASKS):
+            for _ in range(_MAX_ASKS):
                 trial = study.ask()
                 asked = [
                     trial.suggest_int(name, 0, len(own) - 1)
@@ -86,7 +86,7 @@ def kernel_tuner(recording, trials, seeds, strategy):
                 runner.visited_results.clear()
                 options["budget"] = util.TuningBudget(None, trials)
                 results = []
-                for _ in range(_MOST_STARTS):
+                for _ in range(_MAX_STARTS):
                     if not options["budget"].is_done():
                         results += interface.strategy_map[strategy].tune(searchspace, runner, options)
                 rows = (recording.find({name: result[name] for name in values}) for result in results)

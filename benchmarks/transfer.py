@@ -19,14 +19,14 @@ import numpy as np
 import tunefarm
 from benchmarks.waiting import await_exit
 from tunefarm.client.models import Models
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, space_for
 from tunefarm.runtime.host import cpu_target
 from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.timing import Timer
 
-POOLED, NEW, MOST_SCREENED = 12, 6, 60
+POOLED, NEW, MAX_SCREENED = 12, 6, 60
 POOR = 1.15
 RACES = 5
 EQUATIONS = ("bmk,bkn->bmn", "bmk,bnk->bmn", "bkm,bkn->bmn", "bmk,bkn->bnm")
@@ -73,7 +73,7 @@ def times_over_last(workload, configs):
 def poor_defaults(farm, workloads):
     """New shapes, each tuned with 256 trials. One that shows no gain of 8% after 48 is dropped."""
     found = []
-    for _, workload in zip(range(MOST_SCREENED), workloads, strict=False):
+    for _, workload in zip(range(MAX_SCREENED), workloads, strict=False):
         best = tuned_to(farm, workload, 48)
         if best.default_latency_us > 1.08 * best.latency_us:
             best = tuned_to(farm, workload, 256)

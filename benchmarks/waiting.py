@@ -2,8 +2,8 @@
 
 import time
 
-from tunefarm.core.home import database_in
-from tunefarm.core.ownership import find_owner
+from tunefarm.core.host.home import database_in
+from tunefarm.core.host.ownership import find_owner
 
 
 def await_exit(state):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
-from tunefarm.core.logs import about
+from tunefarm.core.host.logs import about
 from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel, SessionOverError
 from tunefarm.wire.messages import write_registration, write_target
 from tunefarm_agent.devices import LocalDevice

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.cpu import CpuBench
@@ -24,8 +24,8 @@ from tunefarm_agent.timing import Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
 _PR_SET_PDEATHSIG = 1
-_MOST_BENCHES = 8
-_MOST_KEPT_BYTES = 1 << 30
+_MAX_BENCHES = 8
+_MAX_KEPT_BYTES = 1 << 30
 
 
 class Benches:
@@ -51,9 +51,9 @@ class Benches:
             if workload.recorded:
                 raise TunefarmError(f"{workload} is for a replay device")
             while self._ready and (
-                len(self._ready) >= _MOST_BENCHES
+                len(self._ready) >= _MAX_BENCHES
                 or workload.check_bytes + sum(kept.workload.check_bytes for kept in self._ready.values())
-                > _MOST_KEPT_BYTES
+                > _MAX_KEPT_BYTES
             ):
                 del self._ready[next(iter(self._ready))]
             bench = GpuBench(workload, self._timer, self._station) if self._station else CpuBench(workload, self._timer)

@@ -12,8 +12,8 @@ from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.library import aligned_bytes
 
 Call = Callable[[], object]
-_LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
-_MOST_COPIES = 256
+_MIN_BYTES, _MAX_BYTES = 32 << 20, 256 << 20
+_MAX_COPIES = 256
 _turns = itertools.count()
 """Shared, so that no kernel finds in the cache what the one before it has read."""
 
@@ -22,7 +22,7 @@ def cycling(bind: Callable[[Sequence[Array]], Call], arrays: Sequence[Array], co
     """Each call takes another stand-in for the constant. Time does not depend on its values, so all share one arena."""
     if constant is None or (given := arrays[constant]).nbytes > len(_arena()) // 2:
         return bind(arrays)
-    step = round_up(max(given.nbytes, len(_arena()) // _MOST_COPIES), 4096)
+    step = round_up(max(given.nbytes, len(_arena()) // _MAX_COPIES), 4096)
     calls = []
     for start in range(0, len(_arena()) - step + 1, step):
         stand_in = _arena()[start : start + given.nbytes].view(given.dtype).reshape(given.shape)
@@ -32,6 +32,6 @@ def cycling(bind: Callable[[Sequence[Array]], Call], arrays: Sequence[Array], co
 
 @functools.cache
 def _arena() -> Array:
-    arena = aligned_bytes(min(max(4 * cpu_target().properties["l3_bytes"], _LEAST_BYTES), _MOST_BYTES))
+    arena = aligned_bytes(min(max(4 * cpu_target().properties["l3_bytes"], _MIN_BYTES), _MAX_BYTES))
     arena.view(np.uint16).fill(0x3C00)  # An ordinary number, as float16 and as float32.
     return arena

@@ -5,9 +5,9 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
 
-from tunefarm.core.contraction import Contraction
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.libraries import nvidia_libraries
+from tunefarm.core.host.libraries import nvidia_libraries
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.view import Tensor, View, matrix_view
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tunefarm.core.custom import Contents, CustomKernel
+from tunefarm.core.custom.workload import Contents, CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Workload
 from tunefarm_agent.verifying import POISON, Verifier
 
 _RTOLS = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
-_MOST_RANDOM_INTEGER = 100
+_MAX_RANDOM_INTEGER = 100
 _OTHER_BLANK = 0x5A
 
 
@@ -75,7 +75,7 @@ class CustomVerifier(Verifier):
             return np.full(argument.shape, value, argument.dtype)
         if "float" in argument.dtype:
             return rng.uniform(-1, 1, argument.shape).astype(argument.dtype)
-        return rng.integers(0, _MOST_RANDOM_INTEGER, argument.shape).astype(argument.dtype)
+        return rng.integers(0, _MAX_RANDOM_INTEGER, argument.shape).astype(argument.dtype)
 
     def _expect_near(self, place: int, expected: Array) -> None:
         """Unless it is given, atol follows the outputs' size, so that a sum which happens to be near 0 may pass."""

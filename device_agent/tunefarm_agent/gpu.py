@@ -18,7 +18,7 @@ from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, restoring
 from tunefarm_agent.verifying import GUARD_BYTES, Guarded
 
 _THIS_THREAD_ONLY = 1
-_MOST_IN_A_GRAPH = 128
+_MAX_IN_A_GRAPH = 128
 _LONG_SAMPLE_US = 20_000
 
 
@@ -51,7 +51,7 @@ class _Replay:
 
     def sample(self, repeats: int) -> float:
         cuda, stream, (start, end) = driver(), self._station.stream, self._station.events
-        calls = min(repeats, _MOST_IN_A_GRAPH)
+        calls = min(repeats, _MAX_IN_A_GRAPH)
         graph, replays = self._graphs.get(calls) or self._capture(calls), max(1, repeats // calls)
         if self._latest_us * calls < _LONG_SAMPLE_US:
             cuda.call("cuGraphLaunch", graph, stream)  # While this runs, the host queues the rest.

@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
-from tunefarm.core.environment import clean_environment
+from tunefarm.core.host.environment import clean_environment
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
 _POLL_S = 0.05
 _SPARE_BYTES = 4 << 30
-_MOST_FILE_BYTES = 256 << 20
+_MAX_FILE_BYTES = 256 << 20
 
 
 class ChildDiedError(Exception):
@@ -101,7 +101,7 @@ class Sandbox:
             )
         if self._custom:
             memory_bytes = self._custom.check_bytes + _SPARE_BYTES * (2 if self._arguments else 1)
-            for kind, most in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_FSIZE, _MOST_FILE_BYTES)):
+            for kind, most in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)):
                 with contextlib.suppress(PermissionError, ValueError):  # A lower limit is in force.
                     resource.prlimit(process.pid, kind, (most, most))
         if cores:

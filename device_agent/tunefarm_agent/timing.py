@@ -20,7 +20,7 @@ FINAL_ROUND_S = 2.5
 _COLD_AFTER_S = 1.0
 _SAMPLE_S = 5e-4
 _TURN_S = 4e-3
-_LEAST_ROUNDS, _MOST_ROUNDS = 7, 500
+_MIN_ROUNDS, _MAX_ROUNDS = 7, 500
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Timer:
         repeats = [self._repeats(kernel, _TURN_S) for kernel in kernels]
         samples: list[list[float]] = [[] for _ in kernels]
         started, order = self._clock(), list(range(len(kernels)))
-        for rounds in range(1, _MOST_ROUNDS + 1):
+        for rounds in range(1, _MAX_ROUNDS + 1):
             random.Random(rounds).shuffle(order)
             for index in order:
                 if settle:
@@ -111,7 +111,7 @@ class Timer:
                     self._sample(kernels[index], repeats[index])  # The previous turn left its own data in the caches.
                 samples[index].append(self._sample(kernels[index], repeats[index]))
             spent_s = self._clock() - started
-            if spent_s > seconds and rounds >= (_LEAST_ROUNDS if spent_s < 10 * seconds else 3):
+            if spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3):
                 break
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.trial import Measurement, Outcome, setup_limit_s
 from tunefarm.runtime.cores import quiet_cores, quiet_gpu

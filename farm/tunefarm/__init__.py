@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tunefarm.client.farm import Farm, connect
     from tunefarm.client.jobs import Job
-    from tunefarm.core.attention import attention
-    from tunefarm.core.contraction import bmm, einsum, matmul
     from tunefarm.core.errors import AccessDeniedError, CacheMissError, InputError, TunefarmError, UnreachableError
     from tunefarm.core.explanation import Explanation
     from tunefarm.core.network import Network, NetworkInfo
+    from tunefarm.core.operators.attention.workload import attention
+    from tunefarm.core.operators.contraction.workload import bmm, einsum, matmul
+    from tunefarm.core.operators.rows.workload import layernorm, softmax
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
-    from tunefarm.core.rows import layernorm, softmax
     from tunefarm.core.workload import Workload
     from tunefarm.formats.bundle import Bundle, load
     from tunefarm.formats.graphs.onnx_file import read_onnx
@@ -65,9 +65,9 @@ _MODULES = {
     "formats.jobs.building": ("custom_kernel",),
     "formats.jobs.files": ("read_job",),
     "pytorch.state": ("backend_reports", "refresh"),
-    "core.attention": ("attention",),
-    "core.rows": ("layernorm", "softmax"),
-    "core.contraction": ("bmm", "einsum", "matmul"),
+    "core.operators.attention.workload": ("attention",),
+    "core.operators.rows.workload": ("layernorm", "softmax"),
+    "core.operators.contraction.workload": ("bmm", "einsum", "matmul"),
     "core.errors": ("AccessDeniedError", "CacheMissError", "InputError", "TunefarmError", "UnreachableError"),
     "core.reports": ("DeviceInfo", "JobFailedError", "JobInfo", "ScheduleInfo", "TrialInfo"),
     "core.workload": ("Workload",),

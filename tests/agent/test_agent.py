@@ -14,7 +14,7 @@ from tests.support.programs import until
 from tests.support.proxy import Proxy
 from tunefarm.core.schedule import Build
 from tunefarm.kernels import backends
-from tunefarm_tracker import tasks
+from tunefarm_tracker.workers import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 

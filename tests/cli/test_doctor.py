@@ -13,8 +13,8 @@ from tunefarm.cli.checks.link import check_tracker
 from tunefarm.cli.checks.results import attempt
 from tunefarm.wire import versions
 from tunefarm_agent.devices import find_cpu
-from tunefarm_tracker.certificates import Identity
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.certificates import Identity
+from tunefarm_tracker.access.listening import Listeners
 
 
 def doctor(*words, **options):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import tunefarm
 from tests.support.kernels import made_up_target
-from tunefarm.core.expressions import Expression
-from tunefarm.core.points import Points
+from tunefarm.core.custom.expressions import Expression
+from tunefarm.core.custom.points import Points
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
 from tunefarm.search.proposing import Search

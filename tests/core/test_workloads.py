@@ -7,7 +7,7 @@ import pytest
 import tunefarm
 from tests.support.einsums import by_numpy, random_contraction
 from tests.support.kernels import made_up_target
-from tunefarm.core.operators import workload_from_spec, workload_from_words
+from tunefarm.core.operators.reading import workload_from_spec, workload_from_words
 from tunefarm.core.schedule import Schedule
 from tunefarm.core.target import Problem
 

@@ -15,8 +15,8 @@ import pytest
 import tunefarm
 from tests.support.commands import COMMAND, family_of, farm_process, living, read_until, run, run_json
 from tests.support.programs import need, until
-from tunefarm.core.home import database_in
-from tunefarm.core.ownership import claim_database, find_owner
+from tunefarm.core.host.home import database_in
+from tunefarm.core.host.ownership import claim_database, find_owner
 
 SMALL = ("matmul", 48, 80, 40)
 

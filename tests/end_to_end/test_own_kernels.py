@@ -12,7 +12,7 @@ from tests.support.farms import TOKEN
 from tests.support.jobs import EXAMPLES, scale_job
 from tests.support.programs import need, until
 from tunefarm_agent.devices import find_cpu
-from tunefarm_tracker import pipeline
+from tunefarm_tracker.jobs import pipeline
 
 OUT = {"name": "out", "dtype": "float32", "shape": [4], "role": "out"}
 
@@ -153,7 +153,7 @@ def test_imported_rows_guide_the_job_at_another_size_and_are_never_served(farm, 
 
 
 def test_a_job_ends_when_its_schedules_all_compile_to_one_kernel(farm, monkeypatch):
-    monkeypatch.setattr(pipeline, "_MOST_REPEATS", 5)
+    monkeypatch.setattr(pipeline, "_MAX_REPEATS", 5)
     source = "void f(float *out) { for (int i = 0; i < 4; i++) out[i] = i; }"
     workload = tunefarm.custom_kernel("f", source, parameters=dict.fromkeys("uvwxyz", range(10)), arguments=[OUT])
     result = farm.tune(workload, trials=20)

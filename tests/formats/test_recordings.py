@@ -79,7 +79,7 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
 
 
 def test_a_file_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(recordings, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(recordings, "_MAX_BYTES", 1 << 20)
     with pytest.raises(InputError, match="more than 1 MiB"):
         read_recording(save(tmp_path, gzip.compress(b"1," * (1 << 20))))
 

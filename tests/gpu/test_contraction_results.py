@@ -12,7 +12,7 @@ import tunefarm
 from tests.gpu.interpreted import interpret, run_on, space_on
 from tests.gpu.ptx.memory import BadAccessError, RaceError
 from tests.support.einsums import assert_right, random_gpu_contraction
-from tunefarm.core.libraries import nvidia_libraries
+from tunefarm.core.host.libraries import nvidia_libraries
 from tunefarm.kernels.cuda.nvrtc import Nvrtc
 
 SCALE = int(os.environ.get("TUNEFARM_TEST_SCALE", "1"))

@@ -14,7 +14,7 @@ from tests.support.jobs import EXAMPLES, t1_job
 from tests.support.programs import need, until
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.target import Problem
-from tunefarm_tracker.tasks import build
+from tunefarm_tracker.workers.tasks import build
 
 REDUCTION = EXAMPLES / "reduction/job.toml"
 

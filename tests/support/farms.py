@@ -12,7 +12,7 @@ import tunefarm
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tunefarm.client.admin import Admin
-from tunefarm.core.home import make_state_folder
+from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.target import Device
 from tunefarm.kernels import confined
 from tunefarm.wire import messages
@@ -22,10 +22,10 @@ from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import claim, find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
 from tunefarm_tracker.store.location import Location
-from tunefarm_tracker.workers import Workers
+from tunefarm_tracker.workers.pool import Workers
 
 TOKEN = "a-token-for-tests"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tunefarm.core.libraries import nvidia_libraries
+from tunefarm.core.host.libraries import nvidia_libraries
 from tunefarm.kernels.cuda import nvrtc
 
 

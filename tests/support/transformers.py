@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 import tunefarm
-from tunefarm.core.attention import Attention
-from tunefarm.core.rows import Softmax
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.rows.workload import Softmax
 
 
 def random_operator(rng, threads=(1, 1, 2, 3)):

@@ -18,8 +18,8 @@ from tests.support.scraping import fetch
 from tunefarm.wire import channel, versions
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_api.v1 import fleet_pb2
-from tunefarm_tracker import turns
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.listening import Listeners
+from tunefarm_tracker.jobs import turns
 from tunefarm_tracker.web.app import make_app
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)

@@ -11,7 +11,7 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
 from tunefarm_api.v1 import fleet_pb2
-from tunefarm_tracker.standing import Standing, after_check
+from tunefarm_tracker.fleet.health import Standing, after_check
 
 WORKLOAD, OTHER = tunefarm.matmul(48, 80, 40), tunefarm.matmul(40, 64, 32)
 

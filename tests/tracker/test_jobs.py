@@ -13,7 +13,7 @@ from tunefarm.kernels import confined
 from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm_api.v1.fleet_pb2 import HeartbeatRequest, Measurement
-from tunefarm_tracker import tasks
+from tunefarm_tracker.workers import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 DEFAULT = space_for(Problem(WORKLOAD, made_up_target())).default()

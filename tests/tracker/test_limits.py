@@ -14,7 +14,7 @@ WORKLOAD = tunefarm.matmul(48, 80, 40)
 
 
 def test_a_submitter_has_only_so_many_unfinished_jobs_and_lists_come_in_pages(rig_on_each_store, monkeypatch):
-    monkeypatch.setattr(jobs, "MOST_UNFINISHED", 3), monkeypatch.setattr(paging, "_PAGE", 2)
+    monkeypatch.setattr(jobs, "MAX_UNFINISHED", 3), monkeypatch.setattr(paging, "_PAGE", 2)
     rig, ada = rig_on_each_store, rig_on_each_store.connect_as("submitter", "ada")
     first, *_ = (ada.submit(WORKLOAD) for _ in range(3))
     with pytest.raises(tunefarm.TunefarmError, match="ada has 3 unfinished jobs"):

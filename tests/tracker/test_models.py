@@ -23,9 +23,9 @@ from tunefarm.search.replay import Replay, sample_recordings
 from tunefarm.search.training import Lessons
 from tunefarm_agent.devices import replay_device
 from tunefarm_agent.replay import Replayed
-from tunefarm_tracker import tasks
-from tunefarm_tracker.policy import Policy
+from tunefarm_tracker.learning.policy import Policy
 from tunefarm_tracker.store import pool as stored_pool
+from tunefarm_tracker.workers import tasks
 
 STENCIL, FAMILY = Recorded("stencil"), "recording.stencil"
 
@@ -116,7 +116,7 @@ def test_a_job_waits_for_a_device_that_has_its_own_kernel(rig, tmp_path):
 
 
 def test_the_store_gives_a_bounded_sample_and_the_one_that_a_replay_uses(rig, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "MOST_TRIALS", 200)
+    monkeypatch.setattr(pool, "MAX_TRIALS", 200)
     recordings = [made_up(tmp_path, device) for device in (1, 2)]
     pooled(rig, models, *recordings)
 

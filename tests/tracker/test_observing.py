@@ -13,9 +13,9 @@ from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tests.support.scraping import fetch, total
-from tunefarm.core.logs import Formatter
+from tunefarm.core.host.logs import Formatter
 from tunefarm_agent.metrics import serving_metrics
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.listening import Listeners
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 

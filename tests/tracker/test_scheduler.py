@@ -6,9 +6,9 @@ import tunefarm
 from tests.support.kernels import made_up_target
 from tunefarm.core.target import Device, Problem
 from tunefarm.wire.channel import SessionOverError
-from tunefarm_tracker.leases import Queue, Work
-from tunefarm_tracker.scheduler import SILENCE_S, Scheduler
-from tunefarm_tracker.shares import Claim
+from tunefarm_tracker.fleet.leases import Queue, Work
+from tunefarm_tracker.fleet.scheduler import SILENCE_S, Scheduler
+from tunefarm_tracker.fleet.shares import Claim
 
 
 class Bench:

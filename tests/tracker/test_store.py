@@ -17,10 +17,10 @@ from tests.support.postgres import PASSWORD
 from tests.support.programs import until
 from tests.support.recordings import made_up
 from tunefarm.client.models import Models
-from tunefarm.core.home import make_state_folder
+from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.recording import Recorded
 from tunefarm.wire.channel import SessionOverError
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
 from tunefarm_tracker.store import artifacts, schema
 from tunefarm_tracker.store.backups import back_up, restore

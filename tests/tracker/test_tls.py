@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import tunefarm
 from tests.support.farms import TOKEN, Rig
 from tests.support.scraping import fetch
-from tunefarm_tracker.certificates import Identity
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.certificates import Identity
+from tunefarm_tracker.access.listening import Listeners
 
 
 def issue(folder, name, issuer=None):

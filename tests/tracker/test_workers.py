@@ -4,7 +4,7 @@ import sys
 # Ray is started in a process of its own, since it changes the environment and cannot be unloaded.
 REPLACED_MID_TASK = """
 import asyncio, contextlib, pathlib, sys, time
-from tunefarm_tracker.workers import Workers
+from tunefarm_tracker.workers.pool import Workers
 
 def slow_the_first_time(mark):
     if not mark.exists():

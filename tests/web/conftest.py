@@ -5,7 +5,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.farms import Rig
 from tests.support.programs import need
-from tunefarm_tracker.listening import Listeners
+from tunefarm_tracker.access.listening import Listeners
 
 # Chromium would otherwise call its maker's servers.
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]

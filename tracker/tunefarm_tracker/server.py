@@ -11,18 +11,19 @@ from tunefarm.wire.channel import MESSAGE_OPTIONS  # isort: skip - it quietens g
 
 import grpc
 
-from tunefarm.core.ownership import claim_database
+from tunefarm.core.host.ownership import claim_database
 from tunefarm_api.v1 import admin_pb2, cache_pb2, fleet_pb2, jobs_pb2, models_pb2
-from tunefarm_tracker import guard
-from tunefarm_tracker.access import Access
-from tunefarm_tracker.cache import Cache
-from tunefarm_tracker.embedding import Embedding
-from tunefarm_tracker.fleet import Fleet
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.learner import Learner
-from tunefarm_tracker.listening import Listeners
-from tunefarm_tracker.parts import Parts
-from tunefarm_tracker.policy import Policy
+from tunefarm_tracker.access import guard
+from tunefarm_tracker.access.listening import Listeners
+from tunefarm_tracker.access.roles import Access
+from tunefarm_tracker.cache.queries import Cache
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.fleet.dispatch import Fleet
+from tunefarm_tracker.fleet.embedded_host import Embedding
+from tunefarm_tracker.fleet.health_checker import Warden
+from tunefarm_tracker.jobs.manager import Jobs
+from tunefarm_tracker.learning.learner import Learner
+from tunefarm_tracker.learning.policy import Policy
 from tunefarm_tracker.services.admin import AdminService
 from tunefarm_tracker.services.cache import CacheService
 from tunefarm_tracker.services.fleet import FleetService
@@ -31,9 +32,8 @@ from tunefarm_tracker.services.models import ModelsService
 from tunefarm_tracker.store import devices, problems, tokens
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
-from tunefarm_tracker.warden import Warden
 from tunefarm_tracker.web.site import Site
-from tunefarm_tracker.workers import Workers
+from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 

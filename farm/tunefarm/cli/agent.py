@@ -16,8 +16,8 @@ from typer import Option
 from tunefarm.cli import options as o
 from tunefarm.cli.daemons import STOP_SIGNALS, LogFormat, LogFormatOption, Verbose, prepare_daemon
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.home import database_in, state_folder
-from tunefarm.core.ownership import find_owner
+from tunefarm.core.host.home import database_in, state_folder
+from tunefarm.core.host.ownership import find_owner
 
 if TYPE_CHECKING:
     from tunefarm_agent.agent import Agent

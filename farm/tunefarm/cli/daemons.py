@@ -9,8 +9,8 @@ from typing import Annotated
 
 from typer import Option
 
-from tunefarm.core.environment import DAEMON_ENVIRONMENT
-from tunefarm.core.logs import Formatter
+from tunefarm.core.host.environment import DAEMON_ENVIRONMENT
+from tunefarm.core.host.logs import Formatter
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

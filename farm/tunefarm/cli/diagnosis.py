@@ -11,7 +11,7 @@ from typer import Option
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_json, print_schedule, say
 from tunefarm.cli.workloads import single, takes_workload
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import effect_words, occupancy_words, roofline_words, summary
 
 if TYPE_CHECKING:

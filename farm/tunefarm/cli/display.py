@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import duration, knobs, tally
 
 if TYPE_CHECKING:

@@ -16,15 +16,15 @@ from typing import TextIO
 from tunefarm.cli.daemons import STOP_SIGNALS, prepare_daemon
 from tunefarm.client.embedded import CLIENTS_LOCK
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.home import make_state_folder
-from tunefarm.core.ownership import try_lock
+from tunefarm.core.host.home import make_state_folder
+from tunefarm.core.host.ownership import try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
-from tunefarm_tracker.embedding import Embedding
+from tunefarm_tracker.fleet.embedded_host import Embedding
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.store.location import Location
-from tunefarm_tracker.workers import Workers
+from tunefarm_tracker.workers.pool import Workers
 
 _LINGER_S = 1.5
 # Ray's start takes some ten seconds of processor time, which a small host would take from the first trials.

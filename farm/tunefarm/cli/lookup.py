@@ -9,7 +9,7 @@ from tunefarm.cli import options as o
 from tunefarm.cli.display import print_json, print_left_out, print_schedule, print_table, say
 from tunefarm.cli.workloads import TAKES_WORKLOAD, single, takes_workload
 from tunefarm.core.errors import CacheMissError
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import duration
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from tunefarm.cli.display import say
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 from tunefarm.core.reports import ENDED_STATES, JobInfo
 from tunefarm.core.wording import duration
 

@@ -14,11 +14,11 @@ from typer import Argument, Option
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_table, say
 from tunefarm.core.errors import InputError
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import duration
 
 if TYPE_CHECKING:
-    from tunefarm.core.custom import CustomKernel
+    from tunefarm.core.custom.workload import CustomKernel
     from tunefarm.core.recording import Recording, Row
 
 _MARKS = (1, 4, 8, 16, 25, 50, 100, 200, 500, 1000)

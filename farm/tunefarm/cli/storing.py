@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tunefarm.cli import options as o
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 
 
 def backup(
@@ -29,7 +29,7 @@ def restore(
     as_json: o.Json = False,
 ) -> None:
     """Fill an empty store from a backup. It may be of the other kind, SQLite or PostgreSQL."""
-    from tunefarm.core.home import make_state_folder
+    from tunefarm.core.host.home import make_state_folder
     from tunefarm_tracker.store import backups
     from tunefarm_tracker.store.location import Location
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_json, print_table, say, when
-from tunefarm.core.logs import printable
+from tunefarm.core.host.logs import printable
 
 app = typer.Typer(no_args_is_help=True, help="Grant and revoke access to a tracker.")
 

@@ -12,11 +12,11 @@ from typer import Option
 
 from tunefarm.cli import options as o
 from tunefarm.cli.daemons import STOP_SIGNALS, LogFormat, LogFormatOption, Verbose, prepare_daemon
-from tunefarm.core.home import make_state_folder
+from tunefarm.core.host.home import make_state_folder
 
 if TYPE_CHECKING:
     from tunefarm_tracker.server import Settings
-    from tunefarm_tracker.workers import Workers
+    from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +66,12 @@ def tracker(
     import asyncio
 
     from tunefarm.wire.tokens import ensure_token, given_token
-    from tunefarm_tracker.certificates import Identity
-    from tunefarm_tracker.listening import Listeners
-    from tunefarm_tracker.policy import Policy
+    from tunefarm_tracker.access.certificates import Identity
+    from tunefarm_tracker.access.listening import Listeners
+    from tunefarm_tracker.learning.policy import Policy
     from tunefarm_tracker.server import Settings
     from tunefarm_tracker.store.location import Location
-    from tunefarm_tracker.workers import Workers
+    from tunefarm_tracker.workers.pool import Workers
 
     policy = Policy.from_flags(model_under_training, output_spec_override, not no_inference, training_log)
     folder = make_state_folder()

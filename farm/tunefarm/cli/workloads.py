@@ -91,7 +91,7 @@ def single(asked: "Workload | Network", command: str) -> "Workload":
 
 
 def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
-    from tunefarm.core.operators import only_options, workload_from_words
+    from tunefarm.core.operators.reading import only_options, workload_from_words
     from tunefarm.core.sizes import named_sizes, named_texts, read_size
 
     name = words[0].lower() if len(words) == 1 else ""

@@ -12,15 +12,15 @@ import sys
 import threading
 import time
 
-from tunefarm.core.environment import DAEMON_ENVIRONMENT, import_path, is_lean_install
 from tunefarm.core.errors import TunefarmError, UnreachableError
-from tunefarm.core.home import database_in, make_state_folder
-from tunefarm.core.ownership import find_owner
+from tunefarm.core.host.environment import DAEMON_ENVIRONMENT, import_path, is_lean_install
+from tunefarm.core.host.home import database_in, make_state_folder
+from tunefarm.core.host.ownership import find_owner
 from tunefarm.wire.tokens import ensure_token
 
 CLIENTS_LOCK = "clients.lock"
 _START_LIMIT_S = 60.0
-_MOST_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20
 
 
 class Attachment:
@@ -69,7 +69,7 @@ class Attachment:
                 "pass --tracker or set TUNEFARM_TRACKER, or install tunefarm with its dependencies"
             )
         log = self._folder / "farm.log"
-        if log.exists() and log.stat().st_size > _MOST_LOG_BYTES:
+        if log.exists() and log.stat().st_size > _MAX_LOG_BYTES:
             log.replace(log.with_suffix(".log.old"))
         with log.open("a") as errors:
             return subprocess.Popen(

@@ -9,7 +9,7 @@ from tunefarm.client.jobs import Job, Progress
 from tunefarm.client.networks import NetworkTuning
 from tunefarm.client.session import Session
 from tunefarm.core.budget import Budget
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import CacheMissError, TunefarmError
 from tunefarm.core.explanation import Explanation
 from tunefarm.core.network import Network, NetworkInfo

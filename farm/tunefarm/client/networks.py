@@ -16,8 +16,8 @@ from tunefarm.core.workload import Workload
 from tunefarm.search.sharing import FIRST_TRIALS, Prospect, share_trials
 
 _POLL_S = 0.25
-_LEAST_ROUND = 48
-_LEAST_ROUND_S = 3.0
+_MIN_ROUND = 48
+_MIN_ROUND_S = 3.0
 
 
 @dataclass
@@ -61,11 +61,9 @@ class NetworkTuning:
         each = max(1, min(FIRST_TRIALS, (budget.trials or math.inf) // max(1, len(new))))
         self._round(dict.fromkeys(new[: budget.trials], int(each)), budget)
         budget = replace(budget, remeasure=False)
-        while not self._cancelled and (budget.seconds or math.inf) - self._spent_s > _LEAST_ROUND_S * bool(
-            self._spent_s
-        ):
+        while not self._cancelled and (budget.seconds or math.inf) - self._spent_s > _MIN_ROUND_S * bool(self._spent_s):
             done = self._outcomes.total()
-            trials = min(max(done, _LEAST_ROUND), (budget.trials or math.inf) - done)
+            trials = min(max(done, _MIN_ROUND), (budget.trials or math.inf) - done)
             if budget.seconds and done:  # Each workload's share holds only if the round has time to finish.
                 trials = min(trials, math.ceil(done / self._spent_s * (budget.seconds - self._spent_s) * 1.5))
             prospects = {one: own.prospect for one, own in self._standings.items() if own.best and not own.closed}

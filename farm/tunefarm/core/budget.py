@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tunefarm.core.errors import InputError
 from tunefarm.core.sizes import positive_int
 
-MOST_UNBUDGETED_TRIALS = 256
+MAX_UNBUDGETED_TRIALS = 256
 """A job with no budget stops sooner, once more trials are unlikely to pay."""
 _MOST = 10**9
 
@@ -47,4 +47,4 @@ class Budget:
         """The first trial, which is the default schedule's, is made however late."""
         if spent_s >= (self.seconds or math.inf):
             return int(trials == 0)
-        return (self.trials or (_MOST if self.given else MOST_UNBUDGETED_TRIALS)) - trials
+        return (self.trials or (_MOST if self.given else MAX_UNBUDGETED_TRIALS)) - trials

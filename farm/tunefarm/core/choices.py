@@ -11,7 +11,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.keys import canonical_json
 from tunefarm.core.schedule import Config, Value
 
-_MOST_BYTES = 128 << 20
+_MAX_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Choices:
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         try:
-            columns = json.loads(zlib.decompressobj().decompress(content, _MOST_BYTES))
+            columns = json.loads(zlib.decompressobj().decompress(content, _MAX_BYTES))
             if columns and all(_is_sound(*column) for column in columns):
                 rows = tuple(zip(*(places for _, _, places in columns), strict=True))
                 return cls({name: tuple(values) for name, values, _ in columns}, rows)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from tunefarm.core.choices import Choices
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config, Value
@@ -15,8 +15,8 @@ from tunefarm.core.target import IMPORTED, RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Argument, Workload
 
-_MOST_NAME = 200
-_MOST_EXTENTS = 32
+_MAX_NAME = 200
+_MAX_EXTENTS = 32
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Recorded(Workload):
 
     def __post_init__(self) -> None:
         names = self.kernel, self.shape or "-"
-        if not all(isinstance(name, str) and 0 < len(name) <= _MOST_NAME and name.isprintable() for name in names):
-            raise InputError(f"a recorded kernel's name and shape must be plain text of 1 to {_MOST_NAME} characters")
+        if not all(isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable() for name in names):
+            raise InputError(f"a recorded kernel's name and shape must be plain text of 1 to {_MAX_NAME} characters")
 
     @classmethod
     def from_spec(cls, spec: Mapping[str, Any]) -> Self:
@@ -54,7 +54,7 @@ class Recorded(Workload):
 
     @property
     def extents(self) -> tuple[int, ...]:
-        return tuple(max(1, int(digits)) for digits in re.findall("[0-9]{1,18}", self.shape)[:_MOST_EXTENTS])
+        return tuple(max(1, int(digits)) for digits in re.findall("[0-9]{1,18}", self.shape)[:_MAX_EXTENTS])
 
     def __str__(self) -> str:
         return f"{RECORDING} {self.kernel} {self.shape}".rstrip()

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunefarm.core.errors import InputError
 
-_MOST_PRODUCTS = 2**60
+_MAX_PRODUCTS = 2**60
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -33,7 +33,7 @@ def positive_float(name: str, value: Any) -> float:
 
 def checked_sizes(**sizes: Any) -> list[int]:
     checked = [positive_int(f"size {name}", size) for name, size in sizes.items()]
-    if math.prod(checked) > _MOST_PRODUCTS:
+    if math.prod(checked) > _MAX_PRODUCTS:
         raise InputError("the problem is larger than any device's memory; use smaller sizes")
     return checked
 

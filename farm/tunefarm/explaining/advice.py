@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from tunefarm.core.attention import Attention
-from tunefarm.core.contraction import Contraction
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.explanation import Explanation
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Outcome

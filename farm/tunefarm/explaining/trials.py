@@ -14,13 +14,13 @@ from tunefarm.core.trial import Observation, Origin, steadied
 from tunefarm.core.wording import spelt, summary
 from tunefarm.kernels.space import Space
 
-LEAST_TRIALS = 12
-_MOST_KNOBS = 5
-_MOST_VALUES = 24
+MIN_TRIALS = 12
+_MAX_KNOBS = 5
+_MAX_VALUES = 24
 _NOISE = 1.03
 _DOUBT = 2.0
 """A value's effect is shrunk as if it had been seen in this many more trials where it had none."""
-_MOST_GROUPS = 8
+_MAX_GROUPS = 8
 
 
 def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEffect]:
@@ -42,7 +42,7 @@ def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
     """By the analytic policy: what it would cost to change one knob of this schedule."""
     effects, own = {}, space.estimate(config)
     for knob in space.free_knobs:
-        changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MOST_VALUES])
+        changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MAX_VALUES])
         costs = {spelt(one[knob.name]): math.log(own / space.estimate(one)) for one in changed}
         effects[knob.name] = {value: cost for value, cost in costs.items() if cost > 0} | {
             spelt(config[knob.name]): 0.0
@@ -54,7 +54,7 @@ def _groups(values: Sequence[Value]) -> dict[str, list[int]]:
     """The rows for each value or, among very many numbers, for each quarter of them."""
     distinct, groups = sorted(set(values), key=lambda one: (isinstance(one, str), one)), defaultdict(list)
     labels = {value: spelt(value) for value in distinct}
-    if len(distinct) > _MOST_VALUES and not isinstance(distinct[-1], str):
+    if len(distinct) > _MAX_VALUES and not isinstance(distinct[-1], str):
         parts = (distinct[len(distinct) * part // 4 : len(distinct) * (part + 1) // 4] for part in range(4))
         labels = {value: f"{part[0]} to {part[-1]}" for part in parts for value in part}
     for row, value in enumerate(values):
@@ -69,7 +69,7 @@ def _largest(effects: dict[str, dict[str, float]], origin: str) -> list[KnobEffe
         found.append(
             KnobEffect(knob=name, best=best, worst=worst, slowdown=math.exp(own[worst] - own[best]), origin=origin)
         )
-    return sorted((one for one in found if one.slowdown > _NOISE), key=lambda one: -one.slowdown)[:_MOST_KNOBS]
+    return sorted((one for one in found if one.slowdown > _NOISE), key=lambda one: -one.slowdown)[:_MAX_KNOBS]
 
 
 def grouped_failures(failures: Iterable[tuple[str, str]]) -> list[Failures]:
@@ -78,7 +78,7 @@ def grouped_failures(failures: Iterable[tuple[str, str]]) -> list[Failures]:
     for outcome, message in failures:
         groups[outcome, re.sub(r"-?\d[\d,. e+-]*|\bnan\b|\binf\b", "", summary(message))].append(message)
     largest = sorted(groups, key=lambda key: -len(groups[key]))
-    for small in largest[_MOST_GROUPS:]:
+    for small in largest[_MAX_GROUPS:]:
         if (first := next(key for key in largest if key[0] == small[0])) != small:
             groups[first] += groups.pop(small)
     return [

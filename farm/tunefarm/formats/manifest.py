@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
 from tunefarm.core.workload import Workload
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 _SYMBOL = r"[A-Za-z_]\w*"
 _FILE_NAME = r"\w[\w.-]*"
 
@@ -36,7 +36,7 @@ def read_manifest(folder: Path) -> list[Listing]:
     path = folder / MANIFEST
     try:
         with path.open("rb") as file:
-            document = json.loads(file.read(_MOST_BYTES))
+            document = json.loads(file.read(_MAX_BYTES))
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); name a folder that `tunefarm export` wrote") from None
     except (ValueError, RecursionError) as error:

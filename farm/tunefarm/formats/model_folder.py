@@ -10,8 +10,8 @@ from tunefarm.formats.text import read_text
 from tunefarm.model.bundle import MODEL_FILES, TEXT_FILES, ModelBundle
 from tunefarm.model.specs import read_outputs
 
-_MOST_SPEC_BYTES = 4 << 20
-_MOST_MODEL_BYTES = 48 << 20
+_MAX_SPEC_BYTES = 4 << 20
+_MAX_MODEL_BYTES = 48 << 20
 
 
 def read_bundle(folder: Path, output_spec: Path | None = None) -> ModelBundle:
@@ -22,11 +22,11 @@ def read_bundle(folder: Path, output_spec: Path | None = None) -> ModelBundle:
     except OSError as error:
         cause = f"cannot read {error.filename} ({error.strerror})"
         raise InputError(f"{cause}; name a folder that `tunefarm model export` wrote") from None
-    files |= {name: read_text(folder / name, _MOST_SPEC_BYTES).encode() for name in TEXT_FILES if name in names}
+    files |= {name: read_text(folder / name, _MAX_SPEC_BYTES).encode() for name in TEXT_FILES if name in names}
     bundle = ModelBundle.from_files(files, f"{folder}/")
     if output_spec is None:
         return bundle
-    return replace(bundle, outputs=tuple(read_outputs(read_text(output_spec, _MOST_SPEC_BYTES), str(output_spec))))
+    return replace(bundle, outputs=tuple(read_outputs(read_text(output_spec, _MAX_SPEC_BYTES), str(output_spec))))
 
 
 def write_bundle(bundle: ModelBundle, folder: Path) -> None:
@@ -46,6 +46,6 @@ def write_bundle(bundle: ModelBundle, folder: Path) -> None:
 
 
 def _read_model(path: Path) -> bytes:
-    if path.stat().st_size > _MOST_MODEL_BYTES:
-        raise InputError(f"{path} is larger than {_MOST_MODEL_BYTES >> 20} MiB; train a smaller model")
+    if path.stat().st_size > _MAX_MODEL_BYTES:
+        raise InputError(f"{path} is larger than {_MAX_MODEL_BYTES >> 20} MiB; train a smaller model")
     return path.read_bytes()

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunefarm.core.custom.fields import Fields
 from tunefarm.core.errors import InputError
-from tunefarm.core.fields import Fields
 from tunefarm.core.recording import Row
 from tunefarm.core.schedule import Value
 from tunefarm.core.trial import Measurement, Outcome
@@ -40,7 +40,7 @@ _UNITS_US = {
     "ns|nanosec(ond)?s?": 1e-3,
 }
 _KEYS = ("cache", "results", "tune_params_keys", "kernel_name", "device_name", "problem_size", "metadata")
-_MOST_KNOBS = 256
+_MAX_KNOBS = 256
 
 
 def read_results(path: Path, text: str) -> tuple[Mapping[str, str], list[Row]]:
@@ -150,7 +150,7 @@ def _result(time: Any, unit_us: float) -> Measurement:
 
 
 def _rows(pairs: Sequence[tuple[dict[str, Any], Measurement]]) -> list[Row]:
-    if not (pairs and 0 < len(pairs[0][0]) <= _MOST_KNOBS):
+    if not (pairs and 0 < len(pairs[0][0]) <= _MAX_KNOBS):
         raise InputError("it has no finished trial with parameters; name another file")
     names = list(pairs[0][0])
     for number, (config, _) in enumerate(pairs, 1):

@@ -14,8 +14,8 @@ from tunefarm.formats.other_tuners import read_results
 from tunefarm.formats.tables import Table, key, read_table
 from tunefarm.formats.text import read_text
 
-_MOST_BYTES = 1 << 30
-_MOST_WORD = 200
+_MAX_BYTES = 1 << 30
+_MAX_WORD = 200
 _NO_TIME = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none"}
 # Any other word for a failure is taken as a failure to run.
 _OUTCOMES = {
@@ -42,7 +42,7 @@ def names_of(path: Path) -> tuple[str, str]:
 
 def read_recordings(path: Path) -> list[Recording]:
     """One for each shape. Of equal configs, the first that worked is kept."""
-    text = read_text(path, _MOST_BYTES)
+    text = read_text(path, _MAX_BYTES)
     if re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', text) or re.search(r"(?i)\.json(\.gz)?$", path.name):
         names, rows = read_results(path, text)
         kernel, device = (
@@ -92,7 +92,7 @@ def read_recording(path: Path) -> Recording:
 def _values(table: Table, position: int) -> Sequence[Value]:
     cells, numbers, name = table.column(position), table.numbers(position), table.headings[position]
     for row, cell in enumerate(cells):
-        if not 0 < len(cell) <= _MOST_WORD:
+        if not 0 < len(cell) <= _MAX_WORD:
             raise table.error(row, f"{name} is {'too long' if cell else 'empty'}; give a value, or remove the line")
     if {cell.lower() for cell in set(cells)} <= {"true", "false"}:
         return [cell.lower() == "true" for cell in cells]
@@ -132,5 +132,5 @@ def _results(table: Table, status: int, time: int) -> list[Measurement]:
             raise table.error(row, cause)
         else:
             outcome = _OUTCOMES.get(word, Outcome.LAUNCH_ERROR)
-            results.append(Measurement(outcome, message=f"recorded as {word[:_MOST_WORD]}"))
+            results.append(Measurement(outcome, message=f"recorded as {word[:_MAX_WORD]}"))
     return results

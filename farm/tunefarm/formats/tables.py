@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tunefarm.core.errors import InputError
 
-_MOST_COLUMNS = 256
+_MAX_COLUMNS = 256
 _HEADER_WITHIN = 50
 _PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _GROUPED = {
@@ -88,8 +88,8 @@ def _table(path: Path, separator: str, headings: list[str], records: Iterator[tu
     """Columns with no heading, such as a data frame's index, are left out."""
     kept = [position for position, heading in enumerate(headings) if heading]
     names = [headings[position] for position in kept]
-    if len(kept) > _MOST_COLUMNS:
-        raise InputError(f"{path} has more than {_MOST_COLUMNS} columns; drop the constant ones")
+    if len(kept) > _MAX_COLUMNS:
+        raise InputError(f"{path} has more than {_MAX_COLUMNS} columns; drop the constant ones")
     if twice := [name for number, name in enumerate(names) if name in names[:number]]:
         raise InputError(f"{path} has two columns named {twice[0]!r}; rename one")
     lines, rows = [], []

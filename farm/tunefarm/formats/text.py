@@ -13,7 +13,7 @@ from tunefarm.core.errors import InputError
 
 _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _ANY_FILE_MAY_HOLD = 32 << 20
-_MOST_GROWTH = 100
+_MAX_GROWTH = 100
 """Real files unpack to far less than this many times their size."""
 
 
@@ -22,7 +22,7 @@ def read_text(path: Path, most_bytes: int) -> str:
         with path.open("rb") as file:
             zipped, size = file.peek(2)[:2] == b"\x1f\x8b", os.fstat(file.fileno()).st_size
             if zipped and size:
-                most_bytes = min(most_bytes, max(_ANY_FILE_MAY_HOLD, _MOST_GROWTH * size))
+                most_bytes = min(most_bytes, max(_ANY_FILE_MAY_HOLD, _MAX_GROWTH * size))
             reader, parts, count = (
                 gzip.GzipFile(fileobj=file) if zipped else file,
                 [],

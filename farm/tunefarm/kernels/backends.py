@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tunefarm.core.attention import Attention
 from tunefarm.core.choices import Choices
-from tunefarm.core.contraction import Contraction, bmm
-from tunefarm.core.custom import CUSTOM, CustomKernel
+from tunefarm.core.custom.workload import CUSTOM, CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import Contraction, bmm
+from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.recording import Recorded
-from tunefarm.core.rows import RowOperator
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.target import RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement, Outcome
@@ -32,7 +32,7 @@ from tunefarm.kernels.listed import ListedSpace
 from tunefarm.kernels.opaque import OpaqueSpace
 from tunefarm.kernels.space import Source, Space
 
-MOST_SOURCE_BYTES, MOST_BINARY_BYTES = 4 << 20, 5 << 20
+MAX_SOURCE_BYTES, MAX_BINARY_BYTES = 4 << 20, 5 << 20
 SELF_TEST = bmm(2, 13, 35, 19)
 """Small, and ragged on every axis."""
 HEALTH_CHECK = bmm(8, 256, 256, 256)
@@ -84,11 +84,11 @@ def check_toolchain(target: Target) -> None:
 
 def compile_for(target: Target, source: Source) -> Build | Measurement:
     """A final round's binaries must fit one message."""
-    if len(source.text) > MOST_SOURCE_BYTES:
-        return Measurement(Outcome.INVALID, message=f"its source is larger than {MOST_SOURCE_BYTES >> 20} MiB")
+    if len(source.text) > MAX_SOURCE_BYTES:
+        return Measurement(Outcome.INVALID, message=f"its source is larger than {MAX_SOURCE_BYTES >> 20} MiB")
     result = _compile(target, source)
-    if isinstance(result, Build) and len(result.binary.content) > MOST_BINARY_BYTES:
-        return Measurement(Outcome.INVALID, message=f"its binary is larger than {MOST_BINARY_BYTES >> 20} MiB")
+    if isinstance(result, Build) and len(result.binary.content) > MAX_BINARY_BYTES:
+        return Measurement(Outcome.INVALID, message=f"its binary is larger than {MAX_BINARY_BYTES >> 20} MiB")
     return result
 
 

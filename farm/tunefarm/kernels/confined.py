@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tunefarm.core.environment import clean_environment
 from tunefarm.core.errors import DiskFullError
+from tunefarm.core.host.environment import clean_environment
 from tunefarm.core.trial import Measurement, Outcome
 
 COMPILE_LIMIT_S = 60.0

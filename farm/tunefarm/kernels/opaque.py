@@ -12,9 +12,9 @@ from tunefarm.kernels.space import Knob, Space, is_odd_size, knob_features
 
 _WARP = 32
 _ODD_PENALTY = 0.6
-_MOST_PRODUCT = 1e15
-_MOST_PAIRED = 8
-_MOST_WORDS = 64
+_MAX_PRODUCT = 1e15
+_MAX_PAIRED = 8
+_MAX_WORDS = 64
 
 
 class OpaqueSpace(Space):
@@ -25,7 +25,7 @@ class OpaqueSpace(Space):
     def __init__(self, template: str, workload: Workload, values: Mapping[str, Sequence[Value]]) -> None:
         self.template, self.knobs = template, tuple(Knob(name, tuple(own)) for name, own in values.items())
         worded = (knob for knob in self.knobs if isinstance(knob.values[0], str))
-        self.words = [f"knob:{knob.name.lower()}={word}" for knob in worded for word in knob.values[:_MOST_WORDS]]
+        self.words = [f"knob:{knob.name.lower()}={word}" for knob in worded for word in knob.values[:_MAX_WORDS]]
         self._sizes = {f"size_{number}": float(size) for number, size in enumerate(workload.extents)}
 
     def adapt(self, config: Config) -> Config:
@@ -43,11 +43,11 @@ class OpaqueSpace(Space):
         features = {**self._sizes, **{f"knob:{name}": value for name, value in knob_features(plain).items()}}
         features.update((f"odd:{name}", is_odd_size(size)) for name, size in sizes.items())
         kin = _kin(tuple(sizes)).items()
-        products = {word: min(_MOST_PRODUCT, math.prod([sizes[name] for name in names])) for word, names in kin}
+        products = {word: min(_MAX_PRODUCT, math.prod([sizes[name] for name in names])) for word, names in kin}
         for word, product in products.items():
             features[f"product:{word}"] = product
             features[f"warp_use:{word}"] = product / (_WARP * math.ceil(product / _WARP))
-        for one, other in itertools.combinations(list(products)[:_MOST_PAIRED], 2):
+        for one, other in itertools.combinations(list(products)[:_MAX_PAIRED], 2):
             features[f"product:{one}*{other}"] = products[one] * products[other]
         return {**features, "estimate": self.estimate(config)}
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefarm.core.contraction import Contraction
-from tunefarm.core.indices import Indices
+from tunefarm.core.operators.contraction.indices import Indices
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.workload import ITEM_BYTES
 from tunefarm.kernels.text import grouped, plus, times
 

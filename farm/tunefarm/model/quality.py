@@ -8,14 +8,14 @@ from tunefarm.core.reports import ModelReport, Quality
 from tunefarm.core.workload import Array
 
 _NOISE = 1.02
-_MOST_TRIALS = 1500
+_MAX_TRIALS = 1500
 
 
 def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
     """From each problem's scores and true speeds. None if no problem has two trials that differ."""
     counts, pairs, firsts = [], [], []
     for all_scores, all_speeds in problems:
-        stride = 1 + len(all_speeds) // _MOST_TRIALS
+        stride = 1 + len(all_speeds) // _MAX_TRIALS
         scores, speeds = all_scores[::stride], all_speeds[::stride]
         faster = speeds[:, None] > _NOISE * speeds
         if faster.any():

@@ -13,8 +13,8 @@ from tunefarm.model import specs
 from tunefarm.model.booster import Booster, Features, matrix
 from tunefarm.model.bundle import INPUT_SPEC, ModelBundle
 
-_MOST_DEVICES = 8
-_MOST_FEATURES = 512
+_MAX_DEVICES = 8
+_MAX_FEATURES = 512
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class SharedModel:
         rows = [{**row, DEVICE_FEATURE + one.device: 1.0} for one in problems for row in one.features]
         devices = list(dict.fromkeys(DEVICE_FEATURE + one.device for one in problems))
         # Features of words come last, since a column of free text would make one for every row.
-        own = sorted(set().union(*rows) - set(devices), key=lambda name: ("=" in name, name))[:_MOST_FEATURES]
-        names, speeds = sorted(own + devices[:_MOST_DEVICES]), np.concatenate([one.speeds for one in problems])
+        own = sorted(set().union(*rows) - set(devices), key=lambda name: ("=" in name, name))[:_MAX_FEATURES]
+        names, speeds = sorted(own + devices[:_MAX_DEVICES]), np.concatenate([one.speeds for one in problems])
         labels = np.column_stack([speeds, speeds == 0])
 
         def weigh(predictions: Array) -> Array:
@@ -94,7 +94,7 @@ class SharedModel:
 
     def forecast(self, rows: Sequence[Features], device: str) -> Forecast:
         own = self._devices.get(DEVICE_FEATURE + device)
-        columns = list(self._devices.values())[:_MOST_DEVICES] if own is None else [own]
+        columns = list(self._devices.values())[:_MAX_DEVICES] if own is None else [own]
         inputs = np.stack([matrix(rows, self._names)] * max(1, len(columns)))
         for view, column in zip(inputs, columns, strict=False):
             view[:, column] = 1

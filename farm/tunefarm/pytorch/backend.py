@@ -10,10 +10,10 @@ from torch import fx
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tunefarm.core.attention import Attention
 from tunefarm.core.errors import InputError
+from tunefarm.core.graph.nodes import VIEWS, Node, Site
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.workload import Workload
-from tunefarm.formats.graphs.nodes import VIEWS, Node, Site
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 from tunefarm.pytorch.calling import same_strides
 from tunefarm.pytorch.lowering import Lowering
@@ -24,7 +24,7 @@ from tunefarm.pytorch.supply import Supply
 from tunefarm.runtime.kernel import Kernel
 
 log = logging.getLogger("tunefarm")
-_MOST_PLANS = 1024
+_MAX_PLANS = 1024
 
 # A fused optimiser writes to its weights without moving their version counters.
 register_optimizer_step_post_hook(
@@ -49,7 +49,7 @@ def backend(
         key = (STATE.generation, torch.get_num_threads(), *symbols.read(arguments))
         if (plan := plans.get(key)) is None:
             with STATE.planning:
-                if len(plans) >= _MOST_PLANS or any(other[0] != key[0] for other in plans):
+                if len(plans) >= _MAX_PLANS or any(other[0] != key[0] for other in plans):
                     plans.clear()
                 plan = plans[key] = plans.get(key) or _plan(module, symbols.bind(key[2:]), supply)
         return plan(*arguments)

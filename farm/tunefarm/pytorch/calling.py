@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tunefarm.formats.graphs.nodes import Operand, Site
+from tunefarm.core.graph.nodes import Operand, Site
 from tunefarm.pytorch.state import STATE
 from tunefarm.runtime.kernel import Kernel
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from tunefarm.core.graph.nodes import Node
 from tunefarm.core.workload import Array
-from tunefarm.formats.graphs.nodes import Node
 from tunefarm.pytorch.sizes import Sizes, example_of
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")

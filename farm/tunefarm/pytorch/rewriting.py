@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from tunefarm.core.attention import Attention
-from tunefarm.formats.graphs.nodes import Node, Site
+from tunefarm.core.graph.nodes import Node, Site
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.pytorch.calling import kernel_call, mask_call
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 5, 50
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0
 
 
@@ -65,10 +65,10 @@ def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
 
 def _is_settled(theirs: list[float], ours: list[float]) -> bool:
     """A kernel that seems slower races on, since the farm that has just tuned it may still be busy on these cores."""
-    if len(ours) < _LEAST_ROUNDS:
+    if len(ours) < _MIN_ROUNDS:
         return False
     limit_s = _RACE_S if min(ours) < min(theirs) else _LOSING_RACE_S
-    return len(ours) >= _MOST_ROUNDS or sum(theirs) + sum(ours) >= limit_s
+    return len(ours) >= _MAX_ROUNDS or sum(theirs) + sum(ours) >= limit_s
 
 
 def _seconds(call: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:

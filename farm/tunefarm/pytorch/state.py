@@ -10,7 +10,7 @@ from tunefarm.core.network import LeftOut
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.signature import Packed
 
-_MOST_REPORTS = 1024
+_MAX_REPORTS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ class State:
             self._weights.pop(id(weight), None)
 
     def note(self, report: GraphReport) -> None:
-        self.reports = [*self.reports[1 - _MOST_REPORTS :], report]
+        self.reports = [*self.reports[1 - _MAX_REPORTS :], report]
 
     def clear(self) -> None:
         with self.planning:

@@ -12,7 +12,7 @@ import torch
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import CacheMissError, InputError, TunefarmError, suggestion
-from tunefarm.core.home import state_folder
+from tunefarm.core.host.home import state_folder
 from tunefarm.core.reports import JobFailedError
 from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Workload

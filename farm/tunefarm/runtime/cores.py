@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import TextIO
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.ownership import try_lock
+from tunefarm.core.host.ownership import try_lock
 from tunefarm.runtime.host import siblings
 
-MOST_WAIT_S = 20.0
+MAX_WAIT_S = 20.0
 _POLL_S = 0.004
 
 
 @contextlib.contextmanager
 def quiet_cores(cores: Sequence[int]) -> Iterator[None]:
     """Waits for work to leave these cores and their hyper-threads, and keeps it away."""
-    give_up = time.monotonic() + MOST_WAIT_S
+    give_up = time.monotonic() + MAX_WAIT_S
     shared = sorted({sibling for core in cores for sibling in siblings(core)})
     with contextlib.ExitStack() as held:
         for kind, core in itertools.product(("wanted", "busy"), shared):
@@ -38,7 +38,7 @@ def quiet_cores(cores: Sequence[int]) -> Iterator[None]:
 @contextlib.contextmanager
 def quiet_gpu(uuid: str) -> Iterator[None]:
     """Takes turns with this user's other agents on the GPU."""
-    give_up = time.monotonic() + MOST_WAIT_S
+    give_up = time.monotonic() + MAX_WAIT_S
     with _open(f"{uuid}.busy") as file:
         while not try_lock(file, fcntl.LOCK_EX) and time.monotonic() < give_up:
             time.sleep(_POLL_S)
@@ -48,7 +48,7 @@ def quiet_gpu(uuid: str) -> Iterator[None]:
 @contextlib.contextmanager
 def spare_core() -> Iterator[None]:
     """Pins this thread, and the processes that it starts, to a core that no timer wants."""
-    allowed, give_up = os.sched_getaffinity(0), time.monotonic() + MOST_WAIT_S
+    allowed, give_up = os.sched_getaffinity(0), time.monotonic() + MAX_WAIT_S
     while time.monotonic() < give_up:
         for core in sorted(allowed):
             with _open(f"{core}.wanted") as wanted:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-_LEAST_GAIN = 0.01
+_MIN_GAIN = 0.01
 _STANDARD_ERRORS = 3.0
 # A median's standard error is 1.2533 sigma / sqrt(n), and sigma is 1.4826 median absolute deviations.
 _ERROR_PER_DEVIATION = 1.2533 * 1.4826
@@ -19,7 +19,7 @@ def choose_winner(samples_us: Mapping[int, Sequence[float]], incumbent: int | No
     gains = _gains(samples_us[fastest], samples_us[incumbent])
     gain = statistics.median(gains)
     error = _ERROR_PER_DEVIATION * statistics.median(abs(one - gain) for one in gains) / math.sqrt(len(gains))
-    return fastest if gain > _LEAST_GAIN + _STANDARD_ERRORS * error else incumbent
+    return fastest if gain > _MIN_GAIN + _STANDARD_ERRORS * error else incumbent
 
 
 def _gains(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:  # A search with no model does not wait for XGBoost to load.
 
 Key = tuple[Value, ...]
 
-_MOST_KEPT = 8192
-_MOST_WORDS = 16
+_MAX_KEPT = 8192
+_MAX_WORDS = 16
 # Trees say nothing of what is unlike their data, so the analytic policy keeps a voice.
 _MODEL_WEIGHT = 0.9
 _ANALYTIC_DOUBT = 0.25
@@ -67,7 +67,7 @@ class Guesser:
         return Scores(analytic, dict(zip(OUTPUTS, outputs, strict=False)))
 
     def _look_up(self, configs: Sequence[Config]) -> tuple[Array, Array]:
-        known = self._known = self._known if len(self._known) < _MOST_KEPT else {}
+        known = self._known = self._known if len(self._known) < _MAX_KEPT else {}
         keys = list(map(self.key, configs))
         if new := {key: config for key, config in zip(keys, configs, strict=True) if key not in known}:
             for (key, config), said in zip(new.items(), self._ask(list(new.values())), strict=True):
@@ -87,6 +87,6 @@ class Guesser:
 def _coordinates(knob: Knob) -> dict[Value, list[float]]:
     """A number has its place among the values, and whether it is an odd size. Any two words are equally far apart."""
     count, odd = len(knob.values), any(map(is_odd_size, knob.values))
-    if isinstance(knob.values[0], str) and 2 < count <= _MOST_WORDS:
+    if isinstance(knob.values[0], str) and 2 < count <= _MAX_WORDS:
         return {value: [0.5 * (value == other) for other in knob.values] for value in knob.values}
     return {value: [place / (count - 1), *[float(is_odd_size(value))] * odd] for value, place in knob.places.items()}

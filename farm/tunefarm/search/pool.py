@@ -15,9 +15,9 @@ from tunefarm.core.workload import Workload
 Family = tuple[str, int]
 """A template and its version."""
 
-MOST_PROBLEMS = 192
-MOST_TRIALS = 32_000
-LEAST_TRIALS = 16
+MAX_PROBLEMS = 192
+MAX_TRIALS = 32_000
+MIN_TRIALS = 16
 HINTS_FROM_EACH = 16
 _NEIGHBOURS = 6
 _UNLIKE = 2.0
@@ -66,7 +66,7 @@ class RawSample:
 
 def half_share(problems: int) -> int:
     """How many of each problem's trials go into each half of its sample."""
-    return MOST_TRIALS // max(1, problems) // 2
+    return MAX_TRIALS // max(1, problems) // 2
 
 
 def distance(one: Workload, other: Workload) -> float:

@@ -32,7 +32,7 @@ _SCOUTS, _EARLY_SCOUTS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
 _ERRATIC = 0.7
 _HOPELESS = 3
 _FASTEST_KEPT, _LATEST_KEPT = 72, 40
-_MOST_AWAITED = 32
+_MAX_AWAITED = 32
 _COLD_AMPLITUDE, _POOLED_AMPLITUDE = 0.25, 0.15
 _CLEAR_GAIN = 1.03
 _COLD_FLOOR, _POOLED_FLOOR = 0.5, 0.3
@@ -86,7 +86,7 @@ class Search:
             population.add_strangers(max(_STRANGERS, 2 * count))
             population.add_offspring(fastest + 2 * fastest[:1], max(_NEIGHBOURS, 4 * count))
             if self._learns and (fastest or self._pooled) and population.configs:
-                self._improve(choice, population, history, [*awaited, *choice.configs][-_MOST_AWAITED:])
+                self._improve(choice, population, history, [*awaited, *choice.configs][-_MAX_AWAITED:])
             choice.offer(population.best(self._guesser.expected, len(population.configs)) if choice.wanted else ())
         if choice.wanted:
             choice.offer(self._space.leftovers(rng))

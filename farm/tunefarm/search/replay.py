@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tunefarm.core.budget import MOST_UNBUDGETED_TRIALS
+from tunefarm.core.budget import MAX_UNBUDGETED_TRIALS
 from tunefarm.core.recording import Recording, Row
 from tunefarm.core.schedule import Config
 from tunefarm.core.trial import Observation
@@ -26,7 +26,7 @@ class Replay:
         hints = pool.in_turns(
             [one.observation.config for one in best if one.observation.latency_us] for best in fastest
         )
-        model = lessons.train() if sum(len(sample.trials) for sample in samples) >= pool.LEAST_TRIALS else None
+        model = lessons.train() if sum(len(sample.trials) for sample in samples) >= pool.MIN_TRIALS else None
         model = model if model and deserves_promotion(lessons.judge(model, None)) else None
         self._search = Search(self._space, recording.problem.target.name, model, hints)
 
@@ -37,7 +37,7 @@ class Replay:
         awaited: deque[Config] = deque()
         taken: set[str] = set()
         exhausted = False
-        while (left := (trials or MOST_UNBUDGETED_TRIALS) - len(rows)) > 0:
+        while (left := (trials or MAX_UNBUDGETED_TRIALS) - len(rows)) > 0:
             if trials is None and pacing.has_levelled_off([trial.latency_us for trial in history]):
                 break
             if not exhausted and (count := pacing.trials_wanted(len(history), len(awaited), left)):
@@ -56,7 +56,7 @@ class Replay:
 
 def sample_recordings(recordings: Sequence[Recording]) -> list[pool.Sample]:
     """What the store would give once they were imported. Each sample starts with its fastest trial."""
-    latest = list({one.problem.key: one for one in reversed(recordings)}.values())[: pool.MOST_PROBLEMS]
+    latest = list({one.problem.key: one for one in reversed(recordings)}.values())[: pool.MAX_PROBLEMS]
     half, samples = pool.half_share(len(latest)), []
     for recording in latest:
         problem = replace(recording.imported, choices=b"")

@@ -8,10 +8,10 @@ from typing import TypeVar
 Key = TypeVar("Key")
 
 FIRST_TRIALS = 4
-_LEAST_TRIALS = 4
+_MIN_TRIALS = 4
 _HALF_WAY = 16
 """Trials in which a search finds about half of what there is to gain."""
-_LEAST_ROOM, _MOST_ROOM = 0.02, 0.5
+_MIN_ROOM, _MAX_ROOM = 0.02, 0.5
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Prospect:
 
     def gain_us(self, more: int) -> float:
         """Expected of the trial that follows so many more."""
-        room = min(max(1 - self.share_of_peak, _LEAST_ROOM), _MOST_ROOM) + self.last_gain
+        room = min(max(1 - self.share_of_peak, _MIN_ROOM), _MAX_ROOM) + self.last_gain
         return self.total_us * room * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
 
 
@@ -35,7 +35,7 @@ def share_trials(prospects: Mapping[Key, Prospect], trials: int) -> dict[Key, in
     best_first = [(-prospects[key].gain_us(0), place) for place, key in enumerate(keys)]
     heapq.heapify(best_first)
     while trials > 0 and keys:
-        key, count = keys[place := best_first[0][1]], min(trials, _LEAST_TRIALS)
+        key, count = keys[place := best_first[0][1]], min(trials, _MIN_TRIALS)
         shares[key], trials = shares[key] + count, trials - count
         heapq.heapreplace(best_first, (-prospects[key].gain_us(shares[key]), place))
     return {key: count for key, count in shares.items() if count}

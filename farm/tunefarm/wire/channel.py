@@ -25,8 +25,8 @@ from tunefarm.wire.tls import establish_trust
 from tunefarm.wire.versions import version_metadata
 
 CALL_TIMEOUT_S = 15.0
-MOST_MESSAGE_BYTES = 64 << 20
-MESSAGE_OPTIONS = [(f"grpc.max_{way}_message_length", MOST_MESSAGE_BYTES) for way in ("receive", "send")]
+MAX_MESSAGE_BYTES = 64 << 20
+MESSAGE_OPTIONS = [(f"grpc.max_{way}_message_length", MAX_MESSAGE_BYTES) for way in ("receive", "send")]
 _OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.enable_http_proxy", 0),
@@ -126,7 +126,7 @@ class Channel:
         if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._closed:
             establish_trust(self.address)  # It raises if the certificate is the cause.
         if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            return InputError(f"a message may have at most {MOST_MESSAGE_BYTES >> 20} MiB; send less at a time")
+            return InputError(f"a message may have at most {MAX_MESSAGE_BYTES >> 20} MiB; send less at a time")
         if code is grpc.StatusCode.PERMISSION_DENIED:
             return AccessDeniedError(details)
         if code in _UNREACHABLE:

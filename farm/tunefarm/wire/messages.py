@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.explanation import Explanation, Failures, KnobEffect, Occupancy, Roofline
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TokenInfo, TrialInfo
 from tunefarm.core.schedule import Binary, Entrypoint, Launch, Packing
 from tunefarm.core.target import Device, Target
@@ -17,19 +17,19 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1 import admin_pb2, cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 
-_MOST_JSON = 12 << 20
-_MOST_NAME = 255
-_MOST_MESSAGE = 4000
-_MOST_SAMPLES = 10_000
+_MAX_JSON = 12 << 20
+_MAX_NAME = 255
+_MAX_MESSAGE = 4000
+_MAX_SAMPLES = 10_000
 
 
 def _read_object(text: str, what: str) -> dict[str, Any]:
     try:
-        value = json.loads(text) if len(text) <= _MOST_JSON else None
+        value = json.loads(text) if len(text) <= _MAX_JSON else None
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise InputError(f"the {what} is not a JSON object of at most {_MOST_JSON} characters")
+        raise InputError(f"the {what} is not a JSON object of at most {_MAX_JSON} characters")
     return value
 
 
@@ -81,11 +81,11 @@ def write_registration(device: Device) -> fleet_pb2.RegisterRequest:
 
 
 def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
-    if not request.id or max(len(request.id), len(request.host)) > _MOST_NAME:
-        raise InputError(f"a device needs an id, and its id and host name may have at most {_MOST_NAME} characters")
+    if not request.id or max(len(request.id), len(request.host)) > _MAX_NAME:
+        raise InputError(f"a device needs an id, and its id and host name may have at most {_MAX_NAME} characters")
     if not (0 < request.cores < 2**31 and 0 < request.memory_bytes < 2**63):
         raise InputError("a device must report its cores and its memory")
-    sizes, driver = (request.cores, request.memory_bytes), storable(request.driver[:_MOST_NAME])
+    sizes, driver = (request.cores, request.memory_bytes), storable(request.driver[:_MAX_NAME])
     return Device(
         storable(request.id),
         storable(request.host),
@@ -121,10 +121,10 @@ def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
 def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
     if message.outcome not in tuple(Outcome):
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
-    if len(message.samples_us) > _MOST_SAMPLES:
-        raise InputError(f"a measurement may have at most {_MOST_SAMPLES} samples")
+    if len(message.samples_us) > _MAX_SAMPLES:
+        raise InputError(f"a measurement may have at most {_MAX_SAMPLES} samples")
     yardstick_us = message.yardstick_us if message.HasField("yardstick_us") else None
-    text = storable(message.message[:_MOST_MESSAGE])
+    text = storable(message.message[:_MAX_MESSAGE])
     return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, yardstick_us)
 
 

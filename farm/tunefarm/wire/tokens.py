@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.home import state_folder
+from tunefarm.core.host.home import state_folder
 
-_MOST_BYTES = 1024
+_MAX_BYTES = 1024
 
 
 def given_token(token_file: Path | None = None) -> str | None:
@@ -62,11 +62,11 @@ def write_private(path: Path, content: bytes, replace: bool = True) -> None:
 def read_token(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the token file {path} ({error.strerror}); check its path and mode") from None
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return checked_token("" if len(content) > _MOST_BYTES else content.decode(encoding, "replace"), str(path))
+    return checked_token("" if len(content) > _MAX_BYTES else content.decode(encoding, "replace"), str(path))
 
 
 def checked_token(text: str, source: str) -> str:

@@ -4,8 +4,8 @@ from importlib import metadata
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm_api.v1 import admin_pb2
-from tunefarm_tracker.access import Access, caller
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.access.roles import Access, caller
+from tunefarm_tracker.context import Parts
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import artifacts
 from tunefarm_tracker.web.site import Site

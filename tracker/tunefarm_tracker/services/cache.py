@@ -9,10 +9,10 @@ from tunefarm.core.workload import Workload
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2
 from tunefarm_tracker import metrics
-from tunefarm_tracker.access import may_author, require_author
-from tunefarm_tracker.explainer import explain
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.access.roles import may_author, require_author
+from tunefarm_tracker.cache.explainer import explain
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import entries
 

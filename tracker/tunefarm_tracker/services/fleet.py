@@ -2,22 +2,22 @@
 
 import asyncio
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.trial import run_limit_s
 from tunefarm.kernels.backends import SELF_TEST
 from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import common_pb2, fleet_pb2
-from tunefarm_tracker.access import Access, caller
-from tunefarm_tracker.embedding import Embedding
-from tunefarm_tracker.fleet import Report
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.leases import Lease
-from tunefarm_tracker.parts import Parts
-from tunefarm_tracker.scheduler import HEARTBEAT_S, SILENCE_S
+from tunefarm_tracker.access.roles import Access, caller
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.fleet.dispatch import Report
+from tunefarm_tracker.fleet.embedded_host import Embedding
+from tunefarm_tracker.fleet.health_checker import Warden
+from tunefarm_tracker.fleet.leases import Lease
+from tunefarm_tracker.fleet.scheduler import HEARTBEAT_S, SILENCE_S
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import artifacts, problems
-from tunefarm_tracker.warden import Warden
 
 
 class FleetService:

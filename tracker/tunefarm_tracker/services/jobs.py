@@ -5,13 +5,13 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.wire import messages
 from tunefarm_api.v1 import common_pb2, jobs_pb2
-from tunefarm_tracker.access import caller, require_author
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.access.roles import caller, require_author
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import artifacts, jobs, trials
 
-_MOST_WAIT_S = 60.0
+_MAX_WAIT_S = 60.0
 
 
 class JobsService:
@@ -38,7 +38,7 @@ class JobsService:
         return jobs_pb2.PutChunkResponse(stored=bool(stored))
 
     async def GetJob(self, request: jobs_pb2.GetJobRequest) -> jobs_pb2.Job:
-        wait_s = paging.wait_s(request.wait_s, _MOST_WAIT_S)
+        wait_s = paging.wait_s(request.wait_s, _MAX_WAIT_S)
         return messages.write_job(await self._jobs.describe(request.id, wait_s, resume=wait_s > 0))
 
     async def CancelJob(self, request: jobs_pb2.CancelJobRequest) -> jobs_pb2.Job:

@@ -5,21 +5,21 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.recording import tied_to
 from tunefarm.core.reports import ModelInfo
 from tunefarm.core.target import IMPORTED, Problem
 from tunefarm.model.bundle import ModelBundle
-from tunefarm.search.pool import LEAST_TRIALS
+from tunefarm.search.pool import MIN_TRIALS
 from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import models_pb2
-from tunefarm_tracker import tasks
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import models, pool
+from tunefarm_tracker.workers import tasks
 
 
 class ModelsService:
@@ -42,7 +42,7 @@ class ModelsService:
         families = [tasks.family_of(problem) for name, problem in known.items() if request.family in ("", name)]
         trained = list(filter(None, [await self._learner.train(family) for family in families]))
         if not trained:
-            raise TunefarmError(f"a model needs {LEAST_TRIALS} trials; tune a workload, or import a recording")
+            raise TunefarmError(f"a model needs {MIN_TRIALS} trials; tune a workload, or import a recording")
         return models_pb2.TrainModelResponse(items=map(model_messages.write_model, trained))
 
     async def EvaluateModel(self, request: models_pb2.EvaluateModelRequest) -> models_pb2.Model:

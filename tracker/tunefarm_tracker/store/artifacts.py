@@ -2,9 +2,9 @@
 
 from sqlalchemy import Connection, func, select, union
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.keys import digest_bytes
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.reports import ENDED_STATES
 from tunefarm_tracker.store.problems import put
 from tunefarm_tracker.store.schema import artifacts, entries, jobs, models

@@ -11,7 +11,7 @@ from sqlalchemy import JSON, Connection, MetaData, func, select
 from sqlalchemy.exc import DBAPIError
 
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.ownership import claim_database
+from tunefarm.core.host.ownership import claim_database
 from tunefarm_tracker.store.location import Location, cause_of
 from tunefarm_tracker.store.migrating import migrate, revision_of
 

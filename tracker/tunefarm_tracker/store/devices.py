@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 from tunefarm.core.reports import ENDED_STATES
 from tunefarm.core.target import Device, Target
 from tunefarm.search.pool import Family
-from tunefarm_tracker.standing import Standing
+from tunefarm_tracker.fleet.health import Standing
 from tunefarm_tracker.store.problems import put
 from tunefarm_tracker.store.schema import devices, entries, jobs, targets, trials
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, func, select
 
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.schedule import Resources, Schedule
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Observation, Outcome, steadied
 from tunefarm_tracker.store.schema import jobs, targets, trials
 
-MOST_READ = 1000
+MAX_READ = 1000
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ def history(connection: Connection, problem: Problem, schedule: Schedule) -> His
     own = trials.c.problem == problem.key
     columns = (trials.c[name] for name in ("config", "version", "outcome", "message", "latency_us", "yardstick_us"))
     query = select(*columns).where(own, trials.c.outcome.is_not(None), trials.c.set_aside.is_(None))
-    rows = connection.execute(query.order_by(trials.c.schedule).limit(MOST_READ)).all()
+    rows = connection.execute(query.order_by(trials.c.schedule).limit(MAX_READ)).all()
     built = select(trials.c.resources).where(own, trials.c.schedule == schedule.digest, trials.c.resources.is_not(None))
     return History(
-        len(rows) if len(rows) < MOST_READ else connection.execute(select(func.count()).where(own)).scalar_one(),
+        len(rows) if len(rows) < MAX_READ else connection.execute(select(func.count()).where(own)).scalar_one(),
         [
             Observation(row.config, row.latency_us, row.yardstick_us)
             for row in rows
@@ -42,7 +42,7 @@ def history(connection: Connection, problem: Problem, schedule: Schedule) -> His
 
 
 def job_failures(connection: Connection, job: str, outcome: str) -> list[tuple[str, str]]:
-    query = select(trials.c.message).where(trials.c.job == job, trials.c.outcome == outcome).limit(MOST_READ // 4)
+    query = select(trials.c.message).where(trials.c.job == job, trials.c.outcome == outcome).limit(MAX_READ // 4)
     return [(outcome, message or "") for message in connection.scalars(query)]
 
 

@@ -8,16 +8,16 @@ from sqlalchemy import Connection, Row, func, select
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
-from tunefarm_tracker.shares import Claim
+from tunefarm_tracker.fleet.shares import Claim
 from tunefarm_tracker.store.problems import save_problem
 from tunefarm_tracker.store.schema import jobs, trials
 
-MOST_UNFINISHED = 1000
+MAX_UNFINISHED = 1000
 """For each submitter."""
 _OPEN = jobs.c.state.in_(("queued", "running"))
 
@@ -44,9 +44,9 @@ def create(connection: Connection, request_id: str, order: Order) -> str:
     if earlier := find_request(connection, request_id):
         return earlier
     unfinished = select(func.count()).where(_OPEN, jobs.c.submitter == order.submitter)
-    if connection.execute(unfinished).scalar_one() >= MOST_UNFINISHED:
+    if connection.execute(unfinished).scalar_one() >= MAX_UNFINISHED:
         raise TunefarmError(
-            f"{order.submitter} has {MOST_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
+            f"{order.submitter} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
         )
     budget = {name: value for name, value in asdict(order.budget).items() if value is not None}
     asked = {"request_id": request_id, "workload": order.workload.to_spec(), "target": order.target, "budget": budget}

@@ -11,7 +11,7 @@ import sqlalchemy
 from sqlalchemy import URL, Connection, Engine, event
 
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.home import database_in, state_folder
+from tunefarm.core.host.home import database_in, state_folder
 
 _FORMS = "give sqlite:///PATH or postgresql://USER@HOST/NAME"
 _MOVED = "moved-to"

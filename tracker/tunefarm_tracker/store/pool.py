@@ -17,7 +17,7 @@ from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_
 from tunefarm_tracker.store.schema import entries, problems, trials
 from tunefarm_tracker.store.trials import TELLING
 
-_MOST_NEIGHBOURS_SEEN = 2000
+_MAX_NEIGHBOURS_SEEN = 2000
 _ROWS_AT_ONCE = 5000
 _COLUMNS = (
     *(trials.c.id, trials.c.schedule, cast(trials.c.config, Text)),
@@ -34,7 +34,7 @@ def families(connection: Connection) -> dict[str, Problem]:
 
 def sample(connection: Connection, family: Family) -> list[RawSample]:
     """From the problems that were used last."""
-    latest = _latest_problems(connection, family[0], pool.MOST_PROBLEMS)
+    latest = _latest_problems(connection, family[0], pool.MAX_PROBLEMS)
     half, samples = pool.half_share(len(latest)), []
     for problem in latest:
         query = select(*_COLUMNS).where(trials.c.problem == problem.key, trials.c.version == family[1])
@@ -53,7 +53,7 @@ def has_trials_after(connection: Connection, family: Family, number: int) -> boo
 def hints(connection: Connection, problem: Problem, family: Family) -> list[Config]:
     """The best schedules of the nearest problems. A cached one is surer than any single trial, so it comes first."""
     fastest = []
-    for near in pool.nearest(problem, _latest_problems(connection, family[0], _MOST_NEIGHBOURS_SEEN)):
+    for near in pool.nearest(problem, _latest_problems(connection, family[0], _MAX_NEIGHBOURS_SEEN)):
         cached, tried = (
             select(table.c.config).where(table.c.problem == near.key, table.c.version == family[1])
             for table in (entries, trials)

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
-from tunefarm.core.operators import workload_from_spec
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import IMPORTED, Problem, Target
 from tunefarm_tracker.store.schema import devices, problems, targets
 

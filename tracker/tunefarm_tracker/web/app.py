@@ -14,7 +14,7 @@ from starlette.routing import Route
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
 from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.channel import UnknownTokenError
-from tunefarm_tracker.access import PAGES
+from tunefarm_tracker.access.roles import PAGES
 from tunefarm_tracker.web import scraping
 from tunefarm_tracker.web.cache_pages import CachePages
 from tunefarm_tracker.web.farm_pages import FarmPages
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Handler = Callable[[Request], Awaitable[Response]]
 _STATIC = Path(__file__).with_name("static")
-_MOST_FORM_BYTES = 8192
+_MAX_FORM_BYTES = 8192
 
 
 def make_app(site: "Site") -> Starlette:
@@ -101,7 +101,7 @@ class _Door:
     async def sign_in(self, request: Request) -> Response:
         body = b""
         async for part in request.stream():
-            if len(body := body + part) > _MOST_FORM_BYTES:
+            if len(body := body + part) > _MAX_FORM_BYTES:
                 return PlainTextResponse("the form is too large\n", 413)
         form = parse_qs(body.decode(errors="replace"))
         onward = form.get("next", ["/"])[0]

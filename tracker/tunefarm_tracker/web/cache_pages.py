@@ -14,8 +14,8 @@ from tunefarm.core.errors import CacheMissError
 from tunefarm.explaining.limits import roofline_of
 from tunefarm.formats.export import ExportedKernel, write_export
 from tunefarm.wire.messages import storable
-from tunefarm_tracker.explainer import explain
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.cache.explainer import explain
+from tunefarm_tracker.context import Parts
 from tunefarm_tracker.store import entries
 from tunefarm_tracker.store.entries import Entry
 from tunefarm_tracker.web import charts

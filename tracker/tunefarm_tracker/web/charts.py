@@ -10,7 +10,7 @@ from tunefarm.core.wording import duration
 from tunefarm.core.workload import Workload
 
 _MARGIN = 0.05
-_MOST_TICKS = 5
+_MAX_TICKS = 5
 
 
 class Axis:
@@ -35,16 +35,16 @@ class Axis:
             choices = [
                 [step * 10.0**power for power in powers for step in steps] for steps in ((1, 2, 5), (1, 3), (1,))
             ]
-            choices.append(choices[-1][:: len(powers) // _MOST_TICKS + 1])
+            choices.append(choices[-1][:: len(powers) // _MAX_TICKS + 1])
         else:
-            unit = 10.0 ** math.floor(math.log10((high - low) / _MOST_TICKS))
+            unit = 10.0 ** math.floor(math.log10((high - low) / _MAX_TICKS))
             choices = [
                 [step * n for n in range(math.ceil(low / step), int(high / step) + 1)]
                 for step in (unit, 2 * unit, 5 * unit, 10 * unit)
             ]
         inside = [[value for value in values if low <= value <= high] for values in choices]
         return [
-            (self(value), self._words(value)) for value in next((one for one in inside if len(one) <= _MOST_TICKS), [])
+            (self(value), self._words(value)) for value in next((one for one in inside if len(one) <= _MAX_TICKS), [])
         ]
 
 

@@ -14,12 +14,12 @@ from tunefarm.core.reports import ENDED_STATES, JobInfo
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Outcome
 from tunefarm.explaining.trials import grouped_failures
-from tunefarm_tracker import tasks
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.store import entries, insights, jobs, models, trials
 from tunefarm_tracker.web import charts
 from tunefarm_tracker.web.rendering import number_in, render
+from tunefarm_tracker.workers import tasks
 
 _DEVICES, _JOBS, _TRIALS, _MODELS = 100, 20, 50, 400
 

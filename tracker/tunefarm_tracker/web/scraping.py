@@ -3,8 +3,8 @@
 from prometheus_client import disable_created_metrics, generate_latest
 
 from tunefarm_tracker import metrics
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

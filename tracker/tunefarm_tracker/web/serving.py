@@ -9,8 +9,8 @@ import uvicorn
 from starlette.applications import Starlette
 
 from tunefarm.wire.address import Address
-from tunefarm_tracker.certificates import Identity
-from tunefarm_tracker.listening import open_socket
+from tunefarm_tracker.access.certificates import Identity
+from tunefarm_tracker.access.listening import open_socket
 
 
 class _Server(uvicorn.Server):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.address import Address
-from tunefarm_tracker.access import Access
-from tunefarm_tracker.jobs import Jobs
-from tunefarm_tracker.listening import Listeners
-from tunefarm_tracker.parts import Parts
+from tunefarm_tracker.access.listening import Listeners
+from tunefarm_tracker.access.roles import Access
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.web.visits import Visits
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from tunefarm.core.reports import TokenInfo
-from tunefarm_tracker.access import Access
+from tunefarm_tracker.access.roles import Access
 
 TICKET_S = 15 * 60
 VISIT_S = 7 * 24 * 3600

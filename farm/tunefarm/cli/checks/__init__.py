@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tunefarm.cli.checks import host, link
 from tunefarm.cli.checks.results import Check, attempt
-from tunefarm.core.environment import is_lean_install
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.home import database_in, state_folder
-from tunefarm.core.ownership import find_owner
+from tunefarm.core.host.environment import is_lean_install
+from tunefarm.core.host.home import database_in, state_folder
+from tunefarm.core.host.ownership import find_owner
 
 
 def run_checks(tracker: str | None, token_file: Path | None, db: str | None) -> Iterator[Check]:

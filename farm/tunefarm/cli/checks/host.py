@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tunefarm.core.environment import DAEMON_ENVIRONMENT
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.gpus import catalogued, gpu_target, limits_of
-from tunefarm.core.home import make_state_folder
+from tunefarm.core.host.environment import DAEMON_ENVIRONMENT
+from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import SELF_TEST, build_default
 from tunefarm.kernels.cpu.compiler import find_compiler
@@ -26,8 +26,8 @@ from tunefarm_agent.devices import find_cpu, find_gpus, has_gpu_hardware
 from tunefarm_agent.timing import Timer
 
 _TRIAL_BYTES = 8 << 20
-_LEAST_FREE_BYTES = 512 << 20
-_MOST_SPREAD, _LEAST_OWN_SHARE = 0.1, 0.85
+_MIN_FREE_BYTES = 512 << 20
+_MAX_SPREAD, _MIN_OWN_SHARE = 0.1, 0.85
 
 
 def disk() -> str:
@@ -42,7 +42,7 @@ def disk() -> str:
             raise TunefarmError(
                 f"cannot write {_TRIAL_BYTES >> 20} MiB in {folder} ({error.strerror}); {fix}"
             ) from None
-        if (free_bytes := shutil.disk_usage(folder).free) < _LEAST_FREE_BYTES:
+        if (free_bytes := shutil.disk_usage(folder).free) < _MIN_FREE_BYTES:
             raise TunefarmError(f"{folder} has only {free_bytes >> 20} MiB free; {fix}")
         free.append(f"{free_bytes / 2**30:.0f} GiB free in {folder}")
     return ", ".join(free)
@@ -75,7 +75,7 @@ def nvrtc(sm: int) -> str:
 
 def ray() -> str:
     os.environ.update(DAEMON_ENVIRONMENT)
-    from tunefarm_tracker.workers import Workers
+    from tunefarm_tracker.workers.pool import Workers
 
     async def try_out(workers: Workers) -> int:
         await workers.start()
@@ -117,6 +117,6 @@ def timing() -> str:
     low, middle, high = statistics.quantiles(samples * 2, n=4)
     spread, taken = (high - low) / middle, max(0, 1 - own_share)
     found = f"on core {core}, equal work spreads by {spread:.1%}, and other work takes {taken:.0%}"
-    if spread > _MOST_SPREAD or own_share < _LEAST_OWN_SHARE:
+    if spread > _MAX_SPREAD or own_share < _MIN_OWN_SHARE:
         raise TunefarmError(f"{found}; stop other work, or give the agent cores of its own with --cores")
     return found

@@ -16,7 +16,7 @@ from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 if TYPE_CHECKING:
     import onnx
 
-_MOST_COMBINATIONS = 256
+_MAX_COMBINATIONS = 256
 
 
 def read_onnx(
@@ -94,6 +94,6 @@ def _combinations(path: Path, names: list[str], dims: Mapping[str, int | Iterabl
         dict.fromkeys(positive_int(f"size {name}", one) for one in (given if isinstance(given, Iterable) else [given]))
         for name, given in dims.items()
     ]
-    if not 0 < (count := math.prod(map(len, choices))) <= _MOST_COMBINATIONS:
-        raise InputError(f"these sizes make {count:,} combinations; give 1 to {_MOST_COMBINATIONS}")
+    if not 0 < (count := math.prod(map(len, choices))) <= _MAX_COMBINATIONS:
+        raise InputError(f"these sizes make {count:,} combinations; give 1 to {_MAX_COMBINATIONS}")
     return [dict(zip(dims, sizes, strict=True)) for sizes in itertools.product(*choices)]

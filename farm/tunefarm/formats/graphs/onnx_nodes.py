@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tunefarm.formats.graphs.nodes import Node
+from tunefarm.core.graph.nodes import Node
 from tunefarm.formats.graphs.onnx_shapes import Tensor
 
 _SAME = ("MatMul", "Add", "Sub", "Mul", "Div", "Pow", "Where", "Relu", "Erf", "Tanh", "Sqrt", "IsNaN")

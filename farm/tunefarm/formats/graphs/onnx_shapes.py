@@ -13,9 +13,9 @@ from onnx.reference import ReferenceEvaluator
 
 from tunefarm.core.workload import Array
 
-_MOST_VALUES = 1 << 22
-_MOST_STORED = 1 << 12
-_MOST_SHAPE_DATA = 64
+_MAX_VALUES = 1 << 22
+_MAX_STORED = 1 << 12
+_MAX_SHAPE_DATA = 64
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _stored(tensor: onnx.TensorProto, folder: Path) -> Tensor:
     """Large floats are weights, whose values do not matter, unless they have a mask's four axes."""
     count, values = math.prod(tensor.dims), None
     like_weight = helper.tensor_dtype_to_np_dtype(tensor.data_type).kind == "f" and len(tensor.dims) != 4
-    if count <= (_MOST_STORED if like_weight else _MOST_VALUES):
+    if count <= (_MAX_STORED if like_weight else _MAX_VALUES):
         with contextlib.suppress(OSError, onnx.checker.ValidationError):  # Its own file need not have come along.
             values = numpy_helper.to_array(tensor, str(folder))
     return Tensor(tuple(tensor.dims), tensor.data_type, values, True)
@@ -76,9 +76,7 @@ def _outputs(node: onnx.NodeProto, given: Mapping[str, Tensor], opsets: Mapping[
     version = opsets.get("") or opsets.get("ai.onnx", 1)
     # A model of this node alone. Inference on a bare node fails for operators that ONNX defines as functions.
     small = {
-        name: one.values
-        for name, one in given.items()
-        if one.values is not None and one.values.size <= _MOST_SHAPE_DATA
+        name: one.values for name, one in given.items() if one.values is not None and one.values.size <= _MAX_SHAPE_DATA
     }
     inputs = [
         helper.make_tensor_value_info(name, one.kind, one.shape) for name, one in given.items() if name not in small
@@ -107,7 +105,7 @@ def _evaluate(
     feeds = {name: one.values for name, one in given.items()}
     if node.op_type in ("Shape", "Size"):
         feeds = {name: np.broadcast_to(np.int8(0), one.shape or ()) for name, one in given.items()}
-    bounded = all(one.shape is not None and math.prod(one.shape) <= _MOST_VALUES for one in found.values())
+    bounded = all(one.shape is not None and math.prod(one.shape) <= _MAX_VALUES for one in found.values())
     nested = any(attribute.HasField("g") for attribute in node.attribute)
     if bounded and not nested and "Random" not in node.op_type and all(one is not None for one in feeds.values()):
         with contextlib.suppress(Exception), np.errstate(all="ignore"):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Operand, Site, linked
 from tunefarm.core.network import LeftOut, Network
-from tunefarm.core.rows import layernorm, softmax
+from tunefarm.core.operators.attention.pattern import attention_of, operator_parts, spelt_out_parts
+from tunefarm.core.operators.contraction.pattern import contraction_at
+from tunefarm.core.operators.rows.workload import layernorm, softmax
 from tunefarm.core.workload import ITEM_BYTES, Workload
-from tunefarm.formats.graphs.attentions import attention_of, operator_parts, spelt_out_parts
-from tunefarm.formats.graphs.contractions import contraction_at
-from tunefarm.formats.graphs.nodes import VIEWS, Node, NotTakenError, Operand, Site, linked
 
 Options = dict[str, Any]
 Left = Counter[tuple[str, str]]

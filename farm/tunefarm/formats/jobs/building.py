@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tunefarm.core.custom import CustomKernel
-from tunefarm.core.custom_spec import ARGUMENT_KEYS, KEYS, LANGUAGES, custom_from_spec, with_sizes
+from tunefarm.core.custom.fields import FieldError, Fields
+from tunefarm.core.custom.spec import ARGUMENT_KEYS, KEYS, LANGUAGES, custom_from_spec, with_sizes
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
-from tunefarm.core.fields import FieldError, Fields
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.workload import Argument, Array
 from tunefarm.formats.jobs.sources import read_source, with_headers
 from tunefarm.formats.text import any_case
 
 _CHUNK_BYTES = 16 << 20
-_MOST_DATA_BYTES = 1 << 30
+_MAX_DATA_BYTES = 1 << 30
 
 
 def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: object) -> CustomKernel:
@@ -33,7 +33,7 @@ def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: obj
     for number, (argument, (own, arrays)) in enumerate(zip(described.arguments, read, strict=True), 1):
         for key, array in arrays.items():
             content = _bytes(
-                array, argument, f"arguments[{number}].{key}", _MOST_DATA_BYTES - sum(map(len, chunks.values()))
+                array, argument, f"arguments[{number}].{key}", _MAX_DATA_BYTES - sum(map(len, chunks.values()))
             )
             parts = [content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES)]
             own[key] = list(map(digest_bytes, parts))
@@ -96,7 +96,7 @@ def _bytes(array: Array, argument: Argument, where: str, room_bytes: int) -> byt
     if array.size != count or (min(array.ndim, len(argument.shape)) > 1 and array.shape != argument.shape):
         raise FieldError(f"{where}: it has the shape {list(array.shape)}, and {argument.name} {list(argument.shape)}")
     if argument.size_bytes > room_bytes:
-        raise FieldError(f"{where}: a job may have {_MOST_DATA_BYTES >> 30} GiB of data; leave some to be random")
+        raise FieldError(f"{where}: a job may have {_MAX_DATA_BYTES >> 30} GiB of data; leave some to be random")
     if array.dtype.kind not in "fiub":
         raise FieldError(f"{where}: it holds {array.dtype}; give real numbers")
     with np.errstate(all="ignore"):

@@ -6,14 +6,14 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.fields import FieldError
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
-from tunefarm.core.fields import FieldError
 from tunefarm.formats.jobs.building import build_job
 from tunefarm.formats.jobs.t1 import describe_t1
 from tunefarm.formats.text import parse_json, read_text
 
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:[\w"' -]++\.){32}""", re.MULTILINE)  # TOML takes quadratic time over one.
 
 
@@ -22,7 +22,7 @@ def read_job(
 ) -> CustomKernel:
     """`sizes` replace those in the file."""
     path, sizes = Path(path), sizes or {}
-    text = read_text(path, _MOST_BYTES)
+    text = read_text(path, _MAX_BYTES)
     is_t1 = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
     document = parse_json(path, text) if is_t1 else _parse_toml(path, text)
     try:

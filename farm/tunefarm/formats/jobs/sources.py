@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunefarm.core.custom_spec import MOST_SOURCE
+from tunefarm.core.custom.spec import MAX_SOURCE
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.formats.text import any_case, read_text
@@ -15,12 +15,12 @@ _PARTS = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once[ \t]*$", re.MULTILINE)
-_MOST_HEADERS = 1000
-_MOST_DEPTH = 50
+_MAX_HEADERS = 1000
+_MAX_DEPTH = 50
 
 
 def read_source(path: Path) -> str:
-    return read_text(path, MOST_SOURCE)
+    return read_text(path, MAX_SOURCE)
 
 
 def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -> str:
@@ -36,9 +36,9 @@ def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -
                 return "" if path else found[0]
             header, guard = _plain_lines(read_source(path)), ""
             count, size = count + 1, size + len(header)
-            if count > _MOST_HEADERS or size > MOST_SOURCE or len(within) > _MOST_DEPTH:
+            if count > _MAX_HEADERS or size > MAX_SOURCE or len(within) > _MAX_DEPTH:
                 raise InputError(
-                    f"with its headers the source passes {MOST_SOURCE >> 20} MiB or {_MOST_HEADERS} includes"
+                    f"with its headers the source passes {MAX_SOURCE >> 20} MiB or {_MAX_HEADERS} includes"
                 )
             body = expand(_ONCE.sub("", header), found[2], path.parent, (*within, path))
             body = f'#line 1 "{found[2]}"\n{body}\n'

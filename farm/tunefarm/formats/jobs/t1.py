@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tunefarm.core.custom_spec import with_sizes
+from tunefarm.core.custom.expressions import Expression
+from tunefarm.core.custom.fields import Fields
+from tunefarm.core.custom.spec import with_sizes
 from tunefarm.core.errors import InputError
-from tunefarm.core.expressions import Expression
-from tunefarm.core.fields import Fields
 from tunefarm.formats.text import any_case
 
 _KERNEL_KEYS = (

@@ -2,7 +2,7 @@
 
 import functools
 
-from tunefarm.core.attention import Attention
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target

@@ -4,7 +4,7 @@ Vectors run along the queries throughout. So the softmax needs no sum across lan
 and only the queries, the mask and the output are transposed.
 """
 
-from tunefarm.core.attention import Attention
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Entrypoint
 from tunefarm.core.sizes import ceil_div, round_up
 from tunefarm.kernels.cpu.activations import exp_negative, lane_numbers, larger, select

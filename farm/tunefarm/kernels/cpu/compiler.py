@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.trial import Measurement

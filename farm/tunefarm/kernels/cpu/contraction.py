@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tunefarm.core.contraction import Contraction
-from tunefarm.core.epilogue import GELU_STEPS
+from tunefarm.core.operators.contraction.epilogue import GELU_STEPS
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target

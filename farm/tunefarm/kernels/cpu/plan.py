@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefarm.core.contraction import Contraction
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config
 from tunefarm.core.sizes import ceil_div, round_up
 from tunefarm.kernels.cpu.isa import Isa

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tunefarm.core.rows import LayerNorm, RowOperator
+from tunefarm.core.operators.rows.workload import LayerNorm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Resources
 from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Target

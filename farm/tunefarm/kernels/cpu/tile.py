@@ -1,6 +1,6 @@
 """The micro-kernel: multiply one register tile over one depth block, then finish and store it."""
 
-from tunefarm.core.epilogue import GELU_STEPS, OPERAND_STEPS
+from tunefarm.core.operators.contraction.epilogue import GELU_STEPS, OPERAND_STEPS
 from tunefarm.core.sizes import ceil_div
 from tunefarm.kernels.cpu.activations import activation
 from tunefarm.kernels.cpu.cursor import Cursor

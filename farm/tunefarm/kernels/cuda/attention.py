@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 
-from tunefarm.core.attention import Attention
 from tunefarm.core.errors import InputError
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
@@ -13,10 +13,10 @@ from tunefarm.kernels.cuda.attention_source import AttentionSource
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
 from tunefarm.kernels.cuda.engines import ENGINE_NAMES, engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
-from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, products_a_cycle
+from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, products_a_cycle
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
 
-_MOST_DEPTH = 128
+_MAX_DEPTH = 128
 
 
 class CudaAttention(Space):
@@ -26,8 +26,8 @@ class CudaAttention(Space):
     def __init__(self, workload: Attention, target: Target) -> None:
         self.workload, self.limits = workload.simplified(), checked_limits(workload, target)
         self.sm, self.sms = target.properties["sm"], target.properties["sms"]
-        if workload.depth > _MOST_DEPTH:
-            raise InputError(f"on a GPU, a head may have at most {_MOST_DEPTH} values; use bmm and softmax")
+        if workload.depth > _MAX_DEPTH:
+            raise InputError(f"on a GPU, a head may have at most {_MAX_DEPTH} values; use bmm and softmax")
         engines = engines_for(workload.dtype, self.sm)
         self.knobs = (
             Knob("engine", engines),
@@ -57,14 +57,14 @@ class CudaAttention(Space):
         ):
             while int(fixed[name]) > least and (int(fixed[name]) // 2 >= extent or self._too_large(fixed)):
                 fixed[name] = int(fixed[name]) // 2
-        fits = self._source(fixed).registers < MOST_REGISTERS and self.workload.keys > int(fixed["block_keys"])
+        fits = self._source(fixed).registers < MAX_REGISTERS and self.workload.keys > int(fixed["block_keys"])
         return {**fixed, "prefetch": bool(fixed["prefetch"]) and fits}
 
     def estimate(self, config: Config) -> float:
         """Rough cycles on the busiest SM, for multiplying, for shared memory and for waiting."""
         source, engine = self._source(config), str(config["engine"])
         plan, depth, item_bytes = source.scores, source.values.block_columns, source.scores.view.left.item_bytes
-        resident = blocks_per_sm(self.limits, plan.threads, min(MOST_REGISTERS, source.registers), source.shared_bytes)
+        resident = blocks_per_sm(self.limits, plan.threads, min(MAX_REGISTERS, source.registers), source.shared_bytes)
         blocks, keys, rate = ceil_div(source.blocks, self.sms), plan.block_columns, products_a_cycle(self.sm, engine)
         warp_bytes = item_bytes * (2 * keys * depth + 16 * depth + 32 * keys) + 128 * (keys + depth)
         shared = (plan.warps * warp_bytes + 2 * keys * depth * item_bytes) / (64 if self.sm == 75 else 128)

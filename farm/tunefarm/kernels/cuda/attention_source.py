@@ -6,8 +6,8 @@ two lanes share each query, so the softmax needs to know nothing of how an engin
 
 import math
 
-from tunefarm.core.attention import Attention
-from tunefarm.core.contraction import matmul
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import matmul
 from tunefarm.core.schedule import Config, Entrypoint, Launch
 from tunefarm.kernels.cuda.copying import held, register_type, render_copying, render_locating, thread_number
 from tunefarm.kernels.cuda.engines import render_engine, sums_in_a_strip

@@ -12,8 +12,8 @@ from tunefarm.kernels.cuda.nvrtc import Compiled, find_nvrtc
 from tunefarm.kernels.space import Source
 
 REGISTERS_PER_SM = 65_536
-_MOST_THREADS = 1024
-_MOST_GRID = (2**31 - 1, 65_535, 65_535)
+_MAX_THREADS = 1024
+_MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
 
 def blocks_per_sm(limits: Limits, threads: int, registers: int, shared_bytes: int) -> int:
@@ -30,10 +30,10 @@ def broken_limit(launch: Launch, target: Target, registers: int = 0, static_byte
     threads, shared_bytes = math.prod(launch.block), launch.shared_bytes + static_bytes
     needs = [
         (shared_bytes, limits_of(target).shared_bytes_per_block, "bytes of shared memory in a block"),
-        (threads, _MOST_THREADS, "threads in a block"),
+        (threads, _MAX_THREADS, "threads in a block"),
         (launch.block[2], 64, "threads along z"),
         (round_up(registers, 8) * round_up(threads, 32), REGISTERS_PER_SM, "registers in a block"),
-        *((size, most, "blocks along an axis") for size, most in zip(launch.grid, _MOST_GRID, strict=True)),
+        *((size, most, "blocks along an axis") for size, most in zip(launch.grid, _MAX_GRID, strict=True)),
     ]
     over = (f"it needs {need:,} {what}, and {target.name} allows {most:,}" for need, most, what in needs if need > most)
     return next(over, None)

@@ -5,23 +5,23 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tunefarm.core.contraction import Contraction
-from tunefarm.core.epilogue import GELU_STEPS
+from tunefarm.core.operators.contraction.epilogue import GELU_STEPS
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
 from tunefarm.kernels.cuda.engines import ENGINE_NAMES, engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
-from tunefarm.kernels.cuda.estimate import MOST_REGISTERS, cycle_costs, guess_registers, products_a_cycle, total_cycles
+from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, cycle_costs, guess_registers, products_a_cycle, total_cycles
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
 from tunefarm.kernels.view import View, matrix_view
 
 TENSOR_TEMPLATE = "cuda.tensor_contraction"
-_MOST_WARPS = 8
-_MOST_PASSES = 48
-_MOST_WORKSPACE_BYTES = 64 << 20
+_MAX_WARPS = 8
+_MAX_PASSES = 48
+_MAX_WORKSPACE_BYTES = 64 << 20
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _IDLE_SM_PENALTY = 1.3
 
@@ -121,13 +121,13 @@ class CudaContraction(Space):
             config[f"warp_{side}"] = min(int(config[f"warp_{side}"]), int(config[f"block_{side}"]))
         plan = self.plan(config)
         blocks = sorted(("block_rows", "block_columns"), key=lambda name: -int(config[name]))
-        if plan.warps > _MOST_WARPS:
+        if plan.warps > _MAX_WARPS:
             return self._halve(config, *blocks)
         if plan.shared_bytes > self.limits.shared_bytes_per_block:
             return self._halve(config, "buffers", "block_depth", *blocks)
-        if plan.left.passes + plan.right.passes > _MOST_PASSES or guess_registers(plan) > MOST_REGISTERS + 16:
+        if plan.left.passes + plan.right.passes > _MAX_PASSES or guess_registers(plan) > MAX_REGISTERS + 16:
             return self._halve(config, "block_depth", "warp_rows", "warp_columns")
-        return plan.workspace_bytes > _MOST_WORKSPACE_BYTES and self._halve(config, "split_depth")
+        return plan.workspace_bytes > _MAX_WORKSPACE_BYTES and self._halve(config, "split_depth")
 
     def default(self) -> Config:
         return self._default
@@ -158,8 +158,8 @@ class CudaContraction(Space):
     def _behaviour(self, plan: Plan, resources: Resources) -> dict[str, float]:
         """From ptxas's report where the schedule has been compiled, and from a guess at it where it has not."""
         guess = guess_registers(plan)
-        registers = int(resources.get("registers", min(guess, MOST_REGISTERS)))
-        spill_bytes = resources.get("spill_bytes", 4 * max(0, guess - MOST_REGISTERS + 16))
+        registers = int(resources.get("registers", min(guess, MAX_REGISTERS)))
+        spill_bytes = resources.get("spill_bytes", 4 * max(0, guess - MAX_REGISTERS + 16))
         resident = max(1, blocks_per_sm(self.limits, plan.threads, registers, plan.shared_bytes))
         costs = cycle_costs(plan, self.sms, resident, spill_bytes)
         total = total_cycles(costs) * (_IDLE_SM_PENALTY if plan.blocks < self.sms else 1)

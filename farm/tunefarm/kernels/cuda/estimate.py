@@ -7,7 +7,7 @@ from tunefarm.core.sizes import ceil_div
 from tunefarm.kernels.cuda.copying import register_type
 from tunefarm.kernels.cuda.plan import WARP, Plan
 
-MOST_REGISTERS = 255
+MAX_REGISTERS = 255
 _L2_BYTES_A_CYCLE = 32
 _DRAM_BYTES_A_CYCLE = 7
 _MEMORY_LATENCY = 500

@@ -2,7 +2,7 @@
 
 import math
 
-from tunefarm.core.epilogue import GELU_STEPS, OPERAND_STEPS
+from tunefarm.core.operators.contraction.epilogue import GELU_STEPS, OPERAND_STEPS
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Plan
 from tunefarm.kernels.cuda.text import address, device, narrowed, pointer, unrolled, vector_at, widened
 from tunefarm.kernels.text import C_TYPES, Lines, block

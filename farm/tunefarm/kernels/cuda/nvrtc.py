@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm.core.libraries import nvidia_libraries
+from tunefarm.core.host.libraries import nvidia_libraries
 
 _COMPILATION_FAILED = 6
 _INSTALL = "install tunefarm's cuda extra, or run: pip install 'nvidia-cuda-nvrtc-cu12>=12.9'"

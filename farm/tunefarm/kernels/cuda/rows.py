@@ -3,7 +3,7 @@
 import functools
 import math
 
-from tunefarm.core.rows import LayerNorm, RowOperator
+from tunefarm.core.operators.rows.workload import LayerNorm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Resources
 from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
@@ -13,8 +13,8 @@ from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, device, narrowed, unro
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import C_TYPES, Lines, block
 
-_MOST_THREADS = 512
-_MOST_KEPT = 64
+_MAX_THREADS = 512
+_MAX_KEPT = 64
 
 
 class CudaRows(Space):
@@ -43,11 +43,11 @@ class CudaRows(Space):
         width, warps, rows = _Row(self.workload, config).width, int(config["row_warps"]), int(config["block_rows"])
         while warps > 1 and warps // 2 * WARP * width >= self.workload.columns:
             warps //= 2
-        while rows > 1 and (rows * warps * WARP > _MOST_THREADS or rows // 2 >= self.workload.rows):
+        while rows > 1 and (rows * warps * WARP > _MAX_THREADS or rows // 2 >= self.workload.rows):
             rows //= 2
         load_bytes = max(4, width * self.workload.arguments[0].item_bytes)
         fixed = {**config, "row_warps": warps, "block_rows": rows, "load_bytes": load_bytes}
-        return {**fixed, "keep": bool(config["keep"]) and _Row(self.workload, fixed).passes * width <= _MOST_KEPT}
+        return {**fixed, "keep": bool(config["keep"]) and _Row(self.workload, fixed).passes * width <= _MAX_KEPT}
 
     def estimate(self, config: Config) -> float:
         """Rough cycles: launching, moving the bytes, and waiting for each thread's accesses and barriers."""

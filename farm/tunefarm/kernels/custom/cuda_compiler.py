@@ -5,7 +5,7 @@ import re
 import sys
 from dataclasses import replace
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.schedule import Build
 from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement, Outcome

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.libraries import nvidia_headers
+from tunefarm.core.host.libraries import nvidia_headers
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 
 _WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long"}

@@ -6,7 +6,7 @@ Any word may be a macro, so the names that are added here all start with `tunefa
 import re
 from collections.abc import Sequence
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Value
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Argument

@@ -6,15 +6,15 @@ import random
 from collections import deque
 from collections.abc import Iterator
 
-from tunefarm.core.custom import CustomKernel
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.schedule import Config, Schedule
 from tunefarm.core.target import Target
 from tunefarm.kernels.custom.source import render_custom
 from tunefarm.kernels.opaque import OpaqueSpace
 from tunefarm.kernels.space import Source
 
-_MOST_LISTED = 4096
-_MOST_REMEMBERED = 256
+_MAX_LISTED = 4096
+_MAX_REMEMBERED = 256
 _STEPS = 512
 _LAST_STEPS = 1_000_000
 _LEFTOVERS = 64
@@ -24,7 +24,7 @@ class CustomSpace(OpaqueSpace):
     def __init__(self, workload: CustomKernel, target: Target) -> None:
         super().__init__(workload.family, workload, workload.points.values)
         self._workload, self._target, self._points = workload, target, workload.points
-        self._found: deque[Config] = deque(maxlen=_MOST_REMEMBERED)
+        self._found: deque[Config] = deque(maxlen=_MAX_REMEMBERED)
 
     def default(self) -> Config:
         return self._workload.default
@@ -48,7 +48,7 @@ class CustomSpace(OpaqueSpace):
         if self._points.count > _LAST_STEPS // 8:
             yield from itertools.islice(self._points.draws(rng, _LAST_STEPS), _LEFTOVERS)
         walk = self._points.walk(self._points.shuffled(rng), _LAST_STEPS // 4)
-        found = list(itertools.islice(walk, 4 * _MOST_LISTED))
+        found = list(itertools.islice(walk, 4 * _MAX_LISTED))
         yield from rng.sample(found, len(found))
 
     def render(self, config: Config) -> Source:
@@ -56,6 +56,6 @@ class CustomSpace(OpaqueSpace):
 
     @functools.cached_property
     def _all(self) -> list[Config]:
-        if self._points.count > _MOST_LISTED:
+        if self._points.count > _MAX_LISTED:
             return []
         return list(self._points.walk(self._points.values.__getitem__, _LAST_STEPS))

@@ -1,0 +1,1 @@
+"""Users' own kernels: their description, its expressions and its legal points."""

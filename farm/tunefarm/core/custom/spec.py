@@ -1,0 +1,267 @@
+"""Checks the description of a user's kernel, from a job file or from a caller, and brings it to one spelling."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tunefarm.core.custom.expressions import MAX_ITEMS, Expression, expression
+from tunefarm.core.custom.fields import FieldError, Fields
+from tunefarm.core.custom.workload import CUSTOM, Contents, CustomKernel
+from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.schedule import Value
+from tunefarm.core.sizes import positive_int
+from tunefarm.core.workload import Argument
+
+KEYS = (
+    *("kernel", "source", "language", "flags", "defines", "sizes", "parameters", "restrictions", "launch"),
+    *("arguments", "rtol", "atol", "threads", "flops"),
+)
+ARGUMENT_KEYS = ("name", "dtype", "shape", "role", "value", "fill", "data", "expected", "memory")
+LANGUAGES = {".cu": "cuda", ".c": "c", **dict.fromkeys((".cpp", ".cc", ".cxx"), "c++")}
+DTYPES = (
+    *(f"float{bits}" for bits in (16, 32, 64)),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+MAX_SOURCE = 1 << 20
+_MAX_NAMES = 128
+_MAX_VALUES = 1 << 18
+_MAX_RESTRICTED = 16_000
+_NAME = re.compile(r"(?!tunefarm_)[A-Za-z_]\w{0,99}", re.ASCII)
+_KERNEL = re.compile(r"[A-Za-z_][\w:]{0,99}\s*(<[\w:<>,*+\-() ]{0,200}>)?", re.ASCII)
+_WORD = re.compile(r"(?!.*(/\*|//))[ !-\[\]-~]{0,200}")
+_EITHER = r"-[DU][A-Za-z_]\w*(=[\w.+-]*)?|--?std=(c|gnu)(\+\+)?\d[\dxa-z]|-w|"
+_FLAGS = {
+    "cuda": _EITHER + r"-O[0-3]|--?(use_fast_math|restrict|extra-device-vectorization|lineinfo|maxrregcount=\d{1,3}"
+    r"|(ftz|fmad|prec-div|prec-sqrt)=(true|false))|(-Xptxas|--ptxas-options)=(-O[0-3]|-v|-dlcm=c[agsv])",
+    "cpu": _EITHER + r"-O([0-3s]|fast)|-W(all|extra)|-m(arch|tune|cpu)=(?!native)[\w.+-]+|-mprefer-vector-width=\d+"
+    r"|-m(no-)?(sse|avx|fma|f16c|bmi)[\w.]*|-fopenmp(-simd)?|-ffp-contract=(on|off|fast)|-f(no-)?(fast-math|unroll-loops"
+    r"|tree-vectorize|vectorize|math-errno|trapping-math|signed-zeros|associative-math|finite-math-only|strict-aliasing)",
+}
+
+
+def custom_from_spec(data: Mapping[str, Any]) -> CustomKernel:
+    fields = Fields(data, "", (*KEYS, "operator", "file", "launch_macros"))
+    language, source = fields.word("language", ("cuda", "c", "c++")), fields.get("source", str)
+    if not _KERNEL.fullmatch(kernel := fields.get("kernel", str).strip()):
+        raise fields.error("kernel", f"{kernel[:80]!r} is not a function's name, such as scale or scale<float>")
+    if len(source) > MAX_SOURCE or "\0" in source or not source.strip():
+        raise fields.error("source", f"it must be text of at most {MAX_SOURCE >> 20} MiB, with its headers")
+    sizes = _named(fields, "sizes", _size)
+    defines, parameters = _named(fields, "defines", _value), _named(fields, "parameters", _values)
+    if not parameters or sum(map(len, parameters.values())) > _MAX_VALUES:
+        raise fields.error("parameters", f"give 1 to {_MAX_VALUES:,} values in all, as in block = [64, 128]")
+    if twice := [
+        name for name in (*defines, *parameters) if sum(name in one for one in (sizes, defines, parameters)) > 1
+    ]:
+        raise FieldError(f"{twice[0]} is in more than one of sizes, defines and parameters; keep one", twice[0])
+    constants = {**defines, **sizes}
+    names = frozenset([*constants, *parameters])
+    restrictions = [
+        _expression(fields, "restrictions", one, names) for one in fields.each("restrictions", str, default=[])
+    ]
+    if sum(map(len, restrictions)) > _MAX_RESTRICTED:
+        raise fields.error("restrictions", f"they have more than {_MAX_RESTRICTED:,} characters; simplify them")
+    arguments = [_argument(one, number, constants, language) for number, one in enumerate(fields.each("arguments"), 1)]
+    _check_arguments(fields, [argument for _, argument, _ in arguments])
+    if clashes := [argument.name for _, argument, _ in arguments if argument.name in parameters]:
+        raise FieldError(f"{clashes[0]} is both a parameter and an argument; rename one", clashes[0])
+    flops = fields.get("flops", str, int, default=0)
+    fields.within("flops", lambda text: expression(text, frozenset(constants)).whole(constants, 0), str(flops))
+    threads = fields.within("threads", lambda count: positive_int("it", count), fields.get("threads", default=1))
+    optional = {
+        "file": "".join(filter(str.isprintable, fields.get("file", str, default="")[:200])),
+        "flags": _flags(fields, language),
+        "defines": defines,
+        "sizes": sizes,
+        "restrictions": restrictions,
+        "launch": _launch(fields, names, language),
+        "launch_macros": fields.get("launch_macros", bool, default=False),
+        "threads": threads if threads > 1 else None,
+        "flops": flops and str(flops),
+    }
+    spec = {"operator": CUSTOM, "kernel": kernel, "language": language, "source": source, "parameters": parameters}
+    spec |= {name: value for name, value in optional.items() if value}
+    spec |= {name: _tolerance(fields, name) for name in ("rtol", "atol") if name in fields}
+    specs, listed, contents = zip(*arguments, strict=True)
+    return CustomKernel({**spec, "arguments": list(specs)}, listed, contents)
+
+
+def _named(fields: Fields, key: str, read: Any) -> dict[str, Any]:
+    table = fields.get(key, dict, default={})
+    if len(table) > _MAX_NAMES:
+        raise fields.error(key, f"give at most {_MAX_NAMES}")
+    for name in table:
+        if name in ("restrictions", "rtol", "atol", "flops"):
+            raise fields.error(key, f"{name} belongs at the top of the file, above every [table]; move it", name)
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise fields.error(
+                key, f"{str(name)[:40]!r} cannot be a macro's name; use letters, digits and _", str(name)
+            )
+    return {name: Fields({}, key, [name]).within(name, read, value) for name, value in table.items()}
+
+
+def _size(value: Any) -> int:
+    size = _value(value)
+    if isinstance(size, str | bool) or size != int(size):
+        raise InputError(f"it is {size!r}; give a whole number, or put it among the defines")
+    return int(size)
+
+
+def _value(value: Any) -> Value:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str) and _WORD.fullmatch(value):
+        return value
+    if (isinstance(value, int) and abs(value) < 2**63) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(
+        f"{repr(value)[:40]} is not a value; give a number, true or false, or one short line of plain text"
+    )
+
+
+def _values(given: Any) -> list[Value]:
+    """A list, or an expression that gives one, such as `range(32, 257, 32)`."""
+    given = given.tolist() if isinstance(given, np.ndarray) and given.size <= MAX_ITEMS else given
+    given = Expression(given, (), lists=True)({}) if isinstance(given, str) else given
+    listed = given if isinstance(given, list | tuple | range | np.ndarray) else [given]
+    if not 0 < len(listed) <= MAX_ITEMS:
+        raise InputError(f"give it 1 to {MAX_ITEMS:,} values")
+    values = list(map(_value, listed))
+    if len({(isinstance(one, str), isinstance(one, bool)) for one in values}) > 1:
+        raise InputError("its values must be all numbers, all words, or all true and false")
+    return list(dict.fromkeys(values))
+
+
+def _expression(fields: Fields, key: str, given: object, names: frozenset[str]) -> str:
+    return fields.within(key, lambda text: expression(text, names).text, str(given))
+
+
+def _flags(fields: Fields, language: str) -> list[str]:
+    flags: list[str] = []
+    for flag in fields.each("flags", str, default=[]):
+        flags.append(f"{flags.pop()} {flag}" if flags[-1:] == ["-Xptxas"] else flag)
+    if len(flags) > _MAX_NAMES:
+        raise fields.error("flags", f"give at most {_MAX_NAMES}")
+    return [_flag(fields, flag, language) for flag in flags]
+
+
+def _flag(fields: Fields, flag: str, language: str) -> str:
+    flag = re.sub(r"^(-Xptxas|--?maxrregcount) +", r"\1=", flag.strip())
+    if not re.fullmatch(_FLAGS["cuda" if language == "cuda" else "cpu"], flag, re.ASCII):
+        cause = (
+            "the target's own is chosen for you"
+            if re.search("native|-arch|gencode", flag)
+            else "see docs/own-kernels.md"
+        )
+        raise fields.error("flags", f"{flag[:60]!r} is not on the safe list; leave it out ({cause})", flag)
+    return flag
+
+
+def _tolerance(fields: Fields, name: str) -> float:
+    if not 0 <= (value := fields.get(name, float, int)) < 1e30:
+        raise fields.error(name, "give a number of 0 or more")
+    return float(value)
+
+
+def _launch(fields: Fields, names: frozenset[str], language: str) -> dict[str, Any]:
+    if language != "cuda":
+        if "launch" in fields:
+            raise fields.error("launch", "it is for CUDA; leave it out")
+        return {}
+    launch, spec = Fields(fields.get("launch"), "launch", ("grid", "block", "shared_bytes")), dict[str, Any]()
+    for key in ("grid", "block"):
+        sizes = [_expression(launch, key, one, names) for one in launch.each(key, str, int)]
+        if not 0 < len(sizes) <= 3:
+            raise launch.error(key, "give one to three sizes")
+        spec[key] = [*sizes, "1", "1"][:3]
+    return {
+        **spec,
+        "shared_bytes": _expression(launch, "shared_bytes", launch.get("shared_bytes", str, int, default=0), names),
+    }
+
+
+def _argument(
+    data: object, number: int, constants: Mapping[str, Value], language: str
+) -> tuple[dict[str, Any], Argument, Contents]:
+    fields, names = Fields(data, f"arguments[{number}]", ARGUMENT_KEYS), frozenset(constants)
+    if not _NAME.fullmatch(name := fields.get("name", str)) or name in ("workspace", "arguments", "stream"):
+        raise fields.error("name", f"{name[:40]!r} cannot be an argument's name; choose another", name)
+    usual = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
+    dtype = usual.get(word := fields.word("dtype", (*DTYPES, *usual)), word)
+    role, spec = fields.word("role", ("in", "out", "inout"), "in"), {"name": name, "dtype": dtype}
+    if "value" in fields:
+        if (
+            others := [key for key in ARGUMENT_KEYS[5:] if key in fields]
+            or ["shape"] * ("shape" in fields)
+            or ["role"] * (role != "in")
+        ):
+            raise fields.error(others[0], "a scalar has only a name, a dtype and a value")
+        given = fields.get("value", str, int, float, bool)
+        value = fields.within(
+            "value",
+            lambda one: _fitting(expression(one, names)(constants) if isinstance(one, str) else one, dtype),
+            given,
+        )
+        return {**spec, "value": value}, Argument(name, dtype, (), value=value), Contents()
+    shape = tuple(
+        fields.within("shape", lambda text: expression(text, names).whole(constants), str(one))
+        for one in fields.each("shape", str, int)
+    )
+    if math.prod(shape) > 2**48 or len(shape) > 32:
+        raise fields.error("shape", "it is larger than any device's memory")
+    fill = fields.get("fill", int, float, default=None)
+    fill = None if fill is None else fields.within("fill", lambda one: _fitting(one, dtype), fill)
+    contents = Contents(fill, *(_digests(fields, key) for key in ("data", "expected")))
+    memory = fields.word("memory", ("global", "constant", "both"), "global")
+    for wrong, key, cause in (
+        (fill is not None and contents.data, "fill", "give either it or data"),
+        (
+            role == "out" and (fill or contents.data),
+            "role",
+            "an out starts as NaN, or with fill = 0 as zeros; use inout",
+        ),
+        (
+            role == "in" and contents.expected,
+            "expected",
+            "it is for what the kernel writes; give a role of out or inout",
+        ),
+        (memory != "global" and (role != "in" or language != "cuda"), "memory", "constant memory is for CUDA's inputs"),
+    ):
+        if wrong:
+            raise fields.error(key, cause)
+    spec |= {"shape": list(shape), "role": role, "memory": memory, **vars(contents)}
+    placing = {"zeroed": role == "out" and fill == 0, "symbol": memory != "global", "passed": memory != "constant"}
+    given = {key: value for key, value in spec.items() if value not in (None, [], "global") or key == "shape"}
+    return given, Argument(name, dtype, shape, role, **placing), contents  # type: ignore[arg-type]
+
+
+def _digests(fields: Fields, key: str) -> list[str]:
+    if not all(re.fullmatch("[0-9a-f]{64}", one) for one in fields.each(key, str, default=[])):
+        raise fields.error(key, "give the digests of its chunks")
+    return fields.each(key, str, default=[])
+
+
+def _fitting(value: Any, dtype: str) -> int | float:
+    limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+    low, high = (float(one) if "float" in dtype else int(one) for one in (limits.min, limits.max))
+    if not (isinstance(value, int | float) and low <= value <= high and ("float" in dtype or value == int(value))):
+        raise InputError(f"{repr(value)[:40]} does not fit {dtype}")
+    return float(value) if "float" in dtype else int(value)
+
+
+def _check_arguments(fields: Fields, arguments: list[Argument]) -> None:
+    names = [one.name for one in arguments]
+    if len(set(names)) < len(names) or len(names) > _MAX_NAMES:
+        raise fields.error("arguments", f"give at most {_MAX_NAMES}, each with a name of its own")
+    if all(one.role == "in" for one in arguments):
+        raise fields.error("arguments", "none is written, so nothing could be checked; give one a role of out or inout")
+
+
+def with_sizes(data: Mapping[str, int], given: Mapping[str, int]) -> dict[str, int]:
+    for name in given.keys() - data.keys():
+        raise InputError(
+            f"there is no size {name!r}; {suggestion(name, data) or 'it has ' + (', '.join(data) or 'none')}"
+        )
+    return {**data, **given}

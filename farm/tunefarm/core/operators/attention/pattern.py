@@ -1,0 +1,137 @@
+"""Finds attention, whether it is one operator or is spelt out around a softmax."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tunefarm.core.graph.layouts import Fold, fold_input, fold_output, lies_as, unfolded
+from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Site
+from tunefarm.core.operators.attention.workload import LAYOUTS, attention
+
+_PASSED = ("identity", "cast")
+_HIDES = -1e9
+"""A score that is this or less has no weight beside any other."""
+_SWALLOWS = -1e30
+"""Adding this to a score is the same as putting it in the score's place, which shows in a wholly masked row."""
+
+
+@dataclass
+class Parts:
+    q: Node
+    k: Node
+    v: Node
+    result: Node
+    scale: float
+    mask: Node | None = None
+    masking: tuple[float, float] | None = None
+    causal: bool = False
+    keys_last: bool = False
+    """Whether `k` is transposed."""
+    covered: list[Node] = field(default_factory=list)
+
+
+def operator_parts(node: Node) -> Parts:
+    q, k, v, *mask = node.inputs
+    scale = node.attributes["scale"] or (q.sizes or (1,))[-1] ** -0.5
+    masking = (0.0, -np.inf) if mask and mask[0].dtype == "bool" else None
+    return Parts(q, k, v, node, scale, mask[0] if mask else None, masking, node.attributes["causal"], covered=[node])
+
+
+def spelt_out_parts(softmax: Node) -> Parts | None:
+    covered, node = [softmax], softmax
+    guards = [user for user in node.users if user.op == "isnan"]  # Exporters put 0 where a row was wholly masked.
+    if guards and (where := guards[0].only_user) and where.op == "where" and set(node.users) == {guards[0], where}:
+        if where.inputs[1].number != 0:
+            return None
+        covered += [guards[0], node := where]
+    while (user := node.only_user) and user.op in _PASSED:
+        covered.append(node := user)
+    if not (user and user.op == "matmul" and user.inputs[0] is node):
+        return None
+    scores = softmax.inputs[0]
+    while scores.op in _PASSED and scores.only_user:
+        covered.append(scores)
+        scores = scores.inputs[0]
+    for start, mask, masking in _maskings(scores):
+        path, scale = [start], 1.0
+        while path[-1].only_user and (path[-1].op in _PASSED or path[-1].scaling()):
+            before, factor = path[-1].scaling() or (path[-1].inputs[0], 1.0)
+            path, scale = [*path, before], scale * factor
+        if (product := path[-1]).op == "matmul" and product.only_user and product.shape == softmax.shape:
+            covered += [user, *path, *[scores] * (mask is not None)]
+            q, k = product.inputs
+            return Parts(q, k, user.inputs[1], user, scale, mask, masking, keys_last=True, covered=covered)
+    return None
+
+
+def _maskings(scores: Node) -> list[tuple[Node, Node | None, tuple[float, float] | None]]:
+    """The ways in which a node might be some scores and a mask."""
+    if scores.op == "add" and scores.only_user:
+        return [(one, other, None) for one, other in (scores.inputs, scores.inputs[::-1]) if other.number is None]
+    if scores.op == "where" and scores.only_user:
+        condition, yes, no = scores.inputs
+        if no.number is not None and no.number <= _HIDES:
+            return [(yes, condition, (0.0, min(no.number, _SWALLOWS)))]
+        if yes.number is not None and yes.number <= _HIDES:
+            return [(no, condition, (min(yes.number, _SWALLOWS), 0.0))]
+        return []
+    return [(scores, None, None)]
+
+
+def attention_of(parts: Parts, taken: Collection[Node], options: dict[str, Any]) -> Site:
+    tensors = (parts.q, parts.k, parts.v)
+    axes = ((0, 1, 2, 3), (0, 1, 3, 2) if parts.keys_last else (0, 1, 2, 3), (0, 1, 2, 3))
+    if any(len(one.sizes) != 4 or one.dtype != parts.result.dtype for one in tensors):
+        raise NotTakenError("its tensors are not all [batch, heads, positions, depth] of one type")
+    (batch, heads, queries, depth), keys = parts.q.sizes, parts.v.sizes[2]
+    if {tuple(parts.k.sizes[axis] for axis in axes[1]), parts.v.sizes} != {(batch, heads, keys, depth)}:
+        raise NotTakenError("its queries, keys and values differ in heads or in depth")
+    folds = [fold_input(one, taken, scaled=one is not parts.v) for one in tensors]
+    layout = (
+        "bshd"
+        if folds[0].order != LAYOUTS["bhsd"] and lies_as(parts.q.sizes, folds[0].order, LAYOUTS["bshd"])
+        else "bhsd"
+    )
+    wanted = LAYOUTS[layout]
+    operands = [
+        _operand(one, fold, [own[axis] for axis in wanted]) for one, fold, own in zip(tensors, folds, axes, strict=True)
+    ]
+    mask, causal = _mask(parts, (batch, 1, queries, keys))
+    scale = parts.scale * folds[0].factor * folds[1].factor
+    if abs(scale * depth**0.5 - 1) < 2e-3 and parts.q.dtype == "float16":  # Its constants were rounded.
+        scale = depth**-0.5
+    more = {"mask": bool(mask), "causal": causal, "keys": keys, "scale": scale, "layout": layout, **options}
+    out, order = fold_output(parts.result, taken), None
+    if not lies_as(parts.result.sizes, out.order, wanted):
+        out, order = unfolded(parts.result), wanted  # Each layout is its own inverse.
+    covered = [*parts.covered, *(node for fold in (*folds, out) for node in fold.covered)]
+    return Site(attention(batch, heads, queries, depth, **more), [*operands, *mask], covered, out.other, order)
+
+
+def _operand(node: Node, fold: Fold, wanted: list[int]) -> Operand:
+    if lies_as(node.sizes, fold.order, wanted):
+        return Operand(fold.other, tuple(node.sizes[axis] for axis in wanted))
+    return Operand(fold.other, tuple(node.sizes[axis] for axis in fold.order), tuple(map(fold.order.index, wanted)))
+
+
+def _mask(parts: Parts, shape: tuple[int, ...]) -> tuple[list[Operand], bool]:
+    """The mask as an operand if it is needed, and whether the attention is causal. Exporters spell that as a mask."""
+    if parts.mask is None:
+        return [], parts.causal
+    own = (1,) * (4 - len(parts.mask.sizes)) + parts.mask.sizes
+    if (
+        parts.mask.shape is None
+        or len(own) > 4
+        or any(size not in (1, full) for size, full in zip(own, shape, strict=True))
+    ):
+        raise NotTakenError("its mask differs from head to head")
+    if (values := parts.mask.known()) is not None:
+        added = np.broadcast_to(np.where(values, *parts.masking) if parts.masking else values, shape)
+        lower, hiding = np.tri(shape[2], shape[3]) > 0, -6e4 if parts.q.dtype == "float16" else _HIDES
+        if not added.any():
+            return [], parts.causal
+        if np.where(lower, added == 0, added <= hiding).all():
+            return [], True
+    return [Operand(parts.mask, own, masking=parts.masking)], parts.causal

@@ -1,0 +1,1 @@
+"""Matrix products, and any einsum of two operands."""

@@ -1,0 +1,125 @@
+"""Finds a matrix product, with the transposes before it and the bias, activation and residual after it."""
+
+import math
+import string
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from tunefarm.core.graph.layouts import fold_input, fold_output
+from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Site
+from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly
+from tunefarm.core.operators.contraction.workload import einsum
+from tunefarm.core.workload import Array
+
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf),
+}
+_PROBES = np.array([sign * 1.5**power for sign in (1, -1) for power in range(-8, 12)])
+_MAX_NODES = 16
+_MAX_STEPS = 8
+
+
+def contraction_at(node: Node, taken: Collection[Node], options: dict[str, Any]) -> Site:
+    *terms, out = _terms(node)
+    folds, spelt, operands = [fold_input(one, taken) for one in node.inputs], [], []
+    sizes = dict(zip(out, node.sizes, strict=True))
+    for one, term in zip(node.inputs, terms, strict=True):
+        sizes = dict(zip(term, one.sizes, strict=True)) | sizes
+    for one, term, fold in zip(node.inputs, terms, folds, strict=True):
+        axes = [axis for axis in fold.order if one.sizes[axis] == sizes[term[axis]]]  # The others are broadcast.
+        spelt.append("".join(term[axis] for axis in axes))
+        operands.append(Operand(fold.other, tuple(one.sizes[axis] for axis in axes)))
+        if math.prod(operands[-1].shape) != one.count or one.dtype != node.dtype:
+            raise NotTakenError("its operands differ in type, or are broadcast along the sum")
+    if all(weights := [fold.other.weight for fold in folds]):
+        raise NotTakenError("both of its operands are weights")
+    steps, added, covered, result = _epilogue(node, taken)
+    fold = fold_output(result, taken)
+    keeps_bias = "bias" not in added or fold.order[-1:] == (len(out) - 1,)
+    if result.shape == node.shape and keeps_bias and "residual" not in added:
+        out, covered, result = "".join(out[axis] for axis in fold.order), [*covered, *fold.covered], fold.other
+    constant = "ab"[weights.index(True)] if any(weights) else None
+    workload = einsum(f"{','.join(spelt)}->{out}", sizes, epilogue=steps, constant=constant, **options)
+    operands += [Operand(added[one.name], one.shape) for one in workload.arguments[2:-1]]
+    return Site(workload, operands, [*folds[0].covered, *folds[1].covered, node, *covered], result)
+
+
+def _terms(node: Node) -> list[str]:
+    if node.op == "einsum":
+        left, _, out = "".join(node.attributes["equation"].split()).partition("->")
+        if "." in left or "->" not in node.attributes["equation"]:
+            raise NotTakenError("its equation has an ellipsis, or no output")
+        return [*left.split(","), out]
+    a, b = (len(one.sizes) for one in node.inputs)
+    batch = string.ascii_uppercase[: max(a, b, 2) - 2]
+    return [(batch + "mk")[-a:], (batch + "kn")[-b:] if b > 1 else "k", batch + "m" * (a > 1) + "n" * (b > 1)]
+
+
+def _epilogue(product: Node, taken: Collection[Node]) -> tuple[list[str], dict[str, Node], list[Node], Node]:
+    """Its steps, the tensors that they add, the nodes that they cover, and the last of those."""
+    steps: list[str] = []
+    added: dict[str, Node] = {}
+    covered, passed, node = list[Node](), list[Node](), product
+    while len(steps) < _MAX_STEPS:
+        user = node.only_user
+        if user and user.op in ("identity", "reshape") and user not in taken:
+            passed.append(node := user)
+            continue
+        step, nodes = _next_step(node, product, added)
+        if not step or any(
+            one in taken or one.refusal or one.shape != node.shape or one.dtype != node.dtype for one in nodes
+        ):
+            break
+        if step in ("bias", "residual"):
+            added[step] = next(one for one in nodes[0].inputs if one is not node)
+        steps, covered, passed, node = [*steps, step], [*covered, *passed, *nodes], [], nodes[-1]
+    return steps, added, covered, covered[-1] if covered else product
+
+
+def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, list[Node]]:
+    user = node.only_user
+    if user and user.op in _ACTIVATIONS:
+        return user.op, [user]
+    if user and (scaling := user.scaling()) and 1e-30 < abs(scaling[1]) < 1e30:
+        return f"scale={scaling[1]}", [user]
+    if user and user.op == "add":
+        other = next(one for one in user.inputs if one is not node)
+        along_last = other.sizes[-1:] == node.sizes[-1:] == product.sizes[-1:] == (other.count,)
+        name = "bias" if along_last and "bias" not in added else "residual" if other.count == node.count else ""
+        return name * (other.dtype == node.dtype and other.origin is not None and name not in added), [user]
+    return _spelt_out_gelu(node)
+
+
+def _spelt_out_gelu(node: Node) -> tuple[str, list[Node]]:
+    """Exporters and models write gelu in many ways, so it is known by its values and not by its form."""
+    values: dict[Node, Array] = {node: _PROBES}
+    while len(values) <= _MAX_NODES:
+        outside = sorted({user for one in values for user in one.users} - set(values), key=lambda one: one.position)
+        ready = (
+            one
+            for one in outside
+            if one.op in _ELEMENTWISE and all(x in values or x.number is not None for x in one.inputs)
+        )
+        if (last := next(ready, None)) is None:
+            break
+        with np.errstate(all="ignore"):
+            values[last] = _ELEMENTWISE[last.op](*(values.get(one, one.number) for one in last.inputs))
+        ops, closed = (
+            {one.op for one in values},
+            all(set(one.users) <= set(values) for one in values if one is not last),
+        )
+        if closed and ops & {"erf", "tanh"}:
+            name, tolerance = "gelu" if "erf" in ops else "gelu_tanh", 1e-3 if node.dtype == "float16" else 1e-6
+            exact, _ = apply_exactly([Step(name)], _PROBES.copy(), np.zeros(1), {})
+            if np.allclose(values[last], exact, tolerance, tolerance):
+                return name, list(values)[1:]
+    return "", []

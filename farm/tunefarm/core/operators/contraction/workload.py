@@ -1,0 +1,223 @@
+"""The contraction workload: `einsum`, and its spellings `matmul` and `bmm`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.operators.contraction.epilogue import OPERAND_STEPS, Step, apply_exactly, apply_step, parse_epilogue
+from tunefarm.core.operators.contraction.indices import Indices
+from tunefarm.core.sizes import positive_int
+from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
+
+# Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
+# float16 gets there sooner, since tensor cores cut off where other units round.
+_LONGEST_ROUNDED_SUM = {"float32": 2**18, "float16": 2**13}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Contraction(Computation):
+    indices: Indices
+    dtype: str
+    out_dtype: str
+    epilogue: tuple[Step, ...]
+    threads: int
+    constant: str = ""
+    """The operand that is a weight, if one is."""
+
+    @classmethod
+    def from_spec(cls, spec: Mapping[str, Any]) -> "Contraction":
+        options = {name: value for name, value in spec.items() if name not in ("operator", "equation", "sizes")}
+        return einsum(spec["equation"], spec["sizes"], **options)
+
+    def to_spec(self) -> dict[str, Any]:
+        indices = self.indices
+        return {"operator": "einsum", "equation": indices.equation, "sizes": dict(indices.sizes), **self._options()}
+
+    def simplified(self) -> "Contraction":
+        biased = self.indices.out[-1:] if Step("bias") in self.epilogue else ""
+        return replace(self, indices=self.as_packed().indices.simplified(keep=biased))
+
+    def as_packed(self) -> "Contraction":
+        if not self.constant:
+            return self
+        return self.with_constant_as(self._packed_term)
+
+    def with_constant_as(self, term: str) -> "Contraction":
+        a, b = (term, self.indices.b) if self.constant == "a" else (self.indices.a, term)
+        return replace(self, indices=replace(self.indices, a=a, b=b))
+
+    @property
+    def _packed_term(self) -> str:
+        """As in a plain batched product, whatever the order in which the constant was given."""
+        indices = self.indices
+        own, other = (indices.a, indices.b) if self.constant == "a" else (indices.b, indices.a)
+        summed = "".join(sorted(indices.summed, key=lambda letter: (other + own).index(letter)))
+        order = indices.batch + (indices.rows + summed if self.constant == "a" else summed + indices.columns)
+        return "".join(letter for letter in order if letter in own)
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """The index letters of each argument, in calling order."""
+        indices = self.indices
+        extra = {"bias": indices.out[-1:], "residual": indices.out}
+        used = {step.name: extra[step.name] for step in self.epilogue if step.name in OPERAND_STEPS}
+        return {"a": indices.a, "b": indices.b, **used, "out": indices.out}
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return tuple(
+            Argument(
+                name,
+                self.dtype if name in ("a", "b") else self.out_dtype,
+                self.indices.shape(letters),
+                "out" if name == "out" else "in",
+                tuple(map(letters.index, self._packed_term)) if name == self.constant else None,
+            )
+            for name, letters in self.terms.items()
+        )
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """Batch, rows, columns and reduction length."""
+        indices = self.indices
+        return tuple(map(indices.count, (indices.batch, indices.rows, indices.columns, indices.summed)))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.indices.count(self.indices.out + self.indices.summed)
+
+    def make_inputs(self, rng: np.random.Generator) -> list[Array]:
+        """Magnitudes lie between 0.5 and 1, so a dropped product moves its sum by 0.25 or more."""
+        inputs = []
+        for argument in self.arguments[:-1]:
+            values = np.asarray(rng.random(argument.shape, np.float32) - np.float32(0.5))
+            if self.extents[-1] > _LONGEST_ROUNDED_SUM[self.dtype]:
+                values = np.copysign(np.float32(1), values)
+            else:
+                values += np.copysign(np.float32(0.5), values)
+            inputs.append(np.asarray(values, argument.dtype))
+        return inputs
+
+    def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        operands = {name: values.astype(np.float64) for name, values in zip(self.terms, inputs, strict=False)}
+        sums = np.empty(self.arguments[-1].shape)
+        _contract(self.indices, operands["a"], operands["b"], sums)()
+        # Partial sums grow as the root of the length, and so does the number of roundings that add up.
+        depth, longest = self.extents[-1], _LONGEST_ROUNDED_SUM[self.dtype]
+        slack = np.array(2.0**-22 * (min(depth, longest) + 16))
+        if self.dtype == "float16" and depth <= longest:
+            # A tensor core may lose a last place of the partial sum for every four products, always toward zero.
+            slack = slack + 2.0**-23 * depth / 4 * (np.abs(sums) + 2 * depth**0.5)
+        return apply_exactly(self.epilogue, sums, slack, operands)
+
+    def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
+        """numpy's BLAS has no float16, so such operands are widened on each call, which is its fastest way."""
+        given = dict(zip(self.terms, inputs, strict=False))
+        wide = {name: np.asarray(values, np.float32) for name, values in given.items()}
+        sums = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
+        contract = _contract(self.indices, wide["a"], wide["b"], sums)
+        narrow = [name for name in given if wide[name] is not given[name]]
+
+        def call() -> None:
+            for name in narrow:
+                np.copyto(wide[name], given[name])
+            contract()
+            for step in self.epilogue:
+                apply_step(step, sums, wide)
+            if sums is not out:
+                np.copyto(out, sums)
+
+        return call if narrow or self.epilogue or sums is not out else contract
+
+    def _options(self) -> dict[str, Any]:
+        steps = [str(step) for step in self.epilogue]
+        given = {"dtype": self.dtype, "out_dtype": self.out_dtype, "epilogue": steps, "threads": self.threads}
+        return changed_options({**given, "constant": self.constant}, out_dtype=self.dtype, epilogue=[], constant="")
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.indices.renamed(), self.dtype, self.out_dtype, self.epilogue, self.threads, self.constant
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Contraction) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __str__(self) -> str:
+        indices = self.indices
+        spelling = {"ab,bc->ac": "matmul", "abc,acd->abd": "bmm"}.get(indices.renamed().equation)
+        if spelling:
+            words = [spelling, *map(str, indices.shape(indices.out + indices.summed))]
+        else:
+            words = ["einsum", f"'{indices.equation}'", *(f"{name}={size}" for name, size in indices.sizes.items())]
+        return " ".join([*words, *option_words(self._options())])
+
+
+def _contract(indices: Indices, a: Array, b: Array, out: Array) -> Callable[[], object]:
+    """A call that contracts into `out`: `matmul` on views where the indices allow it, which copies nothing."""
+    rows, columns, summed = indices.rows, indices.columns, indices.summed
+    orders = (indices.batch + rows + summed, indices.batch + summed + columns, indices.batch + rows + columns)
+    terms = (indices.a, indices.b, indices.out)
+    if max(map(len, (rows, columns, summed))) > 1 or list(map(sorted, orders)) != list(map(sorted, terms)):
+        return lambda: np.einsum(indices.equation, a, b, out=out, optimize=True)
+    batch, (m, n, k) = indices.shape(indices.batch), map(indices.count, (rows, columns, summed))
+    left, right, result = (
+        array.transpose([term.index(letter) for letter in order]).reshape(*batch, *shape)
+        for array, term, order, shape in zip((a, b, out), terms, orders, ((m, k), (k, n), (m, n)), strict=True)
+    )
+    return lambda: np.matmul(left, right, out=result)
+
+
+class Options(TypedDict, total=False):
+    dtype: object
+    out_dtype: object
+    epilogue: str | Iterable[str]
+    threads: int
+    constant: str | None
+
+
+def einsum(
+    equation: str,
+    sizes: Mapping[str, int] | None = None,
+    /,
+    *,
+    dtype: object = "float32",
+    out_dtype: object = None,
+    epilogue: str | Iterable[str] = (),
+    threads: int = 1,
+    constant: str | None = None,
+    **named_sizes: int,
+) -> Contraction:
+    """Any contraction of two operands, as in `einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64)`.
+
+    Sums are float32 whatever the dtypes. A bias and a residual have the output's dtype.
+    `constant` names the operand, `a` or `b`, that is a weight and may be packed once.
+    """
+    if unknown := [name for name in named_sizes if len(name) > 1]:
+        raise InputError(f"unknown option {unknown[0]!r}; use dtype, out_dtype, epilogue, threads or constant")
+    indices, weight = Indices.parse(equation, {**(sizes or {}), **named_sizes}), str(constant or "").lower()
+    if weight not in ("", "a", "b"):
+        raise InputError(f"the constant is {constant!r}; name one operand, a or b")
+    if weight and len(set(term := getattr(indices, weight))) < len(term):
+        raise InputError(f"the constant {weight} repeats an index; take its diagonal first")
+    return Contraction(
+        indices,
+        dtype_name(dtype),
+        dtype_name(dtype if out_dtype is None else out_dtype),
+        parse_epilogue(epilogue),
+        positive_int("threads", threads),
+        weight,
+    )
+
+
+def matmul(m: int, n: int, k: int, **options: Unpack[Options]) -> Contraction:
+    """`[m, k] × [k, n] → [m, n]`, with the options of `einsum`."""
+    return einsum("MK,KN->MN", {"M": m, "N": n, "K": k}, **options)
+
+
+def bmm(b: int, m: int, n: int, k: int, **options: Unpack[Options]) -> Contraction:
+    """`[b, m, k] × [b, k, n] → [b, m, n]`, with the options of `einsum`."""
+    return einsum("BMK,BKN->BMN", {"B": b, "M": m, "N": n, "K": k}, **options)

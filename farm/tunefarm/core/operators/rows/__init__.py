@@ -1,0 +1,1 @@
+"""Operators along each row of a matrix."""

@@ -1,0 +1,1 @@
+"""Answers to queries, and explanations of them."""

@@ -1,0 +1,119 @@
+"""Answers queries: an exact entry, else a tuned neighbour's schedule, else a prediction."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tunefarm.core.errors import CacheMissError, InputError
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.schedule import Binary, Build, Config
+from tunefarm.core.target import Problem, Target
+from tunefarm.core.trial import Origin
+from tunefarm.core.workload import Workload
+from tunefarm.kernels import backends
+from tunefarm.search.pool import distance
+from tunefarm_tracker.learning.learner import Learner
+from tunefarm_tracker.store import artifacts, entries
+from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.problems import with_choices
+from tunefarm_tracker.workers import tasks
+from tunefarm_tracker.workers.pool import Workers
+
+log = logging.getLogger(__name__)
+
+_NEAR = 2.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    schedule: ScheduleInfo
+    build: Build | None
+
+
+class Cache:
+    def __init__(self, database: Database, workers: Workers, learner: Learner) -> None:
+        self._database, self._workers, self._learner = database, workers, learner
+
+    async def query(
+        self, workload: Workload, targets: Sequence[Target], exact: bool, with_build: bool, warnings: list[str]
+    ) -> Answer:
+        """The best kind of match that any of the targets has, from the first that has it."""
+        problems = [Problem(workload, target) for target in targets]
+        for problem in problems:
+            entry = await self._database.read(entries.find, problem)
+            build = await self.build_of(entry, warnings) if entry and with_build else None
+            if entry and (build or not with_build):
+                return Answer(entry.describe(workload), build)
+        if exact:
+            aim = "" if targets[0].backend == "cpu" or workload.recorded else f" --target {targets[0].family}"
+            miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
+            raise CacheMissError("; ".join([*warnings, miss]))
+        await asyncio.to_thread(tasks.check_space, problems[0])
+        for problem in [] if workload.recorded else problems:
+            if neighbour := await self._neighbour(problem):
+                config = tasks.space_of(problem).adapt(neighbour.schedule.config)
+                return await self._guess(problem, config, neighbour.problem.workload, with_build)
+        problem = await self._database.read(with_choices, problems[0])
+        config = await self._workers.run(tasks.predict, problem, await self._learner.guidance(problem, warnings))
+        return await self._guess(problem, config, None, with_build)
+
+    async def remove(self, workload: Workload, targets: Sequence[Target]) -> ScheduleInfo:
+        found = list(filter(None, [await self._database.read(entries.find, Problem(workload, one)) for one in targets]))
+        if not found:
+            raise CacheMissError(f"the cache has no entry for {workload} there; `tunefarm cache` lists them")
+        if len(found) > 1:
+            names = ", ".join(entry.problem.target.name for entry in found)
+            raise InputError(f"{workload} is tuned for several targets; choose one with --target: {names}")
+        await self._database.write(entries.remove_all, found[0].problem)
+        log.info("removed %s for %s from the cache", workload, found[0].problem.target.name)
+        return found[0].describe(workload)
+
+    async def _neighbour(self, problem: Problem) -> Entry | None:
+        """The entry of the nearest tuned workload, if that is near enough."""
+        family, relatives = tasks.family_of(problem), await self._database.read(entries.relatives, problem)
+        found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == family]
+        near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
+        near.sort(key=lambda entry: entry.figures["latency_us"])  # A user's kernel may have several.
+        return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
+
+    async def build_of(self, entry: Entry, warnings: list[str]) -> Build | None:
+        """The entry's own kernel. A damaged one is rebuilt if that gives the same bytes, and is otherwise dropped."""
+        source = await self._database.read(artifacts.load, entry.source_digest)
+        content = await self._database.read(artifacts.load, entry.binary_digest)
+        if source and content:
+            return Build(Binary(entry.entrypoint, content), source.decode(), entry.compiler)
+        problem, space = entry.problem, tasks.space_of(entry.problem)
+        build = None
+        if space.owns(entry.schedule):
+            again = space.render(entry.schedule.config)
+            again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
+            build = await self._workers.run(backends.build_source, problem.target, again)
+        if build and build.binary.digest == entry.binary_digest:
+            await self._database.write(entries.mend, entry, build)
+            warnings.append(f"the stored kernel for {problem.workload} was damaged, and has been rebuilt")
+        else:
+            build = None
+            await self._database.write(entries.remove, entry)
+            warnings.append(f"the stored kernel for {problem.workload} was damaged, and has left the cache")
+        log.warning("%s", warnings[-1])
+        return build
+
+    async def _guess(self, problem: Problem, config: Config, neighbour: Workload | None, with_build: bool) -> Answer:
+        space = tasks.space_of(problem)
+        schedule = ScheduleInfo(
+            match="nearest" if neighbour else "predicted",
+            verified=False,
+            latency_us=None,
+            origin=Origin.PREDICTED,
+            template=space.template,
+            config=config,
+            workload=str(problem.workload),
+            target=problem.target.name,
+            neighbour=str(neighbour) if neighbour else None,
+        )
+        build = (
+            await self._workers.run(backends.build_source, problem.target, space.render(config)) if with_build else None
+        )
+        return Answer(schedule, build)

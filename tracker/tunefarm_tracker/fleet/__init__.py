@@ -1,0 +1,1 @@
+"""Devices: their sessions, leases and health, and which job each serves next."""

@@ -1,0 +1,52 @@
+"""Whether a device may take work, and what a check with a known kernel changes about that. It does no I/O."""
+
+from dataclasses import dataclass, replace
+
+from tunefarm.core.trial import Measurement
+
+MAX_STRIKES = 3
+# A CPU shares its caches and memory with whatever else its host runs, so its times wander more.
+_TOLERANCE = {"cuda": 1.15, "cpu": 1.6}
+
+
+@dataclass(frozen=True)
+class Standing:
+    token: str = ""
+    """The id of the one that registered it."""
+    drained: bool = False
+    quarantine: str = ""
+    """Why, if it is."""
+    baseline_us: float | None = None
+    baseline_for: str = ""
+    """The driver and the binary that the baseline holds for."""
+    strikes: int = 0
+    """Checks in a row that were far from the baseline: above 0 if slower, below if faster."""
+    sound_unix_s: float = 0.0
+    """When it last passed."""
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.drained or self.quarantine or self.strikes > 0)
+
+    @property
+    def note(self) -> str:
+        return self.quarantine or ("it ran slowly, and is being checked again" if self.strikes > 0 else "")
+
+
+def after_check(before: Standing, result: Measurement, setting: str, backend: str, now_unix_s: float) -> Standing:
+    """`setting` names the driver and the binary. The fastest sample counts, since noise only ever adds time."""
+    if not result.samples_us:
+        return replace(before, quarantine=f"a known-good kernel gave {result.outcome}: {result.message[:200]}")
+    latency_us, tolerance = min(result.samples_us), _TOLERANCE[backend]
+    passed = replace(before, strikes=0, sound_unix_s=now_unix_s)
+    afresh = replace(passed, baseline_us=latency_us, baseline_for=setting)
+    if before.baseline_us is None or before.baseline_for != setting:
+        return afresh
+    ratio = latency_us / before.baseline_us
+    if ratio > tolerance:
+        strikes = max(0, before.strikes) + 1
+        why = f"a known kernel took {ratio:.2f} times as long as it used to, {strikes} times in a row"
+        return replace(before, strikes=strikes, quarantine=why if strikes >= MAX_STRIKES else "")
+    if ratio < 1 / tolerance:  # The baseline was taken on a bad day.
+        return afresh if 1 - before.strikes >= MAX_STRIKES else replace(passed, strikes=min(0, before.strikes) - 1)
+    return passed

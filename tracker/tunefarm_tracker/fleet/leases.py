@@ -1,0 +1,122 @@
+"""The things that the scheduler deals in: work, a job's queue of it, leases, and the devices that hold them."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunefarm.core.reports import DeviceInfo
+from tunefarm.core.schedule import Binary
+from tunefarm.core.target import Device, Problem
+from tunefarm_tracker.fleet.health import Standing
+from tunefarm_tracker.fleet.shares import Claim
+
+MAX_FAILURES = 3
+
+
+@dataclass(eq=False)
+class Work:
+    """One trial, or the contenders of a final round."""
+
+    binaries: Mapping[int, Binary]
+    final: bool = False
+    peak_probe: Binary | None = None
+    memory_probe: Binary | None = None
+    attempts: int = 0
+    failure: str = ""
+    failed_on: set[str] = field(default_factory=set)
+
+    @property
+    def alone(self) -> bool:
+        """Work that has failed goes alone, so that a second failure counts against nothing else."""
+        return self.final or self.attempts > 0
+
+
+@dataclass(eq=False)
+class Queue:
+    """One job's work, or one device's check."""
+
+    problem: Problem
+    run_limit_s: float
+    claim: Claim = field(default_factory=Claim)
+    checks: "Member | None" = None
+    yardstick: Binary | None = None
+    best_ratio: float | None = None
+    waiting: deque[Work] = field(default_factory=deque)
+    withdrawn: bool = False
+    _fits: dict[tuple[int, int, bool], bool] = field(default_factory=dict)
+
+    def fits(self, device: Device) -> bool:
+        """For a device of the problem's target."""
+        size = device.cores, device.memory_bytes, device.takes_custom
+        if size not in self._fits:
+            self._fits[size] = not device.refusal(self.problem.workload)
+        return self._fits[size]
+
+
+@dataclass(frozen=True)
+class Lease:
+    token: str
+    queue: Queue
+    works: tuple[Work, ...]
+    started: float
+    deadline: float
+
+    @property
+    def holds_trials(self) -> bool:
+        return not (self.works[0].final or self.queue.checks)
+
+
+@dataclass(eq=False)
+class Member:
+    device: Device
+    standing: Standing = field(default_factory=Standing)
+    session: str = ""
+    """Empty while the device is out of the fleet."""
+    seen: float = 0.0
+    lease: Lease | None = None
+    check: Queue | None = None
+    absence: str = "offline"
+    busy: str = ""
+    """Why its last lease could not be timed."""
+    failures: int = 0
+    """Leases in a row that it could not run."""
+    failure: str = ""
+    failed: float = 0.0
+    storing: asyncio.Future[Any] | None = None
+    """Its last report's write."""
+    joined: float = 0.0
+    busy_s: float = 0.0
+    """On leases that have ended, since it joined."""
+
+    @property
+    def token(self) -> str:
+        return self.standing.token
+
+    @property
+    def state(self) -> str:
+        if self.standing.quarantine:
+            return "quarantined"
+        if self.standing.drained:
+            return "draining" if self.lease else "drained"
+        if self.session and self.failures >= MAX_FAILURES:
+            return "unhealthy"
+        return self.absence if not self.session else "busy" if self.lease else "idle"
+
+    @property
+    def available(self) -> bool:
+        return bool(self.session) and self.standing.takes_work
+
+    def describe(self) -> DeviceInfo:
+        device, note = self.device, self.standing.note or self.busy or self.failure * bool(self.failures)
+        return DeviceInfo(
+            id=device.id,
+            target=device.target.name,
+            state=self.state,
+            host=device.host,
+            note=note,
+            driver=device.driver,
+            cores=device.cores,
+            memory_bytes=device.memory_bytes,
+        )

@@ -1,0 +1,71 @@
+"""Works out which targets a name means, and which devices can take a workload."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.gpus import catalogued
+from tunefarm.core.target import FAMILIES, RECORDING, Device, Target
+from tunefarm.core.workload import Workload
+from tunefarm_tracker.fleet.leases import Member
+
+
+def matching(asked: str, known: Collection[Target]) -> list[Target]:
+    """The known targets that a name or a family allows, which for a family may be none yet."""
+    families = sorted({target.family for target in known})
+    if not asked and len(families) > 1:
+        raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(families)}")
+    found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
+    if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
+        choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
+        # Most near names, such as a100 and gpu, are other hardware and no typing error.
+        typo = suggestion(asked, (family for family in FAMILIES if family[0] == asked[0].lower()))
+        raise InputError(f"unknown target {asked[:80]!r}; {typo or f'use one of {choices}'}")
+    return found
+
+
+def recordings(asked: str, known: Collection[Target]) -> list[Target]:
+    """Those of a recorded workload's targets that the name allows. One that is not known yet may still come."""
+    found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
+    if asked and not found and asked.lower().partition(":")[0] != RECORDING:
+        choices = ", ".join([f"{RECORDING}:DEVICE", *sorted(target.name for target in known)[:8]])
+        raise InputError(f"{asked[:80]!r} is no target for this recorded kernel; use {choices}")
+    return found
+
+
+def able_devices(workload: Workload, asked: str, online: Iterable[Member]) -> Counter[Target]:
+    able: Counter[Target] = Counter()
+    for device, count in _kinds(member for member in online if member.available):
+        if (not asked or device.target.answers_to(asked)) and not device.refusal(workload):
+            able[device.target] += count
+    return able
+
+
+def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str:
+    """Why none of the online devices can take the workload now, if none can."""
+    if able_devices(workload, asked, (member for member in online if not member.busy)):
+        return ""
+    named = [
+        one
+        for one in online
+        if one.device.target.suits(workload) and (not asked or one.device.target.answers_to(asked))
+    ]
+    if held := next((member for member in named if not member.device.refusal(workload)), None):
+        state = "being checked" if held.state in ("idle", "busy") else held.state
+        return held.busy if held.available else f"{held.device.id} is {state}; see `tunefarm devices`"
+    if named:
+        return named[0].device.refusal(workload) or ""
+    counts = Counter(member.device.target.name for member in online)
+    fleet = "; the fleet has " * bool(counts) + ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+    command = "tunefarm agent" + " --device replay:FILE" * workload.recorded
+    return f"no {asked + ' ' if asked else ''}device is online{fleet}; `{command}` adds one"
+
+
+def _kinds(members: Iterable[Member]) -> list[tuple[Device, int]]:
+    """A large fleet has few kinds of device."""
+    kinds: dict[tuple[str, int, int, bool], list[Device]] = {}
+    for device in (member.device for member in members):
+        kinds.setdefault((device.target.name, device.cores, device.memory_bytes, device.takes_custom), []).append(
+            device
+        )
+    return [(alike[0], len(alike)) for alike in kinds.values()]

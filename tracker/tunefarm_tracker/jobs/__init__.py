@@ -1,0 +1,1 @@
+"""A job's life: accepting it, its search and its final round."""

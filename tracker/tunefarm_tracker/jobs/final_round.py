@@ -1,0 +1,113 @@
+"""Ends a job: the fastest trials, the default and the cached incumbent are timed again, in turns, on one device."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection
+
+from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Binary, Build, Schedule
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Observation, Outcome, run_limit_s
+from tunefarm.core.wording import summary
+from tunefarm.kernels import backends
+from tunefarm.kernels.backends import memory_probe, peak_probe
+from tunefarm.search.finals import choose_winner
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.fleet.leases import Queue, Work
+from tunefarm_tracker.store import entries, jobs, trials
+from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.workers import tasks
+
+_FINALISTS = 8
+
+
+async def run_final_round(
+    parts: Parts, order: Order, problem: Problem, history: Sequence[Observation], notes: list[str]
+) -> None:
+    """Puts the winner in the cache and marks the job done, in one transaction."""
+    space = tasks.space_of(problem)
+    default = space.schedule(space.default())
+    timed = sorted((trial for trial in history if trial.latency_us), key=lambda trial: trial.latency_us or 0)
+    schedules = list(
+        dict.fromkeys(
+            [*[default] * space.has_baseline, *(space.schedule(trial.config) for trial in timed[:_FINALISTS])]
+        )
+    )
+    builds = await asyncio.gather(*(parts.workers.run(tasks.build, problem, one.config) for one in schedules))
+    contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
+    entry = await parts.database.read(entries.find, problem)
+    kept = await parts.cache.build_of(entry, notes) if entry else None
+    if entry and kept:
+        contenders.insert(0, (entry.schedule, kept))
+    # Equal binaries run once, under the number of the first.
+    digests = [build.binary.identity for _, build in contenders]
+    binaries = {digests.index(build.binary.identity): build.binary for _, build in contenders}
+    probe, probe_flops, moving = await _build_probes(parts, problem)
+    queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
+    reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
+    if problem.workload.judged_by_default:
+        queue.yardstick = next((build.binary for one, build in contenders if one == default), None)
+    try:
+        finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe, memory_probe=moving))
+    finally:
+        parts.fleet.scheduler.withdraw(queue)
+    assert finished
+    report, results = finished.report, {number: finished.report.results[number] for number in binaries}
+    samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
+    if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
+        notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
+        await parts.database.write(jobs.finish, order.id, entry.describe(order.workload), "; ".join(notes))
+        return
+    if kept and 0 not in samples_us:
+        notes.append(f"the cached kernel now fails ({results[0].outcome}: {summary(results[0].message)})")
+        if entry and problem.workload.custom:  # The winner's entry will not take its place.
+            await parts.database.write(entries.remove, entry)
+    if not samples_us:
+        reason = next((f"{one.outcome}: {summary(one.message)}" for one in results.values()), "none compiled")
+        raise TunefarmError(f"no finalist passed the final round ({reason})")
+    winner = choose_winner(samples_us, 0 if kept and not order.budget.remeasure else None)
+    baseline = next(
+        (results[digests.index(build.binary.identity)] for one, build in contenders if one == default), None
+    )
+    figures: dict[str, object] = {
+        "latency_us": results[winner].latency_us,
+        "default_latency_us": baseline.latency_us if baseline and space.has_baseline else None,
+        "library_latency_us": report.library.latency_us if report.library else None,
+        "memory_floor_us": report.memory_probe.latency_us if report.memory_probe else None,
+        "library": report.library_name[:80] or None,
+        "peak_gflops": probe_flops / (report.peak_probe.latency_us or 1) / 1e3 if probe and report.peak_probe else None,
+    }
+    figures |= {"reference": reference} if reference else {}
+    if kept and winner == 0:
+        notes.append("no new schedule beat the cached one by more than the noise")
+    await parts.database.write(_crown, order, problem, *contenders[winner], finished.device, figures, "; ".join(notes))
+
+
+async def _build_probes(parts: Parts, problem: Problem) -> tuple[Binary | None, int, Binary | None]:
+    """The peak probe, its operations, and the memory probe."""
+    if problem.target.recorded:
+        return None, 0, None
+    source, flops = peak_probe(problem)
+    builds = (parts.workers.run(backends.build_source, problem.target, one) for one in (source, memory_probe(problem)))
+    peak, moving = await asyncio.gather(*builds)
+    return peak.binary, flops, moving.binary
+
+
+def _crown(
+    connection: Connection,
+    order: Order,
+    problem: Problem,
+    schedule: Schedule,
+    build: Build,
+    device: str,
+    figures: Mapping[str, object],
+    message: str,
+) -> None:
+    if not jobs.update(connection, order.id, message=message):
+        return  # It was cancelled a moment ago.
+    if order.budget.remeasure:
+        trials.supersede(connection, order.id, problem)
+    entry = entries.save(connection, problem, schedule, build, device, figures)
+    jobs.finish(connection, order.id, entry.describe(order.workload), message)

@@ -1,0 +1,222 @@
+"""Accepts jobs, keeps every unfinished one running, and describes and cancels them."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from dataclasses import replace
+
+from tunefarm.core.budget import Budget
+from tunefarm.core.errors import AccessDeniedError, InputError, TunefarmError
+from tunefarm.core.reports import ENDED_STATES, JobInfo, TokenInfo
+from tunefarm.core.target import Device, Problem, Target
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.backends import check_toolchain
+from tunefarm.wire.channel import StoreDownError
+from tunefarm_tracker import metrics
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.fleet import targets
+from tunefarm_tracker.fleet.embedded_host import Embedding
+from tunefarm_tracker.jobs.run import JobRun
+from tunefarm_tracker.jobs.turns import Turns
+from tunefarm_tracker.store import entries, jobs, problems
+from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.workers import tasks
+
+_SWEEP_S = 5.0
+
+
+class Jobs:
+    def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
+        self._parts, self._database, self._embedding = parts, parts.database, embedding
+        self.running: dict[str, JobRun] = {}
+        self._turns = Turns()
+        self._resumed, self._starting = False, asyncio.Lock()
+        self._paused: dict[str, str] = {}
+        self._closed = self.lacks_compiler = False
+
+    async def known_targets(self, workload: Workload, asked: str, own: str = "") -> list[Target]:
+        """Those that the name allows, with the caller's own or the embedded farm's first."""
+        if workload.recorded:
+            stored = await self._database.read(problems.all_targets)
+            return targets.recordings(asked, [target for target in stored if target.suits(workload)])
+        known, first = self._parts.fleet.real_targets, {own}
+        if asked and workload.backend and (workload.backend == "cpu") != self._means_cpu(asked):
+            kind = "CPU" if workload.backend == "cpu" else "GPU"
+            raise InputError(f"this kernel's source is for a {kind}; choose another --target")
+        if self._embedding:
+            known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target(workload)
+            first = {target.name for target in self._embedding.targets}
+        return sorted(
+            targets.matching(asked, [one for one in known if one.suits(workload)]),
+            key=lambda target: target.name not in first,
+        )
+
+    def _means_cpu(self, asked: str) -> bool:
+        known = [*self._parts.fleet.real_targets, *(self._embedding.targets if self._embedding else ())]
+        return asked.lower() == "cpu" or any(one.backend == "cpu" and one.answers_to(asked) for one in known)
+
+    async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget, by: TokenInfo) -> JobInfo:
+        if earlier := await self._database.read(jobs.find_request, request_id):
+            return await self.describe(earlier, resume=True)
+        allowed = await self.known_targets(workload, asked)
+        for target in allowed if budget.takes_cached else []:
+            if entry := await self._database.read(entries.find, Problem(workload, target)):
+                metrics.QUERIES.labels("exact").inc()
+                return _cache_hit(entry, workload)
+        await self._check(workload, asked, allowed)
+        await self.resume()
+        family, precedence = (
+            asked or (allowed[0].family if allowed else ""),
+            max(0, budget.priority) * (by.role == "admin"),
+        )
+        order = Order(secrets.token_hex(6), workload, family, budget, by.name, precedence)
+        # Shielded, so that a job that is stored also starts if its caller has hung up.
+        return await self.describe(await asyncio.shield(self._accept(request_id, order)))
+
+    async def resume(self) -> None:
+        if not self._resumed:
+            await self._start_unfinished()
+
+    async def keep_up(self) -> None:
+        """A job may be stored and not running, if the store failed as it was accepted or as it ended."""
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            with contextlib.suppress(StoreDownError):
+                if self._resumed and not self._closed:
+                    await self._start_unfinished()
+
+    def restart_on(self, target: Target) -> None:
+        """Makes the target's jobs forget what is no longer in the store."""
+        for run in self.running.values():
+            if run.problem and run.problem.target == target:
+                run.restart()
+
+    def waiting_for_devices(self) -> int:
+        return sum(not run.problem or bool(run.hindrance()) for run in self.running.values())
+
+    def wants(self, target: Target) -> bool:
+        return any(run.problem and run.problem.target.name == target.name for run in self.running.values())
+
+    async def describe(self, job: str, wait_s: float = 0.0, resume: bool = False) -> JobInfo:
+        if resume and not self._resumed and (await self._database.read(jobs.describe, job)).state not in ENDED_STATES:
+            await self.resume()
+        if resume and job in self._paused:
+            raise TunefarmError(f"job {job} stays paused: {self._paused[job]}")
+        if wait_s > 0 and job in self.running:
+            await asyncio.wait([self.running[job].task], timeout=wait_s)
+        return self.annotate(await self._database.read(jobs.describe, job))
+
+    def annotate(self, info: JobInfo) -> JobInfo:
+        """Adds what a job is doing or waiting for, which is not stored."""
+        if info.job in self._paused:
+            return replace(info, message=f"paused: {self._paused[info.job]}")
+        if info.state in ENDED_STATES or (self._resumed and info.job not in self.running):
+            return info
+        if info.job not in self.running:
+            return replace(info, message=f"paused; `tunefarm watch {info.job}` resumes it")
+        run = self.running[info.job]
+        if self._embedding and not run.problem:
+            return replace(info, message="starting the agent")
+        hindrance = "" if self._database.trouble else run.hindrance()
+        return replace(info, message=f"waiting for a device: {hindrance}" if hindrance else run.doing)
+
+    async def cancel(self, job: str, by: TokenInfo) -> JobInfo:
+        submitter = (await self._database.read(jobs.require, job)).submitter
+        if by.role != "admin" and submitter != by.name:
+            raise AccessDeniedError(f"job {job} was submitted by {submitter}; only they or an admin can cancel it")
+        await asyncio.shield(self._cancel(job))
+        return await self.describe(job)
+
+    async def close(self) -> None:
+        """Stops the jobs and leaves them unfinished, for the next tracker to resume."""
+        self._closed, running = True, [run.task for run in self.running.values()]
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+    async def _cancel(self, job: str) -> None:
+        async with self._starting:
+            if await self._database.write(jobs.update, job, state="cancelled", message="its finished trials are kept"):
+                metrics.JOBS_ENDED.labels("cancelled").inc()
+            self._paused.pop(job, None)
+            task = self.running[job].task if job in self.running else None
+        if task:
+            if not task.cancelling():
+                task.cancel()
+            await asyncio.wait([task])
+
+    async def _start_unfinished(self) -> None:
+        async with self._starting:
+            for job in await self._database.read(jobs.unfinished):
+                if (
+                    job in self.running
+                    or job in self._paused
+                    or not (order := await self._database.read(jobs.order_of, job))
+                ):
+                    continue
+                try:
+                    if self._embedding:  # A job that this farm cannot run is left for one that can.
+                        await self._able_devices(order)
+                    self._start(order)
+                except TunefarmError as error:
+                    self._paused[job] = str(error)
+            self._resumed = True
+
+    async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
+        """The known devices that can take the job. Raises if it is plain already that none ever will."""
+        devices = [member.device for member in self._parts.fleet.scheduler.sessions.values()]
+        if self._embedding and workload.recorded:
+            raise TunefarmError(
+                "an embedded farm has no replay device; run `tunefarm replay FILE`, or start `tunefarm tracker` and "
+                "`tunefarm agent --device replay:FILE`"
+            )
+        if self._embedding:
+            devices = self._embedding.devices(asked, allowed)
+        devices = [device for device in devices if device.target in allowed]
+        able = [device for device in devices if not device.refusal(workload)]
+        if devices and not able:
+            raise InputError(devices[0].refusal(workload))
+        try:
+            if able:
+                await asyncio.to_thread(check_toolchain, able[0].target)
+        except InputError:
+            self.lacks_compiler = True
+            raise
+        if able:
+            await asyncio.to_thread(tasks.check_space, Problem(workload, able[0].target))
+        return able
+
+    async def _accept(self, request_id: str, order: Order) -> str:
+        job = await self._database.write(jobs.create, request_id, order)
+        if job == order.id:
+            self._start(order)
+        return job
+
+    def _start(self, order: Order) -> None:
+        if order.id not in self.running and not self._closed:
+            run = self.running[order.id] = JobRun(self._parts, order, self._turns, self._prepare)
+            run.task.add_done_callback(lambda _: self.running.pop(order.id))
+
+    async def _prepare(self, order: Order) -> None:
+        if self._embedding:
+            await self._embedding.start(await self._able_devices(order))
+
+    async def _able_devices(self, order: Order) -> list[Device]:
+        return await self._check(order.workload, order.target, await self.known_targets(order.workload, order.target))
+
+
+def _cache_hit(entry: entries.Entry, workload: Workload) -> JobInfo:
+    return JobInfo(
+        job=None,
+        state="done",
+        outcomes={},
+        best=entry.describe(workload),
+        message="answered from the cache; --trials or --seconds tunes further",
+        workload=str(workload),
+        target=entry.problem.target.name,
+        trials=None,
+        seconds=None,
+        spent_s=0.0,
+        created_unix_s=time.time(),
+    )

@@ -1,0 +1,125 @@
+"""One job, from its wait for a device to its end. It can start again from the store at any moment."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from tunefarm.core.errors import DiskFullError, TunefarmError
+from tunefarm.core.host.logs import about
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import steadied
+from tunefarm.wire.channel import StoreDownError
+from tunefarm_tracker import metrics
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.fleet import targets
+from tunefarm_tracker.jobs.final_round import run_final_round
+from tunefarm_tracker.jobs.pipeline import Pipeline
+from tunefarm_tracker.jobs.turns import Turns
+from tunefarm_tracker.store import entries, jobs, problems, trials
+from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.workers import tasks
+from tunefarm_tracker.workers.pool import RayFailedError
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+_FINISHING = "timing the finalists again"
+_MAX_RAY_FAILURES = 5
+
+
+class JobRun:
+    def __init__(self, parts: Parts, order: Order, turns: Turns, prepare: Callable[[Order], Awaitable[None]]) -> None:
+        """`prepare` is called before each start."""
+        self._parts, self._database, self._turns, self._prepare = parts, parts.database, turns, prepare
+        self.order, self.doing = order, ""
+        self.problem: Problem | None = None
+        self._attempt: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._run())
+
+    def restart(self) -> None:
+        """Once for each attempt. Its own `cancelling()` cannot say, since that counts its timeouts too."""
+        attempt, self._attempt = self._attempt, None
+        if attempt and not self.task.cancelling():
+            attempt.cancel()
+
+    def _give_way(self) -> None:
+        if self.doing != _FINISHING:
+            self.restart()
+
+    def hindrance(self) -> str:
+        """Why no device can work for it, if none can."""
+        asked = self.problem.target.name if self.problem else self.order.target
+        return targets.hindrance(self.order.workload, asked, self._parts.fleet.scheduler.sessions.values())
+
+    async def _run(self) -> None:
+        with about(job=self.order.id):
+            log.info("tuning %s for %r", self.order.workload, self.order.submitter)
+            try:
+                await self._persist()
+                log.info("done")
+                metrics.JOBS_ENDED.labels("done").inc()
+                return
+            except TunefarmError as error:
+                message = str(error)
+                log.warning("failed: %s", message)
+            except Exception as error:
+                message = f"the tracker met a bug ({type(error).__name__}); please report it, with the tracker's log"
+                log.exception("failed")
+            with contextlib.suppress(StoreDownError):  # It then stays unfinished, and is started again.
+                await self._database.write(jobs.update, self.order.id, state="failed", message=message)
+                metrics.JOBS_ENDED.labels("failed").inc()
+
+    async def _persist(self) -> None:
+        ray_failures, complaint = 0, ""
+        while True:
+            try:
+                attempt = self._attempt = asyncio.create_task(self._tune())
+                await attempt
+                return
+            except asyncio.CancelledError:
+                if self.task.cancelling():
+                    raise
+            except (StoreDownError, DiskFullError, RayFailedError) as error:
+                ray_failures += isinstance(error, RayFailedError)
+                if ray_failures >= _MAX_RAY_FAILURES:
+                    raise
+                if str(error) != complaint:
+                    log.warning("waiting to go on: %s", complaint := str(error))
+                self.doing = f"waiting: {error}"
+                await asyncio.sleep(_RETRY_S * max(1, ray_failures))
+
+    async def _tune(self) -> None:
+        parts, order = self._parts, await self._database.read(jobs.order_of, self.order.id)
+        if order is None:
+            return
+        await self._prepare(order)
+        problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(order))
+        await self._database.write(jobs.settle_on, order.id, problem, tasks.family_of(problem)[0])
+        self.doing = "waiting for an equal job, whose trials it will build on" * self._turns.is_taken(problem.key)
+        async with self._turns.take(problem.key, order.claim, self._give_way):
+            past = await self._database.write(trials.reopen, order.id, problem, order.budget.remeasure)
+            entry = await self._database.read(entries.find, problem)
+            if entry and order.budget.takes_cached:
+                await self._database.write(jobs.finish, order.id, entry.describe(order.workload), "an equal job did it")
+                return
+            await self._database.write(jobs.update, order.id, state="running")
+            self.doing = ""
+            pipeline, past = Pipeline(parts, order, problem, past), []
+            if (bundle := parts.learner.policy.under_training) and bundle.family != tasks.family_of(problem)[0]:
+                pipeline.notes.append(f"the model under training is for {bundle.family}, so it took no part")
+            try:
+                async with parts.workers.searching():
+                    await pipeline.run()
+                    self.doing = _FINISHING
+                await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
+            finally:
+                parts.learner.catch_up(tasks.family_of(problem))
+
+    async def _await_device(self, order: Order) -> Problem:
+        """The problem on the allowed target that has the most devices able to take it."""
+        while True:
+            members = self._parts.fleet.scheduler.sessions.values()
+            if able := targets.able_devices(order.workload, order.target, members):
+                return Problem(order.workload, able.most_common(1)[0][0])
+            await self._parts.fleet.await_newcomer()

@@ -1,0 +1,1 @@
+"""The shared cost models: their training, their promotion and the training log."""

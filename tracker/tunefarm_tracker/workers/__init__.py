@@ -1,0 +1,1 @@
+"""Work that leaves the event loop, on Ray."""

@@ -1,0 +1,259 @@
+"""Runs functions on Ray. No other module imports it, and it starts only when there is something to tune."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import shutil
+import site
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.runtime.cores import lowest_core, spare_core
+from tunefarm.wire.address import Address
+from tunefarm_tracker.workers.janitor import clearing_up
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+# Left alone, a new Ray asks cloud metadata addresses where it is, and a public DNS address for its own.
+# These three, with a home that holds an empty bootstrap file, keep it on loopback.
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_LEAN = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # A call made as Ray is replaced would start one with none of our settings.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would print a stack trace for a plain SIGTERM.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+_OBJECT_STORE_BYTES = 100 << 20
+_LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
+
+
+class RayFailedError(TunefarmError):
+    pass
+
+
+class Workers:
+    def __init__(self, address: str | None = None, head_start_s: float = 0) -> None:
+        """With an address it joins that cluster, and otherwise starts a Ray of its own.
+
+        A search does without Ray for its first `head_start_s`.
+        """
+        self._head_start_s = head_start_s
+        self.address = Address.parse(address) if address else None
+        self.count = len(os.sched_getaffinity(0))
+        self._remote: Future[Any] | None = None
+        self._closing, self._thread = threading.Event(), threading.Thread()
+        self._waits: set[asyncio.Timeout] = set()
+
+    def launch(self) -> None:
+        if self._remote is None or (self._remote.done() and self._remote.exception()):
+            self._remote = self._launch()
+
+    @contextlib.asynccontextmanager
+    async def searching(self) -> AsyncIterator[None]:
+        """Starts Ray beside a search, which need not wait for it. What follows is not disturbed by that start."""
+        launching = asyncio.get_running_loop().call_later(self._head_start_s, self.launch)
+        try:
+            yield
+        finally:
+            launching.cancel()
+        if self._remote:
+            await self.start()
+
+    async def start(self) -> None:
+        self.launch()
+        assert self._remote
+        await asyncio.wrap_future(self._remote)
+
+    async def run(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Runs on Ray once `start` has finished, and until then in a thread of this process."""
+        return await self._run(function, args, kwargs, aside=False)
+
+    async def run_aside(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """For a long task. It takes none of the slots that jobs use, and no device waits for it to leave a core."""
+        return await self._run(function, args, kwargs, aside=True)
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    async def _run(
+        self, function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool
+    ) -> Result:
+        remote, task = self._remote, (function, args, kwargs)
+        if remote is None or not remote.done() or remote.exception():
+            result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs, aside, _release())
+        else:
+            try:
+                result = await self._on_ray(remote, *task, aside=aside)
+            except RayFailedError:
+                result = await self._on_ray(await self._replace(remote), *task, aside=aside)
+        if isinstance(result, TunefarmError):
+            raise result
+        return result
+
+    async def _replace(self, failed: Future[Any]) -> Future[Any]:
+        """Starts a new Ray, once for all the tasks that the old one failed."""
+        if self._remote is failed:
+            log.warning("Ray has failed; starting it again")
+            while self._waits:  # A Ray that is shut down never answers the tasks that it still has.
+                self._waits.pop().reschedule(0)
+            self._remote = self._launch(after=(self._closing, self._thread))
+        while self._remote and not self._remote.done():
+            await asyncio.wrap_future(self._remote)
+        assert self._remote
+        return self._remote
+
+    def _launch(self, after: tuple[threading.Event, threading.Thread] | None = None) -> Future[Any]:
+        started: Future[Any] = Future()
+        started.set_running_or_notify_cancel()
+        closing = self._closing = threading.Event()
+
+        def keep() -> None:
+            if after:
+                after[0].set()
+                after[1].join()
+            self._keep_ray(started, closing)
+
+        self._thread = threading.Thread(target=keep, name="ray", daemon=True)
+        self._thread.start()
+        return started
+
+    async def _on_ray(self, remote: Future[Any], *task: object, aside: bool) -> Any:
+        import ray
+
+        reference = (remote.result().options(num_cpus=0) if aside else remote.result()).remote(*task, aside, _release())
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                try:
+                    return await reference
+                finally:
+                    self._waits.discard(wait)
+        except asyncio.CancelledError:
+            if remote is self._remote:
+                ray.cancel(reference)
+            raise
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ImportError) or "ModuleNotFoundError" in str(error):
+                raise TunefarmError(
+                    "a Ray node cannot import tunefarm; install the same release on every node"
+                ) from error
+            raise
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            raise RayFailedError(f"Ray keeps failing ({_first_line(error)}); check the tracker's memory") from error
+
+    def _failure(self) -> str:
+        return (
+            f"cannot join the Ray cluster at {self.address}, of which this host must be a node"
+            if self.address
+            else "Ray did not start"
+        )
+
+    def _arguments(self, folder: Path) -> dict[str, Any]:
+        if self.address:  # Ray would try for many minutes.
+            socket.create_connection((self.address.socket_host, self.address.port), 5).close()
+            return {"address": self.address.place}
+        sizes = {"num_cpus": self.count, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
+        return {"address": "local", "include_dashboard": False, "_temp_dir": str(folder), **sizes}
+
+    def _keep_ray(self, started: Future[Any], closing: threading.Event) -> None:
+        """Linux ends Ray's processes when the thread that started them ends, even if this process is killed."""
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+        folder = None
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="tf-", dir=None if short else "/tmp"))
+            with clearing_up(folder):
+                with _quiet_environment(folder, self.address):
+                    import ray
+
+                    ray.init(log_to_driver=False, logging_level=logging.ERROR, **self._arguments(folder))
+                    self.count = max(1, int(ray.cluster_resources().get("CPU", 1)))
+                log.info("Ray has started")
+                started.set_result(ray.remote(max_retries=8)(_call))
+                closing.wait()
+                ray.shutdown()
+        except Exception as error:
+            log.debug("Ray failed", exc_info=True)
+            with contextlib.suppress(Exception):
+                sys.modules["ray"].shutdown()
+            if not started.done():
+                started.set_exception(RayFailedError(f"{self._failure()} ({_first_line(error)}); --verbose logs more"))
+        finally:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _quiet_environment(home: Path, cluster: Address | None) -> Iterator[None]:
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(_QUIET)
+    if cluster is None:
+        os.environ.update(RAY_AUTH_MODE="token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    else:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        if (own := Path.home() / ".ray/auth_token").exists():
+            os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(own))
+        if not cluster.is_loopback:  # Workers on other hosts must be able to call back.
+            del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+    inherited = {**_LEAN, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "TUNEFARM_TOKEN": ""}
+    before = {name: os.environ.get(name) for name in inherited}
+    os.environ.update(inherited)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _call(
+    function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool, release: str
+) -> Result | TunefarmError:
+    """An error meant for the user is returned, since Ray would wrap a raised one in a traceback."""
+    if release != _release():
+        return TunefarmError(
+            f"the Ray node {socket.gethostname()} has tunefarm {_release()}, and the tracker {release}; "
+            "install the same on all"
+        )
+    try:
+        with lowest_core() if aside else spare_core():
+            return function(*args, **kwargs)
+    except TunefarmError as error:
+        return error
+
+
+@functools.cache
+def _release() -> str:
+    return metadata.version("tunefarm")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

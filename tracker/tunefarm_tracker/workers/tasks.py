@@ -1,0 +1,115 @@
+"""What workers compute. Each task is a pure function, so a worker that dies loses nothing."""
+
+import functools
+import json
+import threading
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.reports import ModelReport
+from tunefarm.core.schedule import Build, Config
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Measurement, Observation, Outcome
+from tunefarm.kernels import backends
+from tunefarm.kernels.space import Space
+from tunefarm.model.bundle import ModelBundle
+from tunefarm.model.training_log import Scores
+from tunefarm.search.pool import Family, RawSample
+from tunefarm_tracker.learning.policy import Guidance, PackedModel
+
+if TYPE_CHECKING:
+    from tunefarm.model.shared import SharedModel
+    from tunefarm.search.proposing import Search
+
+# The search and the model are imported inside the tasks that need them: the tracker and compiles need no XGBoost.
+
+_searching = threading.Lock()  # Until Ray has started, tasks run in threads, and share the kept searches.
+
+
+@functools.lru_cache(maxsize=64)
+def space_of(problem: Problem) -> Space:
+    return backends.space_for(problem)
+
+
+def family_of(problem: Problem) -> Family:
+    return space_of(problem).template, space_of(problem).version
+
+
+def build(problem: Problem, config: Config) -> Build | Measurement:
+    try:
+        source = space_of(problem).render(config)
+    except InputError as error:
+        return Measurement(Outcome.INVALID, message=str(error))
+    return backends.compile_for(problem.target, source)
+
+
+def check_space(problem: Problem) -> None:
+    """Raises if the problem has no schedule at all. Finding a user's first may take a moment, so it is kept."""
+    if not problem.target.recorded:
+        space_of(problem).default()
+
+
+def propose(
+    problem: Problem,
+    guidance: Guidance,
+    history: Sequence[Observation],
+    awaited: Sequence[Config],
+    taken: Collection[str],
+    count: int,
+    seed: str,
+) -> list[tuple[Config, Scores]]:
+    with _searching:
+        return _search(problem, guidance).propose(history, awaited, taken, count, seed)
+
+
+def predict(problem: Problem, guidance: Guidance) -> Config:
+    if guidance.model is None:
+        return next(
+            map(space_of(problem).adapt, guidance.hints if problem.target.recorded or problem.workload.custom else ()),
+            space_of(problem).default(),
+        )
+    with _searching:
+        return _search(problem, guidance).predict()
+
+
+def check_model(model: PackedModel) -> None:
+    _load(model)
+
+
+def train(
+    family: Family, samples: Sequence[RawSample], incumbent: PackedModel | None, last_trial: int
+) -> tuple[bytes, int, ModelReport]:
+    """A new bundle, how many trials it learned from, and how it compares. The new trials are scored first."""
+    from tunefarm.search.training import Lessons
+
+    lessons, old = Lessons([sample.parse() for sample in samples]), _load(incumbent) if incumbent else None
+    batch = lessons.score_batch(old, last_trial)
+    new = lessons.train()
+    return new.to_bundle(*family).to_bytes(), lessons.trials, lessons.judge(new, old, batch)
+
+
+def judge(samples: Sequence[RawSample], model: PackedModel, incumbent: PackedModel | None) -> ModelReport:
+    from tunefarm.search.training import Lessons
+
+    new = _load(model)
+    return Lessons([sample.parse() for sample in samples]).judge(new, _load(incumbent) if incumbent else None)
+
+
+def _search(problem: Problem, guidance: Guidance) -> "Search":
+    return _kept_search(problem, guidance.model, json.dumps(guidance.hints), guidance.learns)
+
+
+@functools.lru_cache(maxsize=8)
+def _kept_search(problem: Problem, model: PackedModel | None, hints: str, learns: bool) -> "Search":
+    from tunefarm.search.proposing import Search
+
+    shared = _load(model) if model else None
+    return Search(space_of(problem), problem.target.name, shared, json.loads(hints), learns=learns)
+
+
+@functools.lru_cache(maxsize=4)
+def _load(model: PackedModel) -> "SharedModel":
+    from tunefarm.model.shared import SharedModel
+
+    return SharedModel.from_bundle(ModelBundle.from_bytes(model.content))
