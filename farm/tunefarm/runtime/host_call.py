@@ -12,8 +12,10 @@ import numpy as np
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Workload
+from tunefarm.runtime import torch_tensors
 from tunefarm.runtime.library import Library, aligned_bytes, guard_forks
 from tunefarm.runtime.signature import Packed, Signature, packed_for
+from tunefarm.runtime.torch_tensors import DirectTensors
 
 _first_byte: Any = ctypes.c_char.from_buffer
 
@@ -35,16 +37,19 @@ class HostCall:
 
     def call(self, inputs: Sequence[Any], out: Any, _: int | None) -> Any:
         signature, parameters, addresses, alive = self._signature, self._parameters, self._addresses.copy(), []
+        for place, value in zip(signature.inputs, inputs, strict=True):
+            if place == signature.constant:
+                addresses[place] = (held := packed_for(self, value)).address
+            else:
+                held, addresses[place] = parameters[place].locate(value)
+            alive.append(held)
         if out is None:
             example = example_in(inputs)
             outs: Sequence[Any] = [one.empty_like(example) for one in self._outputs]
         else:
             outs = signature.listed(out)
-        for place, value in zip(signature.given, (*inputs, *outs), strict=True):
-            if place == signature.constant:
-                addresses[place] = (held := packed_for(self, value)).address
-            else:
-                held, addresses[place] = parameters[place].locate(value)
+        for place, value in zip(signature.outputs, outs, strict=True):
+            held, addresses[place] = parameters[place].locate(value)
             alive.append(held)
         if out is not None or signature.updated:  # A new output overlaps nothing.
             signature.check_apart(addresses)
@@ -56,6 +61,8 @@ class HostCall:
             guard_forks()
         if status := self._library.function(self._pointers(*addresses), self._workspace.address):
             raise TunefarmError(f"the kernel returned {status}")
+        if out is not None or signature.updated:
+            signature.note_written(inputs, outs)
         if out is None and len(outs) == 1:
             return like(example, outs[0])
         return signature.result(inputs, outs if out is not None else [like(example, one) for one in outs])
@@ -76,7 +83,7 @@ def example_in(inputs: Sequence[Any]) -> Any:
 
 
 def like(example: object, result: Any) -> Any:
-    if type(example) is type(result):
+    if type(example) is type(result) or torch_tensors.is_tensor(result):
         return result
     framework = sys.modules.get(type(example).__module__.partition(".")[0])
     return framework.from_dlpack(result) if framework and hasattr(framework, "from_dlpack") else result
@@ -85,14 +92,11 @@ def like(example: object, result: Any) -> Any:
 class HostParameter:
     def __init__(self, argument: Argument) -> None:
         self._argument, self._shape, self._dtype = argument, argument.shape, np.dtype(argument.dtype)
-        self._torch_type: object = None
-        self._torch_dtype: object = None
+        self._direct: DirectTensors | None = None
 
     def empty_like(self, example: Any) -> Any:
-        if type(example) is not np.ndarray and self._is_torch(example):
-            if example.dtype is self._torch_dtype and self._shape:  # This spelling is parsed sooner.
-                return example.new_empty(*self._shape)
-            return example.new_empty(self._shape, dtype=self._torch_dtype)
+        if type(example) is not np.ndarray and torch_tensors.is_tensor(example):
+            return (self._direct or self._for_torch()).empty_like(example)
         return np.empty(self._shape, self._dtype)
 
     def locate(self, value: Any) -> tuple[Any, int]:
@@ -100,8 +104,10 @@ class HostParameter:
         if type(value) is np.ndarray:
             if value.shape == self._shape and value.dtype is self._dtype and value.flags.carray:
                 return value, ctypes.addressof(_first_byte(value))  # Several times faster than its `ctypes`.
-        elif self._is_plain_tensor(value):
-            return value, value.data_ptr()
+        elif (direct := self._direct or (torch_tensors.is_tensor(value) and self._for_torch())) and (
+            address := direct.address(value)
+        ):
+            return value, address
         array = self.array(value)
         return array, array.ctypes.data
 
@@ -119,23 +125,19 @@ class HostParameter:
         return np.require(self._view(value).transpose(self._argument.pack_order), requirements=["C", "A"])
 
     def _view(self, value: Any) -> Array:
+        name = self._argument.name
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise InputError(f"{name} is a masked array, whose mask a kernel would ignore; pass its filled()")
         try:
+            if torch_tensors.is_tensor(value):
+                return torch_tensors.as_array(value, self._argument)
             array = value if isinstance(value, np.ndarray) else np.from_dlpack(value)
         except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-            name = self._argument.name
             raise InputError(f"{name} must be a numpy array or a DLPack tensor on the CPU ({error})") from None
         if array.shape != self._shape or array.dtype != self._dtype:
             self._argument.check(str(array.dtype), array.shape)
         return array
 
-    def _is_plain_tensor(self, value: Any) -> bool:
-        """PyTorch's DLPack costs several microseconds for each tensor, and these questions a fraction of one."""
-        if not (type(value) is self._torch_type or self._is_torch(value)):
-            return False
-        fits = value.dtype is self._torch_dtype and value.shape == self._shape and value.is_cpu
-        return bool(fits and value.is_contiguous() and not value.requires_grad)
-
-    def _is_torch(self, value: Any) -> bool:
-        if self._torch_type is None and type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
-            self._torch_dtype, self._torch_type = getattr(sys.modules["torch"], self._argument.dtype), type(value)
-        return type(value) is self._torch_type
+    def _for_torch(self) -> DirectTensors:
+        self._direct = DirectTensors(self._argument)
+        return self._direct

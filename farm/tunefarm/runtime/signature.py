@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tunefarm.core.errors import InputError
 from tunefarm.core.workload import Workload
+from tunefarm.runtime import torch_tensors
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class Signature:
             if before < addresses[other] - addresses[written] < after:
                 names = self.arguments[written].name, self.arguments[other].name
                 raise InputError(f"{names[0]} overlaps {names[1]}; give it memory of its own")
+
+    def note_written(self, inputs: Sequence[Any], outs: Sequence[Any]) -> None:
+        for value in (*outs, *[inputs[number] for number in self.updated]):
+            if type(value) is not np.ndarray and torch_tensors.is_tensor(value):
+                torch_tensors.note_written(value)
 
     def result(self, inputs: Sequence[Any], outs: Sequence[Any]) -> Any:
         """The outputs, or if there are none the inputs that were updated. One alone is not put in a tuple."""

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Workload
+from tunefarm.runtime import torch_tensors
 from tunefarm.runtime.cuda import tensors
 from tunefarm.runtime.cuda.driver import driver
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program
@@ -86,12 +85,16 @@ class GpuCall:
             self._program.launch(addresses, stream)
             if signature.constant is not None and not isinstance(inputs[signature.constant], Packed):
                 driver().call("cuStreamSynchronize", stream)  # Its packed copy is about to be freed.
+        signature.note_written(inputs, () if out is None else outs)
         return signature.result(inputs, outs)
 
     def _from_host(self, inputs: Sequence[Any], out: Any, example: Any) -> Any:
         """Copies the inputs to the GPU and the results back."""
         signature, arguments, addresses, copies = self._signature, self._arguments, self._scalars.copy(), {}
-        made = (np.empty(arguments[place].shape, arguments[place].dtype) for place in signature.outputs)
+        made = (HostParameter(arguments[place]).empty_like(example) for place in signature.outputs)
+        for place, value in zip(signature.inputs, inputs, strict=True):
+            if torch_tensors.is_tensor(value):  # Before an output is made in its likeness.
+                torch_tensors.check_plain(value, arguments[place].name)
         outs = list(made if out is None else signature.listed(out))
         with self._gpu:
             for place, value in zip(signature.given, (*inputs, *outs), strict=True):
@@ -109,4 +112,5 @@ class GpuCall:
             for place, (array, allocation) in copies.items():
                 if arguments[place].role != "in":
                     allocation.download(array)
+        signature.note_written(inputs, outs)
         return signature.result(inputs, [like(example, one) for one in outs] if out is None else outs)

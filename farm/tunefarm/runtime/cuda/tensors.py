@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.workload import Argument
+from tunefarm.runtime import torch_tensors
 
 _LEGACY_STREAM = 1  # DLPack's number for the default stream, which CUDA also knows as 0.
 _ON_GPU = (2, 13)  # DLPack's device types for CUDA memory and for managed memory.
@@ -38,6 +39,8 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(DLTensor), ctypes.py_object, ct
 def address_of(value: Any, argument: Argument, alignment: int, device: tuple[int, int], stream: int) -> int:
     """The tensor's own memory, made ready for use on the stream. It is never copied."""
     name = argument.name
+    if torch_tensors.is_tensor(value):
+        value = torch_tensors.resolved(value, argument, copy=False)
     try:
         if tuple(value.__dlpack_device__()) != device:
             raise InputError(f"{name} is not on the same GPU as the first input; move it there")
@@ -60,12 +63,16 @@ def gpu_of(value: Any) -> int | None:
     """The number of the GPU on which a tensor lies, if it lies on one."""
     if getattr(value, "is_cpu", False) is True or not hasattr(value, "__dlpack_device__"):
         return None
+    if torch_tensors.is_tensor(value) and not value.is_cuda:
+        return None
     kind, number = value.__dlpack_device__()
     return int(number) if kind in _ON_GPU else None
 
 
 def in_pack_order(value: Any, argument: Argument) -> tuple[Any, Argument]:
     order = argument.pack_order or ()
+    if torch_tensors.is_tensor(value):
+        value = torch_tensors.resolved(value, argument)
     if order == tuple(sorted(order)) and not hasattr(value, "contiguous"):
         return value, argument
     if not _framework(value):
