@@ -1,9 +1,12 @@
+import weakref
+
 import pytest
 import torch
 
 from tests.support.kernels import default_build, loaded
 from tests.support.models import one_thread  # noqa: F401
-from tunefarm.pytorch.supply import Supply
+from tunefarm.pytorch.provider import KernelProvider
+from tunefarm.runtime.kernel import Kernel
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +23,22 @@ def compiled(one_thread, monkeypatch, default_kernels):  # noqa: F811
             default_kernels[workload] = loaded(workload, default_build(workload).binary)
         return default_kernels
 
-    monkeypatch.setattr(Supply, "kernels", kernels)
+    monkeypatch.setattr(KernelProvider, "kernels", kernels)
     with torch.no_grad():
         yield lambda model, compare=False, **more: torch.compile(
             model, backend="tunefarm", options={"compare": compare}, **more
         )
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """Gains an item whenever a weight is packed: a weak reference to the copy."""
+    made, pack = [], Kernel.pack
+
+    def counted(kernel, weight):
+        packed = pack(kernel, weight)
+        made.append(weakref.ref(packed))
+        return packed
+
+    monkeypatch.setattr(Kernel, "pack", counted)
+    return made

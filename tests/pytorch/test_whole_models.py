@@ -20,7 +20,7 @@ from tests.support.farms import TOKEN
 from tests.support.kernels import default_build, loaded
 from tests.support.models import small, to_onnx
 from tests.support.programs import need
-from tunefarm.pytorch.supply import Supply
+from tunefarm.pytorch.provider import KernelProvider
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.signature import Packed
 from tunefarm_agent.cpu import CpuBench
@@ -104,7 +104,9 @@ def test_a_float16_bert_with_a_padded_batch_runs_on_cuda_kernels_in_the_interpre
             arrays = [(one.memory if isinstance(one, Packed) else one).numpy() for one in inputs]
             return torch.from_numpy(interpret(self.source, self.workload, arrays))
 
-    monkeypatch.setattr(Supply, "kernels", lambda _, workloads, device: {one: Interpreted(one) for one in workloads})
+    monkeypatch.setattr(
+        KernelProvider, "kernels", lambda _, workloads, device: {one: Interpreted(one) for one in workloads}
+    )
     model, inputs = small("bert", length=20)
     with torch.no_grad():
         expected = model(*inputs)

@@ -1,18 +1,31 @@
-"""Small transformers with random weights, and their ONNX files."""
+"""Small transformers with random weights, their ONNX files, and what the backend made of a model."""
 
 import warnings
 
 import pytest
 import torch
 import transformers
+from torch.testing import assert_close
 
 import tunefarm
 from tunefarm.formats.graphs.sites import network_of
-from tunefarm.pytorch.backend import sites_of
-from tunefarm.pytorch.lowering import Lowering
+from tunefarm.pytorch.capture import Capture
+from tunefarm.pytorch.planning import sites_of
 from tunefarm.pytorch.sizes import Symbols
 
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+
+
+def hits():
+    return {use.workload: use.count for use in tunefarm.backend_reports()[-1].kernels if use.status == "hit"}
+
+
+def reasons():
+    return " ".join(one.reason for report in tunefarm.backend_reports() for one in report.left_out)
+
+
+def assert_same(ours, theirs):
+    assert_close(ours, theirs, atol=2e-5, rtol=1e-4, check_stride=True)
 
 
 class Outputs(torch.nn.Module):
@@ -63,9 +76,9 @@ def traced(model, inputs):
     """What the backend finds in a model."""
     found = []
 
-    def look(module, _):
+    def look(module, example_inputs):
         sizes = Symbols(module.graph).bind(())
-        found.append(network_of(*sites_of(Lowering(module.graph, sizes).nodes, sizes)))
+        found.append(network_of(*sites_of(Capture(module, example_inputs), sizes, {})))
         return module.forward
 
     with torch.no_grad():

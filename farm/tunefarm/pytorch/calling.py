@@ -4,53 +4,98 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from tunefarm.core.graph.nodes import Operand, Site
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.pytorch.state import STATE
 from tunefarm.runtime.kernel import Kernel
 
+MASK_PLACE = 3
 _GPU_ALIGNMENT = 16
+_Step = Callable[[torch.Tensor], Any]
 
 
-def kernel_call(site: Site, kernel: Kernel, strides: Sequence[int]) -> Callable[..., torch.Tensor]:
-    """It takes the site's sources, with a mask already made additive, and gives what PyTorch would, strides too."""
-    constant, shape = site.workload.constant_place, site.result.sizes
-    steps = [
-        (place == constant, argument.shape if argument.name == "mask" else one.shape, one.order)
-        for place, (one, argument) in enumerate(zip(site.operands, site.workload.arguments, strict=False))
-    ]
+def sources_of(site: Site) -> list[fx.Node]:
+    """What the kernel's call reads. A constant is read before any cast, which is made when it is packed."""
+    nodes = [one.source for one in site.operands]
+    if (place := site.workload.constant_place) is not None and nodes[place].op == "cast":
+        nodes[place] = nodes[place].inputs[0]
+    return [one.origin for one in nodes]
+
+
+def has_mask(site: Site) -> bool:
+    return isinstance(site.workload, Attention) and site.workload.mask
+
+
+def kernel_call(site: Site, kernel: Kernel, sizes: Sizes) -> Callable[..., torch.Tensor]:
+    """It takes the site's sources, with a mask already made additive, and gives a new tensor with PyTorch's strides."""
+    steps = [(place, step) for place in range(len(site.operands)) if (step := _input_step(site, place, kernel))]
+    finish = _output_step(site, sizes.strides(site.result.origin) or ())
 
     def tunefarm_kernel(*sources: torch.Tensor) -> torch.Tensor:
-        inputs: list[Any] = []
-        for (packs, sizes, order), source in zip(steps, sources, strict=True):
-            if packs:
-                inputs.append(STATE.packed(kernel, source, sizes))
-                continue
-            tensor = source.detach() if source.requires_grad else source
-            tensor = tensor if tensor.shape == sizes else tensor.reshape(sizes)
-            tensor = (tensor.permute(order) if order else tensor).contiguous()
-            inputs.append(tensor.clone() if tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT else tensor)
+        inputs = list(sources)
+        for place, step in steps:
+            inputs[place] = step(inputs[place])
         out: torch.Tensor = kernel(*inputs)
-        out = (out.permute(site.order) if site.order else out).reshape(shape)
-        if out.stride() == strides or same_strides(shape, out.stride(), strides):
-            return out
-        return out.new_empty_strided(shape, strides).copy_(out)
+        return finish(out) if finish else out
 
     return tunefarm_kernel
 
 
-def mask_call(operand: Operand, site: Site) -> Callable[[torch.Tensor], torch.Tensor]:
+def mask_call(site: Site) -> Callable[[torch.Tensor], torch.Tensor]:
     """Makes a mask additive and whole. Layers share the result."""
-    argument = site.workload.arguments[3]
-    dtype = getattr(torch, argument.dtype)
+    operand, argument = site.operands[MASK_PLACE], site.workload.arguments[MASK_PLACE]
+    dtype, device = getattr(torch, argument.dtype), example_of(site.result.origin).device
+    values = [torch.tensor(one, dtype=dtype, device=device) for one in operand.masking or ()]
 
     def tunefarm_mask(mask: torch.Tensor) -> torch.Tensor:
-        if operand.masking:
-            mask = torch.where(mask, *operand.masking)
-        return mask.to(dtype).reshape(operand.shape).expand(argument.shape).contiguous()
+        added = torch.where(mask, *values) if values else mask.to(dtype)
+        return added.reshape(operand.shape).expand(argument.shape).contiguous()
 
     return tunefarm_mask
 
 
 def same_strides(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
     return all(size == 1 or ours == theirs for size, ours, theirs in zip(shape, one, other, strict=True))
+
+
+def _input_step(site: Site, place: int, kernel: Kernel) -> _Step | None:
+    operand = site.operands[place]
+    if place == site.workload.constant_place:
+        shape, dtype = operand.shape, getattr(torch, site.workload.arguments[place].dtype)
+        return lambda weight: STATE.weights.packed(kernel, weight, shape, dtype)
+    step = None if has_mask(site) and place == MASK_PLACE else _layout_step(operand)
+    if example_of(site.result.origin).is_cpu:
+        return step
+    return lambda tensor: _fit_for_gpu(step(tensor) if step else tensor)
+
+
+def _layout_step(operand: Operand) -> _Step:
+    shape, order = operand.shape, operand.order
+    if order:
+        return lambda tensor: tensor.reshape(shape).permute(order).contiguous()
+    return lambda tensor: (tensor if tensor.shape == shape else tensor.reshape(shape)).contiguous()
+
+
+def _fit_for_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    """A bias may share a marked storage with weights, and handing out its memory would have them packed again."""
+    marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return tensor.clone() if marked or tensor.data_ptr() % _GPU_ALIGNMENT else tensor
+
+
+def _output_step(site: Site, strides: tuple[int, ...]) -> _Step | None:
+    """The result is never a view, so it may be reshaped in place as eager's may."""
+    shape, order, own = site.result.sizes, site.order, site.workload.arguments[-1].shape
+
+    def arranged(out: torch.Tensor) -> torch.Tensor:
+        return (out.permute(order) if order else out).reshape(shape)
+
+    example = torch.empty(own, device="meta")
+    if (own, example.stride()) == (shape, strides) and not order:
+        return None
+    turned = example.permute(order) if order else example
+    if (turned.shape == shape or turned.is_contiguous()) and same_strides(shape, arranged(example).stride(), strides):
+        return lambda out: out.as_strided_(shape, strides)
+    return lambda out: out.new_empty_strided(shape, strides).copy_(arranged(out))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from tunefarm.runtime.torch_tensors import is_dense
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
@@ -20,17 +22,21 @@ class Symbols:
         self._numbers: dict[int, Any] = {}
         self._items: dict[int, Any] = {}
         self._tensors: dict[int, tuple[Any, ...]] = {}
-        for place, node in enumerate(graph.find_nodes(op="placeholder")):
+        inputs = graph.find_nodes(op="placeholder")
+        passed_sizes = {one.node.expr for one in map(example_of, inputs) if isinstance(one, _SYMBOLIC)}
+        for place, node in enumerate(inputs):
             example = example_of(node)
             if isinstance(example, _SYMBOLIC):
                 self._numbers[place] = example
-            elif isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            elif isinstance(example, torch.Tensor) and is_dense(example):
                 sizes = (*example.shape, *example.stride())
-                self._tensors |= {place: sizes} if any(isinstance(size, _SYMBOLIC) for size in sizes) else {}
+                if any(isinstance(size, _SYMBOLIC) and size.node.expr not in passed_sizes for size in sizes):
+                    self._tensors[place] = sizes
                 # Dynamo passes a float that may vary as a tensor.
                 item = next((example_of(user) for user in node.users if user.target == "item"), None)
                 passed = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-                self._items |= {place: item} if passed and isinstance(item, _SYMBOLIC) else {}
+                if passed and isinstance(item, _SYMBOLIC):
+                    self._items[place] = item
 
     def read(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         return (
@@ -38,6 +44,10 @@ class Symbols:
             *[arguments[place].item() for place in self._items],
             *[size for place in self._tensors for size in (*arguments[place].shape, *arguments[place].stride())],
         )
+
+    def floats(self, arguments: Sequence[Any]) -> dict[int, float]:
+        """The model's floats that came as tensors, by their places among the arguments."""
+        return {place: arguments[place].item() for place in self._items}
 
     def bind(self, values: Sequence[Any]) -> "Sizes":
         symbols = [

@@ -1,14 +1,15 @@
 """What the backend keeps for the whole process: its kernels, packed weights, and a record of its choices."""
 
 import threading
-import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tunefarm.core.network import LeftOut
 from tunefarm.runtime.kernel import Kernel
-from tunefarm.runtime.signature import Packed
+
+if TYPE_CHECKING:
+    from tunefarm.pytorch.weights import PackedWeights
 
 _MAX_REPORTS = 1024
 
@@ -20,23 +21,18 @@ class KernelUse:
     status: str
     """`hit`, or why PyTorch does the work: `miss` or `slower`."""
     speed_up: float | None
-    """Over PyTorch, as timed in this process."""
+    """PyTorch's time over the kernel's, as timed in this process."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GraphReport:
-    """For one graph at one set of sizes."""
+    """The backend's choices for one graph at one set of sizes."""
 
     kernels: tuple[KernelUse, ...]
     left_out: tuple[LeftOut, ...]
-
-
-@dataclass
-class _Weight:
-    stamp: tuple[object, ...]
-    storage: object
-    """Kept, so that no other tensor can come to have its address."""
-    packed: dict[object, Packed] = field(default_factory=dict)
+    flops: int
+    """The graph's arithmetic, of which `kernel_flops` runs on kernels."""
+    kernel_flops: int
 
 
 class State:
@@ -45,28 +41,20 @@ class State:
         self.kernels: dict[object, Kernel] = {}
         self.speed_ups: dict[object, float] = {}
         self.reports: list[GraphReport] = []
-        self._weights: dict[int, tuple[weakref.ref[Any], _Weight]] = {}
 
-    def packed(self, kernel: Kernel, weight: Any, shape: tuple[int, ...]) -> Packed:
-        version = None if weight.is_inference() else weight._version  # Such a tensor has no counter.
-        stamp, number = (weight.data_ptr(), version, weight.stride()), id(weight)
-        known = self._weights.get(number)
-        if known is None or known[1].stamp != stamp:
-            forget = weakref.ref(weight, lambda _: self._weights.pop(number, None))
-            known = self._weights[number] = forget, _Weight(stamp, weight.untyped_storage())
-        copies = known[1].packed
-        return copies.get(kernel) or copies.setdefault(kernel, kernel.pack(weight.detach().reshape(shape)))
+    @cached_property
+    def weights(self) -> "PackedWeights":
+        from tunefarm.pytorch.weights import PackedWeights  # It imports PyTorch.
 
-    def forget(self, weights: Iterable[Any]) -> None:
-        for weight in weights:
-            self._weights.pop(id(weight), None)
+        return PackedWeights()
 
     def note(self, report: GraphReport) -> None:
         self.reports = [*self.reports[1 - _MAX_REPORTS :], report]
 
     def clear(self) -> None:
         with self.planning:
-            self.kernels, self.speed_ups, self.reports, self._weights = {}, {}, [], {}
+            self.kernels, self.speed_ups, self.reports = {}, {}, []
+            vars(self).pop("weights", None)
             self.generation += 1
 
 
@@ -76,7 +64,7 @@ STATE = State()
 def refresh() -> None:
     """Makes compiled models pack their weights and look their kernels up again.
 
-    Call it after writing to a weight in a way that its version counter misses: through `.data`, numpy or a pointer.
+    Call it after changing a few of a weight's elements in a way that PyTorch cannot see, as through a kept pointer.
     """
     STATE.clear()
 

@@ -33,7 +33,6 @@ def fold_input(node: Node, taken: Collection[Node], scaled: bool = False) -> Fol
     """Goes back as far as there is a transpose or a weight to reach, or with `scaled` a factor."""
     path, factors = [node], [1.0]
     while (last := path[-1]) not in taken and not last.refusal:
-        # A scaling that stays for another user may be in place, and its input is then scaled already.
         if last.op not in VIEWS and not (scaled and last.scaling() and all(one.only_user for one in path)):
             break
         before, factor = last.scaling() or (last.inputs[0], 1.0)

@@ -1,17 +1,16 @@
-"""A model's graph, with every shape known.
+"""A model's graph, with every shape known. No node changes a tensor in place.
 
 | Op | Inputs | Attributes |
 |---|---|---|
-| identity, reshape, cast | x | |
+| identity, reshape, cast, expand | x | |
 | transpose | x | order |
 | matmul, einsum | a, b | equation |
 | add, sub, mul, div, pow, where | as in numpy | |
 | relu, gelu, gelu_tanh, erf, tanh, sqrt, isnan | x | |
-| softmax, mean | x, along its last axis | |
+| softmax, mean | x, along its last axis | safe: a row of nothing but -inf gives zeros |
 | layernorm | x, weight, bias | eps |
 | attention | q, k, v and perhaps a mask | scale, causal |
 | given | none: an input, a weight or a number | |
-| effect | what it reads. It may change any tensor | |
 | output, other | what it reads | |
 """
 
@@ -36,12 +35,15 @@ class Node:
     """The framework's name for the operator."""
     origin: Any = None
     weight: bool = False
+    """Whether it is the same in every run of the model, so that it may be packed once."""
     number: float | None = None
     """Its value, if it is one number that is known."""
     known: Callable[[], Array | None] = lambda: None
     """Its value, if that does not depend on the model's inputs."""
     refusal: str = ""
     """Why no kernel may compute it."""
+    flops: int = 0
+    """Its arithmetic, where the front end counts that."""
     users: list["Node"] = field(default_factory=list)
     position: int = 0
 
@@ -61,7 +63,7 @@ class Node:
         """Its input and the factor, if all it does is multiply by a number."""
         if self.op in ("mul", "div") and not self.refusal:
             x, factor = self.inputs[:: -1 if self.op == "mul" and self.inputs[0].number is not None else 1]
-            if factor.number and (x.shape, x.dtype) == (self.shape, self.dtype):
+            if factor.number and math.isfinite(factor.number) and (x.shape, x.dtype) == (self.shape, self.dtype):
                 return x, factor.number if self.op == "mul" else 1 / factor.number
         return None
 
@@ -72,7 +74,7 @@ def linked(nodes: Sequence[Node]) -> list[Node]:
         node.users = []
     needed = []
     for position, node in reversed(list(enumerate(nodes))):
-        if node.users or node.op in ("output", "effect"):
+        if node.users or node.op == "output":
             node.position = position
             needed.append(node)
             for one in node.inputs:
@@ -102,5 +104,9 @@ class Site:
     order: tuple[int, ...] | None = None
 
 
+Options = Callable[[Node], dict[str, Any]]
+"""Gives the dtype and the threads of the workload that would compute a node."""
+
+
 class NotTakenError(Exception):
-    """Says why."""
+    """No kernel can replace a node. The message says why."""

@@ -43,11 +43,11 @@ def read_onnx(
             )
             found, unfound = find_sites(nodes, lambda node: {"dtype": converted or node.dtype, "threads": threads})
         except (shape_inference.InferenceError, checker.ValidationError, ValueError, LookupError, TypeError) as error:
-            given = " at " * bool(sizes) + ", ".join(f"{name}={size}" for name, size in sizes.items())
+            given = " at " + ", ".join(f"{name}={size}" for name, size in sizes.items()) if sizes else ""
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"{path} cannot run{given} ({cause}); check the sizes, or export it again") from None
         sites += found
-        left += unfound
+        left |= unfound
     return network_of(sites, left)
 
 

@@ -13,7 +13,6 @@ _SAME = ("MatMul", "Add", "Sub", "Mul", "Div", "Pow", "Where", "Relu", "Erf", "T
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _PERHAPS_IDLE = ("Identity", "Dropout", "Cast", "CastLike", "Expand")
 _WANTED = ("MatMul", "Gemm", "Einsum", "Softmax", "LayerNormalization", "Attention")
-_NOT_LAST = "it is not along the last axis"
 
 
 def read_nodes(model: onnx.ModelProto, tensors: Mapping[str, Tensor]) -> list[Node]:
@@ -84,13 +83,17 @@ def _lower(node: Node, attributes: Mapping[str, Any], version: int, extra: bool)
             "softmax" if kind == "Softmax" else "layernorm",
             {"eps": attributes.get("epsilon", 1e-5)},
         )
-        node.refusal = _NOT_LAST if axis not in (-1, rank - 1) else "it has several outputs" * extra
+        if axis not in (-1, rank - 1):
+            node.refusal = "it is not along the last axis"
+        elif extra:
+            node.refusal = "it has several outputs"
     elif kind == "Attention":
         node.op, node.attributes = (
             "attention",
             {"scale": attributes.get("scale"), "causal": bool(attributes.get("is_causal"))},
         )
-        node.refusal = "it has a cache, or a cap on its scores" * bool(extra or inputs[4:] or attributes.get("softcap"))
+        if extra or inputs[4:] or attributes.get("softcap"):
+            node.refusal = "it has a cache, or a cap on its scores"
     elif kind == "Gemm":
         return _lower_gemm(node, attributes)
     return []

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from tunefarm.core.graph.layouts import Fold, fold_input, fold_output, lies_as, unfolded
-from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Site
+from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.attention.workload import LAYOUTS, attention
 
 _PASSED = ("identity", "cast")
@@ -32,14 +31,21 @@ class Parts:
     covered: list[Node] = field(default_factory=list)
 
 
-def operator_parts(node: Node) -> Parts:
+def attention_at(node: Node, taken: Collection[Node], options: Options) -> Site:
+    parts = _operator_parts(node) if node.op == "attention" else _spelt_out_parts(node)
+    if parts is None:
+        raise NotTakenError
+    return _site_of(parts, taken, options)
+
+
+def _operator_parts(node: Node) -> Parts:
     q, k, v, *mask = node.inputs
     scale = node.attributes["scale"] or (q.sizes or (1,))[-1] ** -0.5
     masking = (0.0, -np.inf) if mask and mask[0].dtype == "bool" else None
     return Parts(q, k, v, node, scale, mask[0] if mask else None, masking, node.attributes["causal"], covered=[node])
 
 
-def spelt_out_parts(softmax: Node) -> Parts | None:
+def _spelt_out_parts(softmax: Node) -> Parts | None:
     covered, node = [softmax], softmax
     guards = [user for user in node.users if user.op == "isnan"]  # Exporters put 0 where a row was wholly masked.
     if guards and (where := guards[0].only_user) and where.op == "where" and set(node.users) == {guards[0], where}:
@@ -60,7 +66,7 @@ def spelt_out_parts(softmax: Node) -> Parts | None:
             before, factor = path[-1].scaling() or (path[-1].inputs[0], 1.0)
             path, scale = [*path, before], scale * factor
         if (product := path[-1]).op == "matmul" and product.only_user and product.shape == softmax.shape:
-            covered += [user, *path, *[scores] * (mask is not None)]
+            covered += [user, *path] if mask is None else [user, *path, scores]
             q, k = product.inputs
             return Parts(q, k, user.inputs[1], user, scale, mask, masking, keys_last=True, covered=covered)
     return None
@@ -80,7 +86,7 @@ def _maskings(scores: Node) -> list[tuple[Node, Node | None, tuple[float, float]
     return [(scores, None, None)]
 
 
-def attention_of(parts: Parts, taken: Collection[Node], options: dict[str, Any]) -> Site:
+def _site_of(parts: Parts, taken: Collection[Node], options: Options) -> Site:
     tensors = (parts.q, parts.k, parts.v)
     axes = ((0, 1, 2, 3), (0, 1, 3, 2) if parts.keys_last else (0, 1, 2, 3), (0, 1, 2, 3))
     if any(len(one.sizes) != 4 or one.dtype != parts.result.dtype for one in tensors):
@@ -102,7 +108,8 @@ def attention_of(parts: Parts, taken: Collection[Node], options: dict[str, Any])
     scale = parts.scale * folds[0].factor * folds[1].factor
     if abs(scale * depth**0.5 - 1) < 2e-3 and parts.q.dtype == "float16":  # Its constants were rounded.
         scale = depth**-0.5
-    more = {"mask": bool(mask), "causal": causal, "keys": keys, "scale": scale, "layout": layout, **options}
+    more = {"mask": bool(mask), "causal": causal, "keys": keys, "scale": scale, "layout": layout}
+    more |= options(parts.result)
     out, order = fold_output(parts.result, taken), None
     if not lies_as(parts.result.sizes, out.order, wanted):
         out, order = unfolded(parts.result), wanted  # Each layout is its own inverse.

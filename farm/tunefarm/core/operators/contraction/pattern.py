@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunefarm.core.graph.layouts import fold_input, fold_output
-from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Site
+from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly
 from tunefarm.core.operators.contraction.workload import einsum
 from tunefarm.core.workload import Array
@@ -28,7 +28,7 @@ _MAX_NODES = 16
 _MAX_STEPS = 8
 
 
-def contraction_at(node: Node, taken: Collection[Node], options: dict[str, Any]) -> Site:
+def contraction_at(node: Node, taken: Collection[Node], options: Options) -> Site:
     *terms, out = _terms(node)
     folds, spelt, operands = [fold_input(one, taken) for one in node.inputs], [], []
     sizes = dict(zip(out, node.sizes, strict=True))
@@ -48,7 +48,7 @@ def contraction_at(node: Node, taken: Collection[Node], options: dict[str, Any])
     if result.shape == node.shape and keeps_bias and "residual" not in added:
         out, covered, result = "".join(out[axis] for axis in fold.order), [*covered, *fold.covered], fold.other
     constant = "ab"[weights.index(True)] if any(weights) else None
-    workload = einsum(f"{','.join(spelt)}->{out}", sizes, epilogue=steps, constant=constant, **options)
+    workload = einsum(f"{','.join(spelt)}->{out}", sizes, epilogue=steps, constant=constant, **options(node))
     operands += [Operand(added[one.name], one.shape) for one in workload.arguments[2:-1]]
     return Site(workload, operands, [*folds[0].covered, *folds[1].covered, node, *covered], result)
 
@@ -61,7 +61,8 @@ def _terms(node: Node) -> list[str]:
         return [*left.split(","), out]
     a, b = (len(one.sizes) for one in node.inputs)
     batch = string.ascii_uppercase[: max(a, b, 2) - 2]
-    return [(batch + "mk")[-a:], (batch + "kn")[-b:] if b > 1 else "k", batch + "m" * (a > 1) + "n" * (b > 1)]
+    rows, columns = "m" if a > 1 else "", "n" if b > 1 else ""
+    return [(batch + "mk")[-a:], (batch + "k" + columns)[-b:], batch + rows + columns]
 
 
 def _epilogue(product: Node, taken: Collection[Node]) -> tuple[list[str], dict[str, Node], list[Node], Node]:
@@ -95,7 +96,8 @@ def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, 
         other = next(one for one in user.inputs if one is not node)
         along_last = other.sizes[-1:] == node.sizes[-1:] == product.sizes[-1:] == (other.count,)
         name = "bias" if along_last and "bias" not in added else "residual" if other.count == node.count else ""
-        return name * (other.dtype == node.dtype and other.origin is not None and name not in added), [user]
+        fits = other.dtype == node.dtype and other.origin is not None and name not in added
+        return name if fits else "", [user]
     return _spelt_out_gelu(node)
 
 

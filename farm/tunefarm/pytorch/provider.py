@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,24 +17,26 @@ from tunefarm.core.reports import JobFailedError
 from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Workload
 from tunefarm.formats.bundle import load
+from tunefarm.pytorch.devices import gpu_ordinal, target_of
 from tunefarm.pytorch.state import STATE
-from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.kernel import Kernel
 
 log = logging.getLogger("tunefarm")
 
 
-@dataclass(frozen=True)
-class Supply:
-    """The backend's options."""
+@dataclass
+class KernelProvider:
+    """Finds kernels as the backend's options say."""
 
     trials: int = 0
     bundle: Path | None = None
     compare: bool = True
+    failure: str = field(default="", init=False)
+    """Why the last look-up could not be made, if it could not."""
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
-        names = [field.name for field in fields(cls)]
+        names = [one.name for one in fields(cls) if one.init]
         for name in options.keys() - names:
             raise InputError(f"unknown option {name!r}; {suggestion(name, names) or 'use ' + ', '.join(names)}")
         trials, bundle, compare = options.get("trials") or 0, options.get("bundle"), options.get("compare", True)
@@ -52,20 +54,26 @@ class Supply:
 
     def kernels(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
         """Those that are verified, and that this device can run."""
+        self.failure = ""
         origin = self.bundle or os.environ.get("TUNEFARM_TRACKER") or state_folder()
         if wanted := [one for one in workloads if (one, device, origin) not in STATE.kernels]:
             found = self._exported(wanted, device) if self.bundle else self._cached(wanted, device)
             STATE.kernels.update(((one, device, origin), kernel) for one, kernel in found.items())
         return {one: kernel for one in workloads if (kernel := STATE.kernels.get((one, device, origin)))}
 
+    def miss_reason(self) -> str:
+        if self.bundle:
+            return self.failure or "its kernels are not in the bundle; export them"
+        return self.failure or "its kernels are not in the cache; pass options={'trials': 64} to tune them"
+
     def _exported(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
         bundle, found = load(self.bundle or ""), {}
         for workload in workloads:
             try:
-                if workload in bundle and bundle[workload]._verified_on(_ordinal(device)):
+                if workload in bundle and bundle[workload]._verified_on(gpu_ordinal(device)):
                     found[workload] = bundle[workload]
             except TunefarmError as error:
-                log.warning("tunefarm leaves %s to PyTorch: %s", workload, error)
+                self.failure = f"the export's {workload} cannot be loaded: {error}"
         return found
 
     def _cached(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
@@ -73,7 +81,7 @@ class Supply:
 
         found: dict[Workload, Kernel] = {}
         try:
-            target = "cpu" if device.type == "cpu" else visible_gpus()[device.index].target.family
+            target = target_of(device)
             with connect() as farm:
                 for workload in workloads:
                     with contextlib.suppress(CacheMissError):
@@ -84,13 +92,9 @@ class Supply:
                             farm.tune(workload.simplified(), target=target, trials=self.trials)
                             found[workload] = farm.load(workload, target=target)
                         except (JobFailedError, CacheMissError) as error:
-                            log.warning("tunefarm leaves it to PyTorch: %s", error)
+                            self.failure = f"tuning failed: {error}"
         except TunefarmError as error:
             if self.trials:
                 raise
-            log.warning("tunefarm cannot look its kernels up, so PyTorch does the work: %s", error)
-        return {one: kernel for one, kernel in found.items() if kernel._verified_on(_ordinal(device))}
-
-
-def _ordinal(device: torch.device) -> int | None:
-    return device.index if device.type == "cuda" else None
+            self.failure = f"tunefarm cannot look its kernels up: {error}"
+        return {one: kernel for one, kernel in found.items() if kernel._verified_on(gpu_ordinal(device))}

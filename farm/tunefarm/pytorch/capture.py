@@ -1,0 +1,154 @@
+"""Has AOTAutograd functionalise Dynamo's graph, unless the result might not do just what eager PyTorch does."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._subclasses import FakeTensor
+from torch.nn import functional
+
+from tunefarm.core.graph.nodes import NotTakenError
+from tunefarm.pytorch.arithmetic import name_of
+from tunefarm.pytorch.sizes import Sizes, example_of
+from tunefarm.runtime.torch_tensors import is_dense, is_lazy
+
+NEEDS_GRADIENT = "it needs a gradient (for inference, use torch.no_grad())"
+HAS_TANGENTS = "forward-mode differentiation or a torch.func transform is under way"
+SHARES_MEMORY = "the graph writes to an input that shares memory with another"
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+class Capture:
+    """One of Dynamo's graphs in ATen's operators. It changes no tensor in place, until it ends by writing to inputs.
+
+    Raises `NotTakenError` for a graph that must stay as it is.
+    """
+
+    module: fx.GraphModule
+
+    def __init__(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
+        _check(original.graph, example_inputs)
+        _drop_idle_dropouts(original)
+        self._current = threading.local()
+        self._wrapper = self._trace(original, example_inputs)
+        self.inputs = self.module.graph.find_nodes(op="placeholder")
+        given = original.graph.find_nodes(op="placeholder")
+        if len(self.inputs) != len(given):
+            raise NotTakenError(SHARES_MEMORY if len(self.inputs) < len(given) else "the graph has side effects")
+        if len(_outputs(self.module)) != len(_outputs(original)):
+            raise NotTakenError("the graph changes an input's shape or storage in place")
+        self._outputs = list(zip(_outputs(original), _outputs(self.module), strict=True))
+        written = {one.args[0] for one in self.module.graph.nodes if name_of(one) == "copy_"}
+        self._written = [place for place, one in enumerate(self.inputs) if one in written]
+        self._tensors = [place for place, one in enumerate(example_inputs) if isinstance(one, torch.Tensor)]
+        self.weights = {ours for ours, theirs in zip(self.inputs, given, strict=True) if _is_static(theirs)} - written
+        """The parameters and buffers that the graph never writes."""
+
+    def _trace(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        def keep(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+            def run(arguments: list[Any]) -> Any:
+                return self._current.body(*arguments)
+
+            self.module, run._boxed_call = module, True  # type: ignore[attr-defined]
+            return run
+
+        def refuse(*_: Any) -> Callable[..., Any]:
+            raise NotTakenError(NEEDS_GRADIENT)
+
+        try:
+            compilers: Any = {"fw_compiler": refuse, "inference_compiler": keep}
+            wrapper = aot_module_simplified(original, example_inputs, **compilers, keep_inference_input_mutations=True)
+        except (NotTakenError, RestartAnalysis):
+            raise
+        except Exception as error:  # It refuses in many ways, and eager PyTorch can still run the graph.
+            cause = str(error).strip().partition("\n")[0][:120] or type(error).__name__
+            raise NotTakenError(f"PyTorch cannot functionalise the graph ({cause})") from error
+        if any(name_of(one) in ("set_", "resize_storage_bytes_") for one in self.module.graph.nodes):
+            raise NotTakenError("the graph changes an input's shape or storage in place")
+        return wrapper
+
+    def check_strides(self, sizes: Sizes) -> None:
+        """An operator that works in place keeps its tensor's strides, which its functional form may not."""
+        for theirs, ours in self._outputs:
+            if _is_tensor(theirs) and _is_tensor(ours) and sizes.strides(theirs) != sizes.strides(ours):
+                raise NotTakenError("functionalising the graph would change an output's strides")
+
+    def false_views(self) -> set[fx.Node]:
+        """The outputs that became views when a write through a view was functionalised."""
+        return {
+            ours
+            for theirs, ours in self._outputs
+            if _is_tensor(theirs) and not example_of(theirs)._is_view() and getattr(ours.target, "is_view", False)
+        }
+
+    def writes_shared_memory(self, arguments: Sequence[Any]) -> bool:
+        """The graph was traced on inputs that lay apart, and Dynamo does not check that later ones do."""
+        if not self._written:
+            return False
+        addresses = [torch._C._data_address(arguments[place]) for place in self._tensors]
+        written = (torch._C._data_address(arguments[place]) for place in self._written)
+        return any(address and addresses.count(address) > 1 for address in written)
+
+    def call(self, body: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a rewritten `module` inside AOTAutograd's wrapper, which restores outputs that alias inputs."""
+        self._current.body = body
+        return self._wrapper(*arguments)
+
+
+def needs_gradient(source: fx.Node) -> bool:
+    return source.op != "placeholder" and any(one.grad_fn is not None for one in _examples(source))
+
+
+def _check(graph: fx.Graph, example_inputs: Sequence[Any]) -> None:
+    if any(name_of(one) == "_enter_dual_level" for one in graph.nodes):
+        raise NotTakenError(HAS_TANGENTS)
+    given = [one for one in example_inputs if isinstance(one, torch.Tensor)]
+    for tensor in (*given, *(tensor for source in graph.nodes for tensor in _examples(source))):
+        if type(tensor) not in _PLAIN_TYPES and not _is_plain_parameter(tensor):
+            raise NotTakenError(f"the graph has a {type(tensor).__name__}, which is a subclass of Tensor")
+        if not is_dense(tensor):
+            raise NotTakenError("the graph has a tensor that is not dense")
+        if is_lazy(tensor):
+            raise NotTakenError("the graph has a tensor that is lazily negated, conjugated or zero")
+    if any(map(needs_gradient, graph.nodes)):
+        raise NotTakenError(NEEDS_GRADIENT)
+
+
+def _drop_idle_dropouts(module: fx.GraphModule) -> None:
+    """Outside training, eager dropout returns its input itself. Traced, it would become a copy."""
+    for source in list(module.graph.nodes):
+        if source.target in (functional.dropout, torch.dropout):
+            given = dict(zip(("input", "p", "training"), source.args, strict=False)) | source.kwargs
+            if given.get("training", given.get("train")) is False or given.get("p") == 0:
+                source.replace_all_uses_with(given["input"])
+                module.graph.erase_node(source)
+    module.recompile()
+
+
+def _is_plain_parameter(tensor: torch.Tensor) -> bool:
+    kind, usual = type(tensor), torch.nn.Parameter
+    return kind.__torch_function__ is usual.__torch_function__ and kind.__torch_dispatch__ is usual.__torch_dispatch__
+
+
+def _is_static(source: fx.Node) -> bool:
+    marks = source.meta.get("tensor_dict", ())
+    return isinstance(example_of(source), torch.nn.Parameter) or "_dynamo_static_input_type" in marks
+
+
+def _is_tensor(output: Any) -> bool:
+    return isinstance(output, fx.Node) and isinstance(example_of(output), torch.Tensor)
+
+
+def _examples(source: fx.Node) -> Iterator[torch.Tensor]:
+    example = example_of(source)
+    listed = example if isinstance(example, tuple | list) else (example,)
+    return (one for one in listed if isinstance(one, torch.Tensor))
+
+
+def _outputs(module: fx.GraphModule) -> Sequence[Any]:
+    outputs: Sequence[Any] = module.graph.find_nodes(op="output")[0].args[0]
+    return outputs

@@ -1,0 +1,60 @@
+"""Works out the tensors that depend on nothing but sizes and numbers, as masks and scales often do."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from tunefarm.core.workload import Array
+from tunefarm.pytorch.arithmetic import name_of
+from tunefarm.pytorch.sizes import Sizes, example_of
+
+
+def is_pure(source: fx.Node) -> bool:
+    """Whether it is one of PyTorch's own operators, and its result depends on its arguments alone."""
+    target = source.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return source.op == "call_function" and name_of(source) == "getitem"
+    own = target.namespace in ("aten", "prims") and not target._schema.is_mutable
+    return own and torch.Tag.nondeterministic_seeded not in target.tags and "empty" not in name_of(source)
+
+
+class KnownValues:
+    def __init__(self, module: fx.GraphModule, sizes: Sizes, floats: dict[fx.Node, float]) -> None:
+        """`floats` has the inputs that are Python's floats in the model, which Dynamo passes as tensors."""
+        self._sizes = sizes
+        self._values: dict[fx.Node, Any] = {
+            source: torch.tensor(value, dtype=example_of(source).dtype, device=example_of(source).device)
+            for source, value in floats.items()
+        }
+        self._known = set(self._values)
+        for source in module.graph.nodes:
+            if source.op == "get_attr" and all(name_of(user) == "lift_fresh_copy" for user in source.users):
+                self._values[source] = getattr(module, str(source.target))  # A literal in the model's code.
+                self._known.add(source)
+            elif is_pure(source) and all(one in self._known for one in self._tensors_read(source)):
+                self._known.add(source)
+
+    def of(self, source: fx.Node) -> Array | None:
+        example = example_of(source)
+        if source not in self._known or not isinstance(example, torch.Tensor) or example.is_complex():
+            return None
+        if example.is_meta:
+            return None
+        values: Array = self._evaluate(source).cpu().double().numpy()
+        return values
+
+    def _tensors_read(self, source: fx.Node) -> list[fx.Node]:
+        return [one for one in source.all_input_nodes if self._sizes.of(example_of(one)) is None]
+
+    def _evaluate(self, source: fx.Node) -> Any:
+        needed, waiting = set(), [source]
+        while waiting:
+            if (one := waiting.pop()) not in needed and one not in self._values:
+                needed.add(one)
+                waiting += self._tensors_read(one)
+        with torch._C._DisableAutocast():  # The graph's casts are explicit.
+            for one in sorted(needed):
+                args, kwargs = fx.map_arg(self._sizes.fixed((one.args, one.kwargs)), self._values.__getitem__)
+                self._values[one] = one.target(*args, **kwargs)  # type: ignore[operator]
+        return self._values[source]

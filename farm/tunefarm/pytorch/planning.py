@@ -1,0 +1,116 @@
+"""Decides, for one graph at one set of sizes, which kernels run in the place of PyTorch's operators."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tunefarm.core.graph.nodes import Node, NotTakenError, Site
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.formats.graphs.sites import Left, find_sites, network_of
+from tunefarm.pytorch import coverage
+from tunefarm.pytorch.arithmetic import flops_of, name_of
+from tunefarm.pytorch.calling import same_strides, sources_of
+from tunefarm.pytorch.capture import Capture
+from tunefarm.pytorch.known import KnownValues
+from tunefarm.pytorch.lowering import Lowering
+from tunefarm.pytorch.provider import KernelProvider
+from tunefarm.pytorch.racing import speed_up
+from tunefarm.pytorch.rewriting import rewrite
+from tunefarm.pytorch.sizes import Sizes, example_of
+from tunefarm.pytorch.state import STATE, GraphReport, KernelUse
+from tunefarm.runtime.kernel import Kernel
+
+_Choice = tuple[str, float | None]
+"""A site's status and its kernel's speed-up, as in `KernelUse`."""
+
+
+def plan(
+    capture: Capture, sizes: Sizes, floats: Mapping[int, float], provider: KernelProvider
+) -> Callable[..., Any] | None:
+    """None if no kernel would run."""
+    sites, left = sites_of(capture, sizes, floats)
+    chosen: dict[Site, Kernel] = {}
+    choices: dict[Site, _Choice] = {}
+    for device in {_device(site) for site in sites}:
+        own = [site for site in sites if _device(site) == device]
+        kernels = provider.kernels(dict.fromkeys(site.workload for site in own), device)
+        for site in own:
+            choices[site] = _choose(site, kernels.get(site.workload), sizes, provider.compare)
+            if choices[site][0] == "hit":
+                chosen[site] = kernels[site.workload]
+    _report(choices, left, provider.miss_reason())
+    return functools.partial(capture.call, rewrite(capture, sizes, chosen)) if chosen else None
+
+
+def report_refusal(graph: fx.Graph, sizes: Sizes, reason: str) -> None:
+    """Records that one of Dynamo's graphs runs as it is."""
+    calls = (one for one in graph.nodes if one.op in ("call_function", "call_method"))
+    nodes = (Node("other", label=name_of(one), flops=flops_of(one, sizes)) for one in calls)
+    _report({}, {node: reason for node in nodes if node.flops}, "")
+
+
+def sites_of(capture: Capture, sizes: Sizes, floats: Mapping[int, float]) -> tuple[list[Site], Left]:
+    def options(node: Node) -> dict[str, Any]:
+        on_cpu = example_of(node.origin or node.users[0].origin).is_cpu
+        return {"dtype": node.dtype, "threads": torch.get_num_threads() if on_cpu else 1}
+
+    capture.check_strides(sizes)
+    known = KnownValues(capture.module, sizes, {capture.inputs[place]: value for place, value in floats.items()})
+    nodes = Lowering(capture.module.graph, sizes, capture.weights, known).nodes
+    return find_sites(nodes, options, functools.partial(_check_callable, sizes=sizes))
+
+
+def _check_callable(site: Site, sizes: Sizes) -> None:
+    """A weight is packed anyway, and attention's operands are often slices of one tensor, so those may be strided."""
+    sources = sources_of(site)
+    if not all((site.result.origin, *sources)):
+        raise NotTakenError("its bias is broadcast in another way than along the last axis")
+    for place, source in enumerate(sources):
+        shape, strides = sizes.of(example_of(source).shape), sizes.strides(source)
+        if strides is None or example_of(source).device != _device(site):
+            raise NotTakenError("its tensors are on several devices")
+        may_be_strided = place == site.workload.constant_place or isinstance(site.workload, Attention)
+        if not (may_be_strided or same_strides(shape, strides, torch.empty(shape, device="meta").stride())):
+            raise NotTakenError("an input is not contiguous")
+
+
+def _device(site: Site) -> torch.device:
+    device: torch.device = example_of(site.result.origin).device
+    return device
+
+
+def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, compare: bool) -> _Choice:
+    if kernel is None or not compare:
+        return "hit" if kernel else "miss", None
+    if kernel not in STATE.speed_ups:
+        STATE.speed_ups[kernel] = speed_up(site, kernel, sizes)
+    return "hit" if STATE.speed_ups[kernel] > 1 else "slower", STATE.speed_ups[kernel]
+
+
+def _report(choices: Mapping[Site, _Choice], left: Left, miss_reason: str) -> None:
+    by_status, by_reason = Counter[str](), Counter[str]()
+    for site, (status, _) in choices.items():
+        by_status[status] += _flops(site.covered)
+    for node, reason in left.items():
+        by_reason[f"{node.label} stays with PyTorch, since {reason}"] += node.flops
+    by_reason += Counter({miss_reason: by_status["miss"], "its kernels are slower than PyTorch": by_status["slower"]})
+    uses = Counter((site.workload.simplified(), *choice) for site, choice in choices.items())
+    report = GraphReport(
+        kernels=tuple(
+            KernelUse(workload=str(workload), count=count, status=status, speed_up=gain)
+            for (workload, status, gain), count in uses.items()
+        ),
+        left_out=tuple(network_of([], left).left_out),
+        flops=by_status["hit"] + by_reason.total(),
+        kernel_flops=by_status["hit"],
+    )
+    STATE.note(report)
+    coverage.note(report, by_reason, miss_reason)
+
+
+def _flops(nodes: Sequence[Node]) -> int:
+    return sum(node.flops for node in set(nodes))

@@ -1,0 +1,83 @@
+"""Times a kernel against the PyTorch operators that it would replace."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from tunefarm.core.graph.nodes import Site
+from tunefarm.pytorch.calling import MASK_PLACE, has_mask, kernel_call, mask_call, sources_of
+from tunefarm.pytorch.devices import HOST
+from tunefarm.pytorch.rewriting import copy_node
+from tunefarm.pytorch.sizes import Sizes, example_of
+from tunefarm.runtime.kernel import Kernel
+
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 50
+_RACE_S, _LOSING_RACE_S = 0.1, 1.0
+
+
+def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
+    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides."""
+    replaced, read = _replaced(site, sizes)
+    graph, given = fx.Graph(), {one: _made_up(one, sizes) for one in read}
+    copies = {one: graph.placeholder(f"given{number}") for number, one in enumerate(given)}
+    for source in replaced:
+        copies[source] = copy_node(graph, source, sizes, copies)
+    graph.output(copies[site.result.origin])
+    inputs = [given[one] for one in sources_of(site)]
+    if has_mask(site):
+        inputs[MASK_PLACE] = mask_call(site)(inputs[MASK_PLACE])
+    if (place := site.workload.constant_place) is not None:
+        inputs[place] = torch.nn.Parameter(inputs[place], requires_grad=False)
+    theirs = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
+    ours, on_gpu = functools.partial(kernel_call(site, kernel, sizes), *inputs), not inputs[0].is_cpu
+    wait = functools.partial(torch.cuda.synchronize, inputs[0].device) if on_gpu else lambda: None
+    times: tuple[list[float], list[float]] = [], []
+    with torch.no_grad(), torch._C._DisableAutocast():
+        while not _is_settled(*times):
+            for call, own in zip((theirs, ours), times, strict=True):
+                own.append(_seconds(call, wait, repeats=8 if on_gpu else 1))
+    return min(times[0]) / min(times[1])
+
+
+def _replaced(site: Site, sizes: Sizes) -> tuple[list[fx.Node], set[fx.Node]]:
+    """The operators that the kernel stands for, in order, and the tensors that they or it read."""
+    sources = set(sources_of(site))
+    outside = {one.origin for node in site.covered for one in node.inputs if one not in site.covered and not one.weight}
+    replaced, read, waiting = set(), set(sources), [site.result.origin]
+    while waiting:
+        if (one := waiting.pop()) in sources or one in outside or one.op != "call_function":
+            read.add(one)
+        elif one not in replaced:
+            replaced.add(one)
+            waiting += [before for before in one.all_input_nodes if sizes.of(example_of(before)) is None]
+    return sorted(replaced), read
+
+
+def _is_settled(theirs: list[float], ours: list[float]) -> bool:
+    """A kernel that seems slower races on, since the farm that has just tuned it may still be busy on these cores."""
+    if len(ours) < _MIN_ROUNDS:
+        return False
+    limit_s = _RACE_S if min(ours) < min(theirs) else _LOSING_RACE_S
+    return len(ours) >= _MAX_ROUNDS or sum(theirs) + sum(ours) >= limit_s
+
+
+def _seconds(call: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
+    """On a GPU, calls in a row overlap their launches with their work, as in a model."""
+    wait()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return time.perf_counter() - started
+
+
+def _made_up(source: fx.Node, sizes: Sizes) -> torch.Tensor:
+    """It leaves the user's random numbers alone."""
+    example = example_of(source)
+    shape, strides = sizes.of(example.shape), sizes.strides(source) or ()
+    count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    values = torch.rand(count, generator=torch.Generator(HOST).manual_seed(0), device=HOST, dtype=torch.float32)
+    return (values + 0.01).to(example.device, example.dtype).as_strided(shape, strides)

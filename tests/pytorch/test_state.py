@@ -1,0 +1,165 @@
+"""Weights, buffers and caches that change between calls are read as they are now."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import tunefarm
+from tests.support.models import assert_same, hits, reasons
+
+WIDTH = 320  # Too large for a weight to be compared whole.
+
+
+def stepped(layer):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    torch.optim.SGD([layer.weight], lr=0.1, fused=True).step()
+
+
+def offloaded(layer):
+    storage = layer.weight.untyped_storage()
+    size_bytes = storage.nbytes()
+    storage.resize_(0)
+    storage.resize_(size_bytes)
+    layer.weight.data.normal_()
+
+
+def through_numpy(layer):
+    layer.weight.detach().numpy()[7, 9] += 1
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "one element of data": lambda layer: layer.weight.data[7, 9].add_(1),
+    "data assigned": lambda layer: setattr(layer.weight, "data", torch.randn(WIDTH, WIDTH)),
+    "data transposed": lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(WIDTH, WIDTH))),
+    "loaded": lambda layer: layer.load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict()),
+    "assigned": lambda layer: layer.load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict(), assign=True),
+    "moving average": lambda layer: torch._foreach_lerp_([layer.weight.data], [torch.randn(WIDTH, WIDTH)], 0.1),
+    "fused optimiser": stepped,
+    "offloaded": offloaded,
+    "numpy": through_numpy,
+    "refreshed": lambda _: tunefarm.refresh(),
+}
+
+
+def assert_close_to_eager(fast, layer, x):
+    torch.testing.assert_close(fast(x), layer(x), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_is_packed_once_and_again_after_each_change(compiled, packs, mode):
+    with mode():
+        fast, x = compiled(layer := nn.Linear(WIDTH, WIDTH)), torch.randn(4, WIDTH)
+        fast(x)
+        for count, (name, change) in enumerate(CHANGES.items(), 2):
+            change(layer)
+            assert_close_to_eager(fast, layer, x)
+            assert_close_to_eager(fast, layer, x)
+            assert len(packs) == count, name
+
+
+def test_parameters_in_one_flat_buffer_follow_it_and_are_not_packed_needlessly(compiled, packs):
+    model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)), torch.randn(4, WIDTH)
+    fast, flat = compiled(model), nn.utils.parameters_to_vector(model.parameters())
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    for count, place in enumerate((5, -WIDTH - 5, 11), 1):
+        flat[place] += 1
+        assert_close_to_eager(fast, model, x)
+        assert_close_to_eager(fast, model, x)
+        assert len(packs) == 2 * count
+
+
+@pytest.mark.parametrize("width", [16, WIDTH])
+@pytest.mark.parametrize("memory", ["numpy's", "seen by numpy", "shared", "a file's"])
+def test_a_weight_in_memory_that_others_can_write_is_watched(compiled, packs, tmp_path, memory, width):
+    layer, x = nn.Linear(width, width), torch.randn(4, width)
+    if memory == "numpy's":
+        layer.weight.data = torch.from_numpy(layer.weight.detach().numpy().copy())
+    elif memory == "shared":
+        layer.share_memory()
+    elif memory == "a file's":
+        torch.save(layer.state_dict(), tmp_path / "weights.pt")
+        layer.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    array, fast = layer.weight.detach().numpy(), compiled(layer)
+    fast(x)
+    array[(3, 5) if width < WIDTH else ...] += 1
+    assert_close_to_eager(fast, layer, x)
+    assert_close_to_eager(fast, layer, x)
+    assert len(packs) == 2
+
+
+def test_swapped_and_functional_weights_are_used(compiled):
+    fast, x = compiled(layer := nn.Linear(16, 16)), torch.randn(4, 16)
+    fast(x)
+    torch.compiler.reset()  # Dynamo's own weak references forbid a swap.
+    gc.collect()
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.randn(16, 16)))
+    assert_same(fast(x), layer(x))
+    for weight in torch.randn(2, 16, 16):
+        given = {"_orig_mod.weight": nn.Parameter(weight)}
+        assert_same(torch.func.functional_call(fast, given, x), x @ weight.T + layer.bias)
+
+
+class Cache(nn.Module):
+    def __init__(self, writer):
+        super().__init__()
+        self.writer, self.keys = writer, nn.Buffer(torch.zeros(WIDTH, WIDTH))
+
+    def store(self, x, slot):
+        self.keys.index_copy_(0, slot, x[:1])
+
+    def forward(self, x, slot):
+        before = x @ self.keys.T
+        if self.writer == "eager code":
+            torch.compiler.disable(self.store)(x, slot)
+        else:
+            self.store(x, slot)
+        if self.writer == "another graph":
+            torch._dynamo.graph_break()
+        return before, x @ self.keys.T
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("writer", ["this graph", "another graph", "eager code"])
+def test_a_cache_is_read_as_it_was_last_written(compiled, mode, writer):
+    with mode():
+        plain, fast = Cache(writer), compiled(ours := Cache(writer))
+        for slot in torch.tensor([[3], [200], [3]]):
+            x = torch.randn(4, WIDTH)
+            torch.testing.assert_close(fast(x, slot), plain(x, slot), atol=1e-3, rtol=1e-4)
+            assert torch.equal(ours.keys, plain.keys)
+    assert ["--constant" in workload for workload in hits()] == [writer != "this graph"]
+
+
+def test_a_buffer_may_grow_in_place(compiled):
+    layer, x = nn.Module(), torch.randn(4, 16)
+    layer.keys = nn.Buffer(torch.randn(8, 16))
+    fast = compiled(lambda x: x @ layer.keys.T)
+    fast(x)
+    layer.keys.resize_(24, 16).normal_()
+    assert_same(fast(x), x @ layer.keys.T)
+
+
+def test_inputs_that_come_to_share_memory_are_left_to_pytorch(compiled):
+    def function(a, b):
+        a.mul_(2)
+        return b @ b
+
+    fast, shared = compiled(function), torch.randn(9, 8)
+    fast(torch.randn(8, 8), torch.randn(8, 8))
+    assert hits()
+    ours, theirs = shared.clone(), shared.clone()
+    assert_same(fast(ours[:8], ours[1:]), function(theirs[:8], theirs[1:]))
+    assert "shares memory" in reasons()
+
+
+def test_a_dead_weights_copy_is_freed(compiled, packs):
+    fast = compiled(layer := nn.Linear(32, 48))
+    fast(torch.randn(8, 32))
+    assert packs[0]() is not None
+    layer.weight.data = torch.randn(48, 32)
+    gc.collect()
+    assert packs[0]() is None
