@@ -18,10 +18,16 @@ from tunefarm.runtime.kernel import Kernel
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "vit"])
 def test_transformers_run_on_kernels_and_agree_with_eager(compiled, kind, attention):
     model, inputs = small(kind, attention)
-    assert_same(compiled(model)(*inputs), model(*inputs))
+    assert_same((fast := compiled(model))(*inputs), model(*inputs))
     assert {name.split()[0] for name in hits()} == {"matmul", "layernorm", "attention"}
-    left = {one.operator for one in tunefarm.backend_reports()[-1].left_out}
-    assert not [name for name in left if re.search("mm|softmax|norm|gelu|pow|attention", name)]
+    with torch.profiler.profile() as profile:
+        fast(*inputs)
+    left, ran = (
+        {one.operator for one in tunefarm.backend_reports()[-1].left_out},
+        {one.name for one in profile.events()},
+    )
+    assert "aten::new_empty" in ran
+    assert not [name for name in left | ran if re.search("mm$|softmax|norm|gelu|pow|attention", name)]
 
 
 def test_one_symbolic_graph_dispatches_on_each_calls_shapes(compiled):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import tunefarm
 from tunefarm.formats.graphs.sites import network_of
 from tunefarm.pytorch.capture import Capture
+from tunefarm.pytorch.known import KnownValues
 from tunefarm.pytorch.planning import sites_of
 from tunefarm.pytorch.sizes import Symbols
 
@@ -78,7 +79,8 @@ def traced(model, inputs):
 
     def look(module, example_inputs):
         sizes = Symbols(module.graph).bind(())
-        found.append(network_of(*sites_of(Capture(module, example_inputs), sizes, {})))
+        capture = Capture(module, example_inputs)
+        found.append(network_of(*sites_of(capture, sizes, KnownValues(capture.module, sizes, {}))))
         return module.forward
 
     with torch.no_grad():

@@ -54,12 +54,13 @@ class CompiledGraph:
             )
 
     def run(self, *arguments: Any) -> Any:
-        key = (STATE.generation, torch.get_num_threads(), self._obstacle(arguments), *self._symbols.read(arguments))
+        obstacle, values = self._obstacle(arguments), self._symbols.read(arguments)
+        key = STATE.generation, torch.get_num_threads(), obstacle, values
         if (call := self._plans.get(key)) is None:
             with STATE.planning:
                 if len(self._plans) >= _MAX_PLANS or any(other[0] != key[0] for other in self._plans):
                     self._plans.clear()
-                call = self._plans[key] = self._plans.get(key) or self._plan(key[2], key[3:], arguments)
+                call = self._plans[key] = self._plans.get(key) or self._plan(obstacle, values, arguments)
         return call(*arguments)
 
     def _obstacle(self, arguments: Sequence[Any]) -> str:

@@ -31,7 +31,7 @@ def has_mask(site: Site) -> bool:
 
 def kernel_call(site: Site, kernel: Kernel, sizes: Sizes) -> Callable[..., torch.Tensor]:
     """It takes the site's sources, with a mask already made additive, and gives a new tensor with PyTorch's strides."""
-    steps = [(place, step) for place in range(len(site.operands)) if (step := _input_step(site, place, kernel))]
+    steps = [(place, step) for place in range(len(site.operands)) if (step := _input_step(site, place, kernel, sizes))]
     finish = _output_step(site, sizes.strides(site.result.origin) or ())
 
     def tunefarm_kernel(*sources: torch.Tensor) -> torch.Tensor:
@@ -51,38 +51,46 @@ def mask_call(site: Site) -> Callable[[torch.Tensor], torch.Tensor]:
     values = [torch.tensor(one, dtype=dtype, device=device) for one in operand.masking or ()]
 
     def tunefarm_mask(mask: torch.Tensor) -> torch.Tensor:
-        added = torch.where(mask, *values) if values else mask.to(dtype)
+        added = torch.where(mask, values[0], values[1]) if values else mask.to(dtype)
         return added.reshape(operand.shape).expand(argument.shape).contiguous()
 
     return tunefarm_mask
 
 
-def same_strides(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
+def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return _same_strides(shape, strides, torch.empty(shape, device="meta").stride())
+
+
+def _same_strides(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
     return all(size == 1 or ours == theirs for size, ours, theirs in zip(shape, one, other, strict=True))
 
 
-def _input_step(site: Site, place: int, kernel: Kernel) -> _Step | None:
+def _input_step(site: Site, place: int, kernel: Kernel, sizes: Sizes) -> _Step | None:
     operand = site.operands[place]
     if place == site.workload.constant_place:
         shape, dtype = operand.shape, getattr(torch, site.workload.arguments[place].dtype)
         return lambda weight: STATE.weights.packed(kernel, weight, shape, dtype)
-    step = None if has_mask(site) and place == MASK_PLACE else _layout_step(operand)
+    step = None if has_mask(site) and place == MASK_PLACE else _layout_step(operand, sizes)
     if example_of(site.result.origin).is_cpu:
         return step
     return lambda tensor: _fit_for_gpu(step(tensor) if step else tensor)
 
 
-def _layout_step(operand: Operand) -> _Step:
-    shape, order = operand.shape, operand.order
+def _layout_step(operand: Operand, sizes: Sizes) -> _Step | None:
+    shape, order, source = operand.shape, operand.order, operand.source
     if order:
         return lambda tensor: tensor.reshape(shape).permute(order).contiguous()
-    return lambda tensor: (tensor if tensor.shape == shape else tensor.reshape(shape)).contiguous()
+    if not shape or not is_contiguous(source.sizes, sizes.strides(source.origin) or ()):
+        return lambda tensor: tensor.reshape(shape).contiguous()
+    return None if source.sizes == shape else lambda tensor: tensor.reshape(*shape)  # This spelling is parsed sooner.
 
 
 def _fit_for_gpu(tensor: torch.Tensor) -> torch.Tensor:
     """A bias may share a marked storage with weights, and handing out its memory would have them packed again."""
     marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-    return tensor.clone() if marked or tensor.data_ptr() % _GPU_ALIGNMENT else tensor
+    if marked or tensor.data_ptr() % _GPU_ALIGNMENT or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
 def _output_step(site: Site, strides: tuple[int, ...]) -> _Step | None:
@@ -96,6 +104,6 @@ def _output_step(site: Site, strides: tuple[int, ...]) -> _Step | None:
     if (own, example.stride()) == (shape, strides) and not order:
         return None
     turned = example.permute(order) if order else example
-    if (turned.shape == shape or turned.is_contiguous()) and same_strides(shape, arranged(example).stride(), strides):
+    if (turned.shape == shape or turned.is_contiguous()) and _same_strides(shape, arranged(example).stride(), strides):
         return lambda out: out.as_strided_(shape, strides)
     return lambda out: out.new_empty_strided(shape, strides).copy_(arranged(out))

@@ -20,6 +20,7 @@ NEEDS_GRADIENT = "it needs a gradient (for inference, use torch.no_grad())"
 HAS_TANGENTS = "forward-mode differentiation or a torch.func transform is under way"
 SHARES_MEMORY = "the graph writes to an input that shares memory with another"
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
 
 class Capture:
@@ -89,8 +90,8 @@ class Capture:
         """The graph was traced on inputs that lay apart, and Dynamo does not check that later ones do."""
         if not self._written:
             return False
-        addresses = [torch._C._data_address(arguments[place]) for place in self._tensors]
-        written = (torch._C._data_address(arguments[place]) for place in self._written)
+        addresses = [_storage_address(arguments[place]) for place in self._tensors]
+        written = (_storage_address(arguments[place]) for place in self._written)
         return any(address and addresses.count(address) > 1 for address in written)
 
     def call(self, body: Callable[..., Any], *arguments: Any) -> Any:

@@ -9,6 +9,8 @@ from tunefarm.core.workload import Array
 from tunefarm.pytorch.arithmetic import name_of
 from tunefarm.pytorch.sizes import Sizes, example_of
 
+_MAX_FOLDED_ELEMENTS = 1 << 14
+
 
 def is_pure(source: fx.Node) -> bool:
     """Whether it is one of PyTorch's own operators, and its result depends on its arguments alone."""
@@ -17,6 +19,10 @@ def is_pure(source: fx.Node) -> bool:
         return source.op == "call_function" and name_of(source) == "getitem"
     own = target.namespace in ("aten", "prims") and not target._schema.is_mutable
     return own and torch.Tag.nondeterministic_seeded not in target.tags and "empty" not in name_of(source)
+
+
+def _may_alias(source: fx.Node) -> bool:
+    return bool(getattr(source.target, "is_view", True)) or "unsafe" in name_of(source)
 
 
 class KnownValues:
@@ -43,6 +49,17 @@ class KnownValues:
             return None
         values: Array = self._evaluate(source).cpu().double().numpy()
         return values
+
+    def foldable(self, source: fx.Node) -> torch.Tensor | None:
+        """A small known tensor that may be kept from call to call, since its users give it no alias."""
+        example, users = example_of(source), [user for user in source.users if user not in self._known]
+        if source.op != "call_function" or source not in self._known or not isinstance(example, torch.Tensor):
+            return None
+        small = (count := self._sizes.of(example.numel())) is not None and count <= _MAX_FOLDED_ELEMENTS
+        if small and users and all(is_pure(user) and not _may_alias(user) for user in users):
+            tensor: torch.Tensor = self._evaluate(source)
+            return tensor
+        return None
 
     def _tensors_read(self, source: fx.Node) -> list[fx.Node]:
         return [one for one in source.all_input_nodes if self._sizes.of(example_of(one)) is None]

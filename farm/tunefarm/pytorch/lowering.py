@@ -179,7 +179,7 @@ class Lowering:
 def _has_one_result_in_use(source: fx.Node) -> bool:
     """Norms and attention also return statistics, which inference ignores."""
     users = list(source.users)
-    return len(users) == 1 and name_of(users[0]) == "getitem" and users[0].args[1] == 0
+    return len(users) == 1 and name_of(users[0]) == "getitem" and users[0].args[1:] == (0,)
 
 
 def _operator_of(source: fx.Node) -> fx.Node:

@@ -13,7 +13,7 @@ from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 from tunefarm.pytorch import coverage
 from tunefarm.pytorch.arithmetic import flops_of, name_of
-from tunefarm.pytorch.calling import same_strides, sources_of
+from tunefarm.pytorch.calling import is_contiguous, sources_of
 from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.known import KnownValues
 from tunefarm.pytorch.lowering import Lowering
@@ -32,7 +32,8 @@ def plan(
     capture: Capture, sizes: Sizes, floats: Mapping[int, float], provider: KernelProvider
 ) -> Callable[..., Any] | None:
     """None if no kernel would run."""
-    sites, left = sites_of(capture, sizes, floats)
+    known = KnownValues(capture.module, sizes, {capture.inputs[place]: value for place, value in floats.items()})
+    sites, left = sites_of(capture, sizes, known)
     chosen: dict[Site, Kernel] = {}
     choices: dict[Site, _Choice] = {}
     for device in {_device(site) for site in sites}:
@@ -43,7 +44,7 @@ def plan(
             if choices[site][0] == "hit":
                 chosen[site] = kernels[site.workload]
     _report(choices, left, provider.miss_reason())
-    return functools.partial(capture.call, rewrite(capture, sizes, chosen)) if chosen else None
+    return functools.partial(capture.call, rewrite(capture, sizes, known, chosen)) if chosen else None
 
 
 def report_refusal(graph: fx.Graph, sizes: Sizes, reason: str) -> None:
@@ -53,13 +54,12 @@ def report_refusal(graph: fx.Graph, sizes: Sizes, reason: str) -> None:
     _report({}, {node: reason for node in nodes if node.flops}, "")
 
 
-def sites_of(capture: Capture, sizes: Sizes, floats: Mapping[int, float]) -> tuple[list[Site], Left]:
+def sites_of(capture: Capture, sizes: Sizes, known: KnownValues) -> tuple[list[Site], Left]:
     def options(node: Node) -> dict[str, Any]:
         on_cpu = example_of(node.origin or node.users[0].origin).is_cpu
         return {"dtype": node.dtype, "threads": torch.get_num_threads() if on_cpu else 1}
 
     capture.check_strides(sizes)
-    known = KnownValues(capture.module, sizes, {capture.inputs[place]: value for place, value in floats.items()})
     nodes = Lowering(capture.module.graph, sizes, capture.weights, known).nodes
     return find_sites(nodes, options, functools.partial(_check_callable, sizes=sizes))
 
@@ -74,7 +74,7 @@ def _check_callable(site: Site, sizes: Sizes) -> None:
         if strides is None or example_of(source).device != _device(site):
             raise NotTakenError("its tensors are on several devices")
         may_be_strided = place == site.workload.constant_place or isinstance(site.workload, Attention)
-        if not (may_be_strided or same_strides(shape, strides, torch.empty(shape, device="meta").stride())):
+        if not (may_be_strided or is_contiguous(shape, strides)):
             raise NotTakenError("an input is not contiguous")
 
 

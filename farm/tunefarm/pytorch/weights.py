@@ -86,13 +86,14 @@ class _Fingerprint:
     def __init__(self, weight: torch.Tensor, samples: int | None) -> None:
         span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
         size_bytes = span * weight.itemsize if weight.is_cpu else 0
-        memory = np.frombuffer((ctypes.c_char * size_bytes).from_address(_address_of(weight)), f"u{weight.itemsize}")
+        raw = memoryview((ctypes.c_char * size_bytes).from_address(_address_of(weight)))
+        memory = np.frombuffer(raw, f"u{weight.itemsize}")
         self._watched = memory if samples is None else memory[:: span // samples | 1]  # An odd step varies the column.
         self._whole, self._saved = samples is None, bytearray(self._watched.tobytes())
 
     def matches(self) -> bool:
         """It reads the weight's memory, so the caller must know that the weight still lies there."""
-        return self._saved == (self._watched.data if self._whole else self._watched.tobytes())
+        return bool(self._saved == (self._watched.data if self._whole else self._watched.tobytes()))
 
 
 def _version(weight: torch.Tensor) -> int:
