@@ -21,8 +21,8 @@ from benchmarks.waiting import await_exit
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, peak_probe, space_for
 from tunefarm.runtime.host import cpu_target
-from tunefarm.runtime.kernel import Variant
 from tunefarm.runtime.library import Library
+from tunefarm.runtime.loader import Variant
 from tunefarm.search.finals import choose_winner
 from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.timing import Timer, await_quiet, on_host

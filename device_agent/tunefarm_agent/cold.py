@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tunefarm.core.sizes import round_up
+from tunefarm.core.index import round_up
 from tunefarm.core.workload import Array
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.library import aligned_bytes

@@ -5,14 +5,17 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
 
+from tunefarm.core.dtypes import FLOAT16, FLOAT32
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.host.libraries import nvidia_libraries
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.view import Tensor, View, matrix_view
+from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.view import View, matrix_view
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu
 
-_TYPES = {"float32": 0, "float16": 2}
+_TYPES = {FLOAT32: 0, FLOAT16: 2}
+"""cudaDataType's numbers for those that it multiplies on every GPU."""
 _SUM_IN_FLOAT32 = 68
 _NO_FLOAT16_REDUCTION = 16
 _DEFAULT_ALGORITHM = -1
@@ -34,7 +37,8 @@ class Cublas:
         if (
             not isinstance(workload, Contraction)
             or workload.epilogue
-            or (workload.dtype, workload.out_dtype) == ("float32", "float16")
+            or workload.dtype not in _TYPES
+            or workload.out_dtype not in (workload.dtype, FLOAT32)
         ):
             return None
         view = matrix_view(workload.simplified())
@@ -45,8 +49,13 @@ class Cublas:
             return None
         places = dict(zip(view.tensors, addresses, strict=True))
 
-        def operand(tensor: Tensor, leading: int) -> tuple[object, ...]:
-            return c_void_p(places[tensor.name]), _TYPES[tensor.dtype], leading, c_longlong(tensor.walks["batch"].step)
+        def operand(tensor: Accessor, leading: int) -> tuple[object, ...]:
+            return (
+                c_void_p(places[tensor.name]),
+                _TYPES[tensor.dtype],
+                leading,
+                c_longlong(tensor.strides["batch"].step),
+            )
 
         sizes = (view.extents[axis] for axis in ("column", "row", "depth"))
         product = (ctypes.byref(c_float(1)), *operand(view.right, right[1]), *operand(view.left, left[1]))
@@ -66,13 +75,13 @@ def find_cublas(gpu: Gpu, stream: int) -> Cublas | None:
     return None
 
 
-def _matrix(view: View, tensor: Tensor, down: str, across: str) -> tuple[int, int] | None:
+def _matrix(view: View, tensor: Accessor, down: str, across: str) -> tuple[int, int] | None:
     """Whether the `down` × `across` matrix is stored transposed, and its leading dimension, if cuBLAS can take it."""
-    if not all(walk.linear for walk in tensor.walks.values()):
+    if not all(stride.linear for stride in tensor.strides.values()):
         return None
     for transposed, (inner, outer) in enumerate(((down, across), (across, down))):
         size = view.extents[inner]
-        leading = tensor.walks[outer].step if view.extents[outer] > 1 else size
-        if (size == 1 or tensor.walks[inner].step == 1) and leading >= size:
+        leading = tensor.strides[outer].step if view.extents[outer] > 1 else size
+        if (size == 1 or tensor.strides[inner].step == 1) and leading >= size:
             return transposed, leading
     return None

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tunefarm.core.custom.workload import Contents, CustomKernel
+from tunefarm.core.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Workload
 from tunefarm_agent.verifying import POISON, Verifier
 
-_RTOLS = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
+_RTOLS = {FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
 _MAX_RANDOM_INTEGER = 100
 _OTHER_BLANK = 0x5A
 
@@ -73,7 +74,7 @@ class CustomVerifier(Verifier):
             return self.workload.array(argument, contents.data)
         if (value := contents.fill if argument.value is None else argument.value) is not None:
             return np.full(argument.shape, value, argument.dtype)
-        if "float" in argument.dtype:
+        if argument.dtype.is_float:
             return rng.uniform(-1, 1, argument.shape).astype(argument.dtype)
         return rng.integers(0, _MAX_RANDOM_INTEGER, argument.shape).astype(argument.dtype)
 
@@ -83,7 +84,10 @@ class CustomVerifier(Verifier):
             self._bounds[place] = expected, expected
             return
         spec, wide = self.workload.spec, expected.astype(np.float64)
-        sizes, rtol = np.where(np.isfinite(wide), np.abs(wide), 0), spec.get("rtol", _RTOLS[str(expected.dtype)])
+        sizes, rtol = (
+            np.where(np.isfinite(wide), np.abs(wide), 0),
+            spec.get("rtol", _RTOLS[self.workload.arguments[place].dtype]),
+        )
         usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
         self._expect(place, wide, spec.get("atol", rtol * usual) + rtol * sizes)
 

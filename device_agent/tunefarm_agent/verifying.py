@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tunefarm.core.dtypes import DType
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Computation, Workload
 from tunefarm.runtime.host import memory_bytes
@@ -83,14 +84,14 @@ class Verifier:
         return None
 
     def _wrong(self, place: int) -> str | None:
-        (low, high), out, name = self._bounds[place], self.arrays[place], self.workload.arguments[place].name
-        right = (_ordered(low) <= (got := _ordered(out))) & (got <= _ordered(high))
+        (low, high), out, own = self._bounds[place], self.arrays[place], self.workload.arguments[place]
+        right = (_ordered(low, own.dtype) <= (got := _ordered(out, own.dtype))) & (got <= _ordered(high, own.dtype))
         if right.all() or (right := right | (np.isnan(low) & np.isnan(out))).all():
             return None
         at = np.unravel_index(np.argmin(right), out.shape)
         return (
-            f"{out.size - np.count_nonzero(right)} of {out.size} outputs are wrong; {name}{list(map(int, at))} is "
-            f"{out[at]:.7g}, not between {low[at]:.7g} and {high[at]:.7g}"
+            f"{out.size - np.count_nonzero(right)} of {out.size} outputs are wrong; {own.name}{list(map(int, at))} is "
+            f"{float(out[at]):.7g}, not between {float(low[at]):.7g} and {float(high[at]):.7g}"
         )
 
 
@@ -102,10 +103,10 @@ def _shaped(buffer: Guarded, argument: Argument) -> Array:
     return buffer.bytes.view(argument.dtype).reshape(argument.shape)
 
 
-def _ordered(values: Array) -> Array:
-    """Values in the same order that compare quickly, which numpy's float16 does not. NaN lies beyond both ends."""
-    if values.dtype != np.float16:
+def _ordered(values: Array, dtype: DType) -> Array:
+    """Values in the same order that compare quickly, which numpy's narrow floats do not. NaN lies beyond both ends."""
+    if not dtype.conversion:
         return values
-    bits = values.view(np.int16)
-    sign = bits >> 15
-    return np.asarray(((bits & 0x7FFF) ^ sign) - sign)
+    bits = values.view(f"i{dtype.item_bytes}")
+    sign = bits >> (dtype.bits - 1)
+    return np.asarray(((bits & np.iinfo(bits.dtype).max) ^ sign) - sign)

@@ -92,9 +92,9 @@ def without(old, new="", occurrence=0):
         (without("__syncwarp();", occurrence=1), RaceError),
         (without("m < 61", "m <= 61"), BadAccessError),
         (without("n < 56", "n <= 56"), (BadAccessError, RaceError)),
-        (without("(Index)60)", "(Index)61)"), BadAccessError),
-        (without("k < 72", "k <= 72", occurrence=1), BadAccessError),
-        (without("k < 72", "k < 71", occurrence=1), AssertionError),
+        (without("line, 60)", "line, 61)"), BadAccessError),
+        (without("d < 72", "d <= 72", occurrence=1), BadAccessError),
+        (without("d < 72", "d < 71", occurrence=1), AssertionError),
     ],
 )
 def test_planted_faults_are_caught(target, dtype, edit, error):

@@ -6,7 +6,8 @@ from tunefarm.core.target import Problem, Target
 from tunefarm.kernels.backends import compile_for, space_for
 from tunefarm.kernels.space import Source
 from tunefarm.runtime.host import cpu_target
-from tunefarm.runtime.kernel import Kernel, Variant
+from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.loader import Variant
 
 
 def made_up_target(isa="avx2", model="1"):

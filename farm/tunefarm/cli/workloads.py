@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.operators.catalogue import OPERATOR_WORDS, OPERATORS
+from tunefarm.core.operators.contraction.steps import STEP_WORDS
 
 if TYPE_CHECKING:
     from tunefarm.core.network import Network
@@ -18,40 +21,28 @@ if TYPE_CHECKING:
 
 # With this, a size such as -1 reaches the workload's parser, which has the better message for it.
 TAKES_WORKLOAD = {"ignore_unknown_options": True}
-_WORDS = (
-    "matmul M N K, bmm B M N K, einsum 'mk,kn->mn' m=8 n=8 k=8, softmax ROWS COLS, layernorm ROWS COLS, "
-    "attention B H S D, model.onnx, job.toml, t1.json, or recording KERNEL"
-)
+_WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL"
+_DTYPES = f"One of {', '.join(STORAGE)}. Sums are float32. Default: float32."
 
 
 def _complete(incomplete: str) -> list[str]:
     files = [path.name for path in Path().iterdir() if path.suffix in (".onnx", ".toml", ".json")]
-    return [
-        word
-        for word in ("matmul", "bmm", "einsum", "softmax", "layernorm", "attention", *files)
-        if word.startswith(incomplete)
-    ]
+    return [word for word in (*OPERATORS, *files) if word.startswith(incomplete)]
 
 
 def _options(
     words: Annotated[
         list[str], Argument(metavar="WORKLOAD", help=_WORDS, show_default=False, autocompletion=_complete)
     ],
-    dtype: Annotated[
-        str | None,
-        Option(
-            help="float32, the default, or float16. Sums are float32.", autocompletion=lambda: ["float32", "float16"]
-        ),
-    ] = None,
+    dtype: Annotated[str | None, Option(help=_DTYPES, autocompletion=lambda: list(STORAGE))] = None,
     out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
-    epilogue: Annotated[
-        str | None, Option(help="A product's steps, from bias, relu, gelu, gelu_tanh, residual and scale=V.")
-    ] = None,
+    epilogue: Annotated[str | None, Option(help=f"A product's steps, each {STEP_WORDS}.")] = None,
     constant: Annotated[str | None, Option(metavar="a|b", help="That operand is a weight, packed once.")] = None,
     threads: Annotated[int | None, Option(help="Threads on a CPU. Default: 1.")] = None,
-    eps: Annotated[float | None, Option(help="layernorm: added to the variance. Default: 1e-5.")] = None,
-    residual: Annotated[bool, Option("--residual", help="layernorm: add a second matrix first.")] = False,
+    eps: Annotated[float | None, Option(help="Norms: added to the variance. Default: 1e-5.")] = None,
+    residual: Annotated[bool, Option("--residual", help="Norms: add a second matrix first.")] = False,
     mask: Annotated[bool, Option("--mask", help="attention: add a mask to the scores.")] = False,
+    mask_dtype: Annotated[str | None, Option(help="attention: the mask's type, if it is not the operands'.")] = None,
     causal: Annotated[bool, Option("--causal", help="attention: a query sees no later key.")] = False,
     keys: Annotated[int | None, Option(help="attention: how many keys. Default: S.")] = None,
     scale: Annotated[float | None, Option(help="attention: the scores' factor. Default: 1 / sqrt(D).")] = None,

@@ -18,7 +18,8 @@ from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
 from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target
-from tunefarm.runtime.kernel import Kernel, Variant
+from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.loader import Variant
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub

@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, dataclass, fields
 
+from tunefarm.core.backends import CUDA
+from tunefarm.core.dtypes import DType
 from tunefarm.core.errors import InputError
 from tunefarm.core.target import Target
 
@@ -12,7 +14,7 @@ OLDEST_SM = 70
 class Limits:
     shared_bytes_per_sm: int
     shared_bytes_per_block: int
-    """With the kernel opted in."""
+    """The most that a kernel can opt in to."""
     threads_per_sm: int
     blocks_per_sm: int
 
@@ -44,19 +46,19 @@ _PUBLISHED = {
 }
 
 
-def published_limits(target: Target, dtype: str) -> tuple[float, float] | None:
+def published_limits(target: Target, dtype: DType) -> tuple[float, float] | None:
     """GFLOP/s and GB/s of the usual card with this target's chip."""
     rates = _PUBLISHED.get((target.properties.get("sm", 0), target.properties.get("sms", 0)))
-    return (rates[dtype == "float16"], rates[2]) if rates else None
+    return (rates[dtype.tensor_cores], rates[2]) if rates else None
 
 
 def gpu_target(name: str, sm: int, sms: int, limits: Limits | None = None) -> Target:
-    return Target("cuda", {"name": name, "sm": sm, "sms": sms, **asdict(limits or _LIMITS[sm])})
+    return Target(CUDA.name, {"name": name, "sm": sm, "sms": sms, **asdict(limits or _LIMITS[sm])})
 
 
 def catalogued(asked: str) -> Target | None:
-    """A typical member of a family, which also answers to its own full name."""
-    targets = {family: gpu_target(*model) for family, model in _MODELS.items()}
+    """A typical member of a device class, which also answers to its own full name."""
+    targets = {name: gpu_target(*model) for name, model in _MODELS.items()}
     return {**targets, **{target.name: target for target in targets.values()}}.get(asked.lower())
 
 

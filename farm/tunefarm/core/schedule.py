@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tunefarm.core.backends import Backend, backend_requiring
 from tunefarm.core.keys import digest_bytes, digest_json
 
 Value = int | float | bool | str
@@ -75,8 +76,12 @@ class Entrypoint:
         return cls(data["symbol"], data["workspace_bytes"], requires, steps, alignments, packing)
 
     @property
+    def backend(self) -> Backend:
+        return backend_requiring(self.requires)
+
+    @property
     def sm(self) -> int:
-        """0 for a CPU kernel."""
+        """The compute capability that a cubin is built for, and 0 for any other binary."""
         return next((int(need[3:]) for need in self.requires if re.fullmatch("sm_[0-9]+", need)), 0)
 
 

@@ -1,4 +1,4 @@
-"""Reads and checks the numbers that users give, and rounds sizes."""
+"""Reads and checks the numbers that users give."""
 
 import math
 import numbers
@@ -58,11 +58,3 @@ def read_size(name: str, text: str) -> int:
     if not re.fullmatch(r"[-+]?[0-9]{1,40}", text):
         raise InputError(f"size {name} is {text!r}; give a whole number of 1 or more")
     return int(text)
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tunefarm.core.backends import BACKENDS, REPLAY, Backend, backend_named
 from tunefarm.core.keys import digest_json
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 
-FAMILIES = ("cpu", "v100", "t4", "rtx2080ti", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
-_GPU_FAMILIES = {"v100": r"\bV100", "t4": r"\bT4\b", "rtx2080ti": r"\bRTX 2080 Ti\b"}
+FAMILIES = tuple(name for backend in BACKENDS.values() for name in backend.device_classes)
 KEY_VERSION = 1
 IMPORTED = "imported"
 """The timing method of another tool."""
-RECORDING = "recording"
-"""The name of a backend, of a family and of an operator."""
+RECORDING = REPLAY.name
+"""The name of a backend, of a device class and of an operator."""
 
 # Best first, with the features spelt as in /proc/cpuinfo.
 ISA_FEATURES = {
@@ -36,23 +36,24 @@ class Target:
     def to_spec(self) -> dict[str, Any]:
         return {"backend": self.backend, "properties": dict(self.properties)}
 
+    @property
+    def kind(self) -> Backend:
+        """The backend that `backend` names."""
+        return backend_named(self.backend)
+
     @cached_property
     def name(self) -> str:
         """Readable, safe in a file name, and unique through its digest."""
-        words = [str(self.properties.get(word, "")) for word in ("vendor", "family", "model", "isa")]
-        if self.backend == "cuda":
-            words = [re.sub("(?i)nvidia|tesla|geforce", "", self._model), f"sm{self.properties.get('sm')}"]
-        if self.recorded:
-            words = [RECORDING, str(self.properties.get("device"))]
+        words = self.kind.name_words(self.properties)
         return "-".join([*re.findall("[a-z0-9]+", " ".join(words).lower())[:6], digest_json(self.to_spec())[:6]])
 
     @property
     def recorded(self) -> bool:
-        return self.backend == RECORDING
+        return self.kind is REPLAY
 
     @property
     def origin(self) -> Origin:
-        """Of the times that its devices report."""
+        """Where the times that its devices report come from."""
         return Origin.REPLAYED if self.recorded else Origin.MEASURED
 
     def suits(self, workload: Workload) -> bool:
@@ -66,21 +67,10 @@ class Target:
 
     @property
     def family(self) -> str:
-        if self.backend != "cuda":
-            return self.backend
-        return next((name for name, pattern in _GPU_FAMILIES.items() if re.search(pattern, self._model)), self._sm)
-
-    @property
-    def _model(self) -> str:
-        return str(self.properties.get("name", ""))
-
-    @property
-    def _sm(self) -> str:
-        return f"sm_{self.properties.get('sm')}"
+        return self.kind.device_class(self.properties)
 
     def answers_to(self, name: str) -> bool:
-        aliases = {"cuda": self._sm, RECORDING: f"{RECORDING}:{self.properties.get('device')}".lower()}
-        return name.lower() in (self.name, self.family, aliases.get(self.backend))
+        return name.lower() in (self.name, self.family, *self.kind.aliases(self.properties))
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -101,13 +91,13 @@ class Device:
 
     def refusal(self, workload: Workload) -> str | None:
         """Why the workload cannot be measured here, if it cannot."""
-        on_gpu = self.target.backend == "cuda"
-        needed_bytes = sum(one.size_bytes for one in workload.arguments) if on_gpu else workload.check_bytes
+        accelerator = self.target.kind.accelerator
+        needed_bytes = sum(one.size_bytes for one in workload.arguments) if accelerator else workload.check_bytes
         if not self.target.suits(workload):
             return f"{self.target.name} cannot run {workload}; choose another --target"
         if workload.custom and not self.takes_custom:
             return f"the agent of {self.id} runs no user's source; start one with --allow-custom-kernels"
-        if on_gpu and workload.threads > 1:
+        if accelerator and workload.threads > 1:
             return "--threads is for CPUs; leave it out, or pass --target cpu"
         if workload.threads > self.cores:
             return f"{workload.threads} threads are more than the device's {self.cores} cores; lower --threads"

@@ -10,34 +10,30 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tunefarm.core.dtypes import FLOAT32, STORAGE, DType, storage_dtype
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config
 
 Array = NDArray[Any]
 
-ITEM_BYTES = {"float32": 4, "float16": 2}
-
-
-def dtype_name(dtype: object) -> str:
-    """Our name for a dtype given as text, or as numpy's or PyTorch's object."""
-    name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
-    if name not in ITEM_BYTES:
-        raise InputError(f"unknown dtype {name!r}; use {' or '.join(ITEM_BYTES)}")
-    return name
+ITEM_BYTES, dtype_name = STORAGE, storage_dtype
 
 
 def changed_options(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
-    defaults = {"dtype": "float32", "threads": 1, **defaults}
-    return {name: value for name, value in given.items() if value != defaults[name]}
+    """Those that are not at their default, as plain JSON data."""
+    defaults = {"dtype": FLOAT32, "threads": 1, **defaults}
+    changed = {name: value for name, value in given.items() if value != defaults[name]}
+    return {name: str(value) if isinstance(value, DType) else value for name, value in changed.items()}
 
 
 def option_words(options: Mapping[str, Any]) -> list[str]:
-    """As the command line takes them."""
+    """The options as the command line takes them."""
     words = []
     for name, value in options.items():
         words.append(f"--{name.replace('_', '-')}")
-        words += [] if value is True else [",".join(value) if isinstance(value, list) else str(value)]
+        if value is not True:
+            words.append(",".join(value) if isinstance(value, list) else str(value))
     return words
 
 
@@ -46,7 +42,7 @@ class Argument:
     """One row-major buffer that a kernel reads or writes."""
 
     name: str
-    dtype: str
+    dtype: DType
     shape: tuple[int, ...]
     role: Literal["in", "out", "inout"] = "in"
     pack_order: tuple[int, ...] | None = None
@@ -59,9 +55,12 @@ class Argument:
     """Whether it is copied to the CUDA constant of its name."""
     passed: bool = True
 
+    def __post_init__(self) -> None:
+        self.dtype.numpy  # noqa: B018  Callers hand the dtype to numpy, which must then know its name.
+
     @property
     def item_bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return self.dtype.item_bytes
 
     @property
     def size_bytes(self) -> int:
@@ -70,7 +69,7 @@ class Argument:
     @property
     def bits(self) -> int:
         """A scalar's bytes, as one number."""
-        return int.from_bytes(np.array(self.value, self.dtype).tobytes(), "little")
+        return int.from_bytes(np.array(self.value, self.dtype.numpy).tobytes(), "little")
 
     def check(self, dtype: str, shape: tuple[int, ...]) -> None:
         if (dtype, shape) != (self.dtype, self.shape):
@@ -91,7 +90,7 @@ class Workload(ABC):
 
     @property
     def backend(self) -> str:
-        """The only one that can build it, if there is only one."""
+        """The name of the only backend that can build it, if there is only one."""
         return ""
 
     @abstractmethod
@@ -105,7 +104,7 @@ class Workload(ABC):
     @property
     @abstractmethod
     def arguments(self) -> tuple[Argument, ...]:
-        """In calling order. A built-in operator's output comes last."""
+        """The arguments in calling order. A built-in operator's output comes last."""
 
     @property
     @abstractmethod
@@ -126,12 +125,12 @@ class Workload(ABC):
         return True
 
     def as_packed(self) -> Self:
-        """With its constant in the layout that the packing reads."""
+        """The workload with its constant in the layout that the packing reads."""
         return self
 
     @property
     def constant_place(self) -> int | None:
-        """Among the arguments."""
+        """The constant's position among the arguments, if there is one."""
         return next((place for place, one in enumerate(self.arguments) if one.pack_order is not None), None)
 
     def __repr__(self) -> str:

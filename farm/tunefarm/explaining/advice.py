@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.explanation import Explanation
+from tunefarm.core.index import round_up
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
-from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Outcome
 from tunefarm.core.workload import Workload
@@ -25,10 +26,9 @@ _FAILURE_ADVICE = {
 
 def advice_for(problem: Problem, facts: Explanation, cores: int) -> list[str]:
     """`cores` are those of the target's largest device."""
-    found = [
-        *_on_tuning(problem, facts, cores),
-        *(_on_a_gpu if problem.target.backend == "cuda" else _on_a_cpu)(problem, facts, cores),
-    ]
+    found = list(_on_tuning(problem, facts, cores))
+    if not problem.workload.recorded:
+        found += problem.target.kind.part("advice")(problem, facts, cores)
     for outcome in dict.fromkeys(group.outcome for group in facts.failures):
         if outcome == Outcome.COMPILE_ERROR and _all_failed(facts):
             continue
@@ -51,7 +51,8 @@ def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str
         facts.roofline and facts.roofline.share,
         f"tunefarm tune {problem.workload}",
     )
-    command += f" --target {problem.target.family}" * (problem.target.backend == "cuda")
+    if problem.target.kind.accelerator:
+        command += f" --target {problem.target.family}"
     if _all_failed(facts):
         also = "" if problem.workload.custom else ", and with `tunefarm doctor`"
         yield f"Every trial has failed. Start with the first message{also}."
@@ -72,14 +73,14 @@ def _is_small(workload: Workload) -> bool:
     return isinstance(workload, CustomKernel) and workload.points.count < _FEW_TRIALS
 
 
-def _on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
+def on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
     workload, occupancy = problem.workload, facts.occupancy
     bound, sms = facts.roofline and facts.roofline.bound, problem.target.properties["sms"]
-    if isinstance(workload, Contraction | Attention) and workload.dtype == "float32":
+    if isinstance(workload, Contraction | Attention) and not workload.dtype.tensor_cores:
         yield "float16 would use this GPU's tensor cores, and sums stay float32: pass --dtype float16."
     if isinstance(workload, Contraction):
-        if bound == "memory" and (workload.dtype, workload.out_dtype) == ("float16", "float32"):
-            yield "Memory bounds it, so a float16 output would help: leave out --out-dtype."
+        if bound == "memory" and workload.out_dtype.bits > workload.dtype.bits:
+            yield f"Memory bounds it, so a {workload.dtype} output would help: leave out --out-dtype."
         if ragged := [size for size in workload.extents[2:] if size % 8 and size > 8]:
             padded = round_up(ragged[0], 8)
             yield f"{ragged[0]} is no multiple of 8, which may rule out the widest loads. Pad it to {padded}."
@@ -91,13 +92,13 @@ def _on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
         yield "A launch takes as long as this kernel. Capture its calls in a CUDA graph, or fuse it with the next."
 
 
-def _on_a_cpu(problem: Problem, facts: Explanation, cores: int) -> Iterator[str]:
+def on_a_cpu(problem: Problem, facts: Explanation, cores: int) -> Iterator[str]:
     workload, bound = problem.workload, facts.roofline and facts.roofline.bound
-    if workload.custom or workload.recorded:
+    if workload.custom:
         return
     if isinstance(workload, Contraction) and not workload.constant and workload.extents[0] == 1:
         yield "If b is a weight, --constant b packs it once and not on every call."
-    if bound == "memory" and workload.arguments[0].dtype == "float32" and workload.constant_place is None:
+    if bound == "memory" and workload.arguments[0].dtype is FLOAT32 and workload.constant_place is None:
         yield "Memory bounds it. --dtype float16 halves the bytes, and sums stay float32."
     if cores > workload.threads and (facts.schedule.latency_us or 0) > 20:
         yield f"It runs on {workload.threads} of the device's {cores} cores: try --threads {cores}."

@@ -20,14 +20,14 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         schedule.peak_gflops,
         schedule.memory_floor_us,
     )
-    dtype, on_cpu = workload.arguments[0].dtype, problem.target.backend == "cpu"
+    dtype, accelerator = workload.arguments[0].dtype, problem.target.kind.accelerator
     alike = [
         (one, info.peak_gflops, info.memory_floor_us)
         for one, info in others
         if info.peak_gflops
         and info.memory_floor_us
         and one.threads == workload.threads
-        and (on_cpu or one.arguments[0].dtype == dtype)
+        and (not accelerator or one.arguments[0].dtype.arithmetic is dtype.arithmetic)
     ]
     if not peak_gflops and (published := published_limits(problem.target, dtype)):
         origin, peak_gflops, memory_us = "published", published[0], workload.moved_bytes / published[1] / 1e3

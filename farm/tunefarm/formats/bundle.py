@@ -8,7 +8,8 @@ from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.formats.manifest import MANIFEST, Listing, read_manifest
-from tunefarm.runtime.kernel import Kernel, Variant
+from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.loader import Variant
 
 
 class _NotExportedError(CacheMissError, KeyError):

@@ -12,10 +12,10 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary, Launch, Packing
 from tunefarm.core.workload import Argument, Workload
-from tunefarm.formats.c_interface import HEADER, render_header
-from tunefarm.formats.examples import example_name, render_example
+from tunefarm.formats.c_interface import render_header
+from tunefarm.formats.exporters.exporter import exporter_of
 from tunefarm.formats.libraries import library_files
-from tunefarm.formats.manifest import FORMAT, MANIFEST, Listing, read_listing, read_manifest
+from tunefarm.formats.manifest import FORMAT, HEADER, MANIFEST, Listing, read_listing, read_manifest
 
 StrPath = str | os.PathLike[str]
 
@@ -61,7 +61,7 @@ def write_export(folder: StrPath, kernels: Sequence[ExportedKernel], as_library:
 def _files(folder: Path, earlier: Sequence[Listing], kernels: Sequence[ExportedKernel]) -> dict[str, bytes]:
     """The manifest comes last, so that it never names a file that is not there yet."""
     added = [_listing(kernel) for kernel in kernels]
-    new_names = {HEADER, *map(example_name, added)} - ({HEADER, *map(example_name, earlier)} if earlier else set())
+    new_names = {HEADER, *map(_example_name, added)} - ({HEADER, *map(_example_name, earlier)} if earlier else set())
     if foreign := sorted(name for name in new_names if (folder / name).exists()):
         raise InputError(
             f"{folder / foreign[0]} is not part of an export, and would be replaced; choose another folder"
@@ -71,10 +71,14 @@ def _files(folder: Path, earlier: Sequence[Listing], kernels: Sequence[ExportedK
         files |= {listing.data["source"]: kernel.source.encode(), listing.binary: kernel.binary.content}
     listings = list({listing.binary: listing for listing in (*earlier, *added)}.values())
     manifest = json.dumps({"format": FORMAT, "kernels": [listing.data for listing in listings]}, indent=2) + "\n"
-    firsts = {example_name(listing): listing for listing in reversed(listings)}
-    texts = {name: render_example(listing) for name, listing in firsts.items()}
+    firsts = {_example_name(listing): listing for listing in reversed(listings)}
+    texts = {name: exporter_of(listing.entrypoint).example(listing) for name, listing in firsts.items()}
     texts |= {HEADER: render_header(listings), MANIFEST: manifest}
     return files | {name: text.encode() for name, text in texts.items()}
+
+
+def _example_name(listing: Listing) -> str:
+    return exporter_of(listing.entrypoint).example_name
 
 
 def _listing(kernel: ExportedKernel) -> Listing:
@@ -83,14 +87,14 @@ def _listing(kernel: ExportedKernel) -> Listing:
     alignments = entrypoint.alignments or [argument.item_bytes for argument in workload.arguments]
     steps = list(map(_step, entrypoint.steps))
     steps[:0] = [{"zero": one.name} for one in workload.arguments if one.zeroed and steps]
-    suffix = "cu" if entrypoint.sm else "cpp" if workload.to_spec().get("language") == "c++" else "c"
+    exporter = exporter_of(entrypoint)
     return read_listing(
         {
             "schedule": asdict(kernel.schedule),
             "workload": workload.to_spec(),
             "requires": list(entrypoint.requires),
-            "source": f"{stem}.{suffix}",
-            "binary": f"{stem}.{'cubin' if entrypoint.sm else 'so'}",
+            "source": f"{stem}.{exporter.source_suffix(workload)}",
+            "binary": f"{stem}.{exporter.binary_suffix}",
             "sha256": kernel.binary.digest,
             "compiler": kernel.compiler,
             "symbol": entrypoint.symbol,
@@ -111,7 +115,7 @@ def _argument(argument: Argument, alignment: int, packing: Packing | None) -> di
     size = {"shape": argument.shape} if argument.value is None else {"value": argument.value}
     data: dict[str, object] = {
         "name": argument.name,
-        "dtype": argument.dtype,
+        "dtype": str(argument.dtype),
         **size,
         "role": argument.role,
         "alignment": alignment,

@@ -14,6 +14,7 @@ from tunefarm.core.workload import Workload
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+HEADER = "tunefarm_kernels.h"
 _MAX_BYTES = 64 << 20
 _SYMBOL = r"[A-Za-z_]\w*"
 _FILE_NAME = r"\w[\w.-]*"
@@ -72,7 +73,7 @@ def read_listing(data: dict[str, Any]) -> Listing:
     )
     symbol = _matching(data["symbol"], _SYMBOL, "symbol")
     entrypoint = Entrypoint(symbol, workspace_bytes, requires, steps, alignments, packing)
-    if bool(steps) != bool(entrypoint.sm):
+    if bool(steps) != entrypoint.backend.accelerator:
         raise ValueError("a cubin needs both its sm and its steps")
     # A kernel would overrun buffers of any other size than it was built for.
     if workload.digest[:12] not in entrypoint.symbol:

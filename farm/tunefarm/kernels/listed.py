@@ -8,9 +8,11 @@ import numpy as np
 from tunefarm.core.choices import Choices
 from tunefarm.core.keys import canonical_json
 from tunefarm.core.recording import Recorded
-from tunefarm.core.schedule import Config, Entrypoint
+from tunefarm.core.schedule import Binary, Build, Config, Entrypoint
+from tunefarm.core.target import Problem
 from tunefarm.kernels.opaque import OpaqueSpace
-from tunefarm.kernels.space import Source
+from tunefarm.kernels.space import Source, Space
+from tunefarm.kernels.toolchain import Toolchain
 
 _TRIES = 6
 
@@ -65,3 +67,18 @@ class ListedSpace(OpaqueSpace):
 
     def _config(self, places: tuple[int, ...]) -> Config:
         return {knob.name: knob.values[place] for knob, place in zip(self.knobs, places, strict=True)}
+
+
+class ReplayToolchain(Toolchain):
+    def space(self, problem: Problem) -> Space:
+        if not isinstance(problem.workload, Recorded):
+            return super().space(problem)
+        return ListedSpace(
+            problem.workload, Choices.from_bytes(problem.choices) if problem.choices else Choices({}, ())
+        )
+
+    def check(self) -> None:
+        """A recording needs no compiler."""
+
+    def compile(self, source: Source) -> Build:
+        return Build(Binary(source.entrypoint, source.text.encode()), source.text, compiler="")

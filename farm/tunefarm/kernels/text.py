@@ -1,9 +1,13 @@
 """Small pieces for writing readable C."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
+
+from tunefarm.core.elementwise import Op, Printer
+from tunefarm.core.index import Predicate
+from tunefarm.core.workload import Argument
 
 Lines = list[str]
-C_TYPES = {"float32": "float", "float16": "unsigned short"}
 
 
 def block(head: str, body: Iterable[str]) -> Lines:
@@ -25,20 +29,33 @@ def heading(workload: object, notes: Iterable[str], config: Mapping[str, object]
     ]
 
 
-def plus(*terms: str | int) -> str:
-    """A sum with its constants folded and its zeros left out."""
-    constant = sum(term for term in terms if isinstance(term, int))
-    parts = [term for term in terms if isinstance(term, str) and term != "0"]
-    return " + ".join([*parts, str(constant)] if constant or not parts else parts)
+def struct(name: str, fields: Iterable[str]) -> Lines:
+    return [*block(f"struct {name}", fields)[:-1], "};", ""]
 
 
-def times(term: str | int, factor: int) -> str | int:
-    if isinstance(term, int):
-        return term * factor
-    if factor == 0 or term == "0":
-        return 0
-    return term if factor == 1 else f"{grouped(term)} * {factor}"
+def pointer_type(argument: Argument) -> str:
+    return f"{'const ' if argument.role == 'in' else ''}{argument.dtype.c_type} *"
 
 
-def grouped(term: str) -> str:
-    return f"({term})" if " " in term else term
+def argument_words(argument: Argument) -> str:
+    return argument.name if argument.pack_order is None else f"{argument.name} (packed)"
+
+
+def guarded(predicate: Predicate, body: Lines) -> Lines:
+    return body if predicate.always else block(f"if ({predicate})", body)
+
+
+def float_literal(value: float) -> str:
+    return f"{value:#.9g}f"
+
+
+def c_printer(functions: Mapping[Op, Callable[[str], str]]) -> Printer[str]:
+    """C and CUDA share their arithmetic, and differ in their functions."""
+    infix = {Op.ADD: "({} + {})".format, Op.MULTIPLY: "({} * {})".format}
+    return Printer(float_literal, {**infix, **functions})
+
+
+def bare(expression: str) -> str:
+    """A printed tree without the brackets around the whole, for where nothing could bind more tightly."""
+    depths = list(accumulate({"(": 1, ")": -1}.get(character, 0) for character in expression))
+    return expression[1:-1] if expression.startswith("(") and 0 not in depths[:-1] else expression

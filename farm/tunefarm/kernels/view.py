@@ -1,75 +1,34 @@
-"""Any contraction, seen as a batch of matrix products with strided operands.
+"""Each operator's arguments as accessors, which both backends' templates read.
 
-Its indices fall into four axes: batch, row, column and depth. Each axis is counted by one flat number, and a `Walk`
-turns that number into an offset in one tensor.
+A contraction is seen as a batch of matrix products. Its indices fall into four axes: batch, row, column and depth.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
+from tunefarm.core.elementwise import operands_of
+from tunefarm.core.index import Index, Variable
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.indices import Indices
 from tunefarm.core.operators.contraction.workload import Contraction
-from tunefarm.core.workload import ITEM_BYTES
-from tunefarm.kernels.text import grouped, plus, times
+from tunefarm.core.operators.rows.workload import RowOperator
+from tunefarm.kernels.accessor import Accessor, accessor_of, nested
 
 AXES = ("batch", "row", "column", "depth")
 
 
 @dataclass(frozen=True)
-class Walk:
-    levels: tuple[tuple[int, int], ...]
-    """Size and stride in elements, innermost first. Levels that continue each other are joined."""
-
-    @cached_property
-    def linear(self) -> bool:
-        return len(self.levels) <= 1
-
-    @cached_property
-    def step(self) -> int:
-        return self.levels[0][1] if self.levels else 0
-
-    @property
-    def run(self) -> int:
-        """How many positions in a row lie `step` apart."""
-        return self.levels[0][0] if self.levels else 1
-
-    def even(self, span: int) -> bool:
-        """Whether `span` positions lie `step` apart, wherever they start at a multiple of `span`."""
-        return self.linear or self.run % span == 0
-
-    def offset(self, position: str) -> str:
-        terms, below = [], 1
-        for level, (size, stride) in enumerate(self.levels, 1):
-            index = position if below == 1 else f"{grouped(position)} / {below}"
-            terms.append(times(index if level == len(self.levels) else f"{grouped(index)} % {size}", stride))
-            below *= size
-        return plus(*reversed(terms))
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    dtype: str
-    walks: Mapping[str, Walk]
-
-    @property
-    def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
-
-
-@dataclass(frozen=True)
 class View:
     extents: Mapping[str, int]
-    left: Tensor
+    left: Accessor
     """The operand that varies by row."""
-    right: Tensor
-    tensors: Mapping[str, Tensor]
+    right: Accessor
+    tensors: Mapping[str, Accessor]
     """Every argument by name, in calling order."""
 
     @property
-    def out(self) -> Tensor:
+    def out(self) -> Accessor:
         return self.tensors["out"]
 
     def __str__(self) -> str:
@@ -96,16 +55,18 @@ def matrix_view(workload: Contraction, *, swapped: bool = False, batch_as_column
     larger = max(indices.a, indices.b, key=indices.count)
     depth = "".join(sorted(indices.summed, key=larger.rfind))
     groups = dict(zip(AXES, (batch, rows, columns, depth), strict=True))
+    extents = {axis: indices.count(group) for axis, group in groups.items()}
     tensors = {
-        argument.name: Tensor(
-            argument.name, argument.dtype, {axis: _walk(indices, term, group) for axis, group in groups.items()}
+        argument.name: accessor_of(
+            argument, {axis: nested(axis, _levels(indices, term, group)) for axis, group in groups.items()}, extents
         )
         for argument, term in zip(workload.arguments, workload.terms.values(), strict=True)
     }
-    return View({axis: indices.count(group) for axis, group in groups.items()}, tensors[left], tensors[right], tensors)
+    return View(extents, tensors[left], tensors[right], tensors)
 
 
-def _walk(indices: Indices, term: str, group: str) -> Walk:
+def _levels(indices: Indices, term: str, group: str) -> list[tuple[int, int]]:
+    """The group's sizes and strides in one tensor, innermost first. Levels that continue each other are joined."""
     shape = indices.shape(term)
     levels: list[tuple[int, int]] = []
     for letter in reversed(group):
@@ -116,4 +77,32 @@ def _walk(indices: Indices, term: str, group: str) -> Walk:
             levels[-1] = (levels[-1][0] * size, levels[-1][1])
         elif size > 1:
             levels.append((size, stride))
-    return Walk(tuple(levels))
+    return levels
+
+
+def row_tensors(workload: RowOperator) -> dict[str, Accessor]:
+    """On the axes row and column. Reading `x` gives what the row holds, with any residual added."""
+    extents, tensors = {"row": workload.rows, "column": workload.columns}, {}
+    for argument in workload.arguments:
+        row = Variable("row") * (workload.columns if argument.shape[1:] else 0)
+        tensors[argument.name] = accessor_of(argument, {"row": row, "column": Variable("column")}, extents)
+    operands = [tensors[name] for name in operands_of(workload.prologue)]
+    return tensors | {"x": replace(tensors["x"], decode=workload.prologue, operands=operands)}
+
+
+def attention_tensors(workload: Attention) -> dict[str, Accessor]:
+    """On the axes head (of the whole batch), query or key, and depth. The mask has both query and key."""
+    extents = {"head": workload.batch * workload.heads, "depth": workload.depth}
+    extents |= {"query": workload.queries, "key": workload.keys}
+
+    def heads(batch_stride: int, head_stride: int) -> Index:
+        return nested("head", [(workload.heads, head_stride), (workload.batch, batch_stride)])
+
+    def by_position(axis: str) -> dict[str, Index]:
+        batch, head, position = workload.strides(extents[axis])
+        return {"head": heads(batch, head), axis: Variable(axis) * position, "depth": Variable("depth")}
+
+    queries, keys = by_position("query"), by_position("key")
+    mask = {"head": heads(workload.queries * workload.keys, 0), "query": Variable("query") * workload.keys}
+    maps = {"q": queries, "k": keys, "v": keys, "mask": {**mask, "key": Variable("key")}, "out": queries}
+    return {one.name: accessor_of(one, maps[one.name], extents) for one in workload.arguments}

@@ -5,6 +5,7 @@ import os
 import platform
 from pathlib import Path
 
+from tunefarm.core.backends import CPU
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.target import ISA_FEATURES, Target
 
@@ -42,7 +43,7 @@ def cpu_target(isa: str | None = None) -> Target:
         "model": info.get("model", info.get("CPU part", "")),
         "isa": isa.lower() if isa else usable[0],
     }
-    return Target("cpu", identity | {f"l{level}_bytes": size for level, size in _cache_bytes().items()})
+    return Target(CPU.name, identity | {f"l{level}_bytes": size for level, size in _cache_bytes().items()})
 
 
 @functools.cache

@@ -28,13 +28,16 @@ def missing_features(entrypoint: Entrypoint) -> list[str]:
     return sorted(set(entrypoint.requires) - cpu_features())
 
 
+def check_features(entrypoint: Entrypoint) -> None:
+    if missing := missing_features(entrypoint):
+        raise TunefarmError(f"this kernel needs {', '.join(missing)}, which this host lacks; tune for this host")
+
+
 class Library:
     """Stays loaded for as long as this object lives."""
 
     def __init__(self, binary: Binary) -> None:
-        entrypoint = binary.entrypoint
-        if missing := missing_features(entrypoint):
-            raise TunefarmError(f"this kernel needs {', '.join(missing)}, which this host lacks; tune for this host")
+        check_features(entrypoint := binary.entrypoint)
         descriptor = os.memfd_create("tunefarm-kernel")
         with os.fdopen(descriptor, "wb", closefd=False) as file:
             file.write(binary.content)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tunefarm.core.errors import InputError, suggestion
-from tunefarm.core.sizes import ceil_div
+from tunefarm.core.index import ceil_div
 
 Names = Mapping[str, Any]
 _Compute = Callable[[Names], Any]

@@ -10,6 +10,7 @@ import numpy as np
 from tunefarm.core.custom.expressions import MAX_ITEMS, Expression, expression
 from tunefarm.core.custom.fields import FieldError, Fields
 from tunefarm.core.custom.workload import CUSTOM, Contents, CustomKernel
+from tunefarm.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INTEGERS, DType, dtype_named
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.schedule import Value
 from tunefarm.core.sizes import positive_int
@@ -21,10 +22,7 @@ KEYS = (
 )
 ARGUMENT_KEYS = ("name", "dtype", "shape", "role", "value", "fill", "data", "expected", "memory")
 LANGUAGES = {".cu": "cuda", ".c": "c", **dict.fromkeys((".cpp", ".cc", ".cxx"), "c++")}
-DTYPES = (
-    *(f"float{bits}" for bits in (16, 32, 64)),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
+DTYPES = (FLOAT16, FLOAT32, FLOAT64, *INTEGERS)
 MAX_SOURCE = 1 << 20
 _MAX_NAMES = 128
 _MAX_VALUES = 1 << 18
@@ -36,7 +34,7 @@ _EITHER = r"-[DU][A-Za-z_]\w*(=[\w.+-]*)?|--?std=(c|gnu)(\+\+)?\d[\dxa-z]|-w|"
 _FLAGS = {
     "cuda": _EITHER + r"-O[0-3]|--?(use_fast_math|restrict|extra-device-vectorization|lineinfo|maxrregcount=\d{1,3}"
     r"|(ftz|fmad|prec-div|prec-sqrt)=(true|false))|(-Xptxas|--ptxas-options)=(-O[0-3]|-v|-dlcm=c[agsv])",
-    "cpu": _EITHER + r"-O([0-3s]|fast)|-W(all|extra)|-m(arch|tune|cpu)=(?!native)[\w.+-]+|-mprefer-vector-width=\d+"
+    "c": _EITHER + r"-O([0-3s]|fast)|-W(all|extra)|-m(arch|tune|cpu)=(?!native)[\w.+-]+|-mprefer-vector-width=\d+"
     r"|-m(no-)?(sse|avx|fma|f16c|bmi)[\w.]*|-fopenmp(-simd)?|-ffp-contract=(on|off|fast)|-f(no-)?(fast-math|unroll-loops"
     r"|tree-vectorize|vectorize|math-errno|trapping-math|signed-zeros|associative-math|finite-math-only|strict-aliasing)",
 }
@@ -149,7 +147,7 @@ def _flags(fields: Fields, language: str) -> list[str]:
 
 def _flag(fields: Fields, flag: str, language: str) -> str:
     flag = re.sub(r"^(-Xptxas|--?maxrregcount) +", r"\1=", flag.strip())
-    if not re.fullmatch(_FLAGS["cuda" if language == "cuda" else "cpu"], flag, re.ASCII):
+    if not re.fullmatch(_FLAGS[language.removesuffix("++")], flag, re.ASCII):
         cause = (
             "the target's own is chosen for you"
             if re.search("native|-arch|gencode", flag)
@@ -188,15 +186,12 @@ def _argument(
     fields, names = Fields(data, f"arguments[{number}]", ARGUMENT_KEYS), frozenset(constants)
     if not _NAME.fullmatch(name := fields.get("name", str)) or name in ("workspace", "arguments", "stream"):
         raise fields.error("name", f"{name[:40]!r} cannot be an argument's name; choose another", name)
-    usual = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
-    dtype = usual.get(word := fields.word("dtype", (*DTYPES, *usual)), word)
-    role, spec = fields.word("role", ("in", "out", "inout"), "in"), {"name": name, "dtype": dtype}
+    usual = {"float": FLOAT32, "double": FLOAT64, "half": FLOAT16, "int": INT32}
+    dtype = dtype_named(usual.get(word := fields.word("dtype", (*DTYPES, *usual)), word))
+    role, spec = fields.word("role", ("in", "out", "inout"), "in"), {"name": name, "dtype": str(dtype)}
     if "value" in fields:
-        if (
-            others := [key for key in ARGUMENT_KEYS[5:] if key in fields]
-            or ["shape"] * ("shape" in fields)
-            or ["role"] * (role != "in")
-        ):
+        others = [key for key in (*ARGUMENT_KEYS[5:], "shape") if key in fields] + ([] if role == "in" else ["role"])
+        if others:
             raise fields.error(others[0], "a scalar has only a name, a dtype and a value")
         given = fields.get("value", str, int, float, bool)
         value = fields.within(
@@ -243,12 +238,12 @@ def _digests(fields: Fields, key: str) -> list[str]:
     return fields.each(key, str, default=[])
 
 
-def _fitting(value: Any, dtype: str) -> int | float:
-    limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
-    low, high = (float(one) if "float" in dtype else int(one) for one in (limits.min, limits.max))
-    if not (isinstance(value, int | float) and low <= value <= high and ("float" in dtype or value == int(value))):
+def _fitting(value: Any, dtype: DType) -> int | float:
+    limits = np.finfo(dtype) if dtype.is_float else np.iinfo(dtype)
+    low, high = (float(one) if dtype.is_float else int(one) for one in (limits.min, limits.max))
+    if not (isinstance(value, int | float) and low <= value <= high and (dtype.is_float or value == int(value))):
         raise InputError(f"{repr(value)[:40]} does not fit {dtype}")
-    return float(value) if "float" in dtype else int(value)
+    return float(value) if dtype.is_float else int(value)
 
 
 def _check_arguments(fields: Fields, arguments: list[Argument]) -> None:

@@ -1,4 +1,4 @@
-"""A user's own kernel, with its parameters and its arguments. `custom_spec` checks one, and builds it."""
+"""A user's own kernel, with its parameters and its arguments. `spec` checks one, and builds it."""
 
 import functools
 import json
@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tunefarm.core.backends import BACKENDS
 from tunefarm.core.custom.expressions import Expression, expression
 from tunefarm.core.custom.points import Points
 from tunefarm.core.errors import InputError
@@ -35,7 +36,7 @@ class Contents:
 @dataclass(frozen=True, eq=False, repr=False)
 class CustomKernel(Workload):
     spec: Mapping[str, Any]
-    """In its one spelling, as `custom_spec` gives it."""
+    """In its one spelling, as `custom_from_spec` gives it."""
     listed: tuple[Argument, ...]
     contents: tuple[Contents, ...]
     chunks: Mapping[str, bytes] = field(default_factory=dict)
@@ -65,7 +66,7 @@ class CustomKernel(Workload):
 
     @property
     def backend(self) -> str:
-        return "cuda" if self.spec["language"] == "cuda" else "cpu"
+        return next(name for name, backend in BACKENDS.items() if self.spec["language"] in backend.languages)
 
     @property
     def threads(self) -> int:  # type: ignore[override]
@@ -151,4 +152,5 @@ class CustomKernel(Workload):
 
     def __str__(self) -> str:
         words = [self.spec.get("file", self.kernel), *(f"--size={name}={size}" for name, size in self.sizes.items())]
-        return shlex.join(words).replace("--size=", "--size ") + f" --threads {self.threads}" * (self.threads > 1)
+        threads = f" --threads {self.threads}" if self.threads > 1 else ""
+        return shlex.join(words).replace("--size=", "--size ") + threads

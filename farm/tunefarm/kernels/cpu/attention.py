@@ -2,9 +2,9 @@
 
 import functools
 
+from tunefarm.core.index import ceil_div
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Resources
-from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.attention_source import AttentionSource
 from tunefarm.kernels.cpu.estimate import caches_of

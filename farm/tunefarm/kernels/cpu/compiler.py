@@ -83,7 +83,7 @@ def compile_source(source: Source, isa: Isa, limit_s: float = COMPILE_LIMIT_S) -
 
 
 def custom_flags(workload: CustomKernel, isa: Isa) -> list[str]:
-    openmp = ["-fopenmp"] * bool(re.search(r"#\s*pragma\s+omp|omp\.h", workload.spec["source"]))
+    openmp = ["-fopenmp"] if re.search(r"#\s*pragma\s+omp|omp\.h", workload.spec["source"]) else []
     return ["-O3", *isa.flags, *openmp, *workload.spec.get("flags", ())]
 
 

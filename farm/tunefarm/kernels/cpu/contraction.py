@@ -5,10 +5,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tunefarm.core.operators.contraction.epilogue import GELU_STEPS
+from tunefarm.core.index import ceil_div
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
-from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.estimate import caches_of, cycle_costs
 from tunefarm.kernels.cpu.isa import isa_of
@@ -57,7 +56,7 @@ class CpuContraction(Space):
         plain = matrix_view(self.workload)
         views, extents, lanes = {"columns": plain}, plain.extents, self.isa.lanes
         narrow = extents["column"] < 4 * lanes
-        awkward = narrow or plain.right.walks["column"].step != 1 or plain.out.walks["column"].step != 1
+        awkward = narrow or plain.right.strides["column"].step != 1 or plain.out.strides["column"].step != 1
         if awkward and extents["row"] > 1:
             views["rows"] = matrix_view(self.workload, swapped=True)
         if extents["depth"] > 1 and (narrow or (awkward and extents["row"] < 4 * lanes)):
@@ -65,7 +64,7 @@ class CpuContraction(Space):
         if (
             extents["batch"] > 1
             and not self.workload.constant
-            and (extents["column"] < 4 or any(tensor.walks["batch"].step == 1 for tensor in plain.tensors.values()))
+            and (extents["column"] < 4 or any(tensor.strides["batch"].step == 1 for tensor in plain.tensors.values()))
         ):
             views["batch"] = matrix_view(self.workload, batch_as_columns=True)
         return views
@@ -98,7 +97,7 @@ class CpuContraction(Space):
                 for name in packed
             ),
             f"It prefetches {', '.join(fetched) or 'nothing'}.",
-            *[f"{plan.threads} threads share {plan.tasks} tasks."] * (plan.threads > 1),
+            *([f"{plan.threads} threads share {plan.tasks} tasks."] if plan.threads > 1 else []),
         ]
 
     def repair(self, config: Config) -> Config:
@@ -121,14 +120,16 @@ class CpuContraction(Space):
 
     def _fit_packing(self, config: dict[str, Value]) -> None:
         view = self.views[str(config["vectorise"])]
-        if config["pack_right"] == "fused" and (config["vectorise"] == "depth" or view.right.walks["column"].step != 1):
+        if config["pack_right"] == "fused" and (
+            config["vectorise"] == "depth" or view.right.strides["column"].step != 1
+        ):
             config["pack_right"] = "ahead"
         if self.workload.constant:
             config.update({"pack_left": True} if view.left.name == self.workload.constant else {"pack_right": "ahead"})
         if config["vectorise"] == "batch":
             config["pack_left"] = False
-        elif view.left.dtype != "float32" and config["vectorise"] != "depth":
-            config["pack_left"] = True  # Converting one float16 for each broadcast would cost more than the FMAs.
+        elif not view.left.is_raw_float32 and config["vectorise"] != "depth":
+            config["pack_left"] = True  # Converting one element for each broadcast would cost more than the FMAs.
 
     def _fit_blocks(self, config: dict[str, Value], plan: Plan) -> None:
         """Of the values that give the same blocks, takes the smallest."""
@@ -147,14 +148,14 @@ class CpuContraction(Space):
 
     def _fit_prefetches(self, config: dict[str, Value], plan: Plan) -> None:
         view, short = plan.view, plan.dot or plan.block_depth < STRETCH
-        if short or plan.pack_left or view.left.walks["depth"].step != 1 or plan.rows == plan.tile_rows:
+        if short or plan.pack_left or view.left.strides["depth"].step != 1 or plan.rows == plan.tile_rows:
             config["prefetch_left"] = False
         if short or not plan.ahead_lines:
             config["prefetch_block"] = False
-        scattered = not plan.pack_right and view.right.walks["column"].step != 1
+        scattered = not plan.pack_right and view.right.strides["column"].step != 1
         if plan.dot or scattered or (config["pack_right"] == "ahead" and config["prefetch_right"] == "across"):
             config["prefetch_right"] = "none"
-        if plan.dot or view.out.walks["column"].step != 1:
+        if plan.dot or view.out.strides["column"].step != 1:
             config["prefetch_out"] = "none"
         elif short and config["prefetch_out"] == "next":
             config["prefetch_out"] = "this"
@@ -214,9 +215,9 @@ class CpuContraction(Space):
             "panel_in_l1": 4 * plan.block_depth * plan.tile_columns / self.caches.l1_bytes,
             "left_block_in_l2": 4 * plan.block_depth * plan.block_rows / self.caches.l2_bytes,
             "right_block_in_l2": 4 * plan.block_depth * plan.block_columns / self.caches.l2_bytes,
-            "left_depth_step": 1 + view.left.walks["depth"].step,
-            "right_depth_step": 1 + view.right.walks["depth"].step,
-            "out_row_step": 1 + view.out.walks["row"].step,
+            "left_depth_step": 1 + view.left.strides["depth"].step,
+            "right_depth_step": 1 + view.right.strides["depth"].step,
+            "out_row_step": 1 + view.out.strides["row"].step,
         }
         return {
             **knob_features({name: value for name, value in config.items() if not name.startswith("block")}),
@@ -232,7 +233,7 @@ class CpuContraction(Space):
             "threads": plan.threads,
             "constant": bool(plan.prepacked),
             "item_bytes": view.left.item_bytes,
-            "gelu": any(step.name in GELU_STEPS for step in self.workload.epilogue),
+            "gelu": self.workload.has_transcendental,
         }
 
 

@@ -1,70 +1,120 @@
-"""A pointer to a tile's corner in one tensor, and the C text that reaches elements from it."""
+"""A pointer to a tile's corner in one tensor, and the C text that loads and stores from it as its accessor says."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-from tunefarm.kernels.cpu.vectors import Piece, Vectors
-from tunefarm.kernels.text import C_TYPES, plus, times
-from tunefarm.kernels.view import Tensor
+from tunefarm.core.elementwise import X
+from tunefarm.core.index import Index, Variable, substitute, total
+from tunefarm.kernels.accessor import Accessor, Place
+from tunefarm.kernels.cpu.functions import vector_printer
+from tunefarm.kernels.cpu.vectors import NARROWEST, Piece, Vectors
+from tunefarm.kernels.text import Lines
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """Evenly spaced axes are folded into the pointer, so that their elements lie at constant distances from it."""
+    """Evenly spaced axes are folded into the pointer, so that their elements lie at constant distances from it.
+
+    Places are counted from the corner.
+    """
 
     vectors: Vectors
     name: str
-    tensor: Tensor
-    base: str
-    corner: Mapping[str, str]
-    """For each axis, the C expression of the tile's first position."""
-    spans: Mapping[str, int]
-    """For each axis, a number that divides that position and is no less than the tile's size."""
+    tensor: Accessor
+    base: Index
+    corner: Place
+    spans: Mapping[str, int] = field(default_factory=dict)
+    """For some axes, a number that divides the corner's position and is no less than the tile's size."""
+    counter: str = ""
+    """The corner's variable that a loop counts from 0, while `advance` moves the pointer along."""
+    scope: str = ""
+    """What comes before a tensor's name to give its pointer, for those that a decode step reads."""
+
+    @classmethod
+    def at_origin(cls, vectors: Vectors, tensor: Accessor, scope: str = "") -> "Cursor":
+        """The tensor's own pointer, which needs no declaration."""
+        name = scope + tensor.name
+        return cls(vectors, name, tensor, Variable(name), dict.fromkeys(tensor.index_map, 0), scope=scope)
 
     def even(self, axis: str) -> bool:
-        walk = self.tensor.walks[axis]
-        return walk.linear or (axis in self.spans and walk.even(self.spans[axis]))
+        stride = self.tensor.strides[axis]
+        return stride.linear or (axis in self.spans and stride.even(self.spans[axis]))
 
-    def declare(self, *, writable: bool = False) -> str:
-        folded = [self.vectors.offset(self.tensor, axis, at) for axis, at in self.corner.items() if self.even(axis)]
-        kind = ("" if writable else "const ") + C_TYPES[self.tensor.dtype]
-        return f"{kind} *{self.name} = {plus(self.base, *folded)};"
+    @property
+    def start(self) -> Index:
+        corner = {axis: substitute(at, {self.counter: 0}) for axis, at in self.corner.items() if self.even(axis)}
+        return total(self.base, *(self.vectors.offset(self.tensor, axis, at) for axis, at in corner.items()))
 
-    def advance(self, axis: str, count: int) -> list[str]:
-        step = self.tensor.walks[axis].step
+    @property
+    def parameter(self) -> str:
+        return self.tensor.pointer_type + self.name
+
+    def declare(self) -> str:
+        return f"{self.parameter} = {self.start};"
+
+    def advance(self, axis: str, count: int) -> Lines:
+        step = self.tensor.strides[axis].step
         return [f"{self.name} += {step * count};"] if self.even(axis) and step else []
 
-    def address(self, place: Mapping[str, str | int]) -> str:
-        return plus(self.name, *self._offsets(place))
+    def address(self, place: Place) -> Index:
+        return Variable(self.name) + self._offset(place)
 
-    def scalar(self, place: Mapping[str, str | int]) -> str:
-        return self.vectors.scalar(self.tensor.dtype, f"{self.name}[{plus(*self._offsets(place))}]")
+    def scalar(self, place: Place) -> str:
+        value = self.vectors.scalar(self.tensor.dtype, f"{self.name}[{self._offset(place)}]")
+        if not (valid := self.tensor.valid_at(position := self._position(place))).always:
+            value = f"({valid} ? {value} : 0.0f)"
+        if self.tensor.decode is X:
+            return value
+        splat = functools.partial(self.vectors.splat, NARROWEST)
+        return f"{self._decoded(splat(value), NARROWEST, lambda one: splat(one.scalar(position)))}[0]"
 
-    def load(self, axis: str, piece: Piece, place: Mapping[str, str | int]) -> str:
-        walk, here = self.tensor.walks[axis], {**place, axis: piece.start}
+    def load(self, axis: str, piece: Piece, place: Place) -> str:
+        """A vector along the axis. Its lanes past the piece's count are read as 0, and then decoded."""
+        if not self.tensor.valid.always:
+            lanes = (self.scalar(_moved(place, axis, piece.start + lane)) for lane in range(piece.count))
+            return f"({self.vectors.type(piece.lanes)}){{{', '.join(lanes)}}}"
+        value = self._stored(axis, piece, place)
+        return self._decoded(value, piece.lanes, lambda one: one.load(axis, piece, self._position(place)))
+
+    def store(self, axis: str, piece: Piece, place: Place, value: str) -> str:
         if self._adjacent(axis, piece):
-            return self.vectors.load(self.tensor.dtype, self.address(here), piece)
-        if walk.linear and walk.step == 0 and (axis != "depth" or piece.count == piece.lanes):
-            return self.vectors.splat(piece.lanes, self.scalar(here))
-        return self.vectors.gather(self.tensor, axis, *self._scattered(axis, piece, place), piece)
-
-    def store(self, axis: str, piece: Piece, place: Mapping[str, str | int], value: str) -> str:
-        if self._adjacent(axis, piece):
-            return self.vectors.store(self.tensor.dtype, self.address({**place, axis: piece.start}), piece, value)
+            return self.vectors.store(self.tensor.dtype, self.address(_moved(place, axis, piece.start)), piece, value)
         return self.vectors.scatter(self.tensor, axis, *self._scattered(axis, piece, place), piece, value)
 
+    def _stored(self, axis: str, piece: Piece, place: Place) -> str:
+        stride, dtype, here = self.tensor.strides[axis], self.tensor.dtype, _moved(place, axis, piece.start)
+        if self._adjacent(axis, piece):
+            return self.vectors.load(dtype, self.address(here), piece)
+        if stride.linear and stride.step == 0 and (axis != "depth" or piece.count == piece.lanes):
+            return self.vectors.splat(piece.lanes, self.vectors.scalar(dtype, f"{self.name}[{self._offset(here)}]"))
+        return self.vectors.gather(self.tensor, axis, *self._scattered(axis, piece, place), piece)
+
+    def _decoded(self, value: str, lanes: int, read: Callable[["Cursor"], str]) -> str:
+        operands = {one.name: read(Cursor.at_origin(self.vectors, one, self.scope)) for one in self.tensor.operands}
+        return vector_printer(self.vectors, lanes)(self.tensor.decode, value, operands)
+
     def _adjacent(self, axis: str, piece: Piece) -> bool:
-        return piece.count == 1 or (self.tensor.walks[axis].step == 1 and self.even(axis))
+        return piece.count == 1 or (self.tensor.strides[axis].step == 1 and self.even(axis))
 
-    def _scattered(self, axis: str, piece: Piece, place: Mapping[str, str | int]) -> tuple[str, str]:
-        first = plus(piece.start) if self.even(axis) else plus(self.corner[axis], piece.start)
-        return plus(self.name, *self._offsets(place, without=axis)), first
+    def _scattered(self, axis: str, piece: Piece, place: Place) -> tuple[Index, Index]:
+        """The address with the axis left out, and the position on it from there."""
+        first = place.get(axis, 0) + piece.start + (0 if self.even(axis) else self.corner[axis])
+        return Variable(self.name) + self._offset(place, without=axis), first
 
-    def _offsets(self, place: Mapping[str, str | int], without: str = "") -> list[str | int]:
-        return [
-            times(place.get(axis, 0), self.tensor.walks[axis].step)
+    def _position(self, place: Place) -> Place:
+        return {axis: corner + place.get(axis, 0) for axis, corner in self.corner.items()}
+
+    def _offset(self, place: Place, without: str = "") -> Index:
+        shares = (
+            place.get(axis, 0) * self.tensor.strides[axis].step
             if self.even(axis)
-            else self.vectors.offset(self.tensor, axis, plus(corner, place.get(axis, 0)))
-            for axis, corner in self.corner.items()
+            else self.vectors.offset(self.tensor, axis, position)
+            for axis, position in self._position(place).items()
             if axis != without
-        ]
+        )
+        return total(*shares, self.tensor.origin)
+
+
+def _moved(place: Place, axis: str, count: int) -> Place:
+    return {**place, axis: place.get(axis, 0) + count}

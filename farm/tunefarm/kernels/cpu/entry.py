@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from tunefarm.core.index import Variable
 from tunefarm.core.schedule import Config
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.text import C_TYPES, Lines, block, function, heading, plus, times
+from tunefarm.kernels.text import Lines, argument_words, block, function, heading, pointer_type
 
-LEAST = ["static inline long least(long x, long y) { return x < y ? x : y; }", ""]
+MINIMUM = ["static inline long minimum(long x, long y) { return x < y ? x : y; }", ""]
 RUN_TASKS = "static void run_tasks(void *const *arguments, char *scratch, long first, long last)"
 _OPENMP = [
     "/* With any compiler this joins GNU OpenMP's threads, which are PyTorch's too. A pragma might start others. */",
@@ -29,13 +30,12 @@ def cpu_heading(workload: Workload, isa: Isa, threads: int, config: Config, note
 
 def argument_pointers(workload: Workload) -> Lines:
     return [
-        f"{'const ' * (one.role == 'in')}{C_TYPES[one.dtype]} *const {one.name} = arguments[{place}];"
-        for place, one in enumerate(workload.arguments)
+        f"{pointer_type(one)}const {one.name} = arguments[{place}];" for place, one in enumerate(workload.arguments)
     ]
 
 
 def render_entry(workload: Workload, tasks: int, threads: int, workspace_bytes: int) -> Lines:
-    names = ", ".join(one.name + " (packed)" * (one.pack_order is not None) for one in workload.arguments)
+    names = ", ".join(map(argument_words, workload.arguments))
     comment = f"Arguments: {names}. Workspace: {workspace_bytes} bytes, aligned to 64."
     return share_tasks(symbol_of(workload), comment, tasks, threads, workspace_bytes)
 
@@ -44,8 +44,9 @@ def share_tasks(symbol: str, comment: str, tasks: int, threads: int, workspace_b
     """Each thread calls `run_tasks` with an equal share of the tasks and of the workspace."""
     lines, body = [], [f"run_tasks(arguments, (char *)workspace, 0, {tasks});"]
     if threads > 1:
-        scratch = plus("call->workspace", times("part", workspace_bytes // threads))
-        first, last = (f"{part} * {tasks} / {threads}" for part in ("part", "(part + 1)"))
+        part = Variable("part")
+        scratch = Variable("call->workspace") + part * (workspace_bytes // threads)
+        first, last = part * tasks // threads, (part + 1) * tasks // threads
         parts = f"for (long part; (part = __atomic_fetch_add(&call->parts_taken, 1, __ATOMIC_RELAXED)) < {threads};)"
         share = block(parts, [f"run_tasks(call->arguments, {scratch}, {first}, {last});"])
         lines = [*_OPENMP, *function("", "static void run_thread(void *data)", ["struct call *call = data;", *share])]

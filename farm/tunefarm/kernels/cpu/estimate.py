@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.sizes import ceil_div
+from tunefarm.core.index import ceil_div
 from tunefarm.core.target import Target
+from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
-from tunefarm.kernels.view import Tensor
 
 _FMA_LATENCY = 4
 _TILE_CALL = 40
@@ -63,13 +63,13 @@ def _spans(extent: int, tile: int) -> list[tuple[int, int]]:
     return [(size, count) for size, count in ((tile, extent // tile), (extent % tile, 1)) if size and count]
 
 
-def _vector_access(plan: Plan, tensor: Tensor, axis: str) -> float:
+def _vector_access(plan: Plan, tensor: Accessor, axis: str) -> float:
     """How many plain loads or stores one vector along the axis is worth."""
-    walk, lanes = tensor.walks[axis], min(plan.isa.lanes, plan.view.extents[axis])
-    if walk.step <= 1 and walk.linear:
-        return 1 if tensor.dtype == "float32" else 1.5
-    whole = walk.step == 1 and walk.run >= lanes
-    straddling = (0 if walk.run % lanes == 0 else lanes / walk.run) if whole else 1
+    stride, lanes = tensor.strides[axis], min(plan.isa.lanes, plan.view.extents[axis])
+    if stride.step <= 1 and stride.linear:
+        return 1 if tensor.is_raw_float32 else 1.5
+    whole = stride.step == 1 and stride.run >= lanes
+    straddling = (0 if stride.run % lanes == 0 else lanes / stride.run) if whole else 1
     return 2 + 2 * _GATHERED_ELEMENT * lanes * straddling
 
 
@@ -82,9 +82,9 @@ def _multiply(plan: Plan, caches: Caches) -> float:
     elif plan.dot or plan.elementwise:
         left = _vector_access(plan, view.left, axis)
     else:
-        left = 1.0 if view.left.dtype == "float32" else 6.0
+        left = 1.0 if view.left.is_raw_float32 else 6.0
     direct = [tensor for tensor, packed in ((view.left, plan.pack_left), (view.right, plan.pack_right)) if not packed]
-    indexing = 4 * sum(not tensor.walks["depth"].linear for tensor in direct) + _aliasing(plan, caches)
+    indexing = 4 * sum(not tensor.strides["depth"].linear for tensor in direct) + _aliasing(plan, caches)
     # A panel of the right operand stays in L1 only while tiles sweep down beside it.
     resident = plan.config["sweep"] == "down" and 4 * plan.tile_columns * plan.block_depth <= caches.l1_bytes * 0.6
     cycles = 0.0
@@ -104,12 +104,12 @@ def _multiply(plan: Plan, caches: Caches) -> float:
 def _aliasing(plan: Plan, caches: Caches) -> float:
     """Cycles in each step lost to unpacked rows that share cache sets, or that lie on more pages than the TLB holds."""
     cycles, left, right = 0.0, plan.view.left, plan.view.right
-    deep, row_bytes = plan.block_depth > 32, left.walks["row"].step * left.item_bytes
+    deep, row_bytes = plan.block_depth > 32, left.strides["row"].step * left.item_bytes
     if not plan.pack_left:
         cycles += 0.5 * max(0, plan.tile_rows - 7) * (row_bytes > 0 and row_bytes % 4096 == 0)
-        cycles += min(3, left.walks["depth"].step * left.item_bytes / 512) * deep
+        cycles += min(3, left.strides["depth"].step * left.item_bytes / 512) * deep
     if not plan.pack_right and deep:
-        step_bytes, reused = right.walks["depth"].step * right.item_bytes, plan.rows > plan.tile_rows
+        step_bytes, reused = right.strides["depth"].step * right.item_bytes, plan.rows > plan.tile_rows
         cycles += _STRIDED_REUSE * min(1, step_bytes / 2048) * reused
         cycles += _PAGE_WALK * (step_bytes * plan.block_depth > 16 * caches.l2_bytes)
     return cycles
@@ -135,8 +135,8 @@ def _passes(plan: Plan) -> tuple[int, int]:
 
 
 def _pack(plan: Plan) -> float:
-    def per_element(tensor: Tensor, inner: str, outer: str) -> float:
-        lanes, across = plan.isa.lanes, tensor.walks[outer]
+    def per_element(tensor: Accessor, inner: str, outer: str) -> float:
+        lanes, across = plan.isa.lanes, tensor.strides[outer]
         if across.step == 1 and across.run >= lanes:
             return (2 + math.log2(lanes)) / min(lanes, plan.view.extents[inner])
         return (1 + _vector_access(plan, tensor, inner)) / min(lanes, plan.view.extents[inner])
@@ -192,7 +192,7 @@ def _misses(plan: Plan, caches: Caches) -> float:
 
     across = config["sweep"] == "across"
     right_run = plan.block_columns if plan.pack_right or (across and plan.block_depth <= 32) else plan.tile_columns
-    right_run = plan.block_depth if view.right.walks["depth"].step == 1 else right_run
+    right_run = plan.block_depth if view.right.strides["depth"].step == 1 else right_run
     right_prefetched = config["prefetch_block"] and (plan.rows >= 8 * plan.tile_rows or right_bytes > 16 * room)
     missed = (
         left_bytes

@@ -11,13 +11,18 @@ class Isa:
     name: str
     machine: str
     lanes: int
-    """float32 values in the widest vector."""
+    """How many float32 values the widest vector holds."""
     registers: int
     flags: tuple[str, ...]
 
     @property
     def requires(self) -> tuple[str, ...]:
         return ISA_FEATURES[self.name]
+
+    @property
+    def register(self) -> str:
+        """Inline assembly's constraint for a vector register."""
+        return "w" if self.machine == "aarch64" else "v"
 
     def narrowest(self, count: int) -> int:
         """Lanes in the narrowest vector that holds `count` values, or in the widest one."""

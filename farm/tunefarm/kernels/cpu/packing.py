@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 
+from tunefarm.core.dtypes import FLOAT32
+from tunefarm.core.index import Index, Variable, minimum
+from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan, contiguous_axis
+from tunefarm.kernels.cpu.task import COLUMNS, DEPTH, K0, M0, N0, N_END, ROWS, SCOPE, pointer_to
 from tunefarm.kernels.cpu.transposing import transposer
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
-from tunefarm.kernels.text import Lines, block, function, plus, times
-from tunefarm.kernels.view import Tensor
+from tunefarm.kernels.text import Lines, block, function
 
-_STARTS = {"row": "t->m0", "column": "t->n0", "depth": "t->k0"}
-_COUNTS = {"row": "t->rows", "column": "t->columns", "depth": "t->depth"}
+_STARTS = {"row": M0, "column": N0, "depth": K0}
+_COUNTS = {"row": ROWS, "column": COLUMNS, "depth": DEPTH}
+_OUTER0, _INNER0, _PACKED, _TO = map(Variable, ("outer0", "inner0", "packed", "to"))
+_O, _I, _L = map(Variable, "oil")
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Packer:
     plan: Plan
     vectors: Vectors
     side: str
-    tensor: Tensor
+    tensor: Accessor
     outer: str
     inner: str
     width: int
@@ -33,26 +38,26 @@ class Packer:
             f"const long outer0 = {_STARTS[self.outer]}, outers = {_COUNTS[self.outer]};",
             f"const long inner0 = {_STARTS[self.inner]}, inners = {_COUNTS[self.inner]};",
             f"float *const packed = t->packed_{self.side};",
-            f"__typeof__(t->{self.tensor.name}) const source = t->{self.tensor.name};",
+            f"{self.tensor.pointer_type}const source = {pointer_to(self.tensor)};",
         ]
-        across = self.tensor.walks[self.outer]
+        across = self.tensor.strides[self.outer]
         transposed = across.step == 1 and across.run >= self.plan.isa.lanes
         body += self._transpose() if transposed else self._copy()
         comment = f"Packs this block of {self.tensor.name} so that its {self.inner} axis is contiguous."
         return function(comment, f"static void pack_{self.side}(const struct task *t)", body)
 
-    def _source(self, outer: str, inner: str, spans: dict[str, int]) -> Cursor:
-        return Cursor(self.vectors, "from", self.tensor, "source", {self.outer: outer, self.inner: inner}, spans)
+    def _source(self, inner: Index, spans: dict[str, int]) -> Cursor:
+        corner = {self.outer: _OUTER0 + _O, self.inner: _INNER0 + inner}
+        return Cursor(self.vectors, "from", self.tensor, Variable("source"), corner, spans, scope=SCOPE)
 
     def _copy(self) -> Lines:
-        source = self._source("outer0 + o", "inner0 + i", {self.inner: self.width})
+        source = self._source(_I, {self.inner: self.width})
 
         def panel(width: int) -> Lines:
-            lines = [source.declare()]
-            lines.append(f"float *to = {plus('packed', times('o', self.row_stride), times('i', self.panel_scale))};")
+            lines = [source.declare(), f"float *to = {_PACKED + _O * self.row_stride + _I * self.panel_scale};"]
             for piece in pieces(self.plan.isa, width):
                 padded, value = Piece(0, piece.lanes, piece.lanes), source.load(self.inner, piece, {})
-                lines.append(self.vectors.store("float32", plus("to", piece.start), padded, value))
+                lines.append(self.vectors.store(FLOAT32, _TO + piece.start, padded, value))
             return lines
 
         row = ["long i = 0;", *block(f"for (; i + {self.width} <= inners; i += {self.width})", panel(self.width))]
@@ -61,23 +66,23 @@ class Packer:
         return block("for (long o = 0; o < outers; o++)", row)
 
     def _transpose(self) -> Lines:
-        """Turns squares in registers. Past the end of `inner` it repeats the last row, which no result depends on."""
+        """Transposes squares in registers. Past the end of `inner` it repeats the last row, which is not used."""
         vectors, lanes = self.vectors, self.plan.isa.lanes
         whole, unroll = Piece(0, lanes, lanes), f"#pragma GCC unroll {lanes}"
         ragged = self.plan.view.extents[self.inner] % lanes
-        position = "inner0 + (i + l < inners ? i + l : inners - 1)" if ragged else "inner0 + i + l"
-        source, each_lane = self._source("outer0 + o", position, {}), f"for (long l = 0; l < {lanes}; l++)"
+        position = minimum(_I + _L, Variable("inners") - 1) if ragged else _I + _L
+        source, each_lane = self._source(position, {}), f"for (long l = 0; l < {lanes}; l++)"
         square = [
             f"{vectors.type(lanes)} square[{lanes}];",
             unroll,
             *block(each_lane, [source.declare(), f"square[l] = {source.load(self.outer, whole, {})};"]),
             f"{transposer(vectors)}(square);",
             unroll,
-            f"{each_lane} {vectors.store('float32', f'to + (o + l) * {self.row_stride}', whole, 'square[l]')}",
+            f"{each_lane} {vectors.store(FLOAT32, _TO + (_O + _L) * self.row_stride, whole, 'square[l]')}",
         ]
-        single = block(each_lane, [source.declare(), f"to[o * {self.row_stride} + l] = {source.scalar({})};"])
+        single = block(each_lane, [source.declare(), f"to[{_O * self.row_stride + _L}] = {source.scalar({})};"])
         strip = [
-            f"float *to = packed + {times(f'i - i % {self.width}', self.panel_scale)} + i % {self.width};",
+            f"float *to = {_PACKED + (_I - _I % self.width) * self.panel_scale + _I % self.width};",
             "long o = 0;",
             *block(f"for (; o + {lanes} <= outers; o += {lanes})", square),
             *block("for (; o < outers; o++)", single),
@@ -103,20 +108,20 @@ def line_lister(plan: Plan, vectors: Vectors) -> Lines:
     right = plan.view.right
     inner = contiguous_axis(right, ("column", "depth")) or "column"
     outer = "depth" if inner == "column" else "column"
-    start, end = {"column": "n0", "depth": "k0"}, {"column": "n1", "depth": "k1"}
+    start, end = ({"column": Variable(f"n{side}"), "depth": Variable(f"k{side}")} for side in "01")
     row = [
-        f"__typeof__(source) row = {plus('source', vectors.offset(right, outer, 'o'))};",
+        f"{right.pointer_type}row = {Variable('source') + vectors.offset(right, outer, _O)};",
         f"for (long i = {start[inner]}; i < {end[inner]}; i += {LINE_BYTES // right.item_bytes})",
-        f"    *line++ = (const char *)(row + {vectors.offset(right, inner, 'i')});",
-        f"*line++ = (const char *)(row + {vectors.offset(right, inner, f'{end[inner]} - 1')});",
+        f"    *line++ = (const char *)(row + {vectors.offset(right, inner, _I)});",
+        f"*line++ = (const char *)(row + {vectors.offset(right, inner, end[inner] - 1)});",
     ]
     body = [
-        f"const long n1 = least(n0 + {plan.block_columns}, t->n_end);",
-        f"const long k1 = least(k0 + {plan.block_depth}, {plan.depth});",
+        f"const long n1 = {minimum(start['column'] + plan.block_columns, N_END)};",
+        f"const long k1 = {minimum(start['depth'] + plan.block_depth, plan.depth)};",
         "const char **line = t->next_line = t->lines;",
         *block(f"for (long o = {start[outer]}; o < {end[outer]}; o++)", row),
         "t->last_line = line; /* Tiles that find the list used up prefetch this harmless padding. */",
         f"for (long i = 0; i < {plan.ahead_rate * (plan.block_depth // STRETCH)}; i++) *line++ = (const char *)t;",
     ]
-    signature = f"static void list_lines(struct task *t, __typeof__(t->{right.name}) source, long n0, long k0)"
+    signature = f"static void list_lines(struct task *t, {right.pointer_type}source, long n0, long k0)"
     return function(f"Lists the cache lines of the block of {right.name} at n0, k0, to be prefetched.", signature, body)

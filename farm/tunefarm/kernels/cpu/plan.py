@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tunefarm.core.index import ceil_div, round_up
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config
-from tunefarm.core.sizes import ceil_div, round_up
+from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.view import Tensor, View
+from tunefarm.kernels.view import View
 
 LINE_BYTES = 64
 STRETCH = 16
@@ -95,8 +96,8 @@ class Plan:
     @cached_property
     def sums_in_output(self) -> bool:
         """Whether partial sums can wait in the output between depth blocks."""
-        walk = self.view.out.walks["column"]
-        return self.view.out.dtype == "float32" and walk.step <= 1 and walk.linear
+        stride = self.view.out.strides["column"]
+        return self.view.out.is_raw_float32 and stride.step <= 1 and stride.linear
 
     @property
     def sums_stride(self) -> int:
@@ -104,7 +105,7 @@ class Plan:
 
     @cached_property
     def ahead_lines(self) -> int:
-        """At most how many cache lines one block of the right operand lies in."""
+        """The most cache lines that one block of the right operand lies in."""
         if self.prepacked == "right":
             return self.prepacked_block_bytes // LINE_BYTES
         along = contiguous_axis(self.view.right, ("column", "depth"))
@@ -137,5 +138,5 @@ class Plan:
         return self.threads * sum(self.scratch_bytes.values())
 
 
-def contiguous_axis(tensor: Tensor, axes: tuple[str, ...]) -> str | None:
-    return next((axis for axis in axes if tensor.walks[axis].step == 1), None)
+def contiguous_axis(tensor: Accessor, axes: tuple[str, ...]) -> str | None:
+    return next((axis for axis in axes if tensor.strides[axis].step == 1), None)

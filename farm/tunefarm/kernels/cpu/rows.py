@@ -1,21 +1,26 @@
-"""The CPU template for softmax and layernorm. A row is read once, and its later passes find it in L1."""
+"""The CPU template for softmax and the normalisations. A row is read once, and its later passes find it in L1."""
 
 import math
 from collections.abc import Callable
 
-from tunefarm.core.operators.rows.workload import LayerNorm, RowOperator
+from tunefarm.core.dtypes import FLOAT32
+from tunefarm.core.elementwise import operands_of
+from tunefarm.core.index import Index, Variable, round_up
+from tunefarm.core.operators.rows.workload import Norm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Resources
-from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Target
-from tunefarm.kernels.cpu.activations import exp_negative, lane_numbers, larger, select, square_root
+from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.entry import RUN_TASKS, argument_pointers, cpu_heading, render_entry, symbol_of
 from tunefarm.kernels.cpu.estimate import THREAD_START
+from tunefarm.kernels.cpu.functions import exp_negative, lane_numbers, larger, select, square_root, vector_printer
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
-from tunefarm.kernels.text import Lines, block, function, plus
+from tunefarm.kernels.text import Lines, block, float_literal, function
+from tunefarm.kernels.view import row_tensors
 
 _NEGATIVE_INFINITY = "-__builtin_inff()"
+_ROW, _KEPT = Variable("row"), Variable("kept")
 
 
 class CpuRows(Space):
@@ -54,23 +59,22 @@ class CpuRows(Space):
             **knob_features(config),
             **self.common_features(config, rows=workload.rows, columns=workload.columns),
             "arguments": len(workload.arguments),
-            "half": workload.dtype == "float16",
+            "half": workload.dtype.bits == 16,
         }
 
     def describe(self, config: Config) -> list[str]:
-        ahead, threads = ", and prefetches the next" * bool(config["prefetch"]), self._threads(config)
+        ahead, threads = ", and prefetches the next" if config["prefetch"] else "", self._threads(config)
         return [
             f"It takes a row {config['unroll']} × {config['lanes']} values at a time{ahead}.",
-            *[f"{threads} threads share the rows."] * (threads > 1),
+            *([f"{threads} threads share the rows."] if threads > 1 else []),
         ]
 
     def render(self, config: Config) -> Source:
         workload, vectors, threads = self.workload, Vectors(self.isa), self._threads(config)
         row, workspace_bytes = _Row(workload, vectors, config), threads * round_up(4 * workload.columns, 64)
-        passes = row.layernorm(workload.eps, workload.residual) if isinstance(workload, LayerNorm) else row.softmax()
-        each = [f"const long row = index * {workload.columns};", *passes]
+        passes = row.normalise(workload) if isinstance(workload, Norm) else row.softmax()
         body = [*argument_pointers(workload), "float *const kept = (float *)scratch;"]
-        body += block("for (long index = first; index < last; index++)", each)
+        body += block("for (long row = first; row < last; row++)", passes)
         lines = [*cpu_heading(workload, self.isa, threads, config), *vectors.definitions()]
         lines += [*function("", RUN_TASKS, body), *render_entry(workload, workload.rows, threads, workspace_bytes)]
         return Source("\n".join(lines), Entrypoint(symbol_of(workload), workspace_bytes, self.isa.requires), threads)
@@ -86,62 +90,61 @@ class _Row:
         self._workload, self._vectors, self._prefetches = workload, vectors, bool(config["prefetch"])
         self._lanes, self._unroll = int(config["lanes"]), int(config["unroll"])
         self._vector, self._whole = vectors.type(self._lanes), Piece(0, self._lanes, self._lanes)
+        self._cursors = {name: Cursor.at_origin(vectors, one) for name, one in row_tensors(workload).items()}
 
     def softmax(self) -> Lines:
         maximum, exp = larger(self._vectors, self._lanes), exp_negative(self._vectors, self._lanes)
 
-        def first(at: str, piece: Piece, own: str) -> Lines:
-            value = self._padded(self._load("x + row", at, piece), piece, _NEGATIVE_INFINITY)
+        def find_max(at: Index, piece: Piece, own: str) -> Lines:
+            value = self._padded(self._load("x", at, piece), piece, _NEGATIVE_INFINITY)
             return [f"v = {value};", self._keep(at), f"{own} = {maximum}({own}, v);"]
 
-        def second(at: str, piece: Piece, own: str) -> Lines:
-            return [*self._prefetch(at, "x"), f"v = {exp}({self._kept(at)} - top);", self._keep(at), f"{own} += v;"]
+        def exponentiate(at: Index, piece: Piece, own: str) -> Lines:
+            return [*self._prefetch(at), f"v = {exp}({self._kept(at)} - row_max);", self._keep(at), f"{own} += v;"]
 
         return [
             f"{self._vector} v;",
-            *self._pass(first, "tops", _NEGATIVE_INFINITY),
-            *(f"tops0 = {maximum}(tops0, tops{step});" for step in range(1, self._unroll)),
-            "float top = tops0[0];",
-            f"for (int lane = 1; lane < {self._lanes}; lane++) top = tops0[lane] > top ? tops0[lane] : top;",
-            *self._pass(second, "sums"),
-            f"const float share = 1.0f / {self._total('sums')};",
-            *self._pass(lambda at, piece, _: [self._store(at, piece, f"{self._kept(at)} * share")]),
+            *self._pass(find_max, "max", _NEGATIVE_INFINITY),
+            *(f"max0 = {maximum}(max0, max{step});" for step in range(1, self._unroll)),
+            "float row_max = max0[0];",
+            f"for (int lane = 1; lane < {self._lanes}; lane++) row_max = max0[lane] > row_max ? max0[lane] : row_max;",
+            *self._pass(exponentiate, "sums"),
+            f"const float inverse = 1.0f / {self._total('sums')};",
+            *self._pass(lambda at, piece, _: [self._store(at, piece, f"{self._kept(at)} * inverse")]),
         ]
 
-    def layernorm(self, eps: float, residual: bool) -> Lines:
-        matrices, share = ["x", *["residual"] * residual], f"{1 / self._workload.columns:#.9g}f"
+    def normalise(self, norm: Norm) -> Lines:
+        def add_up(at: Index, piece: Piece, own: str) -> Lines:
+            return [f"v = {self._load('x', at, piece)};", self._keep(at), f"{own} += v;"]
 
-        def first(at: str, piece: Piece, own: str) -> Lines:
-            value = " + ".join(self._load(f"{name} + row", at, piece) for name in matrices)
-            return [f"v = {value};", self._keep(at), f"{own} += v;"]
-
-        def second(at: str, piece: Piece, own: str) -> Lines:
+        def square(at: Index, piece: Piece, own: str) -> Lines:
             centred = self._padded(f"{self._kept(at)} - mean", piece, "0.0f")
-            return [*self._prefetch(at, *matrices), f"v = {centred};", f"{own} += v * v;"]
+            return [*self._prefetch(at), f"v = {centred};", f"{own} += v * v;"]
 
-        def third(at: str, piece: Piece, _: str) -> Lines:
-            weight, bias = (self._load(name, at, piece) for name in ("weight", "bias"))
-            return [self._store(at, piece, f"({self._kept(at)} - mean) * scale * {weight} + {bias}")]
+        def finish(at: Index, piece: Piece, _: str) -> Lines:
+            operands = {name: self._load(name, at, piece) for name in operands_of(norm.affine)}
+            value = f"({self._kept(at)} - mean) * scale"
+            return [self._store(at, piece, vector_printer(self._vectors, self._lanes)(norm.affine, value, operands))]
 
         return [
             f"{self._vector} v;",
-            *self._pass(first, "sums"),
-            f"const float mean = {self._total('sums')} / {self._workload.columns}.0f;",
-            *self._pass(second, "squares"),
-            f"const float variance = {self._total('squares')} * {share};",
-            f"const float scale = 1.0f / {square_root(self._vectors)}(variance + {eps:#.9g}f);",
-            *self._pass(third),
+            *self._pass(add_up, "sums"),
+            f"const float mean = {self._total('sums')} / {norm.columns}.0f;",
+            *self._pass(square, "squares"),
+            f"const float variance = {self._total('squares')} * {float_literal(1 / norm.columns)};",
+            f"const float scale = 1.0f / {square_root(self._vectors)}(variance + {float_literal(norm.eps)});",
+            *self._pass(finish),
         ]
 
-    def _pass(self, step: Callable[[str, Piece, str], Lines], sums: str = "", start: str = "0.0f") -> Lines:
+    def _pass(self, step: Callable[[Index, Piece, str], Lines], sums: str = "", start: str = "0.0f") -> Lines:
         lanes, span, columns = self._lanes, self._lanes * self._unroll, self._workload.columns
         starts = ", ".join(f"{sums}{own} = {self._vectors.splat(lanes, start)}" for own in range(self._unroll))
         lines, stop = [f"{self._vector} {starts};"] if sums else [], columns - columns % span
         if stop:
-            steps = (step(plus("i", own * lanes), self._whole, f"{sums}{own}") for own in range(self._unroll))
+            steps = (step(Variable("i") + own * lanes, self._whole, f"{sums}{own}") for own in range(self._unroll))
             lines += block(f"for (long i = 0; i < {stop}; i += {span})", [line for one in steps for line in one])
         for own, at in enumerate(range(stop, columns, lanes)):
-            lines += step(str(at), Piece(0, lanes, min(lanes, columns - at)), f"{sums}{own}")
+            lines += step(at, Piece(0, lanes, min(lanes, columns - at)), f"{sums}{own}")
         return lines
 
     def _total(self, sums: str) -> str:
@@ -154,18 +157,19 @@ class _Row:
         inside = f"{lane_numbers(vectors, lanes)} < {piece.count}"
         return f"{select(vectors, lanes)}({inside}, {value}, {vectors.splat(lanes, filling)})"
 
-    def _prefetch(self, at: str, *names: str) -> Lines:
-        ahead = f"row + {self._workload.columns} + {at}"
-        return [f"__builtin_prefetch({name} + {ahead});" for name in names if self._prefetches]
+    def _prefetch(self, at: Index) -> Lines:
+        names = ["x", *operands_of(self._workload.prologue)] if self._prefetches else []
+        ahead = {"row": _ROW + 1, "column": at}
+        return [f"__builtin_prefetch({self._cursors[name].address(ahead)});" for name in names]
 
-    def _load(self, start: str, at: str, piece: Piece) -> str:
-        return self._vectors.load(self._workload.dtype, plus(start, at), piece)
+    def _load(self, name: str, at: Index, piece: Piece) -> str:
+        return self._cursors[name].load("column", piece, {"row": _ROW, "column": at})
 
-    def _store(self, at: str, piece: Piece, value: str) -> str:
-        return self._vectors.store(self._workload.dtype, plus("out + row", at), piece, value)
+    def _store(self, at: Index, piece: Piece, value: str) -> str:
+        return self._cursors["out"].store("column", piece, {"row": _ROW, "column": at}, value)
 
-    def _kept(self, at: str) -> str:
-        return self._vectors.load("float32", plus("kept", at), self._whole)
+    def _kept(self, at: Index) -> str:
+        return self._vectors.load(FLOAT32, _KEPT + at, self._whole)
 
-    def _keep(self, at: str) -> str:
-        return self._vectors.store("float32", plus("kept", at), self._whole, "v")
+    def _keep(self, at: Index) -> str:
+        return self._vectors.store(FLOAT32, _KEPT + at, self._whole, "v")

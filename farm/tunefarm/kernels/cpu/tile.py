@@ -1,13 +1,19 @@
 """The micro-kernel: multiply one register tile over one depth block, then finish and store it."""
 
-from tunefarm.core.operators.contraction.epilogue import GELU_STEPS, OPERAND_STEPS
-from tunefarm.core.sizes import ceil_div
-from tunefarm.kernels.cpu.activations import activation
+from tunefarm.core.dtypes import FLOAT32
+from tunefarm.core.elementwise import operands_of
+from tunefarm.core.index import Index, Variable, ceil_div, minimum
+from tunefarm.kernels.accessor import Accessor, Place, strided
 from tunefarm.kernels.cpu.cursor import Cursor
+from tunefarm.kernels.cpu.functions import vector_printer
 from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
+from tunefarm.kernels.cpu.task import COLUMNS, K0, M0, M_BEGIN, N0, N_BEGIN, ROWS, SCOPE, field, pointer_to
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
-from tunefarm.kernels.text import Lines, block, function, times
-from tunefarm.kernels.view import Tensor, Walk
+from tunefarm.kernels.text import Lines, bare, block, function
+
+M, N = Variable("m"), Variable("n")
+"""A tile's first row and column."""
+_K, _I = Variable("k"), Variable("i")
 
 
 class Tile:
@@ -15,12 +21,14 @@ class Tile:
 
     def __init__(self, plan: Plan, vectors: Vectors, rows: int, columns: int, packs: bool = False) -> None:
         self.plan, self.vectors, self.rows, self.columns = plan, vectors, rows, columns
-        self.name, self.packs = f"{'pack_and_' * packs}tile_{rows}x{columns}", packs
+        self.name, self.packs = f"{'pack_and_' if packs else ''}tile_{rows}x{columns}", packs
         self.pieces = pieces(plan.isa, columns)
         self.left, self.right = self._left(), self._right()
-        self.copy = self._panel("copy")
+        self.copy = self._panel("copy", writable=True)
         self.out = self._output(plan.view.out)
-        self.next_out = self._cursor("next_out", plan.view.out, {"row": "next_m", "column": "next_n"})
+        self.next_out = self._cursor(
+            "next_out", plan.view.out, {"row": Variable("next_m"), "column": Variable("next_n")}
+        )
         minor = (rows < plan.tile_rows and plan.rows > 8 * rows) or (
             columns < plan.tile_columns and plan.columns > 8 * columns
         )
@@ -30,8 +38,8 @@ class Tile:
         plan = self.plan
         depth = "t->depth" if plan.depth % plan.block_depth else plan.block_depth
         body = [f"const long depth = {depth};", self.left.declare(), self.right.declare()]
-        body += [self.copy.declare(writable=True)] if self.packs else []
-        body += [self.out.declare(writable=True), *self._prefetch_output()]
+        body += [self.copy.declare()] if self.packs else []
+        body += [self.out.declare(), *self._prefetch_output()]
         body += self._dot_products() if plan.dot else self._outer_products()
         body += [*self._carry_sums(), *self._finish()]
         signature = f"static __attribute__((noinline)) void {self.name}(struct task *t, long m, long n)"
@@ -40,35 +48,33 @@ class Tile:
     def _left(self) -> Cursor:
         plan = self.plan
         if plan.pack_left:
-            return self._scratch("left", "t->packed_left", row=("m - t->m0", plan.packed_stride), depth=("0", 1))
-        return self._operand("left", plan.view.left, {"row": "m", "column": "n"})
+            return self._scratch("left", field("packed_left"), row=(M - M0, plan.packed_stride), depth=(0, 1))
+        return self._cursor("left", plan.view.left, {"row": M, "column": N, "depth": K0 + _K})
 
     def _right(self) -> Cursor:
         plan = self.plan
         if self.packs or not plan.pack_right:
-            return self._operand("right", plan.view.right, {"column": "n"})
+            return self._cursor("right", plan.view.right, {"column": N, "depth": K0 + _K})
         if plan.dot:
-            return self._scratch("right", "t->packed_right", column=("n - t->n0", plan.packed_stride), depth=("0", 1))
+            return self._scratch("right", field("packed_right"), column=(N - N0, plan.packed_stride), depth=(0, 1))
         return self._panel("right")
 
-    def _panel(self, name: str) -> Cursor:
-        start = f"t->packed_right + (n - t->n0) * {self.plan.block_depth}"
-        return self._scratch(name, start, column=("0", 1), depth=("0", self.plan.tile_columns))
+    def _panel(self, name: str, writable: bool = False) -> Cursor:
+        start = field("packed_right") + (N - N0) * self.plan.block_depth
+        return self._scratch(name, start, writable, column=(0, 1), depth=(0, self.plan.tile_columns))
 
-    def _operand(self, name: str, tensor: Tensor, corner: dict[str, str]) -> Cursor:
-        depth = "t->k0" if tensor.walks["depth"].linear else "t->k0 + k"
-        return self._cursor(name, tensor, {**corner, "depth": depth})
+    def _output(self, tensor: Accessor) -> Cursor:
+        return self._cursor(tensor.name, tensor, {"row": M, "column": N})
 
-    def _output(self, tensor: Tensor) -> Cursor:
-        return self._cursor(tensor.name, tensor, {"row": "m", "column": "n"})
-
-    def _cursor(self, name: str, tensor: Tensor, corner: dict[str, str]) -> Cursor:
+    def _cursor(self, name: str, tensor: Accessor, corner: Place) -> Cursor:
         spans = {"row": self.plan.tile_rows, "column": self.plan.tile_columns}
-        return Cursor(self.vectors, name, tensor, f"t->{tensor.name}", corner, spans)
+        return Cursor(self.vectors, name, tensor, pointer_to(tensor), corner, spans, _K.name, SCOPE)
 
-    def _scratch(self, name: str, base: str, **axes: tuple[str, int]) -> Cursor:
-        tensor = Tensor(name, "float32", {axis: Walk(((1, stride),)) for axis, (_, stride) in axes.items()})
-        return Cursor(self.vectors, name, tensor, base, {axis: corner for axis, (corner, _) in axes.items()}, {})
+    def _scratch(self, name: str, base: Index, writable: bool = False, **axes: tuple[Index, int]) -> Cursor:
+        """Each axis is given as the corner's position and the stride."""
+        sizes = {axis: (self.plan.view.extents[axis], stride) for axis, (_, stride) in axes.items()}
+        corner = {axis: position for axis, (position, _) in axes.items()}
+        return Cursor(self.vectors, name, strided(name, FLOAT32, sizes, writable), base, corner)
 
     def _outer_products(self) -> Lines:
         plan = self.plan
@@ -140,17 +146,17 @@ class Tile:
         if choice == "none":
             return []
         if plan.config["sweep"] == "across":
-            stays = f"n + {plan.tile_columns} < t->n0 + t->columns"
-            corner = f"next_m = stays ? m : m + {plan.tile_rows}, next_n = stays ? n + {plan.tile_columns} : t->n0"
+            stays = f"{N + plan.tile_columns} < {N0 + COLUMNS}"
+            corner = f"next_m = stays ? m : {M + plan.tile_rows}, next_n = stays ? {N + plan.tile_columns} : {N0}"
         else:
-            stays = f"m + {plan.tile_rows} < t->m0 + t->rows"
-            corner = f"next_m = stays ? m + {plan.tile_rows} : t->m0, next_n = stays ? n : n + {plan.tile_columns}"
+            stays = f"{M + plan.tile_rows} < {M0 + ROWS}"
+            corner = f"next_m = stays ? {M + plan.tile_rows} : {M0}, next_n = stays ? n : {N + plan.tile_columns}"
         return [f"const long stays = {stays}, {corner};", self.next_out.declare()]
 
     @staticmethod
     def _prefetch_row(cursor: Cursor, columns: int) -> Lines:
         starts = sorted({*range(0, columns, LINE_BYTES // cursor.tensor.item_bytes), columns - 1})
-        return [f"__builtin_prefetch({cursor.address({'row': 'i', 'column': start})}, 1);" for start in starts]
+        return [f"__builtin_prefetch({cursor.address({'row': _I, 'column': start})}, 1);" for start in starts]
 
     def _prefetch_right(self) -> Lines:
         """Prefetches the right operand some steps down, or in the next tile across."""
@@ -174,8 +180,8 @@ class Tile:
             lines.append(f"line += {plan.ahead_rate * step};")
         if plan.config["prefetch_out"] == "next":
             each = ceil_div(plan.tile_rows, plan.block_depth // STRETCH)
-            first = times(f"k / {STRETCH}", each)
-            head = f"for (long i = {first}; i < least({first} + {each}, {plan.tile_rows}); i++)"
+            first = _K // STRETCH * each
+            head = f"for (long i = {first}; i < {minimum(first + each, plan.tile_rows)}; i++)"
             lines += block(head, self._prefetch_row(self.next_out, plan.tile_columns))
         return lines
 
@@ -186,9 +192,9 @@ class Tile:
             return []
         sums = self.out
         if not plan.sums_in_output:
-            row, column = ("m - t->m_begin", "n - t->n0") if plan.columns_outermost else ("m - t->m0", "n - t->n_begin")
-            sums = self._scratch("sums", "t->sums", row=(row, plan.sums_stride), column=(column, 1))
-            lines.append(sums.declare(writable=True))
+            row, column = (M - M_BEGIN, N - N0) if plan.columns_outermost else (M - M0, N - N_BEGIN)
+            sums = self._scratch("sums", field("sums"), True, row=(row, plan.sums_stride), column=(column, 1))
+            lines.append(sums.declare())
         cells = [(f"c{i}_{j}", piece, {"row": i}) for i in range(self.rows) for j, piece in enumerate(self.pieces)]
         lines += block("if (t->k0 > 0)", [f"{c} += {sums.load('column', piece, at)};" for c, piece, at in cells])
         if plan.workload.epilogue or not plan.sums_in_output:
@@ -198,10 +204,10 @@ class Tile:
 
     def _finish(self) -> Lines:
         steps, tensors = self.plan.workload.epilogue, self.plan.view.tensors
-        operands = {name: self._output(tensors[name]) for name in OPERAND_STEPS if name in tensors}
+        operands = {name: self._output(tensors[name]) for step in steps for name in operands_of(step.tree)}
         lines = [cursor.declare() for cursor in operands.values()]
-        simple = self.out.even("column") and self.out.tensor.walks["column"].step <= 1
-        if self.rows == 1 or (simple and not any(step.name in GELU_STEPS for step in steps)):
+        simple = self.out.even("column") and self.out.tensor.strides["column"].step <= 1
+        if self.rows == 1 or (simple and not self.plan.workload.has_transcendental):
             for i in range(self.rows):
                 for j, piece in enumerate(self.pieces):
                     lines += self._finish_vector(f"c{i}_{j}", piece, i, operands)
@@ -211,16 +217,11 @@ class Tile:
         for j, piece in enumerate(self.pieces):
             vector, cells = self.vectors.type(piece.lanes), ", ".join(f"c{i}_{j}" for i in range(self.rows))
             lines.append(f"const {vector} column{j}[] = {{{cells}}};")
-            row += [f"{vector} v{j} = column{j}[i];", *self._finish_vector(f"v{j}", piece, "i", operands)]
+            row += [f"{vector} v{j} = column{j}[i];", *self._finish_vector(f"v{j}", piece, _I, operands)]
         return [*lines, "#pragma GCC unroll 1", *block(f"for (long i = 0; i < {self.rows}; i++)", row)]
 
-    def _finish_vector(self, name: str, piece: Piece, row: int | str, operands: dict[str, Cursor]) -> Lines:
-        lines = []
-        for step in self.plan.workload.epilogue:
-            if step.name in operands:
-                lines.append(f"{name} += {operands[step.name].load('column', piece, {'row': row})};")
-            elif step.name == "scale":
-                lines.append(f"{name} *= {step.factor:#.9g}f;")
-            else:
-                lines.append(f"{name} = {activation(self.vectors, step.name, piece.lanes, name)};")
-        return [*lines, self.out.store("column", piece, {"row": row}, name)]
+    def _finish_vector(self, name: str, piece: Piece, row: Index, operands: dict[str, Cursor]) -> Lines:
+        place, printer = {"row": row}, vector_printer(self.vectors, piece.lanes)
+        loaded = {own: cursor.load("column", piece, place) for own, cursor in operands.items()}
+        lines = [f"{name} = {bare(printer(step.tree, name, loaded))};" for step in self.plan.workload.epilogue]
+        return [*lines, self.out.store("column", piece, place, name)]

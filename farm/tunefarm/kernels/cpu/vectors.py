@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from tunefarm.core.dtypes import FLOAT32, INT32, DType
+from tunefarm.core.index import Index, Variable
+from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.text import C_TYPES, Lines, block, function, plus, times
-from tunefarm.kernels.view import Tensor
+from tunefarm.kernels.text import Lines, bare, block, function
 
-_SUFFIXES = {"float32": "f32", "float16": "f16"}
+NARROWEST = 4
+"""The lanes of the smallest vector."""
+_P, _FIRST, _LANE = map(Variable, ("p", "first", "lane"))
 
 
 @dataclass(frozen=True)
@@ -41,62 +45,59 @@ class Vectors:
     def inline(self, result: str, name: str, parameters: str, body: Lines, comment: str = "") -> str:
         return self.define(name, function(comment, f"static inline {result} {name}({parameters})", body))
 
-    def type(self, lanes: int, kind: str = "f32") -> str:
-        element, size = {"f32": ("float", 4), "i32": ("int", 4), "f16": ("unsigned short", 2)}[kind]
-        name = f"{kind}x{lanes}"
-        self._types[name] = f"typedef {element} {name} __attribute__((vector_size({lanes * size})));"
+    def type(self, lanes: int, dtype: DType = FLOAT32) -> str:
+        name = f"{dtype.short_name}x{lanes}"
+        self._types[name] = f"typedef {dtype.c_type} {name} __attribute__((vector_size({lanes * dtype.item_bytes})));"
         return name
 
     def splat(self, lanes: int, value: str) -> str:
         vector = self.type(lanes)
         return f"{self.inline(vector, f'splat{lanes}', 'float x', [f'return x - ({vector}){{0}};'])}({value})"
 
-    def offset(self, tensor: Tensor, axis: str, position: str | int) -> str | int:
-        walk = tensor.walks[axis]
-        if walk.linear:
-            return times(position, walk.step)
-        name = self.inline("long", f"{tensor.name}_{axis}", "unsigned long i", [f"return {walk.offset('i')};"])
-        return f"{name}({position})"
+    def offset(self, tensor: Accessor, axis: str, position: Index) -> Index:
+        """One axis's share. Any that divides gets a function, in which it is unsigned and so divides quickly."""
+        if tensor.strides[axis].linear:
+            return tensor.share(axis, position)
+        body = [f"return {tensor.share(axis, Variable('i'))};"]
+        return Variable(f"{self.inline('long', f'{tensor.name}_{axis}', 'unsigned long i', body)}({position})")
 
-    def scalar(self, dtype: str, element: str) -> str:
+    def scalar(self, dtype: DType, element: str) -> str:
         """A stored element as a float."""
-        if dtype == "float32":
+        if dtype is FLOAT32:
             return element
-        body = [f"return {self._widen(4)}(({self.type(4, 'f16')}){{x}})[0];"]
-        return f"{self.inline('float', 'widen', 'unsigned short x', body)}({element})"
+        body = [f"return {self._widened(dtype, NARROWEST, f'({self.type(NARROWEST, dtype)}){{x}}')}[0];"]
+        return f"{self.inline('float', f'widen_{dtype.short_name}', f'{dtype.c_type} x', body)}({element})"
 
-    def load(self, dtype: str, address: str, piece: Piece) -> str:
+    def load(self, dtype: DType, address: Index, piece: Piece) -> str:
         """Adjacent elements. Lanes past the piece's count are zero, and their memory is not touched."""
-        stored = self.type(piece.lanes, _SUFFIXES[dtype])
+        stored = self.type(piece.lanes, dtype)
         if piece.count == piece.lanes:
             body = [f"{stored} v;", "__builtin_memcpy(&v, p, sizeof v);"]
         elif masked := self._masked(dtype, piece, store=False):
             body = [f"{stored} v = {masked};"]
         else:
             body = [f"{stored} v = {{{', '.join(f'p[{lane}]' for lane in range(piece.count))}}};"]
-        body.append("return v;" if dtype == "float32" else f"return {self._widen(piece.lanes)}(v);")
+        body.append(f"return {self._widened(dtype, piece.lanes, 'v')};")
         name = self._name("load", dtype, piece)
-        return f"{self.inline(self.type(piece.lanes), name, f'const {C_TYPES[dtype]} *p', body)}({address})"
+        return f"{self.inline(self.type(piece.lanes), name, f'const {dtype.c_type} *p', body)}({address})"
 
-    def store(self, dtype: str, address: str, piece: Piece, value: str) -> str:
-        parameter, body = "v", []
-        if dtype == "float16":
-            parameter, body = "wide", [f"{self.type(piece.lanes, 'f16')} v = {self._narrow(piece.lanes)}(wide);"]
+    def store(self, dtype: DType, address: Index, piece: Piece, value: str) -> str:
+        body = [f"{self.type(piece.lanes, dtype)} v = {self._narrowed(dtype, piece.lanes, 'wide')};"]
         if piece.count == piece.lanes:
             body.append("__builtin_memcpy(p, &v, sizeof v);")
         elif masked := self._masked(dtype, piece, store=True):
             body.append(f"{masked};")
         else:
             body += [f"p[{lane}] = v[{lane}];" for lane in range(piece.count)]
-        parameters = f"{C_TYPES[dtype]} *p, {self.type(piece.lanes)} {parameter}"
-        return f"{self.inline('void', self._name('store', dtype, piece), parameters, body)}({address}, {value});"
+        name, parameters = self._name("store", dtype, piece), f"{dtype.c_type} *p, {self.type(piece.lanes)} wide"
+        return f"{self.inline('void', name, parameters, body)}({address}, {bare(value)});"
 
-    def gather(self, tensor: Tensor, axis: str, base: str, first: str, piece: Piece) -> str:
+    def gather(self, tensor: Accessor, axis: str, base: Index, first: Index, piece: Piece) -> str:
         """Positions from `first` along an axis, wherever they lie. `base` leaves that axis out."""
-        vector, element = self.type(piece.lanes), f"p[{self.offset(tensor, axis, 'first + lane')}]"
+        vector, element = self.type(piece.lanes), f"p[{self.offset(tensor, axis, _FIRST + _LANE)}]"
         body = []
         if adjacent := self._adjacent(tensor, axis, piece):
-            whole = self.load(tensor.dtype, plus("p", self.offset(tensor, axis, "first")), piece)
+            whole = self.load(tensor.dtype, _P + self.offset(tensor, axis, _FIRST), piece)
             body.append(f"if ({adjacent}) return {whole};")
         body += [
             f"{vector} v = {{0}};",
@@ -104,21 +105,19 @@ class Vectors:
             "return v;",
         ]
         name = self._name(f"gather_{tensor.name}_{axis}", tensor.dtype, piece)
-        return f"{self.inline(vector, name, f'const {C_TYPES[tensor.dtype]} *p, long first', body)}({base}, {first})"
+        return f"{self.inline(vector, name, f'const {tensor.dtype.c_type} *p, long first', body)}({base}, {first})"
 
-    def scatter(self, tensor: Tensor, axis: str, base: str, first: str, piece: Piece, value: str) -> str:
-        body, lanes = [], "v"
+    def scatter(self, tensor: Accessor, axis: str, base: Index, first: Index, piece: Piece, value: str) -> str:
+        body, dtype = [], tensor.dtype
         if adjacent := self._adjacent(tensor, axis, piece):
-            whole = self.store(tensor.dtype, plus("p", self.offset(tensor, axis, "first")), piece, "v")
+            whole = self.store(dtype, _P + self.offset(tensor, axis, _FIRST), piece, "wide")
             body += block(f"if ({adjacent})", [whole, "return;"])
-        if tensor.dtype == "float16":
-            lanes = "narrow"
-            body.append(f"{self.type(piece.lanes, 'f16')} narrow = {self._narrow(piece.lanes)}(v);")
-        element = f"p[{self.offset(tensor, axis, 'first + lane')}]"
-        body.append(f"for (long lane = 0; lane < {piece.count}; lane++) {element} = {lanes}[lane];")
-        name = self._name(f"scatter_{tensor.name}_{axis}", tensor.dtype, piece)
-        parameters = f"{C_TYPES[tensor.dtype]} *p, long first, {self.type(piece.lanes)} v"
-        return f"{self.inline('void', name, parameters, body)}({base}, {first}, {value});"
+        element = f"p[{self.offset(tensor, axis, _FIRST + _LANE)}]"
+        body.append(f"{self.type(piece.lanes, dtype)} v = {self._narrowed(dtype, piece.lanes, 'wide')};")
+        body.append(f"for (long lane = 0; lane < {piece.count}; lane++) {element} = v[lane];")
+        name = self._name(f"scatter_{tensor.name}_{axis}", dtype, piece)
+        parameters = f"{dtype.c_type} *p, long first, {self.type(piece.lanes)} wide"
+        return f"{self.inline('void', name, parameters, body)}({base}, {first}, {bare(value)});"
 
     def shuffle(self, lanes: int, low: str, high: str, order: list[int]) -> str:
         macro = [
@@ -129,52 +128,63 @@ class Vectors:
             "#endif",
             "",
         ]
-        return f"{self.define('SHUFFLE', macro)}({self.type(lanes, 'i32')}, {low}, {high}, {str(order)[1:-1]})"
+        return f"{self.define('SHUFFLE', macro)}({self.type(lanes, INT32)}, {low}, {high}, {str(order)[1:-1]})"
 
     def total(self, lanes: int, value: str) -> str:
         """The sum of a vector's lanes."""
         body = ["return (v[0] + v[2]) + (v[1] + v[3]);"]
-        if lanes > 4:
+        if lanes > NARROWEST:
             halves = f"union {{ {self.type(lanes)} whole; {self.type(lanes // 2)} half[2]; }} u = {{v}};"
             body = [halves, f"return {self.total(lanes // 2, 'u.half[0] + u.half[1]')};"]
         return f"{self.inline('float', f'total{lanes}', f'{self.type(lanes)} v', body)}({value})"
 
     @staticmethod
-    def _name(verb: str, dtype: str, piece: Piece) -> str:
-        return f"{verb}_{_SUFFIXES[dtype]}x{piece.count}" + ("" if piece.count == piece.lanes else f"of{piece.lanes}")
+    def _name(verb: str, dtype: DType, piece: Piece) -> str:
+        return f"{verb}_{dtype.short_name}x{piece.count}" + ("" if piece.count == piece.lanes else f"of{piece.lanes}")
 
     @staticmethod
-    def _adjacent(tensor: Tensor, axis: str, piece: Piece) -> str:
-        walk = tensor.walks[axis]
-        return f"first % {walk.run} <= {walk.run - piece.count}" if walk.step == 1 and walk.run >= piece.count else ""
+    def _adjacent(tensor: Accessor, axis: str, piece: Piece) -> str:
+        stride = tensor.strides[axis]
+        if stride.step == 1 and stride.run >= piece.count:
+            return f"{_FIRST % stride.run} <= {stride.run - piece.count}"
+        return ""
 
-    def _masked(self, dtype: str, piece: Piece, *, store: bool) -> str:
+    def _masked(self, dtype: DType, piece: Piece, *, store: bool) -> str:
         """AVX-512's masked access to `p`. AVX2's is left out, because its stores are slow on AMD processors."""
-        if dtype != "float32" or self.isa.name != "avx512":
+        if dtype is not FLOAT32 or self.isa.name != "avx512":
             return ""
         bits, mask = piece.lanes * 32, hex(2**piece.count - 1)
         if store:
             return f"__builtin_ia32_storeups{bits}_mask((void *)p, v, {mask})"
         return f"__builtin_ia32_loadups{bits}_mask((const void *)p, ({self.type(piece.lanes)}){{0}}, {mask})"
 
-    # Conversions are assembly because compilers disagree on the builtins' names, and older ones lack _Float16.
-    def _widen(self, lanes: int) -> str:
-        wide, narrow = self.type(lanes), self.type(lanes, "f16")
-        if self.isa.name == "neon":
-            convert = ['__asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(v));']
-        elif lanes == 4:
-            padded = f"{self.type(8, 'f16')} padded = {{v[0], v[1], v[2], v[3]}};"
-            convert = [padded, '__asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(padded));']
-        else:
-            convert = ['__asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(v));']
-        return self.inline(wide, f"widen{lanes}", f"{narrow} v", [f"{wide} wide;", *convert, "return wide;"])
+    def _widened(self, dtype: DType, lanes: int, value: str) -> str:
+        if dtype.conversion is None:
+            return value
+        wide, body = self.type(lanes), self._extend(dtype.conversion.assembly[self.isa.machine][0], dtype, lanes)
+        parameter = f"{self.type(lanes, dtype)} v"
+        return f"{self.inline(wide, f'widen_{dtype.short_name}x{lanes}', parameter, [*body, 'return wide;'])}({value})"
 
-    def _narrow(self, lanes: int) -> str:
-        wide, narrow = self.type(lanes), self.type(lanes, "f16")
-        if self.isa.name == "neon":
-            body = [f"{narrow} h;", '__asm__("fcvtn %0.4h, %1.4s" : "=w"(h) : "w"(v));', "return h;"]
-        else:
-            result = f"({narrow}){{h[0], h[1], h[2], h[3]}}" if lanes == 4 else "h"
-            convert = '__asm__("vcvtps2ph $0, %1, %0" : "=v"(h) : "v"(v));'
-            body = [f"{self.type(max(lanes, 8), 'f16')} h;", convert, f"return {result};"]
-        return self.inline(narrow, f"narrow{lanes}", f"{wide} v", body)
+    def _narrowed(self, dtype: DType, lanes: int, value: str) -> str:
+        if dtype.conversion is None:
+            return value
+        narrow, held = self.type(lanes, dtype), self._register_lanes(dtype, lanes)
+        result = "h" if held == lanes else f"({narrow}){{{', '.join(f'h[{lane}]' for lane in range(lanes))}}}"
+        convert = self._assembly(dtype.conversion.assembly[self.isa.machine][1], "h", "v")
+        body = [f"{self.type(held, dtype)} h;", convert, f"return {result};"]
+        return f"{self.inline(narrow, f'narrow_{dtype.short_name}x{lanes}', f'{self.type(lanes)} v', body)}({value})"
+
+    def _extend(self, instruction: str, dtype: DType, lanes: int) -> Lines:
+        """Makes `wide` of `v`, by one instruction that gives 32 bits for each lane."""
+        lines, source = [f"{self.type(lanes)} wide;"], "v"
+        if (held := self._register_lanes(dtype, lanes)) > lanes:
+            lines.append(f"{self.type(held, dtype)} padded = {{{', '.join(f'v[{lane}]' for lane in range(lanes))}}};")
+            source = "padded"
+        return [*lines, self._assembly(instruction, "wide", source)]
+
+    def _register_lanes(self, dtype: DType, lanes: int) -> int:
+        """On x86, assembly takes no vector of under 16 bytes."""
+        return max(lanes, 16 // dtype.item_bytes) if self.isa.machine == "x86_64" else lanes
+
+    def _assembly(self, instruction: str, result: str, source: str) -> str:
+        return f'__asm__("{instruction}" : "={self.isa.register}"({result}) : "{self.isa.register}"({source}));'

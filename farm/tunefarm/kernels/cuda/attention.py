@@ -5,9 +5,9 @@ import itertools
 import math
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.index import ceil_div
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Resources
-from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.attention_source import AttentionSource
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
@@ -27,7 +27,7 @@ class CudaAttention(Space):
         self.workload, self.limits = workload.simplified(), checked_limits(workload, target)
         self.sm, self.sms = target.properties["sm"], target.properties["sms"]
         if workload.depth > _MAX_DEPTH:
-            raise InputError(f"on a GPU, a head may have at most {_MAX_DEPTH} values; use bmm and softmax")
+            raise InputError(f"on a GPU, the head dimension may be at most {_MAX_DEPTH}; use bmm and softmax")
         engines = engines_for(workload.dtype, self.sm)
         self.knobs = (
             Knob("engine", engines),
@@ -63,13 +63,13 @@ class CudaAttention(Space):
     def estimate(self, config: Config) -> float:
         """Rough cycles on the busiest SM, for multiplying, for shared memory and for waiting."""
         source, engine = self._source(config), str(config["engine"])
-        plan, depth, item_bytes = source.scores, source.values.block_columns, source.scores.view.left.item_bytes
+        plan, depth, item_bytes = source.scores, source.values.block_columns, source.scores.dtype.item_bytes
         resident = blocks_per_sm(self.limits, plan.threads, min(MAX_REGISTERS, source.registers), source.shared_bytes)
         blocks, keys, rate = ceil_div(source.blocks, self.sms), plan.block_columns, products_a_cycle(self.sm, engine)
         warp_bytes = item_bytes * (2 * keys * depth + 16 * depth + 32 * keys) + 128 * (keys + depth)
         shared = (plan.warps * warp_bytes + 2 * keys * depth * item_bytes) / (64 if self.sm == 75 else 128)
-        hands = min(1.0, plan.warps * min(blocks, max(1, resident)) / 8) ** 0.7
-        busy = blocks * math.hypot(2 * plan.block_rows * keys * depth / rate, shared) / hands
+        issue_utilisation = min(1.0, plan.warps * min(blocks, max(1, resident)) / 8) ** 0.7
+        busy = blocks * math.hypot(2 * plan.block_rows * keys * depth / rate, shared) / issue_utilisation
         waiting = ceil_div(blocks, max(1, resident)) * (150 if config["prefetch"] else 600)
         cycles = 3000 + source.values.steps * math.hypot(busy, waiting)
         return float(self.workload.flops / (2 * rate * self.sms) / cycles)
@@ -92,7 +92,7 @@ class CudaAttention(Space):
             f"Each of {self._source(config).blocks} blocks takes {config['block_queries']} queries through the keys, "
             f"{config['block_keys']} at a time, with {ENGINE_NAMES[str(config['engine'])]}.",
             "Only one step's scores exist, in shared memory.",
-            *["The next keys and values are fetched meanwhile."] * bool(config["prefetch"]),
+            *(["The next keys and values are fetched meanwhile."] if config["prefetch"] else []),
         ]
 
     def render(self, config: Config) -> Source:

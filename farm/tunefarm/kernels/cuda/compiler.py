@@ -4,8 +4,8 @@ import math
 import re
 
 from tunefarm.core.gpus import Limits, limits_of
+from tunefarm.core.index import round_up
 from tunefarm.core.schedule import Binary, Build, Launch
-from tunefarm.core.sizes import round_up
 from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels.cuda.nvrtc import Compiled, find_nvrtc

@@ -1,11 +1,10 @@
-"""The CUDA contraction templates, for float32 and for tensor cores: their knobs, limits, default and features."""
+"""The CUDA contraction templates, for plain FMAs and for tensor cores: their knobs, limits, default and features."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator
 
-from tunefarm.core.operators.contraction.epilogue import GELU_STEPS
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
@@ -37,14 +36,14 @@ class CudaContraction(Space):
             target.properties["sms"],
         )
         self.workload = workload.simplified()
-        self.view, half = matrix_view(self.workload), workload.dtype == "float16"
-        self.template = TENSOR_TEMPLATE if half else self.template
+        self.view, tensor_cores = matrix_view(self.workload), workload.dtype.tensor_cores
+        self.template = TENSOR_TEMPLATE if tensor_cores else self.template
         engines = engines_for(workload.dtype, self.sm)
         self.knobs = (
             Knob("engine", engines),
             Knob("block_rows", (16, 32, 64, 128, 256)),
             Knob("block_columns", (32, 64, 128, 256)),
-            Knob("block_depth", (16, 32, 64, 128) if half else (8, 16, 32)),  # The reduction step.
+            Knob("block_depth", (16, 32, 64, 128) if tensor_cores else (8, 16, 32)),  # The reduction step.
             Knob("warp_rows", (16, 32, 64)),
             Knob("warp_columns", (32, 64)),
             Knob("buffers", (1, 2)),  # Tiles in shared memory. Two save a barrier in each step.
@@ -53,10 +52,10 @@ class CudaContraction(Space):
             Knob("store_bytes", (4, 8, 16)),
             Knob("group_rows", (1, 2, 4, 8)),  # The order of the blocks.
             Knob("split_depth", _SPLITS),
-            *[Knob("pack_along", ("outputs", "depth"))] * bool(workload.constant),  # Which way its lines run.
+            *([Knob("pack_along", ("outputs", "depth"))] if workload.constant else []),  # Which way its lines run.
         )
         self.words = word_features(self.knobs) | {"pack_along=outputs", "pack_along=depth"}
-        self.words |= {"engine=mma", "layout=swizzled"} if half else set()
+        self.words |= {"engine=mma", "layout=swizzled"} if tensor_cores else set()
 
     def plan(self, config: Config) -> Plan:
         if not self.workload.constant:
@@ -82,9 +81,13 @@ class CudaContraction(Space):
             f"Each of {plan.blocks} blocks computes {plan.block_rows} × {plan.block_columns} outputs, and each of its "
             f"warps {plan.warp_rows} × {plan.warp_columns}, with {ENGINE_NAMES[plan.engine]}.",
             f"It steps through the sum {plan.block_depth} at a time, in {('one', 'two')[plan.buffers - 1]} "
-            f"{config['layout']} buffer{'s' * (plan.buffers > 1)} of shared memory.",
+            f"{config['layout']} buffer{'s' if plan.buffers > 1 else ''} of shared memory.",
             f"Loads move {config['load_bytes']} bytes, and stores {config['store_bytes']}.",
-            *[f"The sum is split in {plan.splits}, and a second kernel adds the parts."] * (plan.splits > 1),
+            *(
+                [f"Split-K cuts the sum in {plan.splits}, and a second kernel adds the parts."]
+                if plan.splits > 1
+                else []
+            ),
         ]
 
     def repair(self, config: Config) -> Config:
@@ -139,7 +142,7 @@ class CudaContraction(Space):
 
     def _classic_tilings(self) -> Iterator[Config]:
         common = {"buffers": 2, "load_bytes": 16, "store_bytes": 16, "group_rows": 4}
-        common["block_depth"] = 64 // self.view.left.item_bytes
+        common["block_depth"] = 64 // self.workload.dtype.arithmetic.item_bytes
         tilings = (
             (128, 128, 64, 64),
             (128, 128, 32, 64),
@@ -189,7 +192,7 @@ class CudaContraction(Space):
             "left_along_depth": plan.left.along_depth,
             "right_along_depth": plan.right.along_depth,
             "out_item_bytes": self.view.out.item_bytes,
-            "gelu": any(step.name in GELU_STEPS for step in self.workload.epilogue),
+            "gelu": self.workload.has_transcendental,
             "sm": self.sm,
             "sms": self.sms,
         }

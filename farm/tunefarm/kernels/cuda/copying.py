@@ -1,14 +1,17 @@
 """Moves an operand's tile from global memory into registers, and from there into shared memory."""
 
+from tunefarm.core.elementwise import X
+from tunefarm.core.index import Index, Variable, ceil_div, less, minimum
+from tunefarm.kernels.cuda.access import V, load_into, narrowed, printer, widened
 from tunefarm.kernels.cuda.plan import Operand, Plan
-from tunefarm.kernels.cuda.text import address, device, pointer, unrolled, vector_at
-from tunefarm.kernels.text import C_TYPES, Lines, block
+from tunefarm.kernels.cuda.text import device, pointer, unrolled, vector_at
+from tunefarm.kernels.text import Lines, guarded
 
 
 def register_type(operand: Operand) -> tuple[str, int]:
-    """What holds one copy. Halves stay packed in pairs."""
+    """What holds one copy. Narrow elements stay packed in words."""
     size_bytes = operand.width * operand.tensor.item_bytes
-    return ("unsigned short", 1) if size_bytes == 2 else ("unsigned", size_bytes // 4)
+    return (operand.tensor.dtype.c_type, operand.width) if size_bytes < 4 else ("unsigned", size_bytes // 4)
 
 
 def held(operand: Operand, name: str) -> str:
@@ -16,7 +19,7 @@ def held(operand: Operand, name: str) -> str:
 
 
 def render_copying(plan: Plan, operand: Operand) -> Lines:
-    return [*render_locating(operand), *_fetch(plan, operand), *_stash(plan, operand)]
+    return [*render_locating(operand), *_fetch(plan, operand), *_stage(plan, operand)]
 
 
 def render_locating(operand: Operand) -> Lines:
@@ -33,19 +36,18 @@ def render_locating(operand: Operand) -> Lines:
 def _each_copy(plan: Plan, operand: Operand, body: Lines) -> Lines:
     """A thread's copies lie at constant distances from its first, so that they need one address between them."""
     per_line, threads = operand.length // operand.width, plan.threads
-    slot = f"thread / {per_line}"
+    thread, turn = Variable("thread"), Variable("pass")
+    slot = thread // per_line
     if operand.width == operand.chunk and per_line < 8 and not operand.swizzled:
         # Eight threads store at once. Short padded lines fall in different banks only if they lie this far apart.
-        together = 8 // per_line
-        slot = f"thread / {8 * per_line} * 8 + {slot} % {together} * {per_line} + thread / 8 % {per_line}"
+        slot = thread // (8 * per_line) * 8 + slot % (8 // per_line) * per_line + thread // 8 % per_line
     if per_line <= threads:
-        place = f"line = {slot} + pass * {threads // per_line}, at = thread % {per_line} * {operand.width}"
+        line, at = slot + turn * (threads // per_line), thread % per_line * operand.width
     else:
         turns = per_line // threads
-        place = f"line = pass / {turns}, at = (thread + pass % {turns} * {threads}) * {operand.width}"
-    if operand.copies < threads:
-        body = block(f"if (thread < {operand.copies})", body)
-    return [thread_number(plan), *unrolled("pass", operand.passes, [f"const int {place};", *body])]
+        line, at = turn // turns, (thread + turn % turns * threads) * operand.width
+    body = guarded(less(Variable("thread", high=threads - 1), operand.copies), body)
+    return [thread_number(plan), *unrolled("pass", operand.passes, [f"const int line = {line}, at = {at};", *body])]
 
 
 def thread_number(plan: Plan) -> str:
@@ -54,22 +56,34 @@ def thread_number(plan: Plan) -> str:
 
 
 def _fetch(plan: Plan, operand: Operand) -> Lines:
-    across, down = ("line", "at") if operand.along_depth else ("at", "line")
-    extent, position = plan.view.extents[operand.axis], f"first + {across}"
-    if extent % operand.size:
-        position = f"min({position}, (Index){extent - (1 if operand.along_depth else operand.width)})"
-    load = vector_at(
-        *register_type(operand), address(operand.tensor, {"batch": "batch", operand.axis: "i", "depth": "k"})
-    )
-    body = [f"const Index i = {position}, k = k0 + {down};", f"held[pass] = {load};"]
-    if plan.splits * plan.steps * plan.block_depth != plan.depth:
-        body[1:] = ["held[pass] = {};", f"if (k < {plan.depth}) {body[1]}"]
+    tensor, size = operand.tensor, operand.size
+    line = Variable("line", high=operand.lines - 1)
+    at = Variable("at", high=operand.length - 1, multiple=operand.width)
+    across, down = (line, at) if operand.along_depth else (at, line)
+    extent = plan.view.extents[operand.axis]
+    first = Variable("first", high=(ceil_div(extent, size) - 1) * size)
+    position: Index = minimum(first + across, extent - across.multiple)
+    depth = Variable("d", high=plan.splits * plan.steps * plan.block_depth - 1)
+    place = {"batch": Variable("batch"), operand.axis: Variable("i"), "depth": depth}
+    body = [f"const Index i = {position}, d = k0 + {down};"]
+    body += load_into("held[pass]", register_type(operand), tensor, place, tensor.inside({"depth": depth}))
     comment = "Past the reduction's end it takes zeros. Past the other edge it repeats values, whose sums are dropped."
-    parameters = f"{held(operand, 'held')}, {pointer(operand.tensor)}, Index batch, Index first, Index k0"
+    parameters = f"{held(operand, 'held')}, {pointer(tensor)}, Index batch, Index first, Index k0"
     return device(comment, f"void fetch_{operand.name}({parameters})", _each_copy(plan, operand, body))
 
 
-def _stash(plan: Plan, operand: Operand) -> Lines:
-    store = vector_at(*register_type(operand), f"tile + {operand.name}_at(line, at)", writable=True)
-    parameters = f"{C_TYPES[operand.tensor.dtype]} *tile, const {held(operand, 'held')}"
-    return device("", f"void stash_{operand.name}({parameters})", _each_copy(plan, operand, [f"{store} = held[pass];"]))
+def _stage(plan: Plan, operand: Operand) -> Lines:
+    """Elements are decoded here and not as they are fetched, so that nothing waits for a load before the barrier."""
+    tensor, item, address = operand.tensor, operand.dtype.c_type, f"tile + {operand.name}_at(line, at)"
+    if tensor.dtype is operand.dtype and tensor.decode is X:
+        body = [f"{vector_at(*register_type(operand), address, writable=True)} = held[pass];"]
+    else:
+        value = narrowed(operand.dtype, printer(tensor.decode, widened(tensor.dtype, f"stored[{V}]")))
+        body = [
+            f"const {tensor.dtype.c_type} *stored = (const {tensor.dtype.c_type} *)held[pass].item;",
+            f"Vector<{item}, {operand.width}> decoded;",
+            *unrolled(V.name, operand.width, [f"decoded.item[{V}] = {value};"]),
+            f"{vector_at(item, operand.width, address, writable=True)} = decoded;",
+        ]
+    parameters = f"{item} *tile, const {held(operand, 'held')}"
+    return device("", f"void stage_{operand.name}({parameters})", _each_copy(plan, operand, body))

@@ -1,19 +1,30 @@
 """The three ways for a warp to multiply its tile: plain FMAs, WMMA, and mma.sync with ldmatrix.
 
 Each keeps `float sums[strips][...]`, where a strip is 16 rows, and defines two functions on it: `multiply`, over the
-tiles in shared memory, and `spill`, which lays one strip out in shared memory, row by row.
+tiles in shared memory, and `store_accumulators`, which lays one strip out in shared memory, row by row.
 """
 
+import itertools
+from collections.abc import Sequence
+
+from tunefarm.core.dtypes import DType
+from tunefarm.core.index import Index, Variable, substitute
+from tunefarm.kernels.cuda.instructions import Fragment, Instruction, instructions_for
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Operand, Plan
 from tunefarm.kernels.cuda.text import device, unrolled, vector_at
-from tunefarm.kernels.text import C_TYPES, Lines
+from tunefarm.kernels.text import Lines
 
 ENGINE_NAMES = {"fma": "plain FMAs", "wmma": "tensor cores (WMMA)", "mma": "tensor cores (mma.sync)"}
 _SHARED = '"r"((unsigned)__cvta_generic_to_shared(p))'
+_LANE, _MATRIX, _I, _J, _K = map(Variable, ("lane", "matrix", "i", "j", "k"))
+_PIECE = 16
+"""Both tensor-core engines work in pieces of this many rows, columns and steps of the sum."""
+# Where in a piece lie the four 8 x 8 matrices that ldmatrix loads, as a row and a column of a or of b.
+_QUARTERS = (_MATRIX % 2 * 8, _MATRIX // 2 * 8)
 
 
-def engines_for(dtype: str, sm: int) -> tuple[str, ...]:
-    return ("fma",) if dtype == "float32" else ("wmma",) if sm < 75 else ("mma", "wmma")
+def engines_for(dtype: DType, sm: int) -> tuple[str, ...]:
+    return tuple(instructions_for(dtype, sm)) or ("fma",)
 
 
 def sums_in_a_strip(plan: Plan) -> int:
@@ -21,19 +32,23 @@ def sums_in_a_strip(plan: Plan) -> int:
 
 
 def render_engine(plan: Plan) -> Lines:
-    helpers, multiply, spill = {"fma": _fma, "wmma": _wmma, "mma": _mma}[plan.engine](plan)
-    item, count = C_TYPES[plan.view.left.dtype], sums_in_a_strip(plan)
+    helpers, multiply, store = {"fma": _fma, "wmma": _wmma, "mma": _mma}[plan.engine](plan)
+    item, count = plan.dtype.c_type, sums_in_a_strip(plan)
     tiles = f"const {item} *left, const {item} *right, int row, int column, int lane"
     return [
         *helpers,
         *device(
             "Adds one step's products to the warp's sums.", f"void multiply(float sums[][{count}], {tiles})", multiply
         ),
-        *device("Lays one strip's sums out as rows.", "void spill(float *strip, const float *sums, int lane)", spill),
+        *device(
+            "Lays one strip's sums out as rows.",
+            "void store_accumulators(float *strip, const float *sums, int lane)",
+            store,
+        ),
     ]
 
 
-def _at(operand: Operand, position: str, depth: str) -> str:
+def _at(operand: Operand, position: Index | str, depth: Index | str) -> str:
     line, at = (position, depth) if operand.along_depth else (depth, position)
     return f"{operand.name} + {operand.name}_at({line}, {at})"
 
@@ -42,7 +57,7 @@ def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
-def _bound(constraint: str, array: str, numbers: range) -> str:
+def _bound(constraint: str, array: str, numbers: Sequence[int]) -> str:
     return ", ".join(f'"{constraint}"({array}[{number}])' for number in numbers)
 
 
@@ -87,22 +102,44 @@ def _fma(plan: Plan) -> tuple[Lines, Lines, Lines]:
 
 
 def _tensor_steps(plan: Plan, registers: int, left: str, right: str) -> Lines:
-    """Both tensor-core engines work in 16 × 16 × 16 pieces."""
-    strips, patches = plan.warp_rows // STRIP_ROWS, plan.warp_columns // 16
+    strips, patches = plan.warp_rows // STRIP_ROWS, plan.warp_columns // _PIECE
     step = [
         f"unsigned l[{strips}][{registers}], r[{patches}][{registers}];",
         *unrolled("i", strips, [f"load_left(l[i], {left});"]),
         *unrolled("j", patches, [f"load_right(r[j], {right});"]),
         *unrolled("i", strips, unrolled("j", patches, ["add_product(sums[i] + j * 8, l[i], r[j]);"])),
     ]
-    return unrolled("k", plan.block_depth, step, 16)
+    return unrolled("k", plan.block_depth, step, _PIECE)
 
 
-def wmma_product(layouts: str) -> Lines:
-    operands = ", ".join(_registers(first, 8) for first in (0, 8, 16, 0))
-    inputs = f"{_bound('r', 'l', range(8))},\n{' ' * 19}{_bound('r', 'r', range(8))}"
-    body = _asm(f"wmma.mma.sync.aligned.{layouts}.m16n16k16.f32.f32 {operands}", _bound("+f", "sums", range(8)), inputs)
+def render_product(instruction: Instruction, layouts: str = "row.col") -> Lines:
+    """Adds one piece's product, in as many instructions as that takes."""
+    (_, columns, depth), count, body = instruction.shape, instruction.c.elements, []
+    for k, n in itertools.product(range(0, _PIECE, depth), range(0, _PIECE, columns)):
+        left, right = _held_in(instruction, instruction.a, (0, k)), _held_in(instruction, instruction.b, (k, n))
+        shapes = ((0, count), (count, len(left)), (count + len(left), len(right)), (0, count))
+        first = n // columns * count
+        body += _asm(
+            f"{instruction.opcode.format(layouts)} {', '.join(_registers(*shape) for shape in shapes)}",
+            _bound("+f", "sums", range(first, first + count)),
+            f"{_bound('r', 'l', left)},\n{' ' * 19}{_bound('r', 'r', right)}",
+        )
     return device("", "void add_product(float *sums, const unsigned *l, const unsigned *r)", body)
+
+
+def _held_in(instruction: Instruction, fragment: Fragment, corner: tuple[int, int]) -> Sequence[int]:
+    """Which of a piece's registers make the fragment at that corner."""
+    elements = range(0, fragment.elements, instruction.elements_in_a_register)
+    if fragment.layout is None:
+        return range(len(elements))
+    quarters = [_quarter(number) for number in range(4)]
+    positions = (fragment.position(0, element) for element in elements)
+    return [quarters.index((corner[0] + row, corner[1] + column)) for row, column in positions]
+
+
+def _quarter(matrix: Index) -> tuple[Index, Index]:
+    row, column = (substitute(one, {_MATRIX.name: matrix}) for one in _QUARTERS)
+    return row, column
 
 
 def _wmma(plan: Plan) -> tuple[Lines, Lines, Lines]:
@@ -114,25 +151,12 @@ def _wmma(plan: Plan) -> tuple[Lines, Lines, Lines]:
         helpers += device("", f"void load_{operand.name}(unsigned *piece, const void *p)", body)
     store = f"wmma.store.d.sync.aligned.row.m16n16k16.shared.f32 [%0], {_registers(1, 8)}, {plan.strip_stride}"
     body = _asm(store, "", f"{_SHARED}, {_bound('f', 'sums', range(8))}", memory=True)
-    helpers += [*wmma_product(".".join(layouts)), *device("", "void store_sums(float *p, const float *sums)", body)]
+    helpers += [
+        *render_product(plan.instruction, ".".join(layouts)),
+        *device("", "void store_fragment(float *p, const float *sums)", body),
+    ]
     multiply = _tensor_steps(plan, 8, _at(plan.left, "row + i * 16", "k"), _at(plan.right, "column + j * 16", "k"))
-    return helpers, multiply, unrolled("j", plan.warp_columns // 16, ["store_sums(strip + j * 16, sums + j * 8);"])
-
-
-def mma_product(sm: int) -> Lines:
-    """Turing multiplies 16 × 8 × 8 at once, and later GPUs 16 × 8 × 16."""
-    body, pairs = [], 2 if sm >= 80 else 1
-    for k in range(0, 2, pairs):
-        for half in range(2):
-            shapes = ((0, 4), (4, 2 * pairs), (4 + 2 * pairs, pairs), (0, 4))
-            operands = ", ".join(_registers(*shape) for shape in shapes)
-            left, right = range(2 * k, 2 * (k + pairs)), range(2 * half + k, 2 * half + k + pairs)
-            body += _asm(
-                f"mma.sync.aligned.m16n8k{8 * pairs}.row.col.f32.f16.f16.f32 {operands}",
-                _bound("+f", "sums", range(4 * half, 4 * half + 4)),
-                f"{_bound('r', 'l', left)}, {_bound('r', 'r', right)}",
-            )
-    return device("", "void add_product(float *sums, const unsigned *l, const unsigned *r)", body)
+    return helpers, multiply, unrolled("j", plan.warp_columns // 16, ["store_fragment(strip + j * 16, sums + j * 8);"])
 
 
 def _mma(plan: Plan) -> tuple[Lines, Lines, Lines]:
@@ -144,18 +168,20 @@ def _mma(plan: Plan) -> tuple[Lines, Lines, Lines]:
         comment = "Loads four 8 x 8 matrices. Each eight lanes give the lines of one."
         helpers += device(comment, f"void load_{operand.name}(unsigned *piece, const void *p)", body)
 
-    def lines(operand: Operand, position: str, depth: str) -> str:
+    def lines(operand: Operand, position: Index, depth: Index) -> str:
         if operand.along_depth:
-            return _at(operand, f"{position} + lane % 8", depth)
-        return _at(operand, position, f"{depth} + lane % 8")
+            return _at(operand, position + _LANE % 8, depth)
+        return _at(operand, position, depth + _LANE % 8)
 
-    odd, upper = "lane / 8 % 2 * 8", "lane / 16 * 8"
-    left = lines(plan.left, f"row + i * 16 + {odd}", f"k + {upper}")
-    right = lines(plan.right, f"column + j * 16 + {upper}", f"k + {odd}")
-    place = f"strip + (lane / 4 + half * 8) * {plan.strip_stride} + j * 8 + lane % 4 * 2"
-    store = [
-        "const float *pair = sums + j * 4 + half * 2;",
+    down, across = _quarter(_LANE // 8)
+    left = lines(plan.left, Variable("row") + _I * _PIECE + down, _K + across)
+    right = lines(plan.right, Variable("column") + _J * _PIECE + across, _K + down)
+    columns, sums = plan.instruction.shape[1], plan.instruction.c
+    row, column = sums.position(_LANE, Variable("half") * 2)
+    place = Variable("strip") + row * plan.strip_stride + _J * columns + column
+    pair = [
+        f"const float *pair = sums + j * {sums.elements} + half * 2;",
         f"{vector_at('float', 2, place, writable=True)} = {{{{pair[0], pair[1]}}}};",
     ]
-    spill = unrolled("j", plan.warp_columns // 8, unrolled("half", 2, store))
-    return [*helpers, *mma_product(plan.sm)], _tensor_steps(plan, 4, left, right), spill
+    store = unrolled("j", plan.warp_columns // columns, unrolled("half", sums.elements // 2, pair))
+    return [*helpers, *render_product(plan.instruction)], _tensor_steps(plan, 4, left, right), store

@@ -7,9 +7,10 @@ from tunefarm.core.gpus import OLDEST_SM, Limits, limits_of
 from tunefarm.core.schedule import Config, Entrypoint, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cuda.text import HALVES, VECTOR
+from tunefarm.kernels.cuda.access import render_conversions
+from tunefarm.kernels.cuda.text import MINIMUM, VECTOR
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import C_TYPES, Lines, function, heading
+from tunefarm.kernels.text import Lines, argument_words, function, heading, pointer_type
 
 _SHARED_WITHOUT_ASKING = 48 << 10
 
@@ -28,7 +29,7 @@ def symbol_of(workload: Workload) -> str:
 
 
 def argument_pointers(workload: Workload) -> list[str]:
-    return [f"{'const ' * (one.role == 'in')}{C_TYPES[one.dtype]} *{one.name}" for one in workload.arguments]
+    return [pointer_type(one) + one.name for one in workload.arguments]
 
 
 def kernel(launch: Launch, parameters: Iterable[str], body: Lines) -> Lines:
@@ -54,7 +55,8 @@ def assemble(
         f"typedef {'long long' if wide else 'int'} Index;",
         "",
         *VECTOR,
-        *(HALVES if any(one.dtype == "float16" for one in workload.arguments) else ()),
+        *MINIMUM,
+        *render_conversions(one.dtype for one in workload.arguments),
         *helpers,
         "}",
         "",
@@ -64,7 +66,7 @@ def assemble(
 
 
 def launchers(workload: Workload, entrypoint: Entrypoint) -> Lines:
-    names = [one.name + " (packed)" * (one.pack_order is not None) for one in workload.arguments]
+    names = list(map(argument_words, workload.arguments))
     lines = _launcher(entrypoint.symbol, names, entrypoint.steps, entrypoint.workspace_bytes)
     if entrypoint.packing and entrypoint.packing.launch:
         lines += _launcher(entrypoint.packing.symbol, ["the constant", "its copy"], [entrypoint.packing.launch], 0)

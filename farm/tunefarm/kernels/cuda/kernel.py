@@ -2,17 +2,17 @@
 
 import math
 
+from tunefarm.core.index import Variable, ceil_div, total
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
-from tunefarm.core.sizes import ceil_div
 from tunefarm.core.workload import Argument
 from tunefarm.kernels.cuda.copying import held, render_copying, thread_number
 from tunefarm.kernels.cuda.engines import render_engine, sums_in_a_strip
 from tunefarm.kernels.cuda.entry import assemble, kernel, symbol_of
-from tunefarm.kernels.cuda.finishing import add_partials, drain_strip, render_finish
+from tunefarm.kernels.cuda.finishing import add_partials, render_finish, store_strip
 from tunefarm.kernels.cuda.plan import STRIP_ROWS, WARP, Plan
 from tunefarm.kernels.cuda.text import pointer, unrolled
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import C_TYPES, Lines, block, plus, times
+from tunefarm.kernels.text import Lines, block
 
 _ADDING_THREADS = 128
 
@@ -30,7 +30,7 @@ def render_contraction(plan: Plan) -> Source:
         constant = plan.workload.arguments["ab".index(name)]
         blocks = ceil_div(math.prod(constant.shape), _ADDING_THREADS)
         launch = Launch(f"{symbol}_copy", (blocks, 1, 1), (_ADDING_THREADS, 1, 1), 0)
-        packing, item = Packing(f"{symbol}_pack", constant.size_bytes, launch), C_TYPES[constant.dtype]
+        packing, item = Packing(f"{symbol}_pack", constant.size_bytes, launch), constant.dtype.c_type
         kernels += kernel(launch, [f"const {item} *{name}", f"{item} *packed"], _pack(constant))
     entrypoint = Entrypoint(symbol, plan.workspace_bytes, (f"sm_{plan.sm}",), tuple(steps), plan.alignments, packing)
     helpers = [*render_copying(plan, plan.left), *render_copying(plan, plan.right)]
@@ -43,47 +43,45 @@ def _kernel(plan: Plan, launch: Launch, body: Lines) -> Lines:
     parameters = [
         pointer(one, "" if name in ("a", "b") else "__restrict__ ") for name, one in plan.view.tensors.items()
     ]
-    return kernel(launch, [*parameters, *["float *__restrict__ workspace"] * bool(plan.workspace_bytes)], body)
+    return kernel(launch, [*parameters, *(["float *__restrict__ workspace"] if plan.workspace_bytes else [])], body)
 
 
 def _pack(constant: Argument) -> Lines:
     """Each thread moves one element. This runs once for a weight, so it is plain."""
     order, shape = constant.pack_order or (), constant.shape
-    source = [
-        times(
-            f"i / {math.prod(shape[axis + 1 :])} % {shape[axis]}",
-            math.prod(shape[inner] for inner in order[place + 1 :]),
+    i, count = Variable("i"), math.prod(shape)
+    source = total(
+        *(
+            i // math.prod(shape[axis + 1 :]) % shape[axis] * math.prod(shape[inner] for inner in order[place + 1 :])
+            for place, axis in enumerate(order)
         )
-        for place, axis in enumerate(order)
-    ]
+    )
     return [
         f"const Index i = (Index)blockIdx.x * {_ADDING_THREADS} + threadIdx.x;",
-        f"if (i < {math.prod(shape)}) packed[i] = {constant.name}[{plus(*source)}];",
+        f"if (i < {count}) packed[i] = {constant.name}[{source}];",
     ]
 
 
 def _place(plan: Plan) -> Lines:
     """Blocks that run together cover `group_rows` rows of tiles, and so share operands in L2."""
-    tiles, band, across = (
-        plan.row_tiles * plan.column_tiles,
-        plan.group * plan.column_tiles,
-        plan.block_columns // plan.warp_columns,
-    )
-    split = f", split = blockIdx.x / {tiles} % {plan.splits}" if plan.splits > 1 else ""
+    tiles, band = plan.row_tiles * plan.column_tiles, plan.group * plan.column_tiles
+    number, tile, warp = Variable("blockIdx.x"), Variable("tile"), Variable("warp")
+    split, across = Variable("split") if plan.splits > 1 else 0, plan.block_columns // plan.warp_columns
     return [
-        f"const unsigned tile = blockIdx.x % {tiles};",
-        f"const Index batch = blockIdx.x / {tiles * plan.splits}{split};",
-        f"const Index m0 = (Index)(tile / {band} * {plan.group} + tile % {plan.group}) * {plan.block_rows};",
-        f"const Index n0 = (Index)(tile % {band} / {plan.group}) * {plan.block_columns};",
-        f"const Index k0 = {f'split * {plan.steps * plan.block_depth}' if plan.splits > 1 else 0};",
+        f"const unsigned tile = {number % tiles};",
+        f"const Index batch = {number // (tiles * plan.splits)};",
+        *([f"const Index split = {number // tiles % plan.splits};"] if plan.splits > 1 else []),
+        f"const Index m0 = (Index)({tile // band * plan.group + tile % plan.group}) * {plan.block_rows};",
+        f"const Index n0 = (Index)({tile % band // plan.group}) * {plan.block_columns};",
+        f"const Index k0 = {split * (plan.steps * plan.block_depth)};",
         thread_number(plan),
         f"const int lane = thread % {WARP}, warp = thread / {WARP};",
-        f"const int row = warp / {across} * {plan.warp_rows}, column = warp % {across} * {plan.warp_columns};",
+        f"const int row = {warp // across * plan.warp_rows}, column = {warp % across * plan.warp_columns};",
     ]
 
 
 def _multiply(plan: Plan) -> Lines:
-    item, strips = C_TYPES[plan.view.left.dtype], plan.warp_rows // STRIP_ROWS
+    item, strips = plan.dtype.c_type, plan.warp_rows // STRIP_ROWS
 
     def fetch(depth: str) -> Lines:
         sides = ((plan.left, "m0"), (plan.right, "n0"))
@@ -93,9 +91,9 @@ def _multiply(plan: Plan) -> Lines:
 
     stage = f"shared + (int)(step & 1) * {plan.stage_bytes}" if plan.buffers == 2 else "shared"
     step = [
-        f"{item} *left = ({item} *)({stage}), *right = left + {plan.left.size_bytes // plan.view.left.item_bytes};",
-        "stash_left(left, next_left);",
-        "stash_right(right, next_right);",
+        f"{item} *left = ({item} *)({stage}), *right = left + {plan.left.size_bytes // plan.dtype.item_bytes};",
+        "stage_left(left, next_left);",
+        "stage_right(right, next_right);",
         "/* Ahead of the barrier, or the compiler would sink these loads in among the arithmetic. */",
         *block(f"if (step + 1 < {plan.steps})", fetch(f"k0 + (step + 1) * {plan.block_depth}")),
         "__syncthreads();",
@@ -115,5 +113,9 @@ def _multiply(plan: Plan) -> Lines:
         *(["__syncthreads(); /* The strips take the tiles' place. */"] if plan.buffers == 2 else []),
         "",
         f"float *strip = (float *)shared + warp * {STRIP_ROWS * plan.strip_stride};",
-        *unrolled("i", strips, ["spill(strip, sums[i], lane);", "__syncwarp();", *drain_strip(plan), "__syncwarp();"]),
+        *unrolled(
+            "i",
+            strips,
+            ["store_accumulators(strip, sums[i], lane);", "__syncwarp();", *store_strip(plan), "__syncwarp();"],
+        ),
     ]

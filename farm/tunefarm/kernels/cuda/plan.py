@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from tunefarm.core.dtypes import DType
+from tunefarm.core.index import ceil_div, round_up
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config
-from tunefarm.core.sizes import ceil_div, round_up
-from tunefarm.kernels.view import Tensor, View
+from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cuda.instructions import Instruction, instructions_for
+from tunefarm.kernels.view import View
 
 WARP = 32
 CHUNK_BYTES = 16
@@ -16,36 +19,29 @@ STRIP_ROWS = 16
 """A warp's sums leave through shared memory this many rows at a time."""
 
 
-def widest_access(tensor: Tensor, axis: str, most_bytes: int) -> int:
-    """How many elements along the axis one aligned access can move, wherever it starts at a multiple of that."""
-    walk = tensor.walks[axis]
-    strides = [stride for name, other in tensor.walks.items() for _, stride in other.levels[name == axis :]]
-    return math.gcd(max(1, most_bytes // tensor.item_bytes), walk.run, *strides) if walk.step == 1 else 1
-
-
 @dataclass
 class Operand:
     """A block's tile of one operand in shared memory. Its lines run the way that the operand's do in global memory."""
 
     name: str
-    tensor: Tensor
+    tensor: Accessor
     axis: str
     size: int
-    """Along `axis`."""
+    """How many positions of `axis` the tile covers."""
+    dtype: DType
+    """The tile's own type, which is that of the arithmetic."""
     config: Config
     threads: int
 
     def __post_init__(self) -> None:
-        steps = [self.tensor.walks[axis].step or math.inf for axis in ("depth", self.axis)]
+        steps = [self.tensor.strides[axis].step or math.inf for axis in ("depth", self.axis)]
         self.along_depth, depth = steps[0] <= steps[1], int(self.config["block_depth"])
         self.lines, self.length = (self.size, depth) if self.along_depth else (depth, self.size)
-        self.width = widest_access(
-            self.tensor, "depth" if self.along_depth else self.axis, int(self.config["load_bytes"])
-        )
-        self.chunk = CHUNK_BYTES // self.tensor.item_bytes
+        self.chunk, along = CHUNK_BYTES // self.dtype.item_bytes, "depth" if self.along_depth else self.axis
+        self.width = min(self.chunk, self.tensor.widest_access(along, int(self.config["load_bytes"])))
         self.swizzled = self.config["layout"] == "swizzled"
         self.stride = self.length + (0 if self.swizzled else self.chunk)
-        self.size_bytes = round_up(self.lines * self.stride * self.tensor.item_bytes, 128)
+        self.size_bytes = round_up(self.lines * self.stride * self.dtype.item_bytes, 128)
         self.copies = self.lines * self.length // self.width
         self.passes = ceil_div(self.copies, self.threads)
 
@@ -73,19 +69,30 @@ class Plan:
         self.steps = ceil_div(ceil_div(self.depth, self.block_depth), sizes["split_depth"])
         self.splits = ceil_div(self.depth, self.steps * self.block_depth)
         self.blocks = self.batch * self.splits * self.row_tiles * self.column_tiles
-        self.left = Operand("left", self.view.left, "row", self.block_rows, self.config, self.threads)
-        self.right = Operand("right", self.view.right, "column", self.block_columns, self.config, self.threads)
+        self.dtype = self.view.left.dtype.arithmetic
+        self.left = Operand("left", self.view.left, "row", self.block_rows, self.dtype, self.config, self.threads)
+        self.right = Operand(
+            "right", self.view.right, "column", self.block_columns, self.dtype, self.config, self.threads
+        )
         self.stage_bytes = self.left.size_bytes + self.right.size_bytes
         self.strip_stride = self.warp_columns + 8
         self.shared_bytes = max(self.buffers * self.stage_bytes, 4 * self.warps * STRIP_ROWS * self.strip_stride)
         self.outputs = self.batch * self.rows * self.columns
         self.workspace_bytes = 4 * self.splits * self.outputs if self.splits > 1 else 0
 
+    @property
+    def instruction(self) -> Instruction:
+        return instructions_for(self.dtype, self.sm)[self.engine]
+
+    @cached_property
+    def finished(self) -> list[Accessor]:
+        """The tensors that the epilogue reads, and then the output."""
+        return [tensor for tensor in self.view.tensors.values() if tensor not in (self.view.left, self.view.right)]
+
     @cached_property
     def out_width(self) -> int:
-        """Columns that a thread finishes at once."""
-        finished = [tensor for tensor in self.view.tensors.values() if tensor not in (self.view.left, self.view.right)]
-        return min(widest_access(tensor, "column", int(self.config["store_bytes"])) for tensor in finished)
+        """How many columns a thread finishes at once."""
+        return min(tensor.widest_access("column", int(self.config["store_bytes"])) for tensor in self.finished)
 
     @property
     def alignments(self) -> tuple[int, ...]:

@@ -1,9 +1,11 @@
 """Kernels that show a GPU's limits: one of nothing but multiply-adds, and one that only moves a workload's bytes."""
 
+from tunefarm.core.dtypes import DType
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cuda.engines import mma_product, wmma_product
+from tunefarm.kernels.cuda.engines import render_product
+from tunefarm.kernels.cuda.instructions import instructions_for
 from tunefarm.kernels.cuda.text import unrolled
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import block, function
@@ -13,11 +15,11 @@ _BLOCKS_FOR_EACH_SM = 4
 _SUMS = 32
 
 
-def render_peak_probe(target: Target, dtype: str) -> tuple[Source, int]:
+def render_peak_probe(target: Target, dtype: DType) -> tuple[Source, int]:
     """The source, which takes only a workspace, and the floating-point operations in one launch."""
     sm, blocks = target.properties["sm"], _BLOCKS_FOR_EACH_SM * target.properties["sms"]
-    if dtype == "float16":
-        helpers, rounds, products = wmma_product("row.col") if sm < 75 else mma_product(sm), 2048, 16 * _SUMS
+    if instruction := next(iter(instructions_for(dtype, sm).values()), None):
+        helpers, rounds, products = render_product(instruction), 2048, 16 * _SUMS
         setup = ["unsigned piece[8];", *unrolled("i", 8, ["piece[i] = 0x1c001c00 + threadIdx.x + i;"])]
         step = unrolled("i", _SUMS, ["add_product(sums + i, piece, piece);"], 8)
     else:
@@ -46,7 +48,8 @@ def render_memory_probe(target: Target, workload: Workload) -> Source:
     body = ["Words seen = {};", f"const long long first = blockIdx.x * {_THREADS} + threadIdx.x;"]
     for place, argument in sorted(enumerate(workload.arguments), key=lambda pair: pair[1].role != "in"):
         read = [f"const Words v = a{place}[i];", *unrolled("j", 4, ["seen.word[j] |= v.word[j];"])]
-        steps = read * (argument.role != "out") + [f"a{place}[i] = seen;"] * (argument.role != "in")
+        write = [f"a{place}[i] = seen;"]
+        steps = {"in": read, "out": write, "inout": read + write}[argument.role]
         loop = f"for (long long i = first; i < {counts[place]}; i += {blocks * _THREADS})"
         body += ["#pragma unroll 4", *block(loop, steps)]
     # Or a thread with nothing to write would have no reason to read.

@@ -1,20 +1,27 @@
-"""The CUDA template for softmax and layernorm. Some warps share a row, and keep it in registers if it fits."""
+"""The CUDA template for softmax and the norms. Some warps share a row, and keep it in registers if it fits."""
 
 import functools
 import math
+from collections.abc import Sequence
 
-from tunefarm.core.operators.rows.workload import LayerNorm, RowOperator
+from tunefarm.core.elementwise import operands_of
+from tunefarm.core.index import Variable, ceil_div, less, minimum
+from tunefarm.core.operators.rows.workload import Norm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Resources
-from tunefarm.core.sizes import ceil_div
 from tunefarm.core.target import Target
+from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cuda.access import element, printer, read, write
 from tunefarm.kernels.cuda.entry import argument_pointers, assemble, checked_limits, kernel, symbol_of
 from tunefarm.kernels.cuda.plan import WARP
-from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, device, narrowed, unrolled, vector_at, widened
+from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, device, unrolled
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
-from tunefarm.kernels.text import C_TYPES, Lines, block
+from tunefarm.kernels.text import Lines, bare, block, float_literal, guarded
+from tunefarm.kernels.view import row_tensors
 
 _MAX_THREADS = 512
 _MAX_KEPT = 64
+_PLACE = {"row": Variable("row"), "column": Variable("at")}
+_tensors = functools.lru_cache(maxsize=64)(row_tensors)
 
 
 class CudaRows(Space):
@@ -79,19 +86,21 @@ class CudaRows(Space):
     def render(self, config: Config) -> Source:
         workload, row, rows = self.workload, _Row(self.workload, config), int(config["block_rows"])
         symbol, threads = symbol_of(workload), rows * row.threads
-        shared_bytes = 2 * 4 * threads // WARP * (row.threads > WARP)
+        shared_bytes = 2 * 4 * threads // WARP if row.threads > WARP else 0
         launch = Launch(f"{symbol}_rows", (ceil_div(workload.rows, rows), 1, 1), (threads, 1, 1), shared_bytes)
         body = [
             "extern __shared__ float shared[];",
             f"const int thread = threadIdx.x % {row.threads};",
             f"const Index own = (Index)blockIdx.x * {rows} + threadIdx.x / {row.threads};",
-            f"const Index row = min(own, (Index){workload.rows - 1}) * {workload.columns};",
+            f"const Index row = {minimum(Variable('own'), workload.rows - 1)};",
             f"float *partials = shared + threadIdx.x / {row.threads} * {2 * row.threads // WARP};",
-            *(row.layernorm(workload.eps, workload.residual) if isinstance(workload, LayerNorm) else row.softmax()),
+            *(row.normalise(workload) if isinstance(workload, Norm) else row.softmax()),
         ]
         alignments = tuple(row.width * one.item_bytes for one in workload.arguments)
         entrypoint = Entrypoint(symbol, 0, (f"sm_{self.sm}",), (launch,), alignments)
-        return assemble(workload, config, entrypoint, row.joiners(), kernel(launch, argument_pointers(workload), body))
+        return assemble(
+            workload, config, entrypoint, row.reductions(), kernel(launch, argument_pointers(workload), body)
+        )
 
 
 class _Row:
@@ -99,74 +108,69 @@ class _Row:
 
     def __init__(self, workload: RowOperator, config: Config) -> None:
         self._workload, self._keeps, self.threads = workload, bool(config["keep"]), int(config["row_warps"]) * WARP
-        self.width = math.gcd(int(config["load_bytes"]) // workload.arguments[0].item_bytes, workload.columns)
+        self._tensors = _tensors(workload)
+        self.width = min(one.widest_access("column", int(config["load_bytes"])) for one in self._tensors.values())
         self.passes = ceil_div(workload.columns, self.threads * self.width)
 
-    def joiners(self) -> Lines:
+    def reductions(self) -> Lines:
         lines = []
-        for name, join in (("largest", "fmaxf(x, {})"), ("total", "x + {}")):
+        for name, join in (("reduce_max", "fmaxf(x, {})"), ("reduce_sum", "x + {}")):
             body = unrolled("step", 5, [f"x = {join.format('__shfl_xor_sync(0xffffffff, x, 1 << step)')};"])
             if self.threads > WARP:
                 body += [f"if (thread % {WARP} == 0) partials[thread / {WARP}] = x;", "__syncthreads();"]
                 body += ["x = partials[0];"]
                 body += unrolled("warp", self.threads // WARP - 1, [f"x = {join.format('partials[warp + 1]')};"])
             signature = f"float {name}(float x, float *partials, int thread)"
-            lines += device("Over a row's threads, each of which gets it.", signature, [*body, "return x;"])
+            lines += device("Reduces over a row's threads, and gives each the result.", signature, [*body, "return x;"])
         return lines
 
     def softmax(self) -> Lines:
-        power = "value" if self._keeps else "__expf(value - top)"
+        power = "value" if self._keeps else "__expf(value - row_max)"
         return [
-            f"float top = {NEGATIVE_INFINITY}, sum = 0.0f;",
-            *self._first(["x"], "top = fmaxf(top, value);"),
-            "top = largest(top, partials, thread);",
-            *self._again(["x"], ["value = __expf(value - top);", "sum += value;"]),
-            f"const float share = __fdividef(1.0f, total(sum, partials + {self.threads // WARP}, thread));",
-            *self._last(["x"], [], f"{power} * share"),
+            f"float row_max = {NEGATIVE_INFINITY}, sum = 0.0f;",
+            *self._first(["row_max = fmaxf(row_max, value);"]),
+            "row_max = reduce_max(row_max, partials, thread);",
+            *self._again(["value = __expf(value - row_max);", "sum += value;"]),
+            f"const float inverse = __fdividef(1.0f, reduce_sum(sum, partials + {self.threads // WARP}, thread));",
+            *self._last(f"{power} * inverse"),
         ]
 
-    def layernorm(self, eps: float, residual: bool) -> Lines:
-        matrices, columns, dtype = ["x", *["residual"] * residual], self._workload.columns, self._workload.dtype
-        weight, bias = (widened(dtype, f"{name}s.item[v]") for name in ("weight", "bias"))
-        variance = f"total(squares, partials + {self.threads // WARP}, thread) * {1 / columns:#.9g}f"
+    def normalise(self, norm: Norm) -> Lines:
+        vectors = [self._tensors[name] for name in operands_of(norm.affine)]
+        variance = f"reduce_sum(squares, partials + {self.threads // WARP}, thread) * {float_literal(1 / norm.columns)}"
+        result = printer(norm.affine, "(value - mean) * scale", {one.name: element(one) for one in vectors})
         return [
             "float sum = 0.0f, squares = 0.0f;",
-            *self._first(matrices, "sum += value;"),
-            f"const float mean = total(sum, partials, thread) / {columns}.0f;",
-            *self._again(matrices, ["squares += (value - mean) * (value - mean);"]),
-            f"const float scale = rsqrtf({variance} + {eps:#.9g}f);",
-            *self._last(matrices, ["weight", "bias"], f"(value - mean) * scale * {weight} + {bias}"),
+            *self._first(["sum += value;"]),
+            f"const float mean = reduce_sum(sum, partials, thread) / {norm.columns}.0f;",
+            *self._again(["squares += (value - mean) * (value - mean);"]),
+            f"const float scale = rsqrtf({variance} + {float_literal(norm.eps)});",
+            *self._last(result, vectors),
         ]
 
-    def _first(self, matrices: list[str], step: str) -> Lines:
-        kept = [f"float kept[{self.passes}][{self.width}];"] * self._keeps
-        return [*kept, *self._each(self._values(matrices, [step], reads=True))]
+    def _first(self, steps: Lines) -> Lines:
+        kept = [f"float kept[{self.passes}][{self.width}];"] if self._keeps else []
+        loads, start = self._values(reads=True)
+        return [*kept, *self._each([*loads, *unrolled("v", self.width, [*start, *steps])])]
 
-    def _again(self, matrices: list[str], steps: Lines) -> Lines:
-        return self._each(self._values(matrices, steps, reads=not self._keeps))
+    def _again(self, steps: Lines) -> Lines:
+        loads, start = self._values(reads=not self._keeps)
+        return self._each([*loads, *unrolled("v", self.width, [*start, *steps])])
 
-    def _last(self, matrices: list[str], vectors: list[str], result: str) -> Lines:
-        item, steps = C_TYPES[self._workload.dtype], [f"result.item[v] = {narrowed(self._workload.dtype, result)};"]
-        body = [*(self._read(name, "at") for name in vectors), f"Vector<{item}, {self.width}> result;"]
-        body += self._values(matrices, steps, reads=not self._keeps)
-        body.append(f"{vector_at(item, self.width, 'out + row + at', writable=True)} = result;")
+    def _last(self, result: str, vectors: Sequence[Accessor] = ()) -> Lines:
+        loads, start = self._values(reads=not self._keeps)
+        body = [*(line for one in vectors for line in read(one, self.width, _PLACE)), *loads]
+        body += write(self._tensors["out"], self.width, _PLACE, start, result)
         return [f"if (own >= {self._workload.rows}) return;", *self._each(body)]
 
-    def _read(self, name: str, offset: str) -> str:
-        item = C_TYPES[self._workload.dtype]
-        return f"const Vector<{item}, {self.width}> {name}s = {vector_at(item, self.width, f'{name} + {offset}')};"
-
-    def _values(self, matrices: list[str], steps: Lines, reads: bool) -> Lines:
-        start = ["float &value = kept[pass][v];" if self._keeps else "float value;"]
-        if not reads:
-            return unrolled("v", self.width, [*start, *steps])
-        value = " + ".join(widened(self._workload.dtype, f"{name}s.item[v]") for name in matrices)
-        loads = [self._read(name, "row + at") for name in matrices]
-        return [*loads, *unrolled("v", self.width, [*start, f"value = {value};", *steps])]
+    def _values(self, reads: bool) -> tuple[Lines, Lines]:
+        """What loads a thread's next vector, and what declares each `value` of it."""
+        x, declare = self._tensors["x"], "float &value = kept[pass][v];" if self._keeps else "float value;"
+        return (read(x, self.width, _PLACE), [declare, f"value = {bare(element(x))};"]) if reads else ([], [declare])
 
     def _each(self, body: Lines) -> Lines:
-        columns, span = self._workload.columns, self.threads * self.width
-        body = block(f"if (at < {columns})", body) if columns % span else body
+        span = self.threads * self.width
+        body = guarded(less(Variable("at", high=self.passes * span - 1), self._workload.columns), body)
         body = [f"const Index at = (Index)pass * {span} + thread * {self.width};", *body]
         loop = block(f"for (int pass = 0; pass < {self.passes}; pass++)", body)
         return [f"#pragma unroll {self.passes if self._keeps else 4}", *loop]

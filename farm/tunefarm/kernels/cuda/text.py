@@ -1,9 +1,10 @@
 """Small pieces of CUDA source that every part of a kernel uses."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from tunefarm.kernels.text import C_TYPES, Lines, block, function, plus
-from tunefarm.kernels.view import Tensor
+from tunefarm.core.index import Index
+from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.text import Lines, block, function
 
 VECTOR = [
     "/* Adjacent values that move in one instruction. */",
@@ -25,25 +26,8 @@ def device(comment: str, signature: str, body: Iterable[str]) -> Lines:
     return function(comment, f"static __device__ __forceinline__ {signature}", body)
 
 
-HALVES = [
-    *device(
-        "",
-        "unsigned short narrow(float x)",
-        ["unsigned short h;", 'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));', "return h;"],
-    ),
-    *device(
-        "", "float widen(unsigned short h)", ["float x;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));', "return x;"]
-    ),
-]
+MINIMUM = device("", "Index minimum(Index x, Index y)", ["return min(x, y);"])
 NEGATIVE_INFINITY = "__int_as_float(0xff800000)"
-
-
-def widened(dtype: str, value: str) -> str:
-    return f"widen({value})" if dtype == "float16" else value
-
-
-def narrowed(dtype: str, value: str) -> str:
-    return f"narrow({value})" if dtype == "float16" else value
 
 
 def unrolled(variable: str, count: int, body: Iterable[str], step: int = 1) -> Lines:
@@ -51,13 +35,9 @@ def unrolled(variable: str, count: int, body: Iterable[str], step: int = 1) -> L
     return ["#pragma unroll", *block(f"for (int {variable} = 0; {variable} < {count}; {advance})", body)]
 
 
-def vector_at(element: str, count: int, address: str, *, writable: bool = False) -> str:
+def vector_at(element: str, count: int, address: Index | str, *, writable: bool = False) -> str:
     return f"*({'' if writable else 'const '}Vector<{element}, {count}> *)({address})"
 
 
-def address(tensor: Tensor, place: Mapping[str, str]) -> str:
-    return plus(tensor.name, *(tensor.walks[axis].offset(position) for axis, position in place.items()))
-
-
-def pointer(tensor: Tensor, qualifier: str = "") -> str:
-    return f"{'' if tensor.name == 'out' else 'const '}{C_TYPES[tensor.dtype]} *{qualifier}{tensor.name}"
+def pointer(tensor: Accessor, qualifier: str = "") -> str:
+    return f"{tensor.pointer_type}{qualifier}{tensor.name}"

@@ -43,7 +43,7 @@ def _mismatch(workload: CustomKernel, compiled: Compiled) -> str | None:
     if len(kinds) > len(passed) or not all(one.symbol for one in passed[len(kinds) :]):
         return f"{workload.kernel} takes {len(kinds)} arguments, and the job passes {len(passed)}"
     for (kind, bits, count), one in zip(kinds, passed, strict=False):
-        size_bytes, floating = int(bits) // 8 * int(count or 1), one.value is not None and "float" in one.dtype
+        size_bytes, floating = int(bits) // 8 * int(count or 1), one.value is not None and one.dtype.is_float
         if size_bytes != (8 if one.value is None else one.item_bytes) or (kind != "b" and floating != (kind == "f")):
             given = "an array" if one.value is None else one.dtype
             taken = "a float" if kind == "f" else "a value"

@@ -17,7 +17,6 @@ from tunefarm.kernels.cuda import entry as cuda_entry
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, function
 
-_FLOATS = {"float16": "_Float16", "float32": "float", "float64": "double"}
 # These use names such as n and k, so they go ahead of the macros.
 _TOOLKIT_HEADERS = re.compile(r'^\s*#\s*include\s*[<"]((?:cuda_fp16|cuda_bf16|mma)\.h)[>"]', re.MULTILINE)
 _UNROLL = re.compile(
@@ -26,19 +25,17 @@ _UNROLL = re.compile(
 _ANY_POINTER = "struct tunefarm_any { void *tunefarm_p; template <class tunefarm_T> operator tunefarm_T *() const"
 
 
-def render_custom(workload: CustomKernel, target: Target, config: Config) -> Source:
+def render_for_cpu(workload: CustomKernel, target: Target, config: Config) -> Source:
+    isa, symbol = isa_of(target), cpu_entry.symbol_of(workload)
+    command = f"gcc or clang: {' '.join(custom_flags(workload, isa))}"
+    lines = [*_own_source(workload, {**workload.constants, **config}, command), *_cpu_function(workload, symbol)]
+    entrypoint = Entrypoint(symbol, 0, isa.requires, (), _alignments(workload, 16))
+    return Source("\n".join(lines), entrypoint, workload.threads, workload)
+
+
+def render_for_cuda(workload: CustomKernel, target: Target, config: Config) -> Source:
     """Raises an `InputError` if the schedule has no valid launch."""
     spec, names = workload.spec, {**workload.constants, **config}
-    if workload.backend == "cpu":
-        isa, symbol = isa_of(target), cpu_entry.symbol_of(workload)
-        command = f"gcc or clang: {' '.join(custom_flags(workload, isa))}"
-        lines = [*_own_source(workload, names, command), *_cpu_function(workload, symbol)]
-        return Source(
-            "\n".join(lines),
-            Entrypoint(symbol, 0, isa.requires, (), _alignments(workload, 16)),
-            workload.threads,
-            workload,
-        )
     grid, block = (
         tuple(workload.expression(one).whole(names) for one in spec["launch"][key]) for key in ("grid", "block")
     )
@@ -68,7 +65,9 @@ def _text(value: Value) -> str:
 def _own_source(workload: CustomKernel, names: Config, command: str) -> Lines:
     def unroll(found: re.Match[str]) -> str:
         """Compilers expand no macro in this pragma. A factor of 0 leaves it out, as in Kernel Tuner."""
-        return found[0] if found[2] not in names else f"{found[1]} {_text(names[found[2]])}" * bool(names[found[2]])
+        if found[2] not in names:
+            return found[0]
+        return f"{found[1]} {_text(names[found[2]])}" if names[found[2]] else ""
 
     taken = {argument.name for argument in workload.arguments}
     text = _UNROLL.sub(unroll, workload.spec["source"])
@@ -102,11 +101,12 @@ def _cpu_function(workload: CustomKernel, symbol: str) -> Lines:
 
     def passed(place: int, argument: Argument) -> str:
         """Compilers check that floats are floats. Integers and halves have too many spellings for that."""
-        address = f"tunefarm_arguments[{place}]"
+        address, dtype = f"tunefarm_arguments[{place}]", argument.dtype
         if argument.value is not None:
-            return f"*({_FLOATS.get(argument.dtype, f'__{argument.dtype.upper()}_TYPE__')} *){address}"
-        if argument.dtype in ("float32", "float64") and (cpp or len(argument.shape) < 2):  # C may take a[][n].
-            return f"({_FLOATS[argument.dtype]} *){address}"
+            builtin = f"_Float{dtype.bits}" if dtype.conversion else f"__{dtype.upper()}_TYPE__"
+            return f"*({dtype.c_type if dtype.is_float and not dtype.conversion else builtin} *){address}"
+        if dtype.is_float and not dtype.conversion and (cpp or len(argument.shape) < 2):  # C may take a[][n].
+            return f"({dtype.c_type} *){address}"
         return f"tunefarm_any{{{address}}}" if cpp else address
 
     numbered = list(enumerate(workload.arguments))
@@ -127,12 +127,16 @@ def _cuda_launcher(workload: CustomKernel, symbol: str, launch: Launch) -> Lines
     words, calls, entry = [], [], f"(const void *){launch.symbol}"
     for place, one in enumerate(workload.arguments):
         address = f"tunefarm_arguments[{place}]"
-        words += [f"(void *)&{address}" if one.value is None else address] * one.passed
-        calls += [f"cudaMemsetAsync({address}, 0, {one.size_bytes}, tunefarm_stream)"] * one.zeroed
-        copy = f"{one.name}, {address}, {one.size_bytes}, 0, cudaMemcpyDeviceToDevice, tunefarm_stream"
-        calls += [f"cudaMemcpyToSymbolAsync({copy})"] * one.symbol
-    attribute = f"{entry}, cudaFuncAttributeMaxDynamicSharedMemorySize, {launch.shared_bytes}"
-    calls += [f"cudaFuncSetAttribute({attribute})"] * bool(launch.shared_bytes)
+        if one.passed:
+            words.append(f"(void *)&{address}" if one.value is None else address)
+        if one.zeroed:
+            calls.append(f"cudaMemsetAsync({address}, 0, {one.size_bytes}, tunefarm_stream)")
+        if one.symbol:
+            copy = f"{one.name}, {address}, {one.size_bytes}, 0, cudaMemcpyDeviceToDevice, tunefarm_stream"
+            calls.append(f"cudaMemcpyToSymbolAsync({copy})")
+    if launch.shared_bytes:
+        attribute = f"{entry}, cudaFuncAttributeMaxDynamicSharedMemorySize, {launch.shared_bytes}"
+        calls.append(f"cudaFuncSetAttribute({attribute})")
     sizes = f"dim3{launch.grid}, dim3{launch.block}"
     calls.append(f"cudaLaunchKernel({entry}, {sizes}, tunefarm_words, {launch.shared_bytes}, tunefarm_stream)")
     body = [f"void *tunefarm_words[] = {{{', '.join(words)}}};", "cudaError_t tunefarm_error = cudaSuccess;"]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.schedule import Config, Schedule
 from tunefarm.core.target import Target
-from tunefarm.kernels.custom.source import render_custom
+from tunefarm.kernels.custom.source import render_for_cpu, render_for_cuda
 from tunefarm.kernels.opaque import OpaqueSpace
 from tunefarm.kernels.space import Source
 
@@ -51,11 +51,18 @@ class CustomSpace(OpaqueSpace):
         found = list(itertools.islice(walk, 4 * _MAX_LISTED))
         yield from rng.sample(found, len(found))
 
-    def render(self, config: Config) -> Source:
-        return render_custom(self._workload, self._target, config)
-
     @functools.cached_property
     def _all(self) -> list[Config]:
         if self._points.count > _MAX_LISTED:
             return []
         return list(self._points.walk(self._points.values.__getitem__, _LAST_STEPS))
+
+
+class CpuCustom(CustomSpace):
+    def render(self, config: Config) -> Source:
+        return render_for_cpu(self._workload, self._target, config)
+
+
+class CudaCustom(CustomSpace):
+    def render(self, config: Config) -> Source:
+        return render_for_cuda(self._workload, self._target, config)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Workload
@@ -68,7 +69,7 @@ class GpuCall:
                 alignment = self._entrypoint.alignments[place]
                 addresses[place] = tensors.address_of(value, arguments[place], alignment, device, stream)
         signature.check_apart(addresses)
-        scratch = Argument("workspace", "float32", (self._entrypoint.workspace_bytes // 4,))
+        scratch = Argument("workspace", FLOAT32, (self._entrypoint.workspace_bytes // 4,))
         # The framework reuses a freed tensor only for later work on its own stream, so the workspace may go at once.
         borrowed = (
             tensors.empty_like(example, scratch.shape, scratch.dtype)

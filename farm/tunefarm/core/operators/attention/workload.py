@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from tunefarm.core.dtypes import FLOAT32, DType, storage_dtype
 from tunefarm.core.errors import InputError
 from tunefarm.core.sizes import checked_sizes, positive_float, positive_int
-from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
+from tunefarm.core.workload import Argument, Array, Computation, changed_options, option_words
 
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}
 """The order in memory of batch, head, position and depth."""
@@ -27,8 +28,9 @@ class Attention(Computation):
     mask: bool
     causal: bool
     layout: str
-    dtype: str
+    dtype: DType
     threads: int
+    mask_dtype: DType
 
     def to_spec(self) -> dict[str, Any]:
         return {"operator": "attention", "sizes": list(self.extents[:4]), **self._options()}
@@ -41,15 +43,16 @@ class Attention(Computation):
         def shape(positions: int) -> tuple[int, ...]:
             return tuple((self.batch, self.heads, positions, self.depth)[axis] for axis in LAYOUTS[self.layout])
 
+        mask = Argument("mask", self.mask_dtype, (self.batch, 1, self.queries, self.keys))
         return (
             Argument("q", self.dtype, shape(self.queries)),
             *(Argument(name, self.dtype, shape(self.keys)) for name in "kv"),
-            *[Argument("mask", self.dtype, (self.batch, 1, self.queries, self.keys))] * self.mask,
+            *([mask] if self.mask else []),
             Argument("out", self.dtype, shape(self.queries), "out"),
         )
 
     def strides(self, positions: int) -> tuple[int, int, int]:
-        """In elements, between batches, heads and positions, in a tensor of so many positions."""
+        """The distances in elements between batches, heads and positions, in a tensor of so many positions."""
         inner = (positions * self.depth, self.depth) if self.layout == "bhsd" else (self.depth, self.heads * self.depth)
         return self.heads * positions * self.depth, *inner
 
@@ -70,14 +73,16 @@ class Attention(Computation):
         self._by_head(q)[:, :, 5::16] *= 50
         for values in mask:
             values[values < -1] = values[:, :, 3::16] = -np.inf
-        return [values.astype(self.dtype) for values in (q, k, np.tanh(2 * v), *mask)]
+        given = zip((q, k, np.tanh(2 * v), *mask), self.arguments, strict=False)
+        return [values.astype(argument.dtype.numpy) for values, argument in given]
 
     def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
         q, k, *_ = wide = [values.astype(np.float64) for values in inputs]
         self._compute(wide, exact := np.empty(q.shape))
-        # A score's rounding grows with its operands. Tensor cores also take the weights as float16.
+        # A score's rounding grows with its operands. Tensor cores also take the weights in their own type.
         largest = self.scale * np.linalg.norm(q, axis=-1, keepdims=True) * np.linalg.norm(k, axis=-1).max()
-        return exact, 2.0**-21 * (16 + math.sqrt(self.keys) + largest) + 2.0**-10 * (self.dtype == "float16")
+        of_weights = self.dtype.epsilon if self.dtype.tensor_cores else 0.0
+        return exact, 2.0**-21 * (16 + math.sqrt(self.keys) + largest) + of_weights
 
     def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
         return lambda: self._compute([np.asarray(values, np.float32) for values in inputs], out)
@@ -101,8 +106,8 @@ class Attention(Computation):
 
     def _options(self) -> dict[str, Any]:
         usual = {"keys": self.queries, "scale": _usual_scale(self.depth), "mask": False, "causal": False}
-        given = {name: getattr(self, name) for name in (*usual, "layout", "dtype", "threads")}
-        return changed_options(given, **usual, layout="bhsd")
+        given = {name: getattr(self, name) for name in (*usual, "layout", "dtype", "mask_dtype", "threads")}
+        return changed_options(given, **usual, layout="bhsd", mask_dtype=self.dtype)
 
     def __str__(self) -> str:
         return " ".join(["attention", *map(str, self.extents[:4]), *option_words(self._options())])
@@ -123,12 +128,14 @@ def attention(
     keys: int | None = None,
     scale: float | None = None,
     layout: str = "bhsd",
-    dtype: object = "float32",
+    dtype: object = FLOAT32,
     threads: int = 1,
+    mask_dtype: object = None,
 ) -> Attention:
     """As PyTorch's `scaled_dot_product_attention`, so a query that may see no key gives zeros.
 
-    The mask is added to the scores, and has the shape `[batch, 1, queries, keys]`.
+    The mask is added to the scores, and has the shape `[batch, 1, queries, keys]`. Its type is `mask_dtype`, or else
+    that of the other tensors.
     """
     sizes = checked_sizes(B=batch, H=heads, S=queries, D=depth, keys=queries if keys is None else keys)
     if (order := str(layout).lower()) not in LAYOUTS:
@@ -136,5 +143,8 @@ def attention(
     usual, (batch, heads, queries, depth, keys) = _usual_scale(sizes[3]), sizes
     if scale is None or math.isclose(scale := positive_float("scale", scale), usual, rel_tol=1e-6):
         scale = usual
-    common = dtype_name(dtype), positive_int("threads", threads)
+    own, of_mask = storage_dtype(dtype), storage_dtype(dtype if mask_dtype is None else mask_dtype)
+    if of_mask != own and not mask:
+        raise InputError("a mask's dtype is given, but no mask; add --mask, or leave --mask-dtype out")
+    common = own, positive_int("threads", threads), of_mask
     return Attention(batch, heads, queries, depth, keys, scale, bool(mask), bool(causal), order, *common)

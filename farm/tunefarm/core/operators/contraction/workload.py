@@ -6,31 +6,25 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from tunefarm.core.dtypes import FLOAT32, DType, storage_dtype
+from tunefarm.core.elementwise import is_transcendental, operands_of
+from tunefarm.core.elementwise_numpy import update
 from tunefarm.core.errors import InputError
-from tunefarm.core.operators.contraction.epilogue import OPERAND_STEPS, Step, apply_exactly, apply_step, parse_epilogue
+from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly, parse_epilogue
 from tunefarm.core.operators.contraction.indices import Indices
 from tunefarm.core.sizes import positive_int
-from tunefarm.core.workload import Argument, Array, Computation, changed_options, dtype_name, option_words
-
-# Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
-# float16 gets there sooner, since tensor cores cut off where other units round.
-_LONGEST_ROUNDED_SUM = {"float32": 2**18, "float16": 2**13}
+from tunefarm.core.workload import Argument, Array, Computation, changed_options, option_words
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contraction(Computation):
     indices: Indices
-    dtype: str
-    out_dtype: str
+    dtype: DType
+    out_dtype: DType
     epilogue: tuple[Step, ...]
     threads: int
     constant: str = ""
     """The operand that is a weight, if one is."""
-
-    @classmethod
-    def from_spec(cls, spec: Mapping[str, Any]) -> "Contraction":
-        options = {name: value for name, value in spec.items() if name not in ("operator", "equation", "sizes")}
-        return einsum(spec["equation"], spec["sizes"], **options)
 
     def to_spec(self) -> dict[str, Any]:
         indices = self.indices
@@ -51,7 +45,7 @@ class Contraction(Computation):
 
     @property
     def _packed_term(self) -> str:
-        """As in a plain batched product, whatever the order in which the constant was given."""
+        """The constant's letters as in a plain batched product, whatever the order in which the constant was given."""
         indices = self.indices
         own, other = (indices.a, indices.b) if self.constant == "a" else (indices.b, indices.a)
         summed = "".join(sorted(indices.summed, key=lambda letter: (other + own).index(letter)))
@@ -63,7 +57,7 @@ class Contraction(Computation):
         """The index letters of each argument, in calling order."""
         indices = self.indices
         extra = {"bias": indices.out[-1:], "residual": indices.out}
-        used = {step.name: extra[step.name] for step in self.epilogue if step.name in OPERAND_STEPS}
+        used = {name: extra[name] for step in self.epilogue for name in operands_of(step.tree)}
         return {"a": indices.a, "b": indices.b, **used, "out": indices.out}
 
     @property
@@ -89,12 +83,24 @@ class Contraction(Computation):
     def flops(self) -> int:
         return 2 * self.indices.count(self.indices.out + self.indices.summed)
 
+    @property
+    def has_transcendental(self) -> bool:
+        return any(is_transcendental(step.tree) for step in self.epilogue)
+
+    @property
+    def _longest_rounded_sum(self) -> int:
+        """Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
+
+        Tensor cores get there sooner, since they truncate where other units round.
+        """
+        return 2**13 if self.dtype.tensor_cores else 2**18
+
     def make_inputs(self, rng: np.random.Generator) -> list[Array]:
         """Magnitudes lie between 0.5 and 1, so a dropped product moves its sum by 0.25 or more."""
         inputs = []
         for argument in self.arguments[:-1]:
             values = np.asarray(rng.random(argument.shape, np.float32) - np.float32(0.5))
-            if self.extents[-1] > _LONGEST_ROUNDED_SUM[self.dtype]:
+            if self.extents[-1] > self._longest_rounded_sum:
                 values = np.copysign(np.float32(1), values)
             else:
                 values += np.copysign(np.float32(0.5), values)
@@ -106,15 +112,15 @@ class Contraction(Computation):
         sums = np.empty(self.arguments[-1].shape)
         _contract(self.indices, operands["a"], operands["b"], sums)()
         # Partial sums grow as the root of the length, and so does the number of roundings that add up.
-        depth, longest = self.extents[-1], _LONGEST_ROUNDED_SUM[self.dtype]
+        depth, longest = self.extents[-1], self._longest_rounded_sum
         slack = np.array(2.0**-22 * (min(depth, longest) + 16))
-        if self.dtype == "float16" and depth <= longest:
+        if self.dtype.tensor_cores and depth <= longest:
             # A tensor core may lose a last place of the partial sum for every four products, always toward zero.
             slack = slack + 2.0**-23 * depth / 4 * (np.abs(sums) + 2 * depth**0.5)
         return apply_exactly(self.epilogue, sums, slack, operands)
 
     def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
-        """numpy's BLAS has no float16, so such operands are widened on each call, which is its fastest way."""
+        """numpy's BLAS has no 16-bit floats, so such operands are widened on each call, which is its fastest way."""
         given = dict(zip(self.terms, inputs, strict=False))
         wide = {name: np.asarray(values, np.float32) for name, values in given.items()}
         sums = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
@@ -126,7 +132,7 @@ class Contraction(Computation):
                 np.copyto(wide[name], given[name])
             contract()
             for step in self.epilogue:
-                apply_step(step, sums, wide)
+                update(step.tree, sums, wide)
             if sums is not out:
                 np.copyto(out, sums)
 
@@ -184,7 +190,7 @@ def einsum(
     sizes: Mapping[str, int] | None = None,
     /,
     *,
-    dtype: object = "float32",
+    dtype: object = FLOAT32,
     out_dtype: object = None,
     epilogue: str | Iterable[str] = (),
     threads: int = 1,
@@ -205,8 +211,8 @@ def einsum(
         raise InputError(f"the constant {weight} repeats an index; take its diagonal first")
     return Contraction(
         indices,
-        dtype_name(dtype),
-        dtype_name(dtype if out_dtype is None else out_dtype),
+        storage_dtype(dtype),
+        storage_dtype(dtype if out_dtype is None else out_dtype),
         parse_epilogue(epilogue),
         positive_int("threads", threads),
         weight,

@@ -1,46 +1,51 @@
-"""Activations and other functions of vectors, with no call to libm."""
+"""Functions of vectors, with no call to libm, and the C printer of elementwise trees."""
 
 import math
+from collections.abc import Callable
 
+from tunefarm.core.dtypes import INT32
+from tunefarm.core.elementwise import Op, Printer
 from tunefarm.kernels.cpu.vectors import Vectors
+from tunefarm.kernels.text import Lines, bare, c_printer, float_literal
 
 # erfc(z) ≈ t·P(t)·exp(-z²) with t = 1 / (1 + p·z), to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
-def activation(vectors: Vectors, name: str, lanes: int, value: str) -> str:
-    body = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}[name](vectors, lanes)
-    vector = vectors.type(lanes)
-    return f"{vectors.inline(vector, f'{name}{lanes}', f'{vector} x', body)}({value})"
+def vector_printer(vectors: Vectors, lanes: int) -> Printer[str]:
+    def call(name: str, body: Callable[[Vectors, int], Lines]) -> Callable[[str], str]:
+        vector = vectors.type(lanes)
+        return lambda x: f"{vectors.inline(vector, f'{name}{lanes}', f'{vector} x', body(vectors, lanes))}({bare(x)})"
+
+    functions = {Op.RELU: _relu, Op.SIGMOID: _sigmoid, Op.NORMAL_CDF: _normal_cdf}
+    return c_printer({op: call(op.name.lower(), body) for op, body in functions.items()})
 
 
-def _relu(vectors: Vectors, lanes: int) -> list[str]:
-    return [f"return ({vectors.type(lanes)})(({vectors.type(lanes, 'i32')})x & ~(x < 0.0f));"]
+def _relu(vectors: Vectors, lanes: int) -> Lines:
+    return [f"return ({vectors.type(lanes)})(({vectors.type(lanes, INT32)})x & ~(x < 0.0f));"]
 
 
-def _gelu(vectors: Vectors, lanes: int) -> list[str]:
-    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+def _normal_cdf(vectors: Vectors, lanes: int) -> Lines:
+    vector, bits = vectors.type(lanes), vectors.type(lanes, INT32)
     halved = [term / 2 for term in _ERFC_TERMS]
     return [
         f"{vector} t = 1.0f / (1.0f + {_ERFC_P * math.sqrt(0.5):.9g}f * ({vector})(({bits})x & 0x7fffffff));",
         f"{vector} tail = t * ({_polynomial('t', halved)}) * {exp_negative(vectors, lanes)}(-0.5f * x * x);",
-        f"return x * {select(vectors, lanes)}(x < 0.0f, tail, 1.0f - tail);",
+        f"return {select(vectors, lanes)}(x < 0.0f, tail, 1.0f - tail);",
     ]
 
 
-def _gelu_tanh(vectors: Vectors, lanes: int) -> list[str]:
-    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
-    slope = 2 * math.sqrt(2 / math.pi)
+def _sigmoid(vectors: Vectors, lanes: int) -> Lines:
+    vector, bits = vectors.type(lanes), vectors.type(lanes, INT32)
     return [
-        f"{vector} u = x * ({slope:.9g}f + {slope * 0.044715:.9g}f * x * x);",
-        f"{vector} e = {exp_negative(vectors, lanes)}(-({vector})(({bits})u & 0x7fffffff));",
-        f"return x * {select(vectors, lanes)}(x < 0.0f, e, {vectors.splat(lanes, '1.0f')}) / (1.0f + e);",
+        f"{vector} e = {exp_negative(vectors, lanes)}(-({vector})(({bits})x & 0x7fffffff));",
+        f"return {select(vectors, lanes)}(x < 0.0f, e, {vectors.splat(lanes, '1.0f')}) / (1.0f + e);",
     ]
 
 
 def exp_negative(vectors: Vectors, lanes: int) -> str:
-    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+    vector, bits = vectors.type(lanes), vectors.type(lanes, INT32)
     body = [
         f"{bits} vanishes = x < -69.0f;",
         f"x = ({vector})(({bits})x & ~vanishes);",
@@ -54,7 +59,7 @@ def exp_negative(vectors: Vectors, lanes: int) -> str:
 
 
 def select(vectors: Vectors, lanes: int) -> str:
-    vector, bits = vectors.type(lanes), vectors.type(lanes, "i32")
+    vector, bits = vectors.type(lanes), vectors.type(lanes, INT32)
     body = [f"return ({vector})((mask & ({bits})yes) | (~mask & ({bits})no));"]
     return vectors.inline(vector, f"select{lanes}", f"{bits} mask, {vector} yes, {vector} no", body)
 
@@ -66,7 +71,7 @@ def larger(vectors: Vectors, lanes: int) -> str:
 
 
 def lane_numbers(vectors: Vectors, lanes: int) -> str:
-    return f"({vectors.type(lanes, 'i32')}){{{', '.join(map(str, range(lanes)))}}}"
+    return f"({vectors.type(lanes, INT32)}){{{', '.join(map(str, range(lanes)))}}}"
 
 
 def square_root(vectors: Vectors) -> str:
@@ -76,5 +81,5 @@ def square_root(vectors: Vectors) -> str:
 
 
 def _polynomial(variable: str, terms: list[float]) -> str:
-    first = f"{terms[0]:#.9g}f"
+    first = float_literal(terms[0])
     return first if len(terms) == 1 else f"{first} + {variable} * ({_polynomial(variable, terms[1:])})"

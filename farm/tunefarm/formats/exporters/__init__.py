@@ -1,0 +1,1 @@
+"""What an export holds that differs from one backend to another."""

@@ -1,0 +1,90 @@
+"""What a backend needs in order to export its kernels, and the pieces that its example programs share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from tunefarm.core.schedule import Entrypoint
+from tunefarm.core.workload import Argument, Workload
+from tunefarm.formats.manifest import HEADER, Listing
+
+
+class Exporter(ABC):
+    binary_suffix: ClassVar[str]
+    library_suffix: ClassVar[str]
+    example_name: ClassVar[str]
+    parameters: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The C types and names of those that its functions take after the workspace."""
+
+    @abstractmethod
+    def source_suffix(self, workload: Workload) -> str: ...
+
+    @abstractmethod
+    def linked_file(self, listing: Listing) -> str:
+        """The file with which a user's program is built, to call this kernel."""
+
+    @abstractmethod
+    def library(self, path: Path, listings: Sequence[Listing]) -> bytes:
+        """One target's kernels as one file, which will lie beside them."""
+
+    @abstractmethod
+    def example(self, listing: Listing) -> str: ...
+
+
+def exporter_of(entrypoint: Entrypoint) -> Exporter:
+    exporter: Exporter = entrypoint.backend.part("exporter")()
+    return exporter
+
+
+def c_literal(scalar: Argument) -> str:
+    """A float that C lacks is given by its bits."""
+    return hex(scalar.bits) if scalar.dtype.conversion else str(scalar.value)
+
+
+class Example:
+    """A program that runs one kernel on arrays of ones."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._workload, self._symbol = listing.workload, listing.entrypoint.symbol
+        self.arrays = [one for one in listing.workload.arguments if one.value is None]
+        names = ["workspace", "packed"] if listing.entrypoint.packing else ["workspace"]
+        self.scratch = {name: f"{self._symbol.upper()}_{name.upper()}_BYTES + 64" for name in names}
+        """Each buffer that is no argument, with its size."""
+        self.buffers = [*(one.name for one in self.arrays), *names]
+
+    def opening(self, command: str, note: str = "") -> str:
+        return f"""\
+/* Runs {self._workload} on arrays of ones. In this folder:
+ *
+ *   {command} -o example && ./example
+{note} */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "{HEADER}"
+"""
+
+    def fill(self) -> str:
+        return "".join(
+            f"    for (size_t i = 0; i < {math.prod(one.shape)}; i++) "
+            f"{one.name}[i] = {c_literal(replace(one, value=1))};\n"
+            for one in self.arrays
+            if one.role != "out"
+        )
+
+    def show(self) -> str:
+        out = next(one for one in reversed(self.arrays) if one.role != "in")
+        shown, cast = (f"0x%04x ({out.dtype})", "") if out.dtype.conversion else ("%g", "(double)")
+        return f'printf("{out.name}[0] = {shown}\\n", {cast}{out.name}[0]);'
+
+    def passed(self) -> str:
+        return ", ".join([*(one.name if one.pack_order is None else "packed" for one in self.arrays), "workspace"])
+
+    def pack(self, call: str) -> str:
+        if (place := self._workload.constant_place) is None:
+            return ""
+        both = f"    void *const both[] = {{{self._workload.arguments[place].name}, packed}};\n"
+        return f"{both}    {call.format(f'{self._symbol}_pack')}; /* Once for each constant. */\n"

@@ -1,0 +1,37 @@
+"""A contraction's `struct task`: one thread's pointers, its share of a matrix, and the block that it is on."""
+
+from tunefarm.core.index import Variable
+from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cpu.plan import Plan
+from tunefarm.kernels.text import Lines, struct
+
+SCOPE = "t->"
+
+
+def field(name: str) -> Variable:
+    return Variable(SCOPE + name)
+
+
+M_BEGIN, M_END, N_BEGIN, N_END = map(field, ("m_begin", "m_end", "n_begin", "n_end"))
+M0, N0, K0, ROWS, COLUMNS, DEPTH = map(field, ("m0", "n0", "k0", "rows", "columns", "depth"))
+
+
+def pointer_to(tensor: Accessor) -> Variable:
+    """It points to the current matrix of the batch."""
+    return field(tensor.name)
+
+
+def scratch_type(name: str) -> str:
+    return "const char **" if name == "lines" else "float *"
+
+
+def render_task(plan: Plan) -> Lines:
+    fields = [f"{tensor.pointer_type}{name};" for name, tensor in plan.view.tensors.items()]
+    fields += [f"{scratch_type(name)}{name};" for name in plan.scratch_bytes]
+    fields += [f"float *packed_{plan.prepacked};", "long batch;"] if plan.prepacked else []
+    fields += [f"{plan.line_type}next_line;", f"{plan.line_type}last_line;"] if plan.config["prefetch_block"] else []
+    fields += [
+        "long m_begin, m_end, n_begin, n_end; /* This task's share of one matrix of the batch. */",
+        "long m0, n0, k0, rows, columns, depth; /* The current block. */",
+    ]
+    return struct("task", fields)

@@ -1,0 +1,42 @@
+"""The CPU backend's templates, compiler and probes."""
+
+from typing import ClassVar
+
+from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.rows.workload import RowOperator
+from tunefarm.core.schedule import Build
+from tunefarm.core.trial import Measurement
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.cpu.attention import CpuAttention
+from tunefarm.kernels.cpu.compiler import compile_source, find_compiler
+from tunefarm.kernels.cpu.contraction import CpuContraction
+from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cpu.probes import render_memory_probe, render_peak_probe
+from tunefarm.kernels.cpu.rows import CpuRows
+from tunefarm.kernels.custom.space import CpuCustom
+from tunefarm.kernels.space import Source
+from tunefarm.kernels.toolchain import Toolchain
+
+
+class CpuToolchain(Toolchain):
+    spaces: ClassVar = {
+        Contraction: CpuContraction,
+        RowOperator: CpuRows,
+        Attention: CpuAttention,
+        CustomKernel: CpuCustom,
+    }
+    templates: ClassVar = {space.template: space.version for space in (CpuContraction, CpuRows, CpuAttention)}
+
+    def check(self) -> None:
+        find_compiler(isa_of(self.target))
+
+    def compile(self, source: Source) -> Build | Measurement:
+        return compile_source(source, isa_of(self.target))
+
+    def peak_probe(self, workload: Workload) -> tuple[Source, int]:
+        return render_peak_probe(isa_of(self.target), workload.threads)
+
+    def memory_probe(self, workload: Workload) -> Source:
+        return render_memory_probe(isa_of(self.target), workload)

@@ -1,0 +1,72 @@
+"""Loads and stores of global memory, as each tensor's accessor says, and the CUDA printer of elementwise trees."""
+
+import math
+from collections.abc import Iterable
+
+from tunefarm.core.dtypes import DType
+from tunefarm.core.elementwise import Op
+from tunefarm.core.index import Index, Predicate, Variable
+from tunefarm.kernels.accessor import Accessor, Place
+from tunefarm.kernels.cuda.text import device, unrolled, vector_at
+from tunefarm.kernels.text import Lines, bare, c_printer, float_literal
+
+V = Variable("v")
+"""Counts through a vector's elements."""
+printer = c_printer(
+    {
+        Op.RELU: lambda x: f"({x} < 0.0f ? 0.0f : {x})",
+        Op.SIGMOID: lambda x: f"__fdividef(1.0f, 1.0f + __expf(-{x}))",
+        Op.NORMAL_CDF: lambda x: f"(0.5f * (1.0f + erff({x} * {float_literal(math.sqrt(0.5))})))",
+    }
+)
+
+
+def render_conversions(dtypes: Iterable[DType]) -> Lines:
+    lines = []
+    for dtype in dict.fromkeys(dtypes):
+        if dtype.conversion:
+            to_float, from_float = dtype.conversion.assembly["ptx"]
+            widen = ["float x;", f'asm("{to_float}" : "=f"(x) : "h"(h));', "return x;"]
+            narrow = [f"{dtype.c_type} h;", f'asm("{from_float}" : "=h"(h) : "f"(x));', "return h;"]
+            lines += device("", f"float widen_{dtype.short_name}({dtype.c_type} h)", widen)
+            lines += device("", f"{dtype.c_type} narrow_{dtype.short_name}(float x)", narrow)
+    return lines
+
+
+def widened(dtype: DType, value: str) -> str:
+    return f"widen_{dtype.short_name}({value})" if dtype.conversion else value
+
+
+def narrowed(dtype: DType, value: str) -> str:
+    return f"narrow_{dtype.short_name}({bare(value)})" if dtype.conversion else bare(value)
+
+
+def load_into(target: str, vector: tuple[str, int], tensor: Accessor, place: Place, inside: Predicate) -> Lines:
+    """Stored elements, not yet decoded, as so many of a C type. Those that do not exist are 0."""
+    load, exists = f"{target} = {vector_at(*vector, tensor.address(place))};", inside & tensor.valid_at(place)
+    return [load] if exists.always else [f"{target} = {{}};", f"if ({exists}) {load}"]
+
+
+def read(tensor: Accessor, width: int, place: Place) -> Lines:
+    """Declares adjacent elements of the tensor, and of those that its decode step reads, for `element` to give."""
+    name, vector = f"{tensor.name}_values", (tensor.dtype.c_type, width)
+    own = ["Vector<{}, {}> {};".format(*vector, name), *load_into(name, vector, tensor, place, Predicate())]
+    if len(own) == 2:
+        own = ["const Vector<{}, {}> {}".format(*vector, own[1])]
+    return [*own, *(line for operand in tensor.operands for line in read(operand, width, place))]
+
+
+def element(tensor: Accessor, number: Index = V) -> str:
+    """One of those that `read` declared, as a decoded float."""
+    operands = {operand.name: element(operand, number) for operand in tensor.operands}
+    return printer(tensor.decode, widened(tensor.dtype, f"{tensor.name}_values.item[{number}]"), operands)
+
+
+def write(tensor: Accessor, width: int, place: Place, steps: Lines, value: str) -> Lines:
+    """Stores adjacent elements at once. For each `v`, the steps run and then `value` is taken."""
+    item = tensor.dtype.c_type
+    return [
+        f"Vector<{item}, {width}> result;",
+        *unrolled(V.name, width, [*steps, f"result.item[{V}] = {narrowed(tensor.dtype, value)};"]),
+        f"{vector_at(item, width, tensor.address(place), writable=True)} = result;",
+    ]

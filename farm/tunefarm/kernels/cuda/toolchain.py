@@ -1,0 +1,48 @@
+"""The CUDA backend's templates, compiler and probes."""
+
+from typing import ClassVar
+
+from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.rows.workload import RowOperator
+from tunefarm.core.schedule import Build
+from tunefarm.core.trial import Measurement
+from tunefarm.core.workload import Workload
+from tunefarm.kernels.cuda.attention import CudaAttention
+from tunefarm.kernels.cuda.compiler import compile_source
+from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
+from tunefarm.kernels.cuda.nvrtc import find_nvrtc
+from tunefarm.kernels.cuda.probes import render_memory_probe, render_peak_probe
+from tunefarm.kernels.cuda.rows import CudaRows
+from tunefarm.kernels.custom.cuda_compiler import compile_custom
+from tunefarm.kernels.custom.space import CudaCustom
+from tunefarm.kernels.space import Source
+from tunefarm.kernels.toolchain import Toolchain
+
+
+class CudaToolchain(Toolchain):
+    spaces: ClassVar = {
+        Contraction: CudaContraction,
+        RowOperator: CudaRows,
+        Attention: CudaAttention,
+        CustomKernel: CudaCustom,
+    }
+    templates: ClassVar = {
+        **{space.template: space.version for space in (CudaContraction, CudaRows, CudaAttention)},
+        TENSOR_TEMPLATE: CudaContraction.version,
+    }
+
+    def check(self) -> None:
+        find_nvrtc(self.target.properties["sm"])
+
+    def compile(self, source: Source) -> Build | Measurement:
+        if source.custom:
+            return compile_custom(source, source.custom, self.target)
+        return compile_source(source, self.target)
+
+    def peak_probe(self, workload: Workload) -> tuple[Source, int]:
+        return render_peak_probe(self.target, workload.arguments[0].dtype)
+
+    def memory_probe(self, workload: Workload) -> Source:
+        return render_memory_probe(self.target, workload)

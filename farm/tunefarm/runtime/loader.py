@@ -1,0 +1,37 @@
+"""What a backend needs in order to run its binaries on users' tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.schedule import Binary
+from tunefarm.core.workload import Workload
+from tunefarm.runtime.signature import Packed
+
+
+@dataclass(frozen=True)
+class Variant:
+    binary: Binary
+    schedule: ScheduleInfo
+
+
+class Call(Protocol):
+    def call(self, inputs: Sequence[Any], out: Any, stream: int | None, /) -> Any: ...
+
+    def pack(self, value: Any, /) -> Packed: ...
+
+
+class Loader(ABC):
+    """One workload's binaries for one backend. `gpu` is where the tensors lie, or None if they are on the host."""
+
+    def __init__(self, workload: Workload, variants: Sequence[Variant]) -> None:
+        self._workload, self._variants = workload, variants
+
+    @abstractmethod
+    def choose(self, gpu: int | None) -> Variant:
+        """The best that can run here. If none can, it raises a `TunefarmError` that says why."""
+
+    @abstractmethod
+    def load(self, gpu: int | None) -> Call: ...
