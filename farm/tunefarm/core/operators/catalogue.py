@@ -31,6 +31,7 @@ OPERATORS = {
         EINSUM,
         Operator("softmax", "ROWS COLS", "rows"),
         Operator("layernorm", "ROWS COLS", "rows", ("eps", "residual")),
+        Operator("rmsnorm", "ROWS COLS", "rows", ("eps", "residual")),
         Operator("attention", "B H S D", "attention", ("mask", "mask_dtype", "causal", "keys", "scale", "layout")),
     )
 }

@@ -117,20 +117,24 @@ class _Row:
         def add_up(at: Index, piece: Piece, own: str) -> Lines:
             return [f"v = {self._load('x', at, piece)};", self._keep(at), f"{own} += v;"]
 
-        def square(at: Index, piece: Piece, own: str) -> Lines:
+        def square_centred(at: Index, piece: Piece, own: str) -> Lines:
             centred = self._padded(f"{self._kept(at)} - mean", piece, "0.0f")
             return [*self._prefetch(at), f"v = {centred};", f"{own} += v * v;"]
 
+        def square(at: Index, piece: Piece, own: str) -> Lines:
+            return [*self._prefetch(at), f"v = {self._load('x', at, piece)};", self._keep(at), f"{own} += v * v;"]
+
         def finish(at: Index, piece: Piece, _: str) -> Lines:
             operands = {name: self._load(name, at, piece) for name in operands_of(norm.affine)}
-            value = f"({self._kept(at)} - mean) * scale"
+            value = f"({self._kept(at)} - mean) * scale" if norm.centred else f"{self._kept(at)} * scale"
             return [self._store(at, piece, vector_printer(self._vectors, self._lanes)(norm.affine, value, operands))]
 
+        lines = [f"{self._vector} v;"]
+        if norm.centred:
+            lines += [*self._pass(add_up, "sums"), f"const float mean = {self._total('sums')} / {norm.columns}.0f;"]
         return [
-            f"{self._vector} v;",
-            *self._pass(add_up, "sums"),
-            f"const float mean = {self._total('sums')} / {norm.columns}.0f;",
-            *self._pass(square, "squares"),
+            *lines,
+            *self._pass(square_centred if norm.centred else square, "squares"),
             f"const float variance = {self._total('squares')} * {float_literal(1 / norm.columns)};",
             f"const float scale = 1.0f / {square_root(self._vectors)}(variance + {float_literal(norm.eps)});",
             *self._pass(finish),

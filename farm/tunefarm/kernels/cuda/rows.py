@@ -138,14 +138,15 @@ class _Row:
     def normalise(self, norm: Norm) -> Lines:
         vectors = [self._tensors[name] for name in operands_of(norm.affine)]
         variance = f"reduce_sum(squares, partials + {self.threads // WARP}, thread) * {float_literal(1 / norm.columns)}"
-        result = printer(norm.affine, "(value - mean) * scale", {one.name: element(one) for one in vectors})
+        value, lines = "(value - mean)" if norm.centred else "value", ["float squares = 0.0f;"]
+        if norm.centred:
+            lines += ["float sum = 0.0f;", *self._first(["sum += value;"])]
+            lines.append(f"const float mean = reduce_sum(sum, partials, thread) / {norm.columns}.0f;")
         return [
-            "float sum = 0.0f, squares = 0.0f;",
-            *self._first(["sum += value;"]),
-            f"const float mean = reduce_sum(sum, partials, thread) / {norm.columns}.0f;",
-            *self._again(["squares += (value - mean) * (value - mean);"]),
+            *lines,
+            *(self._again if norm.centred else self._first)([f"squares += {value} * {value};"]),
             f"const float scale = rsqrtf({variance} + {float_literal(norm.eps)});",
-            *self._last(result, vectors),
+            *self._last(printer(norm.affine, f"{value} * scale", {one.name: element(one) for one in vectors}), vectors),
         ]
 
     def _first(self, steps: Lines) -> Lines:

@@ -94,6 +94,12 @@ class Norm(RowOperator):
     residual: bool
     """Whether a second matrix is added before the rows are normalised."""
 
+    @classmethod
+    def checked(cls, rows: int, columns: int, dtype: object, threads: int, eps: float, residual: bool) -> Self:
+        rows, columns = checked_sizes(ROWS=rows, COLS=columns)
+        common = storage_dtype(dtype), positive_int("threads", threads)
+        return cls(rows, columns, *common, positive_float("eps", eps), bool(residual))
+
     @property
     def prologue(self) -> Node:
         return X + Input("residual") if self.residual else X
@@ -145,6 +151,10 @@ class LayerNorm(Norm):
     operator, centred, affine = "layernorm", True, X * Input("weight") + Input("bias")
 
 
+class RmsNorm(Norm):
+    operator, centred, affine = "rmsnorm", False, X * Input("weight")
+
+
 def softmax(rows: int, columns: int, *, dtype: object = FLOAT32, threads: int = 1) -> Softmax:
     """The softmax along each row. A row of nothing but -inf gives NaN, as in PyTorch."""
     rows, columns = checked_sizes(ROWS=rows, COLS=columns)
@@ -155,6 +165,11 @@ def layernorm(
     rows: int, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
 ) -> LayerNorm:
     """Normalises each row of `x`, or of `x + residual`, then applies a weight and a bias."""
-    rows, columns = checked_sizes(ROWS=rows, COLS=columns)
-    common = storage_dtype(dtype), positive_int("threads", threads)
-    return LayerNorm(rows, columns, *common, positive_float("eps", eps), bool(residual))
+    return LayerNorm.checked(rows, columns, dtype, threads, eps, residual)
+
+
+def rmsnorm(
+    rows: int, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
+) -> RmsNorm:
+    """Divides each row of `x`, or of `x + residual`, by its root mean square, then applies a weight."""
+    return RmsNorm.checked(rows, columns, dtype, threads, eps, residual)
