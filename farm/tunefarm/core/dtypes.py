@@ -19,6 +19,20 @@ class Instructions:
     assembly: Mapping[str, tuple[str, str]]
 
 
+@dataclass(frozen=True)
+class BitArithmetic:
+    """A conversion that any device can make, as C over `unsigned` values or vectors of them."""
+
+    widen: str
+    """A float32's bits, from the stored bits `u`."""
+    narrow: str
+    """The bits to store, from a float32's bits `u`. `nan` is 1 for a NaN, and else 0."""
+    NAN = "(0x7f800000 - (u & 0x7fffffff)) >> 31"
+
+
+Conversion = Instructions | BitArithmetic
+
+
 class DType(str):
     """It is also its own name, so specs, numpy and users' programs take it as they take text."""
 
@@ -26,7 +40,7 @@ class DType(str):
     c_type: str
     """As header-free source spells it. A float that C lacks is an unsigned integer of its bits."""
     mantissa_bits: int
-    conversion: Instructions | None
+    conversion: Conversion | None
     """To float32 and back, for a float that C lacks."""
     tensor_cores: bool
     """Whether a GPU multiplies it as it is stored. Tensor cores round less well, which tolerances allow for."""
@@ -39,7 +53,7 @@ class DType(str):
         bits: int,
         c_type: str,
         mantissa_bits: int = 0,
-        conversion: Instructions | None = None,
+        conversion: Conversion | None = None,
         *,
         tensor_cores: bool = False,
         package: str = "numpy",
@@ -112,7 +126,7 @@ INTEGERS = tuple(
     for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long"))
 )
 _BY_NAME: Mapping[str, DType] = {dtype: dtype for dtype in (*STORAGE.values(), FLOAT64, *INTEGERS)}
-INT32 = _BY_NAME["int32"]
+INT32, UINT32 = _BY_NAME["int32"], _BY_NAME["uint32"]
 
 
 def dtype_named(name: str) -> DType:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunefarm.core.dtypes import FLOAT32, INT32, DType
+from tunefarm.core.dtypes import FLOAT32, INT32, UINT32, DType, Instructions
 from tunefarm.core.index import Index, Variable
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
@@ -159,28 +159,38 @@ class Vectors:
         return f"__builtin_ia32_loadups{bits}_mask((const void *)p, ({self.type(piece.lanes)}){{0}}, {mask})"
 
     def _widened(self, dtype: DType, lanes: int, value: str) -> str:
-        if dtype.conversion is None:
+        if (conversion := dtype.conversion) is None:
             return value
-        wide, body = self.type(lanes), self._extend(dtype.conversion.assembly[self.isa.machine][0], dtype, lanes)
-        parameter = f"{self.type(lanes, dtype)} v"
-        return f"{self.inline(wide, f'widen_{dtype.short_name}x{lanes}', parameter, [*body, 'return wide;'])}({value})"
+        wide = self.type(lanes)
+        if isinstance(conversion, Instructions):
+            body = [*self._extend(conversion.assembly[self.isa.machine][0], dtype, lanes, FLOAT32), "return u;"]
+        else:
+            body = [*self._extend(self.isa.zero_extend, dtype, lanes, UINT32), f"return ({wide})({conversion.widen});"]
+        return (
+            f"{self.inline(wide, f'widen_{dtype.short_name}x{lanes}', f'{self.type(lanes, dtype)} v', body)}({value})"
+        )
 
     def _narrowed(self, dtype: DType, lanes: int, value: str) -> str:
-        if dtype.conversion is None:
+        if (conversion := dtype.conversion) is None:
             return value
-        narrow, held = self.type(lanes, dtype), self._register_lanes(dtype, lanes)
-        result = "h" if held == lanes else f"({narrow}){{{', '.join(f'h[{lane}]' for lane in range(lanes))}}}"
-        convert = self._assembly(dtype.conversion.assembly[self.isa.machine][1], "h", "v")
-        body = [f"{self.type(held, dtype)} h;", convert, f"return {result};"]
-        return f"{self.inline(narrow, f'narrow_{dtype.short_name}x{lanes}', f'{self.type(lanes)} v', body)}({value})"
+        narrow = self.type(lanes, dtype)
+        if isinstance(conversion, Instructions):
+            held = self._register_lanes(dtype, lanes)
+            result = "h" if held == lanes else f"({narrow}){{{', '.join(f'h[{lane}]' for lane in range(lanes))}}}"
+            body = [f"{self.type(held, dtype)} h;", self._assembly(conversion.assembly[self.isa.machine][1], "h", "v")]
+        else:
+            bits, result = self.type(lanes, UINT32), f"__builtin_convertvector({conversion.narrow}, {narrow})"
+            body = [f"const {bits} u = ({bits})v, nan = {conversion.NAN};"]
+        name = f"narrow_{dtype.short_name}x{lanes}"
+        return f"{self.inline(narrow, name, f'{self.type(lanes)} v', [*body, f'return {result};'])}({value})"
 
-    def _extend(self, instruction: str, dtype: DType, lanes: int) -> Lines:
-        """Makes `wide` of `v`, by one instruction that gives 32 bits for each lane."""
-        lines, source = [f"{self.type(lanes)} wide;"], "v"
+    def _extend(self, instruction: str, dtype: DType, lanes: int, result: DType) -> Lines:
+        """Makes `u` of `v`, by one instruction that gives 32 bits for each lane."""
+        lines, source = [f"{self.type(lanes, result)} u;"], "v"
         if (held := self._register_lanes(dtype, lanes)) > lanes:
             lines.append(f"{self.type(held, dtype)} padded = {{{', '.join(f'v[{lane}]' for lane in range(lanes))}}};")
             source = "padded"
-        return [*lines, self._assembly(instruction, "wide", source)]
+        return [*lines, self._assembly(instruction, "u", source)]
 
     def _register_lanes(self, dtype: DType, lanes: int) -> int:
         """On x86, assembly takes no vector of under 16 bytes."""

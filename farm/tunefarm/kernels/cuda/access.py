@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from tunefarm.core.dtypes import DType
+from tunefarm.core.dtypes import Conversion, DType, Instructions
 from tunefarm.core.elementwise import Op
 from tunefarm.core.index import Index, Predicate, Variable
 from tunefarm.kernels.accessor import Accessor, Place
@@ -25,12 +25,19 @@ def render_conversions(dtypes: Iterable[DType]) -> Lines:
     lines = []
     for dtype in dict.fromkeys(dtypes):
         if dtype.conversion:
-            to_float, from_float = dtype.conversion.assembly["ptx"]
-            widen = ["float x;", f'asm("{to_float}" : "=f"(x) : "h"(h));', "return x;"]
-            narrow = [f"{dtype.c_type} h;", f'asm("{from_float}" : "=h"(h) : "f"(x));', "return h;"]
+            widen, narrow = _conversion_bodies(dtype.conversion, dtype.c_type)
             lines += device("", f"float widen_{dtype.short_name}({dtype.c_type} h)", widen)
             lines += device("", f"{dtype.c_type} narrow_{dtype.short_name}(float x)", narrow)
     return lines
+
+
+def _conversion_bodies(conversion: Conversion, c_type: str) -> tuple[Lines, Lines]:
+    if isinstance(conversion, Instructions):
+        to_float, from_float = conversion.assembly["ptx"]
+        widen = ["float x;", f'asm("{to_float}" : "=f"(x) : "h"(h));', "return x;"]
+        return widen, [f"{c_type} h;", f'asm("{from_float}" : "=h"(h) : "f"(x));', "return h;"]
+    widen = ["const unsigned u = h;", f"return __uint_as_float({conversion.widen});"]
+    return widen, [f"const unsigned u = __float_as_uint(x), nan = {conversion.NAN};", f"return {conversion.narrow};"]
 
 
 def widened(dtype: DType, value: str) -> str:
