@@ -41,6 +41,8 @@ OPERATORS = [
     lambda dtype: tunefarm.einsum("mk,nk->mn", m=70, n=136, k=200, epilogue="bias", constant="b", dtype=dtype),
     lambda dtype: tunefarm.softmax(37, 1000, dtype=dtype),
     lambda dtype: tunefarm.layernorm(37, 768, residual=True, dtype=dtype),
+    lambda dtype: tunefarm.rmsnorm(37, 576, residual=True, dtype=dtype),
+    lambda dtype: tunefarm.matmul(37, 96, 72, epilogue="silu", dtype=dtype),
     lambda dtype: tunefarm.attention(2, 3, 200, 64, mask=True, layout="bshd", dtype=dtype),
     lambda dtype: tunefarm.attention(1, 2, 133, 40, causal=True, dtype=dtype),
 ]
@@ -57,7 +59,9 @@ def verify(station, samples, guard_bytes):
     """The number of faults among so many schedules, taken in turn from each template and workload."""
     rng, target, faults = random.Random(0), station.gpu.target, 0
     products = [functools.partial(tunefarm.einsum, *case[:2], epilogue=case[2]) for case in VERIFIED]
-    cases = [make(dtype=dtype) for make in (*products, *OPERATORS) for dtype in ("float16", "float32")][:samples]
+    cases = [make(dtype=dtype) for make in (*products, *OPERATORS) for dtype in ("float16", "float32", "bfloat16")][
+        :samples
+    ]
     for number, workload in enumerate(cases):
         space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station, guard_bytes)
         configs = [space.sample(rng) for _ in range(number, samples, len(cases))]

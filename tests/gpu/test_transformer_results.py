@@ -31,7 +31,7 @@ def test_random_workloads_and_schedules_agree_with_pytorch(target, seed):
             raise
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_masked_rows_and_large_inputs_give_what_pytorch_gives(dtype):
     for workload, inputs in extreme_cases(dtype):
         space = space_on("v100", workload)

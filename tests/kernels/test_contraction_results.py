@@ -62,7 +62,7 @@ def test_awkward_shapes_in_all_four_transpositions(isa, sizes, tmp_path):
         check(machine, workload, lambda space: space.default())
 
 
-@pytest.mark.parametrize("step", ["gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("step", ["gelu", "gelu_tanh", "silu", "relu"])
 def test_activations_hold_from_tiny_to_huge_sums(step, tmp_path):
     values = np.float32([0, *(sign * 1.3**power for sign in (1, -1) for power in range(-60, 90))])
     workload = tunefarm.matmul(1, len(values), 1, epilogue=step)

@@ -1,4 +1,4 @@
-"""Softmax, layernorm and attention against PyTorch."""
+"""Softmax, the norms and attention against PyTorch."""
 
 import random
 
@@ -44,7 +44,7 @@ def test_clang_builds_them_too(tmp_path, monkeypatch):
     check_random(Machine(cpu_target().properties["isa"], tmp_path), "clang")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_masked_rows_and_large_inputs_give_what_pytorch_gives(dtype, tmp_path):
     machine = Machine(cpu_target().properties["isa"], tmp_path)
     for workload, inputs in extreme_cases(dtype):
@@ -56,14 +56,14 @@ def test_attention_keeps_no_score_matrix():
     assert default_build(tunefarm.attention(1, 1, 4096, 16)).binary.entrypoint.workspace_bytes < 4096 * 4096 * 4 / 50
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_the_check_notices_one_dropped_key_or_column(dtype):
     def without_last_key(q, k, v):
         shorter = tunefarm.attention(1, 1, 1024, 64, keys=1023, dtype=dtype)
         return shorter.reference([q, k[:, :, :-1], v[:, :, :-1]])[0]
 
     def softmax_short_of_one(x):
-        powers = np.exp(np.float64(x) - x.max(axis=1, keepdims=True))
+        powers = np.exp(np.float64(x) - np.float64(x).max(axis=1, keepdims=True))
         return powers / powers[:, :-1].sum(axis=1, keepdims=True)
 
     def mean_short_of_one(x, weight, bias):
@@ -72,7 +72,12 @@ def test_the_check_notices_one_dropped_key_or_column(dtype):
             x.var(axis=1, keepdims=True) + 1e-5
         ) * weight + bias
 
+    def squares_short_of_one(x, weight):
+        x = np.float64(x)
+        return x / np.sqrt(np.square(x[:, :-1]).sum(axis=1, keepdims=True) / 4096 + 1e-5) * weight
+
     for workload, faulty in [
+        (tunefarm.rmsnorm(4, 4096, dtype=dtype), squares_short_of_one),
         (tunefarm.attention(1, 1, 1024, 64, dtype=dtype), without_last_key),
         (tunefarm.softmax(4, 4096, dtype=dtype), softmax_short_of_one),
         (tunefarm.layernorm(4, 4096, dtype=dtype), mean_short_of_one),

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 import tunefarm
+from tunefarm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 _SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31, 32, 33, 48, 64, 67, 97, 130, 200)
 _ROUND_SIZES = (2, 4, 8, 8, 16, 24, 32, 40, 64, 72, 128, 136, 264)
-_STEPS = ("bias", "relu", "gelu", "gelu_tanh", "residual", "scale=0.125", "scale=-3")
+_STEPS = ("bias", "relu", "gelu", "gelu_tanh", "silu", "residual", "scale=0.125", "scale=-3")
 
 
 def random_contraction(rng, choices=_SIZES):
@@ -28,8 +29,8 @@ def random_contraction(rng, choices=_SIZES):
     return tunefarm.einsum(
         f"{''.join(a)},{''.join(b)}->{''.join(out)}",
         sizes,
-        dtype=rng.choice(("float32", "float32", "float16")),
-        out_dtype=rng.choice((None, None, "float32", "float16")),
+        dtype=rng.choice(("float32", "float32", "float16", "bfloat16")),
+        out_dtype=rng.choice((None, None, None, "float32", "float16", "bfloat16")),
         epilogue=rng.sample(_STEPS, rng.choice((0, 0, 1, 2, 3))),
         threads=rng.choice((1, 1, 1, 2, 3, 4)),
         constant=rng.choice(
@@ -50,13 +51,14 @@ def by_numpy(workload, inputs):
             "relu": lambda x: np.maximum(x, 0),
             "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
             "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+            "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
             "scale": lambda x, factor=step.factor: x * factor,
         }[step.name](x)
     return x
 
 
 def assert_right(workload, inputs, out, note=""):
-    rtol = 1e-3 if workload.out_dtype == "float16" else 1e-5
+    rtol, out = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}[workload.out_dtype], out.astype(np.float64)
     atol = 1e-6 * (workload.extents[-1] + 32)
     np.testing.assert_allclose(out, by_numpy(workload, inputs), rtol=rtol, atol=atol, err_msg=f"{workload} {note}")
 
@@ -66,4 +68,4 @@ def random_gpu_contraction(rng):
     while True:
         workload = random_contraction(rng, rng.choice((_SIZES, _ROUND_SIZES)))
         if workload.extents[0] <= 12:
-            return replace(workload, threads=1, dtype=rng.choice(("float16", "float16", "float32")))
+            return replace(workload, threads=1, dtype=rng.choice((FLOAT16, FLOAT16, FLOAT32, BFLOAT16)))

@@ -117,8 +117,12 @@ _HALF_INSTRUCTIONS = {
     "ptx": ("cvt.f32.f16 %0, %1;", "cvt.rn.f16.f32 %0, %1;"),
 }
 FLOAT16 = DType("float16", 16, "unsigned short", 10, Instructions(_HALF_INSTRUCTIONS), tensor_cores=True)
+# It is the upper half of a float32, rounded to the nearest even. V100 and Turing tensor cores take only float16, whose
+# range is far smaller, so it is multiplied as float32.
+_UPPER_HALF = BitArithmetic("u << 16", "(u + ((0x7fff + (u >> 16 & 1)) & (nan - 1))) >> 16 | nan << 6")
+BFLOAT16 = DType("bfloat16", 16, "unsigned short", 7, _UPPER_HALF, package="ml_dtypes")
 
-STORAGE: Mapping[str, DType] = {dtype: dtype for dtype in (FLOAT32, FLOAT16)}
+STORAGE: Mapping[str, DType] = {dtype: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
 """Those that the built-in operators take."""
 INTEGERS = tuple(
     DType(f"{prefix}int{bits}", bits, f"{sign} {kind}")
@@ -137,5 +141,5 @@ def storage_dtype(given: object) -> DType:
     """For a dtype given as text, or as numpy's or PyTorch's object."""
     name = str(getattr(given, "__name__", given)).lower().removeprefix("torch.")
     if name not in STORAGE:
-        raise InputError(f"unknown dtype {name!r}; use {' or '.join(STORAGE)}")
+        raise InputError(f"unknown dtype {name!r}; use {', '.join(STORAGE)}")
     return STORAGE[name]
