@@ -11,13 +11,23 @@ class Isa:
     name: str
     machine: str
     lanes: int
-    """float32 values in the widest vector."""
+    """How many float32 values the widest vector holds."""
     registers: int
     flags: tuple[str, ...]
 
     @property
     def requires(self) -> tuple[str, ...]:
         return ISA_FEATURES[self.name]
+
+    @property
+    def register(self) -> str:
+        """Inline assembly's constraint for a vector register."""
+        return "w" if self.machine == "aarch64" else "v"
+
+    @property
+    def zero_extend(self) -> str:
+        """The assembly that makes 32-bit lanes of 16-bit ones, for which gcc would take four instructions."""
+        return "uxtl %0.4s, %1.4h" if self.machine == "aarch64" else "vpmovzxwd %1, %0"
 
     def narrowest(self, count: int) -> int:
         """Lanes in the narrowest vector that holds `count` values, or in the widest one."""
