@@ -2,6 +2,7 @@
 
 import torch
 
+from tunefarm.core.backends import CPU
 from tunefarm.runtime.cuda.gpu import visible_gpus
 
 KERNEL_DEVICES = ("cpu", "cuda")
@@ -15,4 +16,4 @@ def gpu_ordinal(device: torch.device) -> int | None:
 
 def target_of(device: torch.device) -> str:
     ordinal = gpu_ordinal(device)
-    return HOST.type if ordinal is None else visible_gpus()[ordinal].target.family
+    return CPU.name if ordinal is None else visible_gpus()[ordinal].target.family

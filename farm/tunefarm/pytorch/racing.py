@@ -79,5 +79,5 @@ def _made_up(source: fx.Node, sizes: Sizes) -> torch.Tensor:
     example = example_of(source)
     shape, strides = sizes.of(example.shape), sizes.strides(source) or ()
     count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    values = torch.rand(count, generator=torch.Generator(HOST).manual_seed(0), device=HOST, dtype=torch.float32)
+    values = torch.rand(count, generator=torch.Generator(HOST).manual_seed(0), device=HOST, dtype=torch.float)
     return (values + 0.01).to(example.device, example.dtype).as_strided(shape, strides)

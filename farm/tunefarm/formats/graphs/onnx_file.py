@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tunefarm.core.dtypes import storage_dtype
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.network import Network
 from tunefarm.core.sizes import positive_int
-from tunefarm.core.workload import dtype_name
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def read_onnx(
     threads: int = 1,
 ) -> Network:
     """For each combination of the symbolic sizes in `dims`. With `dtype`, as if the model were converted to it."""
-    threads, converted = positive_int("threads", threads), None if dtype is None else dtype_name(dtype)
+    threads, converted = positive_int("threads", threads), None if dtype is None else storage_dtype(dtype)
     model = _load(Path(path))
     from onnx import checker, shape_inference
 

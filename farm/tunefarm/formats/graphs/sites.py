@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site, linked
 from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
 from tunefarm.core.operators.contraction.pattern import contraction_at
 from tunefarm.core.operators.rows.pattern import layernorm_at, softmax_at
-from tunefarm.core.workload import ITEM_BYTES, Workload
+from tunefarm.core.workload import Workload
 
 Left = dict[Node, str]
 """The operators that no kernel replaces, each with the reason."""
@@ -62,5 +63,5 @@ def _check(node: Node) -> None:
         raise NotTakenError(node.refusal)
     if any(one.shape is None or not one.count for one in (node, *node.inputs)):
         raise NotTakenError("it has a shape that is empty, or not known until the model runs")
-    if node.dtype not in ITEM_BYTES and node.op != "isnan":
+    if node.dtype not in STORAGE and node.op != "isnan":
         raise NotTakenError(f"it is {node.dtype}")

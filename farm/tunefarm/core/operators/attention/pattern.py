@@ -1,10 +1,13 @@
 """Finds attention, whether it is one operator or is spelt out around a softmax."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from tunefarm.core.dtypes import FLOAT32, STORAGE
 from tunefarm.core.graph.layouts import Fold, fold_input, fold_output, lies_as, unfolded
 from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.attention.workload import LAYOUTS, attention
@@ -29,12 +32,17 @@ class Parts:
     keys_last: bool = False
     """Whether `k` is transposed."""
     covered: list[Node] = field(default_factory=list)
+    mask_dtype: str = ""
+    """The type in which the model adds the mask's values, or fills them in."""
 
 
 def attention_at(node: Node, taken: Collection[Node], options: Options) -> Site:
     parts = _operator_parts(node) if node.op == "attention" else _spelt_out_parts(node)
     if parts is None:
         raise NotTakenError
+    if any(one.dtype not in (parts.q.dtype, FLOAT32) for one in parts.covered if one.op != "isnan"):
+        raise NotTakenError("its scores pass through another type than its operands' or float32")
+    _trace_mask(parts)
     return _site_of(parts, taken, options)
 
 
@@ -86,14 +94,34 @@ def _maskings(scores: Node) -> list[tuple[Node, Node | None, tuple[float, float]
     return [(scores, None, None)]
 
 
+def _trace_mask(parts: Parts) -> None:
+    """Goes back from the mask to the smallest tensor that says as much, which layers can then share."""
+    while parts.mask and parts.mask.op == "expand":
+        parts.mask = parts.mask.inputs[0]
+    if not (mask := parts.mask):
+        return
+    if parts.masking:
+        finite = [abs(value) for value in parts.masking if math.isfinite(value)]
+        fits = parts.q.dtype in STORAGE and max(finite) <= STORAGE[parts.q.dtype].largest
+        parts.mask_dtype = parts.q.dtype if fits else FLOAT32
+        return
+    parts.mask_dtype = mask.dtype if mask.dtype == parts.q.dtype else FLOAT32
+    if mask.op == "where" and mask.dtype in STORAGE:
+        condition, yes, no = mask.inputs
+        # Values of another type would be rounded by `where`, and not by the kernel's wider mask.
+        if yes.number is not None and no.number is not None and {yes.dtype, no.dtype} == {mask.dtype}:
+            parts.mask, parts.masking = condition, (yes.number, no.number)
+            parts.covered += [mask] if mask.only_user else []
+
+
 def _site_of(parts: Parts, taken: Collection[Node], options: Options) -> Site:
     tensors = (parts.q, parts.k, parts.v)
     axes = ((0, 1, 2, 3), (0, 1, 3, 2) if parts.keys_last else (0, 1, 2, 3), (0, 1, 2, 3))
     if any(len(one.sizes) != 4 or one.dtype != parts.result.dtype for one in tensors):
-        raise NotTakenError("its tensors are not all [batch, heads, positions, depth] of one type")
+        raise NotTakenError("its tensors are not all [batch, heads, sequence, head dimension] of one type")
     (batch, heads, queries, depth), keys = parts.q.sizes, parts.v.sizes[2]
     if {tuple(parts.k.sizes[axis] for axis in axes[1]), parts.v.sizes} != {(batch, heads, keys, depth)}:
-        raise NotTakenError("its queries, keys and values differ in heads or in depth")
+        raise NotTakenError("its queries, keys and values differ in heads or in head dimension")
     folds = [fold_input(one, taken, scaled=one is not parts.v) for one in tensors]
     layout = (
         "bshd"
@@ -105,16 +133,27 @@ def _site_of(parts: Parts, taken: Collection[Node], options: Options) -> Site:
         _operand(one, fold, [own[axis] for axis in wanted]) for one, fold, own in zip(tensors, folds, axes, strict=True)
     ]
     mask, causal = _mask(parts, (batch, 1, queries, keys))
-    scale = parts.scale * folds[0].factor * folds[1].factor
-    if abs(scale * depth**0.5 - 1) < 2e-3 and parts.q.dtype == "float16":  # Its constants were rounded.
-        scale = depth**-0.5
-    more = {"mask": bool(mask), "causal": causal, "keys": keys, "scale": scale, "layout": layout}
+    scale = _unrounded(parts.scale * folds[0].factor * folds[1].factor, depth, parts.q.dtype)
+    more: dict[str, Any] = {"mask": bool(mask), "causal": causal, "keys": keys, "scale": scale, "layout": layout}
     more |= options(parts.result)
+    if mask and parts.mask_dtype != parts.q.dtype:
+        more["mask_dtype"] = parts.mask_dtype
     out, order = fold_output(parts.result, taken), None
     if not lies_as(parts.result.sizes, out.order, wanted):
         out, order = unfolded(parts.result), wanted  # Each layout is its own inverse.
     covered = [*parts.covered, *(node for fold in (*folds, out) for node in fold.covered)]
     return Site(attention(batch, heads, queries, depth, **more), [*operands, *mask], covered, out.other, order)
+
+
+def _unrounded(scale: float, depth: int, dtype: str) -> float:
+    """The usual scale, if this is what becomes of it when an exporter rounds its constants to the model's type."""
+
+    def rounded(value: float) -> float:
+        return float(np.array(value).astype(STORAGE.get(dtype, FLOAT32).numpy))
+
+    whole = [depth**-0.5, rounded(depth**-0.5), 1 / rounded(depth**0.5), rounded(1 / rounded(depth**0.5))]
+    spellings = [*whole, *(rounded(one**0.5) ** 2 for one in whole)]  # Some scale both q and k by the root.
+    return depth**-0.5 if any(math.isclose(scale, one, rel_tol=1e-6) for one in spellings) else scale
 
 
 def _operand(node: Node, fold: Fold, wanted: list[int]) -> Operand:
@@ -136,7 +175,10 @@ def _mask(parts: Parts, shape: tuple[int, ...]) -> tuple[list[Operand], bool]:
         raise NotTakenError("its mask differs from head to head")
     if (values := parts.mask.known()) is not None:
         added = np.broadcast_to(np.where(values, *parts.masking) if parts.masking else values, shape)
-        lower, hiding = np.tri(shape[2], shape[3]) > 0, -6e4 if parts.q.dtype == "float16" else _HIDES
+        lower, hiding = (
+            np.tri(shape[2], shape[3]) > 0,
+            max(_HIDES, -0.9 * STORAGE.get(parts.mask_dtype, FLOAT32).largest),
+        )
         if not added.any():
             return [], parts.causal
         if np.where(lower, added == 0, added <= hiding).all():

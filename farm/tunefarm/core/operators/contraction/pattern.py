@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.graph.layouts import fold_input, fold_output
 from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly
+from tunefarm.core.operators.contraction.steps import ACTIVATIONS
 from tunefarm.core.operators.contraction.workload import einsum
 from tunefarm.core.workload import Array
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -23,6 +24,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
 }
+_SPELT_WITH = {"erf": "gelu", "tanh": "gelu_tanh"}
+"""The activation that a function may be part of."""
 _PROBES = np.array([sign * 1.5**power for sign in (1, -1) for power in range(-8, 12)])
 _MAX_NODES = 16
 _MAX_STEPS = 8
@@ -88,7 +91,7 @@ def _epilogue(product: Node, taken: Collection[Node]) -> tuple[list[str], dict[s
 
 def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, list[Node]]:
     user = node.only_user
-    if user and user.op in _ACTIVATIONS:
+    if user and user.op in ACTIVATIONS:
         return user.op, [user]
     if user and (scaling := user.scaling()) and 1e-30 < abs(scaling[1]) < 1e30:
         return f"scale={scaling[1]}", [user]
@@ -98,11 +101,11 @@ def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, 
         name = "bias" if along_last and "bias" not in added else "residual" if other.count == node.count else ""
         fits = other.dtype == node.dtype and other.origin is not None and name not in added
         return name if fits else "", [user]
-    return _spelt_out_gelu(node)
+    return _spelt_out_activation(node)
 
 
-def _spelt_out_gelu(node: Node) -> tuple[str, list[Node]]:
-    """Exporters and models write gelu in many ways, so it is known by its values and not by its form."""
+def _spelt_out_activation(node: Node) -> tuple[str, list[Node]]:
+    """Exporters and models write an activation in many ways, so it is known by its values and not by its form."""
     values: dict[Node, Array] = {node: _PROBES}
     while len(values) <= _MAX_NODES:
         outside = sorted({user for one in values for user in one.users} - set(values), key=lambda one: one.position)
@@ -115,12 +118,9 @@ def _spelt_out_gelu(node: Node) -> tuple[str, list[Node]]:
             break
         with np.errstate(all="ignore"):
             values[last] = _ELEMENTWISE[last.op](*(values.get(one, one.number) for one in last.inputs))
-        ops, closed = (
-            {one.op for one in values},
-            all(set(one.users) <= set(values) for one in values if one is not last),
-        )
-        if closed and ops & {"erf", "tanh"}:
-            name, tolerance = "gelu" if "erf" in ops else "gelu_tanh", 1e-3 if node.dtype == "float16" else 1e-6
+        name = next((_SPELT_WITH[one.op] for one in values if one.op in _SPELT_WITH), "")
+        if name and all(set(one.users) <= set(values) for one in values if one is not last):
+            tolerance = max(1e-6, STORAGE[node.dtype].epsilon)  # An exporter rounds the constants.
             exact, _ = apply_exactly([Step(name)], _PROBES.copy(), np.zeros(1), {})
             if np.allclose(values[last], exact, tolerance, tolerance):
                 return name, list(values)[1:]
