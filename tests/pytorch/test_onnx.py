@@ -53,10 +53,12 @@ def test_both_routes_give_the_same_workloads(one_thread, tmp_path, kind, attenti
     assert tunefarm.read_onnx(path).workloads == traced(model, inputs).workloads
 
 
-def test_a_float16_file_gives_what_a_converted_model_gives(one_thread, tmp_path):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_narrow_file_gives_what_a_converted_model_gives(one_thread, tmp_path, dtype):
     model, inputs = small("bert")
-    path = to_onnx(model.half(), inputs, tmp_path / "half.onnx", dynamo=True)
-    assert tunefarm.read_onnx(path).workloads == traced(model, inputs).workloads
+    path = to_onnx(model.to(getattr(torch, dtype)), inputs, tmp_path / "narrow.onnx", dynamo=True)
+    assert (workloads := tunefarm.read_onnx(path).workloads) == traced(model, inputs).workloads
+    assert [one.dtype for one in workloads] == [dtype] * 6
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """No value is narrowed on its way to a kernel, whatever the default type or device."""
 
+import ml_dtypes
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from tests.support.models import hits
+import tunefarm
+from tests.support.kernels import default_build, loaded
+from tests.support.models import hits, small
 
 HIDDEN = (torch.arange(8) < 2)[:, None] | (torch.arange(8) > 5)  # The first two rows see nothing.
 FAR = 4000 + 0.7 * torch.arange(8.0).expand(8, 8)
@@ -86,3 +89,24 @@ def test_under_autocast_linear_layers_are_taken_and_packed_once(compiled, packs,
         f"matmul 8 8 24 --dtype {name} --constant b",
     }
     assert_close(fast(x), model(x))
+
+
+def test_a_bfloat16_bert_is_no_further_from_float32_than_eager_is(compiled):
+    model, inputs = small("bert")
+    exact = model(*inputs)
+    ours, theirs = compiled(model.bfloat16())(*inputs), model(*inputs)
+    assert (ours - exact).norm() < 1.1 * (theirs - exact).norm()
+    assert ["--dtype bfloat16" in name for name in hits()] == [True] * 6
+
+
+def test_a_bfloat16_kernel_takes_tensors_and_arrays_in_any_layout():
+    workload = tunefarm.matmul(8, 8, 8, dtype=torch.bfloat16, constant="b")
+    kernel = loaded(workload, default_build(workload).binary)
+    a, b = (torch.randint(-3, 4, (8, 8)) * 2.0**20 for _ in range(2))
+    expected, out = (a.T @ b).bfloat16(), torch.empty(8, 8, dtype=torch.bfloat16)
+    assert torch.equal(kernel(a.bfloat16().T, kernel.pack(b.bfloat16())), expected)
+    arrays = [one.contiguous().numpy().astype(ml_dtypes.bfloat16) for one in (a.T, b)]
+    assert (result := kernel(*arrays)).dtype == ml_dtypes.bfloat16
+    assert result.astype(float).tolist() == kernel(*arrays, out=out).tolist() == expected.tolist()
+    with pytest.raises(tunefarm.InputError, match="a is float16"):
+        kernel(a.half(), b.bfloat16())

@@ -91,7 +91,8 @@ def like(example: object, result: Any) -> Any:
 
 class HostParameter:
     def __init__(self, argument: Argument) -> None:
-        self._argument, self._shape, self._dtype = argument, argument.shape, np.dtype(argument.dtype)
+        self._argument, self._shape, self._dtype = argument, argument.shape, argument.dtype.numpy
+        self._buffer_dtype = self._dtype if self._dtype.isbuiltin == 1 else None  # Only numpy's own types give buffers.
         self._direct: DirectTensors | None = None
 
     def empty_like(self, example: Any) -> Any:
@@ -102,7 +103,7 @@ class HostParameter:
     def locate(self, value: Any) -> tuple[Any, int]:
         """What must stay alive, which for an input may be a copy, and its address."""
         if type(value) is np.ndarray:
-            if value.shape == self._shape and value.dtype is self._dtype and value.flags.carray:
+            if value.shape == self._shape and value.dtype is self._buffer_dtype and value.flags.carray:
                 return value, ctypes.addressof(_first_byte(value))  # Several times faster than its `ctypes`.
         elif (direct := self._direct or (torch_tensors.is_tensor(value) and self._for_torch())) and (
             address := direct.address(value)

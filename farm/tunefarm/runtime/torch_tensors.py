@@ -49,10 +49,11 @@ def resolved(tensor: Any, argument: Argument, copy: bool = True) -> Any:
 
 
 def as_array(tensor: Any, argument: Argument) -> Array:
-    """A view for numpy of a tensor on the CPU."""
+    """A view for numpy of a tensor on the CPU. It crosses as integers, since numpy's DLPack lacks some floats."""
     tensor = resolved(tensor, argument)
     argument.check(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-    return np.from_dlpack(tensor)
+    bits = tensor.view(getattr(sys.modules["torch"], f"int{argument.dtype.bits}"))
+    return np.from_dlpack(bits).view(argument.dtype.numpy)
 
 
 def note_written(tensor: Any) -> None:

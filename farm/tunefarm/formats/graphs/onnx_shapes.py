@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
+from tunefarm.core.dtypes import BFLOAT16, FLOAT32, STORAGE
 from tunefarm.core.workload import Array
 
 _MAX_VALUES = 1 << 22
@@ -28,6 +29,8 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
+        if self.kind == onnx.TensorProto.BFLOAT16:  # onnx 1.17 calls it float32.
+            return BFLOAT16
         return str(helper.tensor_dtype_to_np_dtype(self.kind)) if self.kind else "of an unknown type"
 
 
@@ -63,11 +66,19 @@ def _typed(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Tensor:
 def _stored(tensor: onnx.TensorProto, folder: Path) -> Tensor:
     """Large floats are weights, whose values do not matter, unless they have a mask's four axes."""
     count, values = math.prod(tensor.dims), None
-    like_weight = helper.tensor_dtype_to_np_dtype(tensor.data_type).kind == "f" and len(tensor.dims) != 4
+    is_float = Tensor(kind=tensor.data_type).dtype in STORAGE or tensor.data_type == onnx.TensorProto.DOUBLE
+    like_weight = is_float and len(tensor.dims) != 4
     if count <= (_MAX_STORED if like_weight else _MAX_VALUES):
         with contextlib.suppress(OSError, onnx.checker.ValidationError):  # Its own file need not have come along.
-            values = numpy_helper.to_array(tensor, str(folder))
+            values = _widened(numpy_helper.to_array(tensor, str(folder)), tensor.data_type)
     return Tensor(tuple(tensor.dims), tensor.data_type, values, True)
+
+
+def _widened(values: Array, kind: int) -> Array:
+    """bfloat16 values are kept as float32, since each version of onnx has its own array type for them."""
+    if kind == onnx.TensorProto.BFLOAT16 and values.itemsize == BFLOAT16.item_bytes:
+        return values.view(BFLOAT16.numpy).astype(FLOAT32.numpy)
+    return values
 
 
 def _outputs(node: onnx.NodeProto, given: Mapping[str, Tensor], opsets: Mapping[str, int]) -> dict[str, Tensor]:
@@ -76,7 +87,9 @@ def _outputs(node: onnx.NodeProto, given: Mapping[str, Tensor], opsets: Mapping[
     version = opsets.get("") or opsets.get("ai.onnx", 1)
     # A model of this node alone. Inference on a bare node fails for operators that ONNX defines as functions.
     small = {
-        name: one.values for name, one in given.items() if one.values is not None and one.values.size <= _MAX_SHAPE_DATA
+        name: one.values
+        for name, one in given.items()
+        if one.values is not None and one.values.size <= _MAX_SHAPE_DATA and one.dtype != BFLOAT16
     }
     inputs = [
         helper.make_tensor_value_info(name, one.kind, one.shape) for name, one in given.items() if name not in small
@@ -111,5 +124,6 @@ def _evaluate(
         with contextlib.suppress(Exception), np.errstate(all="ignore"):
             inputs, outputs = ([helper.make_empty_tensor_value_info(name) for name in one] for one in (feeds, found))
             results = ReferenceEvaluator(helper.make_graph([node], "", inputs, outputs), {"": version}).run(None, feeds)
-            return dict(zip(found, map(np.asarray, results), strict=True))
+            pairs = zip(found.items(), results, strict=True)
+            return {name: _widened(np.asarray(values), one.kind) for (name, one), values in pairs}
     return {}
