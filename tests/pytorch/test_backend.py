@@ -96,6 +96,9 @@ CASES = {
     lambda a, b: torch.add(a @ b, a, alpha=2).softmax(0): ["matmul 8 8 8"],
     lambda a, b: (p := a @ b) * 0.5 * (1 + torch.tanh(p)): ["matmul 8 8 8"],
     lambda a, b: (p := a @ b) * (1 + torch.erf(p / 2**0.5)) / 2: ["matmul 8 8 8 --epilogue gelu"],
+    lambda a, b: functional.silu(a @ b): ["matmul 8 8 8 --epilogue silu"],
+    lambda a, b: (p := a @ b).sigmoid() * p + a: ["matmul 8 8 8 --epilogue silu,residual"],
+    lambda a, b: (p := a @ b) * (1.702 * p).sigmoid(): ["matmul 8 8 8"],
     lambda a, b: functional.layer_norm(a.softmax(-1), [8]): ["softmax 8 8"],
 }
 

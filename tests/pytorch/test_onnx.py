@@ -96,3 +96,28 @@ def test_a_constants_layout_is_not_in_its_key():
     plain, turned = (tunefarm.einsum(f"mk,{b}->mn", m=4, n=5, k=6, constant="b") for b in ("kn", "nk"))
     assert plain.digest == turned.digest != tunefarm.matmul(4, 5, 6).digest
     assert turned.arguments[1].shape == torch.nn.Linear(6, 5).weight.shape
+
+
+def read_nodes(tmp_path, nodes, opset=24):
+    """The workloads of a graph from `x`, a matrix, and `w`, a vector, to `y`."""
+    x, w, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+        for name, shape in (("x", [4, 4]), ("w", [4]), ("y", None))
+    )
+    graph = helper.make_graph(nodes, "g", [x, w], [y])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]), tmp_path / "m.onnx")
+    return list(map(str, tunefarm.read_onnx(tmp_path / "m.onnx").workloads))
+
+
+@pytest.mark.parametrize(
+    ("activation", "ending"),
+    [
+        ([helper.make_node("Swish", ["h"], ["y"])], " --epilogue silu"),
+        ([helper.make_node("Sigmoid", ["h"], ["s"]), helper.make_node("Mul", ["h", "s"], ["y"])], " --epilogue silu"),
+        ([helper.make_node("Swish", ["h"], ["y"], alpha=2.0)], ""),
+    ],
+)
+def test_silu_is_folded_into_a_product(tmp_path, activation, ending):
+    assert read_nodes(tmp_path, [helper.make_node("MatMul", ["x", "x"], ["h"]), *activation]) == [
+        f"matmul 4 4 4{ending}"
+    ]

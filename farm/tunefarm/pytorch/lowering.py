@@ -20,7 +20,8 @@ Arguments = Mapping[str, Any]
 
 _SAME = {
     **dict.fromkeys(("mm", "bmm", "mv"), "matmul"),
-    **{name: name for name in ("add", "sub", "mul", "div", "pow", "where", "relu", "tanh", "erf", "isnan")},
+    **{name: name for name in ("add", "sub", "mul", "div", "pow", "where")},
+    **{name: name for name in ("relu", "silu", "sigmoid", "tanh", "erf", "isnan")},
 }
 _RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 _PERHAPS_IDLE = ("clone", "alias", "detach", "slice", "expand", "_to_copy", "convert_element_type")

@@ -6,7 +6,7 @@
 | transpose | x | order |
 | matmul, einsum | a, b | equation |
 | add, sub, mul, div, pow, where | as in numpy | |
-| relu, gelu, gelu_tanh, erf, tanh, sqrt, isnan | x | |
+| relu, gelu, gelu_tanh, silu, sigmoid, erf, tanh, sqrt, isnan | x | |
 | softmax, mean | x, along its last axis | safe: a row of nothing but -inf gives zeros |
 | layernorm | x, weight, bias | eps |
 | attention | q, k, v and perhaps a mask | scale, causal |

@@ -9,7 +9,7 @@ from onnx import helper
 from tunefarm.core.graph.nodes import Node
 from tunefarm.formats.graphs.onnx_shapes import Tensor
 
-_SAME = ("MatMul", "Add", "Sub", "Mul", "Div", "Pow", "Where", "Relu", "Erf", "Tanh", "Sqrt", "IsNaN")
+_SAME = ("MatMul", "Add", "Sub", "Mul", "Div", "Pow", "Where", "Relu", "Sigmoid", "Erf", "Tanh", "Sqrt", "IsNaN")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _PERHAPS_IDLE = ("Identity", "Dropout", "Cast", "CastLike", "Expand")
 _WANTED = ("MatMul", "Gemm", "Einsum", "Softmax", "LayerNormalization", "Attention")
@@ -72,6 +72,8 @@ def _lower(node: Node, attributes: Mapping[str, Any], version: int, extra: bool)
         node.op, node.attributes = "transpose", {"order": tuple(attributes.get("perm", range(rank)[::-1]))}
     elif kind == "Gelu":
         node.op = "gelu_tanh" if attributes.get("approximate") == b"tanh" else "gelu"
+    elif kind == "Swish" and attributes.get("alpha", 1) == 1:
+        node.op = "silu"
     elif kind == "Einsum" and len(inputs) == 2:
         node.op, node.attributes = "einsum", {"equation": attributes["equation"].decode(errors="replace")}
     elif kind == "ReduceMean" and attributes.get("keepdims", 1):

@@ -22,9 +22,10 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "pow": np.power,
     "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
 }
-_SPELT_WITH = {"erf": "gelu", "tanh": "gelu_tanh"}
+_SPELT_WITH = {"erf": "gelu", "tanh": "gelu_tanh", "sigmoid": "silu"}
 """The activation that a function may be part of."""
 _PROBES = np.array([sign * 1.5**power for sign in (1, -1) for power in range(-8, 12)])
 _MAX_NODES = 16
