@@ -4,6 +4,7 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tunefarm
 from tests.support.models import small, to_onnx, traced
@@ -121,3 +122,21 @@ def test_silu_is_folded_into_a_product(tmp_path, activation, ending):
     assert read_nodes(tmp_path, [helper.make_node("MatMul", ["x", "x"], ["h"]), *activation]) == [
         f"matmul 4 4 4{ending}"
     ]
+
+
+@pytest.mark.parametrize("kind", ["RMSNormalization", "SimplifiedLayerNormalization"])
+def test_an_rms_norm_takes_the_residual_before_it(tmp_path, kind):
+    nodes = [helper.make_node("Add", ["x", "x"], ["h"]), helper.make_node(kind, ["h", "w"], ["y"], epsilon=1e-6)]
+    assert read_nodes(tmp_path, nodes) == ["rmsnorm 4 4 --eps 1e-06 --residual"]
+
+
+@pytest.mark.parametrize(("dtype", "dynamo"), [(torch.float32, False), (torch.bfloat16, True), (torch.float32, True)])
+def test_both_routes_give_the_same_rms_norms(one_thread, tmp_path, dtype, dynamo):
+    model = torch.nn.Sequential(LlamaRMSNorm(16), torch.nn.Linear(16, 24), torch.nn.SiLU())
+    model.extend([torch.nn.RMSNorm(24, eps=1e-3)] if dynamo and dtype == torch.float32 else [])
+    for parameter in model.parameters():  # An exporter drops a factor that is all ones.
+        parameter.data.normal_()
+    inputs = (torch.randn(2, 4, 16, dtype=dtype),)
+    path = to_onnx(model.to(dtype).eval(), inputs, tmp_path / "m.onnx", dynamo=dynamo)
+    assert (workloads := tunefarm.read_onnx(path).workloads) == traced(model, inputs).workloads
+    assert len(workloads) == len(model) - 1

@@ -54,6 +54,9 @@ def small(kind, attention="sdpa", batch=2, length=12):
             transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, **tokens, **common)
         )
         inputs = {"input_ids": ids}
+    elif kind == "llama":
+        config = transformers.LlamaConfig(**_SIZES, vocab_size=100, use_cache=False, **common)
+        model, inputs = transformers.LlamaModel(config), {"input_ids": ids}
     else:
         config = transformers.ViTConfig(**_SIZES, image_size=32, patch_size=8, **common)
         model, inputs = (

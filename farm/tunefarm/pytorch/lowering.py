@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.graph.nodes import VIEWS, Node
 from tunefarm.pytorch.arithmetic import flops_of, name_of
 from tunefarm.pytorch.devices import KERNEL_DEVICES
@@ -21,7 +22,7 @@ Arguments = Mapping[str, Any]
 _SAME = {
     **dict.fromkeys(("mm", "bmm", "mv"), "matmul"),
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "where")},
-    **{name: name for name in ("relu", "silu", "sigmoid", "tanh", "erf", "isnan")},
+    **{name: name for name in ("relu", "silu", "sigmoid", "tanh", "erf", "isnan", "sqrt", "rsqrt", "reciprocal")},
 }
 _RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 _PERHAPS_IDLE = ("clone", "alias", "detach", "slice", "expand", "_to_copy", "convert_element_type")
@@ -29,6 +30,7 @@ _ATTENTIONS = tuple(
     f"_scaled_dot_product_{kind}"
     for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 )
+_NORMS = {"native_layer_norm": "layernorm", "_fused_rms_norm": "rmsnorm"}
 _NOT_LAST = "it is not along the last axis"
 
 
@@ -47,7 +49,8 @@ class Lowering:
             **dict.fromkeys(_ATTENTIONS, self._attention),
             "gelu": self._gelu,
             "masked_fill": self._masked_fill,
-            "native_layer_norm": self._layernorm,
+            "mean": self._mean,
+            **dict.fromkeys(_NORMS, self._norm),
         }
         for source in graph.nodes:
             if sizes.of(example_of(source)) is None or source.op == "output":
@@ -163,9 +166,15 @@ class Lowering:
         if arguments["dim"] not in (-1, len(node.sizes) - 1):
             node.refusal = _NOT_LAST
 
-    def _layernorm(self, node: Node, arguments: Arguments) -> None:
-        vectors = [arguments[name] for name in ("weight", "bias") if arguments[name] is not None]
-        self._become(node, "layernorm", arguments["input"], *vectors, eps=arguments["eps"])
+    def _mean(self, node: Node, arguments: Arguments) -> None:
+        last = arguments.get("keepdim") and list(arguments["dim"] or ()) in ([-1], [len(node.sizes) - 1])
+        if last and arguments["dtype"] is None:
+            self._become(node, "mean", arguments["self"])
+
+    def _norm(self, node: Node, arguments: Arguments) -> None:
+        vectors = [arguments[name] for name in ("weight", "bias") if arguments.get(name)]
+        eps = FLOAT32.epsilon if arguments["eps"] is None else arguments["eps"]
+        self._become(node, _NORMS[node.label], arguments["input"], *vectors, eps=eps)
         if len(arguments["normalized_shape"]) != 1 or isinstance(arguments["eps"], fx.Node):
             node.refusal = _NOT_LAST
 

@@ -2,13 +2,15 @@
 
 | Op | Inputs | Attributes |
 |---|---|---|
-| identity, reshape, cast, expand | x | |
+| identity | x | idle: it does not even copy |
+| reshape, cast, expand | x | |
 | transpose | x | order |
 | matmul, einsum | a, b | equation |
 | add, sub, mul, div, pow, where | as in numpy | |
-| relu, gelu, gelu_tanh, silu, sigmoid, erf, tanh, sqrt, isnan | x | |
+| relu, gelu, gelu_tanh, silu, sigmoid, erf, tanh, sqrt, rsqrt, reciprocal, isnan | x | |
 | softmax, mean | x, along its last axis | safe: a row of nothing but -inf gives zeros |
 | layernorm | x, weight, bias | eps |
+| rmsnorm | x, weight | eps |
 | attention | q, k, v and perhaps a mask | scale, causal |
 | given | none: an input, a weight or a number | |
 | output, other | what it reads | |

@@ -9,10 +9,31 @@ from onnx import helper
 from tunefarm.core.graph.nodes import Node
 from tunefarm.formats.graphs.onnx_shapes import Tensor
 
-_SAME = ("MatMul", "Add", "Sub", "Mul", "Div", "Pow", "Where", "Relu", "Sigmoid", "Erf", "Tanh", "Sqrt", "IsNaN")
+_SAME = (
+    "MatMul",
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Pow",
+    "Where",
+    "Relu",
+    "Sigmoid",
+    "Erf",
+    "Tanh",
+    "Sqrt",
+    "Reciprocal",
+    "IsNaN",
+)
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _PERHAPS_IDLE = ("Identity", "Dropout", "Cast", "CastLike", "Expand")
-_WANTED = ("MatMul", "Gemm", "Einsum", "Softmax", "LayerNormalization", "Attention")
+_ROW_OPERATORS = {
+    "Softmax": "softmax",
+    "LayerNormalization": "layernorm",
+    "RMSNormalization": "rmsnorm",
+    "SimplifiedLayerNormalization": "rmsnorm",
+}
+_WANTED = ("MatMul", "Gemm", "Einsum", "Attention", *_ROW_OPERATORS)
 
 
 def read_nodes(model: onnx.ModelProto, tensors: Mapping[str, Tensor]) -> list[Node]:
@@ -42,8 +63,6 @@ def read_nodes(model: onnx.ModelProto, tensors: Mapping[str, Tensor]) -> list[No
         nodes += [first, *others]
         named.update(zip(outputs, (first, *others), strict=True))
     nodes.append(Node("output", [find(one.name) for one in model.graph.output]))
-    for node in nodes:
-        _gather_layernorm(node)
     return nodes
 
 
@@ -68,6 +87,7 @@ def _lower(node: Node, attributes: Mapping[str, Any], version: int, extra: bool)
         node.op, node.inputs = "reshape", inputs[:1]
     elif kind in _PERHAPS_IDLE and inputs[0].shape == node.shape:
         node.op, node.inputs = "identity" if inputs[0].dtype == node.dtype else "cast", inputs[:1]
+        node.attributes = {"idle": True}
     elif kind == "Transpose":
         node.op, node.attributes = "transpose", {"order": tuple(attributes.get("perm", range(rank)[::-1]))}
     elif kind == "Gelu":
@@ -79,12 +99,9 @@ def _lower(node: Node, attributes: Mapping[str, Any], version: int, extra: bool)
     elif kind == "ReduceMean" and attributes.get("keepdims", 1):
         axes = inputs[1].known() if inputs[1:] else attributes.get("axes")
         node.op = "mean" if axes is not None and list(axes) in ([-1], [rank - 1]) else "other"
-    elif kind in ("Softmax", "LayerNormalization"):
+    elif kind in _ROW_OPERATORS:
         axis = attributes.get("axis", 1 if kind == "Softmax" and version < 13 else -1)
-        node.op, node.attributes = (
-            "softmax" if kind == "Softmax" else "layernorm",
-            {"eps": attributes.get("epsilon", 1e-5)},
-        )
+        node.op, node.attributes = _ROW_OPERATORS[kind], {"eps": attributes.get("epsilon", 1e-5)}
         if axis not in (-1, rank - 1):
             node.refusal = "it is not along the last axis"
         elif extra:
@@ -117,24 +134,3 @@ def _lower_gemm(node: Node, attributes: Mapping[str, Any]) -> list[Node]:
     product = Node("matmul", operands, node.shape, node.dtype, label=node.label)
     node.op, node.inputs, node.label = "add", [product, node.inputs[2]], "Add"
     return [*before, product]
-
-
-def _gather_layernorm(node: Node) -> None:
-    """Before opset 17 it is spelt out, as (x - mean(x)) / sqrt(mean((x - mean(x))²) + eps) × weight + bias."""
-
-    def inputs(one: Node, op: str) -> list[Node]:
-        if one.op != op:
-            raise ValueError
-        return sorted(one.inputs, key=lambda own: own.op == "given") if op in ("add", "mul") else one.inputs
-
-    try:
-        scaled, bias = inputs(node, "add")
-        normalised, weight = inputs(scaled, "mul")
-        centred, spread = inputs(normalised, "div")
-        x, mean = inputs(centred, "sub")
-        variance, eps = inputs(inputs(spread, "sqrt")[0], "add")
-        base, power = inputs(inputs(variance, "mean")[0], "pow")
-        if inputs(mean, "mean")[0] is x and base is centred and power.number == 2 and eps.number:
-            node.op, node.inputs, node.attributes = "layernorm", [x, weight, bias], {"eps": eps.number}
-    except ValueError:
-        return

@@ -17,6 +17,8 @@ from tunefarm.core.workload import Array
 _MAX_VALUES = 1 << 22
 _MAX_STORED = 1 << 12
 _MAX_SHAPE_DATA = 64
+_LIKE_THEIR_INPUT = ("SimplifiedLayerNormalization", "RMSNormalization", "Swish")
+"""ONNX Runtime's own operators, and those that an older onnx has no schema for."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def _widened(values: Array, kind: int) -> Array:
 def _outputs(node: onnx.NodeProto, given: Mapping[str, Tensor], opsets: Mapping[str, int]) -> dict[str, Tensor]:
     if node.domain not in ("", "ai.onnx") or any(one.shape is None or not one.kind for one in given.values()):
         return {}
+    if node.op_type in _LIKE_THEIR_INPUT:
+        return {node.output[0]: Tensor(given[node.input[0]].shape, given[node.input[0]].kind)}
     version = opsets.get("") or opsets.get("ai.onnx", 1)
     # A model of this node alone. Inference on a bare node fails for operators that ONNX defines as functions.
     small = {

@@ -9,7 +9,7 @@ from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site,
 from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
 from tunefarm.core.operators.contraction.pattern import contraction_at
-from tunefarm.core.operators.rows.pattern import layernorm_at, softmax_at
+from tunefarm.core.operators.rows.pattern import gather_norms, norm_at, softmax_at
 from tunefarm.core.workload import Workload
 
 Left = dict[Node, str]
@@ -18,7 +18,7 @@ Left = dict[Node, str]
 # In order of precedence: a node belongs to the first site that covers it.
 _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options], Site]], ...] = (
     (("attention", "softmax"), attention_at),
-    (("layernorm",), layernorm_at),
+    (("layernorm", "rmsnorm"), norm_at),
     (("matmul", "einsum"), contraction_at),
     (("softmax",), softmax_at),
 )
@@ -28,6 +28,7 @@ def find_sites(
     graph: Sequence[Node], options: Options, check: Callable[[Site], None] = lambda _: None
 ) -> tuple[list[Site], Left]:
     """`check` raises `NotTakenError` for a site that the front end could not call."""
+    gather_norms(graph)
     nodes, taken, sites, reasons = linked(graph), set[Node](), [], {}
     for ops, find in _FINDERS:
         for node in (node for node in nodes if node.op in ops and node not in taken):

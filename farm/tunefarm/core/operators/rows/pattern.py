@@ -1,9 +1,13 @@
 """Finds the operators that work along the last axis, with the residual that is added before a norm."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
-from tunefarm.core.operators.rows.workload import layernorm, softmax
+from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
+
+_NORMS = {"layernorm": (layernorm, ("weight", "bias")), "rmsnorm": (rmsnorm, ("weight",))}
+_PASSED = ("identity", "cast")
 
 
 def softmax_at(node: Node, _: Collection[Node], options: Options) -> Site:
@@ -13,12 +17,13 @@ def softmax_at(node: Node, _: Collection[Node], options: Options) -> Site:
     return Site(softmax(*shape, **options(node)), [Operand(node.inputs[0], shape)], [node], node)
 
 
-def layernorm_at(node: Node, taken: Collection[Node], options: Options) -> Site:
+def norm_at(node: Node, taken: Collection[Node], options: Options) -> Site:
     (x, *vectors), shape = node.inputs, _matrix_shape(node, node.inputs)
-    if [one.sizes for one in vectors] != [shape[1:]] * 2:
-        raise NotTakenError("it lacks a weight or a bias along the last axis")
-    operands, added = _norm_operands(x, vectors, shape, taken, [node])
-    workload = layernorm(*shape, eps=node.attributes["eps"], residual=bool(added), **options(node))
+    make, names = _NORMS[node.op]
+    if [one.sizes for one in vectors] != [shape[1:] for _ in names]:
+        raise NotTakenError(f"it lacks a {' or a '.join(names)} along the last axis")
+    operands, added = _norm_operands(x, vectors, shape, taken)
+    workload = make(*shape, eps=node.attributes["eps"], residual=bool(added), **options(node))
     return Site(workload, operands, [node, *added], node)
 
 
@@ -29,13 +34,96 @@ def _matrix_shape(node: Node, inputs: Collection[Node]) -> tuple[int, int]:
 
 
 def _norm_operands(
-    x: Node, vectors: Collection[Node], shape: tuple[int, int], taken: Collection[Node], norm: Collection[Node]
+    x: Node, vectors: Collection[Node], shape: tuple[int, int], taken: Collection[Node]
 ) -> tuple[list[Operand], list[Node]]:
     """A norm's operands, and the addition that it takes over if nothing else needs the sum.
 
     A residual goes here sooner than into the product before it, which is then the same as other products.
     """
-    alone = x.op == "add" and set(x.users) <= set(norm) and not x.refusal and x not in taken
+    alone = x.op == "add" and x.only_user and not x.refusal and x not in taken
     added = alone and all((one.shape, one.dtype) == (x.shape, x.dtype) for one in x.inputs)
     first, *residual = (Operand(one, shape) for one in (x.inputs if added else [x]))
     return [first, *(Operand(one, shape[1:]) for one in vectors), *residual], [x] if added else []
+
+
+def gather_norms(nodes: Sequence[Node]) -> None:
+    """Makes the last node of each spelt-out norm into that norm. The others stay only if they have more users."""
+    for node in reversed(nodes):
+        if node.op == "add":
+            _gather_layernorm(node)
+        elif node.op in ("mul", "cast") and (found := _scaled_by_rms(node)):
+            _become_norm(node, "rmsnorm", *found)
+
+
+def _gather_layernorm(node: Node) -> None:
+    """It is an RMS norm of x - mean(x), plus a bias."""
+    for scaled, bias in _either_way(node, "add"):
+        if (found := _scaled_by_rms(scaled)) and (centred := found[0][0]).op == "sub":
+            (_, weight), eps = found
+            x, mean = centred.inputs
+            if mean.op == "mean" and mean.inputs[0] is x and bias.sizes == weight.sizes and bias.dtype == node.dtype:
+                _become_norm(node, "layernorm", [x, weight, bias], eps)
+
+
+def _become_norm(node: Node, op: str, inputs: list[Node], eps: float) -> None:
+    node.op, node.inputs, node.attributes, node.label = op, inputs, {"eps": eps}, op
+    node.flops *= 2 + len(inputs)
+
+
+def _scaled_by_rms(node: Node) -> tuple[list[Node], float] | None:
+    """x and the weight, and eps, if the node is x / sqrt(mean(x²) + eps) × weight. It may be worked out in float32."""
+    dtypes = (node.dtype, FLOAT32)
+    for normalised, scale in _either_way(_uncast(node, dtypes), "mul"):
+        for wide, variance in _divided_by_root(_uncast(normalised, dtypes)):
+            x, weight = _last_in(wide, node.dtype), _last_in(scale, node.dtype)
+            fits = x and weight and x.shape == node.shape and weight.sizes == node.sizes[-1:] != ()
+            if x and weight and fits and wide.dtype in dtypes and (eps := _eps_in(variance, x, dtypes)):
+                return [x, weight], eps
+    return None
+
+
+def _divided_by_root(node: Node) -> list[tuple[Node, Node]]:
+    """The ways in which a node might be one tensor over the square root of another."""
+    if node.op == "div":
+        return [(node.inputs[0], root.inputs[0]) for root in node.inputs[1:] if root.op == "sqrt"]
+    return [(x, variance) for x, factor in _either_way(node, "mul") if (variance := _under_inverse_root(factor))]
+
+
+def _under_inverse_root(node: Node) -> Node | None:
+    if (scaling := node.scaling()) and scaling[1] == 1:  # PyTorch spells 1 / x as reciprocal(x) * 1.
+        node = scaling[0]
+    if node.op == "rsqrt" or (node.op == "pow" and node.inputs[1].number == -0.5):
+        return node.inputs[0]
+    inverted = node.op == "reciprocal" or (node.op == "div" and node.inputs[0].number == 1)
+    return node.inputs[-1].inputs[0] if inverted and node.inputs[-1].op == "sqrt" else None
+
+
+def _eps_in(variance: Node, x: Node, dtypes: Collection[str]) -> float | None:
+    """None unless the node is mean(x²) + eps."""
+    for mean, eps in _either_way(_uncast(variance, dtypes), "add"):
+        if mean.op == "mean" and (square := mean.inputs[0]).op in ("pow", "mul") and eps.number and eps.number > 0:
+            factors = square.inputs[:1] if square.op == "pow" and square.inputs[1].number == 2 else square.inputs
+            is_square = square.op == "mul" or len(factors) == 1
+            if is_square and all(_last_in(one, x.dtype) is x for one in factors):
+                return eps.number
+    return None
+
+
+def _either_way(node: Node, op: str) -> list[tuple[Node, Node]]:
+    return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])] if node.op == op else []
+
+
+def _uncast(node: Node, dtypes: Collection[str]) -> Node:
+    """Goes back through casts among these types."""
+    while node.op in _PASSED and node.dtype in dtypes and node.inputs[0].dtype in dtypes:
+        node = node.inputs[0]
+    return node
+
+
+def _last_in(node: Node, dtype: str) -> Node | None:
+    """The node as it was in that type, if it has it, or was only widened from it to float32."""
+    if node.op == "cast" and node.dtype == FLOAT32 != dtype:
+        node = node.inputs[0]
+    while node.op == "identity" and node.attributes.get("idle"):
+        node = node.inputs[0]
+    return node if node.dtype == dtype else None
