@@ -158,7 +158,9 @@ def _run(case, kind, compile_model):
             exec(change, globals() | {"model": model, "noise": noise, "kept": kept})
             x, y = (torch.randn(N, N).to(case.dtype) for _ in range(2))
             y = x.view(N, N) if (case.seed + step) % 7 == 0 else y
-            with torch.autocast("cpu", case.autocast) if case.autocast else contextlib.nullcontext():
+            with (
+                torch.autocast("cpu", case.autocast, cache_enabled=False) if case.autocast else contextlib.nullcontext()
+            ):
                 results = call(x, y, torch.tensor([step]))
             state = [x, y, *model.parameters(), *model.buffers()]
             seen.append(

@@ -19,7 +19,7 @@ class LeftOut:
 @dataclass(frozen=True)
 class Network:
     workloads: Mapping[Workload, int]
-    """Each with its calls in one run of the model at each combination of sizes."""
+    """Each workload has the number of its calls in one run of the model at each combination of sizes."""
     left_out: Sequence[LeftOut] = ()
 
 
@@ -28,10 +28,10 @@ class WorkloadInfo:
     workload: str
     count: int
     before_us: float | None
-    """For one call of the default schedule, timed beside the best."""
+    """The time of one call of the default schedule, timed beside the best."""
     after_us: float | None
     share: float | None
-    """Of the time that all calls of the tuned workloads take."""
+    """Its share of the time that all calls of the tuned workloads take."""
     best: ScheduleInfo | None
     jobs: tuple[str, ...]
     message: str
@@ -42,7 +42,7 @@ class NetworkInfo:
     state: str
     outcomes: Mapping[str, int]
     before_us: float
-    """For all calls of the tuned workloads, as is `after_us`."""
+    """The time of all calls of the tuned workloads, as is `after_us`."""
     after_us: float
     workloads: Sequence[WorkloadInfo]
     left_out: Sequence[LeftOut]

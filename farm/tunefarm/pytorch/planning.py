@@ -31,7 +31,7 @@ _Choice = tuple[str, float | None]
 def plan(
     capture: Capture, sizes: Sizes, floats: Mapping[int, float], provider: KernelProvider
 ) -> Callable[..., Any] | None:
-    """None if no kernel would run."""
+    """Reports the choices, and returns the graph with its kernels, or None if no kernel would run."""
     known = KnownValues(capture.module, sizes, {capture.inputs[place]: value for place, value in floats.items()})
     sites, left = sites_of(capture, sizes, known)
     chosen: dict[Site, Kernel] = {}

@@ -53,7 +53,7 @@ class KernelProvider:
         return cls(trials, Path(bundle).absolute() if bundle else None, compare)
 
     def kernels(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
-        """Those that are verified, and that this device can run."""
+        """The workloads' kernels that are verified, and that this device can run."""
         self.failure = ""
         origin = self.bundle or os.environ.get("TUNEFARM_TRACKER") or state_folder()
         if wanted := [one for one in workloads if (one, device, origin) not in STATE.kernels]:

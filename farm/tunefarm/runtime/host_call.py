@@ -113,7 +113,7 @@ class HostParameter:
         return array, array.ctypes.data
 
     def array(self, value: Any) -> Array:
-        """Contiguous and aligned."""
+        """The value as a contiguous and aligned array."""
         array = self._view(value)
         flags = array.flags
         if flags.carray:

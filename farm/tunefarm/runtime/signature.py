@@ -61,7 +61,7 @@ class Signature:
 
 
 def packed_for(owner: Any, value: Any, *more: object) -> Packed:
-    """A plain tensor is packed for this call alone."""
+    """The constant as its owner packed it. A plain tensor is packed for this call alone."""
     packed: Packed = value if isinstance(value, Packed) else owner.pack(value, *more)
     if packed.owner is not owner:
         raise InputError("this constant was packed for another kernel or device; pack it with this one")

@@ -81,7 +81,7 @@ class DirectTensors:
         self._is_grad_enabled, self._address = torch.is_grad_enabled, address_reader(argument.role != "in")
 
     def address(self, tensor: Any) -> int:
-        """0 unless the tensor is plainly what the kernel takes."""
+        """The address of its first element, or 0 unless the tensor is plainly what the kernel takes."""
         try:
             if (
                 type(tensor) in self._types

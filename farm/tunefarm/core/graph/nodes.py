@@ -71,7 +71,7 @@ class Node:
 
 
 def linked(nodes: Sequence[Node]) -> list[Node]:
-    """Those that the outputs need, each with its users and its position."""
+    """The nodes that the outputs need, each with its users and its position."""
     for node in nodes:
         node.users = []
     needed = []

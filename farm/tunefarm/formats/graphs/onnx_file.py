@@ -26,7 +26,7 @@ def read_onnx(
     dtype: object = None,
     threads: int = 1,
 ) -> Network:
-    """For each combination of the symbolic sizes in `dims`. With `dtype`, as if the model were converted to it."""
+    """Reads the workloads at each combination of the sizes in `dims`, as if the model were converted to `dtype`."""
     threads, converted = positive_int("threads", threads), None if dtype is None else storage_dtype(dtype)
     model = _load(Path(path))
     from onnx import checker, shape_inference
@@ -70,7 +70,7 @@ def _load(path: Path) -> "onnx.ModelProto":
 
 
 def _symbolic_sizes(path: Path, inputs: Iterable["onnx.ValueInfoProto"]) -> list[str]:
-    """One that has no name is given its input's, with its axis."""
+    """The names of the sizes that are open. One that has no name is given its input's, with its axis."""
     names = []
     for value in inputs:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
