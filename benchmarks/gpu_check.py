@@ -20,6 +20,7 @@ from pathlib import Path
 
 import tunefarm
 from benchmarks.shapes import label, workloads_for
+from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.schedule import Build
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, peak_probe, space_for
@@ -59,9 +60,7 @@ def verify(station, samples, guard_bytes):
     """The number of faults among so many schedules, taken in turn from each template and workload."""
     rng, target, faults = random.Random(0), station.gpu.target, 0
     products = [functools.partial(tunefarm.einsum, *case[:2], epilogue=case[2]) for case in VERIFIED]
-    cases = [make(dtype=dtype) for make in (*products, *OPERATORS) for dtype in ("float16", "float32", "bfloat16")][
-        :samples
-    ]
+    cases = [make(dtype=dtype) for make in (*products, *OPERATORS) for dtype in STORAGE][:samples]
     for number, workload in enumerate(cases):
         space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station, guard_bytes)
         configs = [space.sample(rng) for _ in range(number, samples, len(cases))]

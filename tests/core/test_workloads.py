@@ -61,7 +61,7 @@ def test_the_reference_the_spec_and_the_words_all_mean_the_workload(seed):
     np.testing.assert_allclose(workload.reference(inputs)[0], expected, rtol=1e-9, atol=1e-9)
     out = np.empty(expected.shape, workload.out_dtype)
     workload.numpy_call(inputs, out)()
-    np.testing.assert_allclose(out, expected, rtol=2e-3, atol=1e-2)
+    np.testing.assert_allclose(np.float64(out), expected, rtol=max(2e-3, workload.out_dtype.epsilon / 2), atol=1e-2)
     assert workload_from_spec(workload.to_spec()) == workload
     text, *flags = str(workload).split(" --")
     options = {name.replace("-", "_"): value for name, value in map(str.split, flags)}
@@ -93,7 +93,7 @@ def test_bad_words_are_refused_with_the_cause(words, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": "int8"}, "use float32 or float16"),
+        ({"dtype": "int8"}, "use float32, float16, bfloat16"),
         ({"threads": 0}, "threads is 0"),
         ({"epilogue": "tanh"}, "unknown epilogue step"),
         ({"epilogue": "scale=nan"}, "non-zero number"),
