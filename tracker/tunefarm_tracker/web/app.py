@@ -3,7 +3,6 @@
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import parse_qs, quote
 
 from starlette.applications import Starlette
@@ -14,24 +13,24 @@ from starlette.routing import Route
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
 from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.channel import UnknownTokenError
-from tunefarm_tracker.access.roles import PAGES
+from tunefarm_tracker.access.roles import PAGES, Access
+from tunefarm_tracker.context import Parts
+from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.web import scraping
 from tunefarm_tracker.web.cache_pages import CachePages
 from tunefarm_tracker.web.farm_pages import FarmPages
 from tunefarm_tracker.web.rendering import compile_templates, render
-from tunefarm_tracker.web.visits import VISIT_S
-
-if TYPE_CHECKING:
-    from tunefarm_tracker.web.site import Site
+from tunefarm_tracker.web.visits import VISIT_S, Visits
 
 Handler = Callable[[Request], Awaitable[Response]]
 _STATIC = Path(__file__).with_name("static")
 _MAX_FORM_BYTES = 8192
 
 
-def make_app(site: "Site") -> Starlette:
+def make_app(parts: Parts, jobs: Jobs, access: Access, visits: Visits) -> Starlette:
     compile_templates()
-    farm, cache, door = FarmPages(site.parts, site.jobs), CachePages(site.parts), _Door(site)
+    farm, cache = FarmPages(parts, jobs), CachePages(parts)
+    auth, monitoring = _Authentication(access, visits), _Monitoring(parts, jobs, access)
     pages = {
         "/": farm.fleet,
         "/jobs": farm.jobs,
@@ -42,11 +41,11 @@ def make_app(site: "Site") -> Starlette:
         "/cache/{key}/export.zip": cache.download,
         "/roofline": cache.roofline,
     }
-    routes = [Route(path, door.guarded(page)) for path, page in pages.items()]
-    routes += [Route("/healthz", door.health), Route("/metrics", door.metrics)]
+    routes = [Route(path, auth.guarded(page)) for path, page in pages.items()]
+    routes += [Route("/healthz", monitoring.health), Route("/metrics", monitoring.metrics)]
     routes += [
-        Route("/login", door.sign_in, methods=["GET", "POST"]),
-        Route("/logout", door.sign_out, methods=["POST"]),
+        Route("/login", auth.sign_in, methods=["GET", "POST"]),
+        Route("/logout", auth.sign_out, methods=["POST"]),
     ]
     routes += [Route(f"/static/{file.name}", _static(file)) for file in _STATIC.iterdir()]
     return Starlette(routes=routes, exception_handlers={404: _not_found})
@@ -63,30 +62,35 @@ async def _not_found(_: Request, __: Exception) -> Response:
     return render("error.html", 404, message="There is no such page.")
 
 
-class _Door:
-    def __init__(self, site: "Site") -> None:
-        self._site, self._visits = site, site.visits
+class _Monitoring:
+    def __init__(self, parts: Parts, jobs: Jobs, access: Access) -> None:
+        self._parts, self._jobs, self._access = parts, jobs, access
 
     async def health(self, _: Request) -> Response:
-        trouble = self._site.parts.database.trouble
+        trouble = self._parts.database.trouble
         return PlainTextResponse("the store is down\n", 503) if trouble else PlainTextResponse("ok\n")
 
     async def metrics(self, request: Request) -> Response:
         try:
-            self._site.access.admit(request.headers.get("authorization", ""), "/metrics")
+            self._access.admit(request.headers.get("authorization", ""), "/metrics")
         except UnknownTokenError as error:
             return PlainTextResponse(
                 f"{error}; send Authorization: Bearer TOKEN\n", 401, {"WWW-Authenticate": "Bearer"}
             )
         except AccessDeniedError as error:
             return PlainTextResponse(f"{error}\n", 403)
-        return Response(scraping.scrape(self._site.parts, self._site.jobs), media_type=scraping.MEDIA_TYPE)
+        return Response(scraping.scrape(self._parts, self._jobs), media_type=scraping.MEDIA_TYPE)
+
+
+class _Authentication:
+    def __init__(self, access: Access, visits: Visits) -> None:
+        self._access, self._visits = access, visits
 
     def guarded(self, page: Handler) -> Handler:
         async def handle(request: Request) -> Response:
             try:
                 if not self._visits.holder("visit", request.cookies.get(_cookie(request), "")):
-                    self._site.access.admit(request.headers.get("authorization", ""), PAGES)
+                    self._access.admit(request.headers.get("authorization", ""), PAGES)
                 return await page(request)
             except AccessDeniedError as error:
                 said = "authorization" in request.headers
@@ -122,7 +126,7 @@ class _Door:
 
     def _token(self, request: Request, secret: str) -> TokenInfo:
         if "ticket" not in request.query_params:
-            return self._site.access.admit(f"Bearer {secret}", PAGES)
+            return self._access.admit(f"Bearer {secret}", PAGES)
         if token := self._visits.holder("ticket", request.query_params["ticket"]):
             return token
         raise UnknownTokenError("this link has expired; `tunefarm dashboard` prints another")

@@ -15,8 +15,8 @@ from tunefarm_tracker.web.visits import Visits
 
 class Site:
     def __init__(self, parts: Parts, jobs: Jobs, access: Access, listeners: Listeners) -> None:
-        self.parts, self.jobs, self.access, self._listeners = parts, jobs, access, listeners
-        self.visits, self._serving, self._starting = Visits(access), contextlib.AsyncExitStack(), asyncio.Lock()
+        self._parts, self._jobs, self._access, self._listeners = parts, jobs, access, listeners
+        self._visits, self._serving, self._starting = Visits(access), contextlib.AsyncExitStack(), asyncio.Lock()
         self.url: str | None = None
 
     async def serve(self, listen: str, flag: str = "--http") -> None:
@@ -25,15 +25,16 @@ class Site:
 
         async with self._starting:
             if not self.url:
+                app = make_app(self._parts, self._jobs, self._access, self._visits)
                 self.url = await self._serving.enter_async_context(
-                    serve_http(make_app(self), listen, flag, self._listeners.identity)
+                    serve_http(app, listen, flag, self._listeners.identity)
                 )
 
     def link_for(self, token: TokenInfo) -> str:
         scheme, _, place = (self.url or "").partition("://")
         bound = Address.parse(place)
         address = bound if bound.is_loopback else replace(self._listeners.for_others(bound), port=bound.port)
-        return f"{scheme}://{address.place}/login?ticket={self.visits.ticket_for(token)}"
+        return f"{scheme}://{address.place}/login?ticket={self._visits.ticket_for(token)}"
 
     async def close(self) -> None:
         await self._serving.aclose()
