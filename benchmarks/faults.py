@@ -152,7 +152,8 @@ class Lab:
         workers = []
         for process in self.tracker.family():
             with contextlib.suppress(psutil.NoSuchProcess):
-                workers += [process] * "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE"))
+                if "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE")):
+                    workers.append(process)
         return self._kill_one(workers)
 
     def pause_agent(self):

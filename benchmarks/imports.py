@@ -27,7 +27,7 @@ def write_cache(path, count):
         for number in range(count):
             values, times = [2 ** int(digit) for digit in f"{number:07}"], [1 + rng.random() for _ in range(7)]
             entry = {**dict(zip(names, values, strict=True)), "time": times[0], "times": times, "compile_time": 400.5}
-            file.write(f'{"," * bool(number)}\n"{",".join(map(str, values))}": {json.dumps(entry)}')
+            file.write(f'{"," if number else ""}\n"{",".join(map(str, values))}": {json.dumps(entry)}')
         file.write("}\n}")
 
 

@@ -89,7 +89,7 @@ def run_kernel_tuner(strategy):
     workload = tunefarm.read_job(JOB)
     macros = "".join(f"#define {name} {size}\n" for name, size in workload.sizes.items())
     source = workload.spec["source"].replace("#pragma GCC unroll unroll_", "UNROLL(unroll_")
-    source = "\n".join(line + ")" * line.startswith("UNROLL(") for line in source.splitlines())
+    source = "\n".join(f"{line})" if line.startswith("UNROLL(") else line for line in source.splitlines())
     macros += "#define restrict __restrict__\n"  # It compiles C as C++.
     macros += "#define PRAGMA(text) _Pragma(#text)\n#define UNROLL(count) PRAGMA(GCC unroll count)\n"
     restrictions = [

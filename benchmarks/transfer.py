@@ -79,7 +79,8 @@ def poor_defaults(farm, workloads):
             best = tuned_to(farm, workload, 256)
         gain = times_over_last(workload, [None, best.config])[0]
         print(f"{workload}: the default takes {gain:.2f} times the best", file=sys.stderr)
-        found += [workload] * bool(gain >= POOR)
+        if gain >= POOR:
+            found.append(workload)
         if len(found) == NEW:
             break
     return found
@@ -112,7 +113,7 @@ def main():
                 guess, short = farm.query(workload), tuned_to(farm, workload, 16)
             ratios.append(times_over_last(workload, [None, guess.config, short.config, best.config])[:3])
             cells = " | ".join(f"{ratio:.2f}" for ratio in ratios[-1])
-            print(f"| `{workload}`{' (nearest)' * (guess.match == 'nearest')} | {cells} |", flush=True)
+            print(f"| `{workload}`{' (nearest)' if guess.match == 'nearest' else ''} | {cells} |", flush=True)
         means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
         print(f"| Geometric mean | {' | '.join(means)} |")
 

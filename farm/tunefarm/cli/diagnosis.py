@@ -86,6 +86,7 @@ def dashboard(
         print(json.dumps({"url": url}) if as_json else url, flush=True)
         if port and f":{port}/" not in url:
             say(f"warning: the pages are being served already, so --port {port} is not used")
-        say("whoever opens this link within 15 minutes can read the farm" + "; Ctrl-C stops serving" * embedded)
+        how_to_stop = "; Ctrl-C stops serving" if embedded else ""
+        say(f"whoever opens this link within 15 minutes can read the farm{how_to_stop}")
         if embedded:
             signal.pause()

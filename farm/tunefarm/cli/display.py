@@ -111,4 +111,4 @@ def print_left_out(left_out: Sequence["LeftOut"]) -> None:
 def print_fields(lines: Mapping[str, str | Sequence[str]]) -> None:
     for name, texts in lines.items():
         for number, text in enumerate([texts] if isinstance(texts, str) else texts):
-            print(f"{name * (not number):<10}{printable(text)}")
+            print(f"{'' if number else name:<10}{printable(text)}")

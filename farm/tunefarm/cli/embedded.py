@@ -97,7 +97,7 @@ def main() -> None:
     prepare_daemon()
     try:
         small = len(os.sched_getaffinity(0)) <= _FEW_CORES
-        with contextlib.closing(Workers(head_start_s=_HEAD_START_S * small)) as workers:
+        with contextlib.closing(Workers(head_start_s=_HEAD_START_S if small else 0)) as workers:
             asyncio.run(_run(workers))
     except TunefarmError as error:
         print(error)

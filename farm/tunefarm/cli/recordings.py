@@ -66,7 +66,7 @@ def import_(
     ]
     print_table(("WORKLOAD", "TARGET", "SCHEDULES", "FASTEST"), rows, "")
     known = sum(len(one.rows) for one in recordings) - added
-    print(f"imported {added:,} trials" + f"; {known:,} were in the pool already" * bool(known))
+    print(f"imported {added:,} trials" + (f"; {known:,} were in the pool already" if known else ""))
 
 
 def replay(
@@ -147,7 +147,7 @@ def _print_runs(recording: "Recording", runs: Sequence[Sequence["Row"]], pooled:
         raise InputError("no row of this recording has the status ok, so it has no best to come near; name another")
     what = f"{recording.workload.kernel} on {recording.device}: {len(recording.rows):,} schedules"
     print(printable(f"{what}, the fastest recorded at {duration(best_us)}; {pooled} recordings in the pool"))
-    print(f"The best possible time over the best found, with {len(runs)} seed{'s' * (len(runs) > 1)}:")
+    print(f"The best possible time over the best found, with {len(runs)} seed{'s' if len(runs) > 1 else ''}:")
     rows = []
     for trials in [*(mark for mark in _MARKS if mark < longest), longest]:
         scores = [best_us / (_best_us(run[:trials]) or float("inf")) for run in runs]

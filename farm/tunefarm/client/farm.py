@@ -151,7 +151,9 @@ class Farm:
         self, workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
     ) -> cache_pb2.QueryResponse:
         request = _query_request(workload, target, exact, with_kernel, own)
-        response: cache_pb2.QueryResponse = self._session.call(CacheStub, "Query", request, _BUILD_S * with_kernel)
+        response: cache_pb2.QueryResponse = self._session.call(
+            CacheStub, "Query", request, _BUILD_S if with_kernel else 0
+        )
         for warning in response.warnings:
             warnings.warn(warning, stacklevel=3)
         return response

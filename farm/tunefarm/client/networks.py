@@ -61,7 +61,7 @@ class NetworkTuning:
         each = max(1, min(FIRST_TRIALS, (budget.trials or math.inf) // max(1, len(new))))
         self._round(dict.fromkeys(new[: budget.trials], int(each)), budget)
         budget = replace(budget, remeasure=False)
-        while not self._cancelled and (budget.seconds or math.inf) - self._spent_s > _MIN_ROUND_S * bool(self._spent_s):
+        while not self._cancelled and self._has_time_for_a_round(budget):
             done = self._outcomes.total()
             trials = min(max(done, _MIN_ROUND), (budget.trials or math.inf) - done)
             if budget.seconds and done:  # Each workload's share holds only if the round has time to finish.
@@ -71,6 +71,9 @@ class NetworkTuning:
                 break
             self._round(shares, budget)
         return self._report()
+
+    def _has_time_for_a_round(self, budget: Budget) -> bool:
+        return not self._spent_s or (budget.seconds or math.inf) - self._spent_s > _MIN_ROUND_S
 
     def _round(self, shares: Mapping[Workload, int | None], budget: Budget) -> None:
         jobs: dict[Workload, Job] = {}
@@ -103,7 +106,8 @@ class NetworkTuning:
             with contextlib.suppress(UnreachableError):  # Waiting gives up on a tracker that stays away.
                 infos |= {workload: jobs[workload].info() for workload in running}
             first = infos[running[0]]
-            self._spent_s += (time.monotonic() - started) * (not first.message.startswith(("waiting", "starting")))
+            if not first.message.startswith(("waiting", "starting")):
+                self._spent_s += time.monotonic() - started
             if self._progress:
                 outcomes = sum((Counter(info.outcomes) for info in infos.values()), self._outcomes)
                 whole = {"trials": budget.trials, "seconds": budget.seconds, "spent_s": self._spent_s}
@@ -134,7 +138,7 @@ class NetworkTuning:
                 share=own.prospect.total_us / after_us if own.best else None,
                 best=own.best,
                 jobs=tuple(own.jobs),
-                message=own.failure or "the budget did not reach it" * (not own.best),
+                message=own.failure or ("" if own.best else "the budget did not reach it"),
             )
             for workload, own in self._standings.items()
         ]

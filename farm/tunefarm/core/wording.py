@@ -50,7 +50,7 @@ def roofline_words(roofline: "Roofline") -> list[str]:
         lines.append(f"floors, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
     else:
         lines.append("the device's limits are not known until something is tuned on it")
-    verdict = [f"bound by {roofline.bound}"] * bool(roofline.bound)
+    verdict = [f"bound by {roofline.bound}"] if roofline.bound else []
     if roofline.share:
         verdict.append(f"it runs at {roofline.share:.0%} of {'that' if roofline.bound else 'the known'} limit")
     return [*lines, "; ".join(verdict)] if verdict else lines
@@ -65,7 +65,7 @@ def occupancy_words(own: "Occupancy") -> list[str]:
 
 def effect_words(effect: "KnobEffect") -> str:
     cost = f"{effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best}"
-    return f"{effect.knob}: {cost}{', on average' * (effect.origin != 'predicted')} ({effect.origin})"
+    return f"{effect.knob}: {cost}{'' if effect.origin == 'predicted' else ', on average'} ({effect.origin})"
 
 
 def summary(message: str) -> str:

@@ -26,7 +26,7 @@ def read_text(path: Path, most_bytes: int) -> str:
             reader, parts, count = (
                 gzip.GzipFile(fileobj=file) if zipped else file,
                 [],
-                0 if zipped else size * (size > most_bytes),
+                size if size > most_bytes and not zipped else 0,
             )
             while count <= most_bytes and (part := reader.read(1 << 22)):
                 parts.append(part)
@@ -38,7 +38,7 @@ def read_text(path: Path, most_bytes: int) -> str:
     except ValueError:
         raise InputError(f"cannot read {str(path)!r}; check the path") from None
     if count > most_bytes:
-        raise InputError(f"{path} holds more than {most_bytes >> 20} MiB; {'unpack or ' * zipped}split it")
+        raise InputError(f"{path} holds more than {most_bytes >> 20} MiB; {'unpack or ' if zipped else ''}split it")
     content = b"".join(parts)
     del parts
     try:

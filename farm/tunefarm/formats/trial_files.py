@@ -75,7 +75,7 @@ def _t4(job: JobInfo, trials: Sequence[TrialInfo]) -> str:
             "times": {"runtimes": list(map(_ms, one.samples_us))},
             "invalidity": "correct" if one.latency_us else _failure(one.outcome, T4_FAILURES),
             "correctness": int(one.outcome == Outcome.OK),
-            "measurements": [{"name": "time", "value": _ms(one.latency_us), "unit": "ms"}] * bool(one.latency_us),
+            "measurements": [{"name": "time", "value": _ms(one.latency_us), "unit": "ms"}] if one.latency_us else [],
             "objectives": ["time"],
         }
         for one in trials

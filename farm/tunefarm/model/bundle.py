@@ -37,7 +37,7 @@ class ModelBundle:
     def from_files(cls, files: Mapping[str, bytes], folder: str = "") -> Self:
         """`folder` goes before a file's name in a message."""
         models = [name for name in MODEL_FILES if name in files]
-        if missing := [name for name in TEXT_FILES if name not in files] or MODEL_FILES[: not models]:
+        if missing := [name for name in TEXT_FILES if name not in files] or (() if models else MODEL_FILES):
             raise InputError(f"{folder}{missing[0]} is missing; name a folder that `tunefarm model export` wrote")
         if len(models) > 1:
             raise InputError(f"{folder or 'the bundle'} has both {' and '.join(models)}; remove the older one")

@@ -97,7 +97,8 @@ def _tensor(spec: dict[str, Any]) -> Tensor:
     if missing := [field for field in ("name", "port", "type", "shape") if field not in spec]:
         raise InputError(f"it has no {missing[0]}; a tensor spec needs name, port, type and shape")
     kind = str(spec["type"])[:40]
-    kind += "_t" * (f"{kind}_t" in FORMATS)  # Older files write int64.
+    if f"{kind}_t" in FORMATS:  # Older files write int64.
+        kind += "_t"
     if kind not in FORMATS:
         raise InputError(f"unknown type {kind!r}; use one of {', '.join(FORMATS)}")
     for field, wanted in (("port", 0), ("shape", [1])):

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tunefarm.core.errors import InputError
 from tunefarm.model.specs import FORMATS, OWN_COLUMNS, Output, Tensor
 
@@ -100,5 +102,5 @@ def _raw(tensor: Tensor, value: float) -> bytes:
     code = FORMATS[tensor.type]
     if code in "fd":
         return struct.pack(f"<{code}", math.copysign(_LARGEST, value) if abs(value) > _LARGEST else value)
-    bits = 8 * struct.calcsize(f"<{code}") - code.islower()
-    return struct.pack(f"<{code}", min(max(round(value), -(1 << bits) * code.islower()), (1 << bits) - 1))
+    limits = np.iinfo(tensor.type.removesuffix("_t"))
+    return struct.pack(f"<{code}", min(max(round(value), limits.min), limits.max))

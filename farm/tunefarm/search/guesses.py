@@ -88,5 +88,7 @@ def _coordinates(knob: Knob) -> dict[Value, list[float]]:
     """A number has its place among the values, and whether it is an odd size. Any two words are equally far apart."""
     count, odd = len(knob.values), any(map(is_odd_size, knob.values))
     if isinstance(knob.values[0], str) and 2 < count <= _MAX_WORDS:
-        return {value: [0.5 * (value == other) for other in knob.values] for value in knob.values}
-    return {value: [place / (count - 1), *[float(is_odd_size(value))] * odd] for value, place in knob.places.items()}
+        return {value: [0.5 if value == other else 0.0 for other in knob.values] for value in knob.values}
+    if odd:
+        return {value: [place / (count - 1), float(is_odd_size(value))] for value, place in knob.places.items()}
+    return {value: [place / (count - 1)] for value, place in knob.places.items()}

@@ -104,7 +104,8 @@ class Search:
 
     def _open(self, choice: "_Choice", trials: int) -> None:
         """A search starts with the baseline, and then with the best of its neighbours."""
-        choice.offer([self._space.default()] * self._space.has_baseline)
+        if self._space.has_baseline:
+            choice.offer([self._space.default()])
         hints = self._hints
         if hints and (self._pooled or not self._learns):
             hints = [hints[row] for row in np.argsort(-self._guesser.expected(hints), kind="stable")]

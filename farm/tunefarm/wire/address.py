@@ -44,4 +44,5 @@ class Address:
         return f"{self.host}:{self.port}"
 
     def __str__(self) -> str:
-        return f"{'tls://' * self.tls}{self.place}{'/sha256:' * bool(self.pin)}{self.pin}"
+        scheme, pin = "tls://" if self.tls else "", f"/sha256:{self.pin}" if self.pin else ""
+        return f"{scheme}{self.place}{pin}"

@@ -88,7 +88,9 @@ class Channel:
         patience_s: float = 0.0,
     ) -> Any:
         """The reply. While the tracker cannot be reached, the call is repeated for `patience_s`."""
-        metadata = version_metadata() + [("authorization", f"Bearer {self.token}")] * bool(self.token)
+        metadata = version_metadata()
+        if self.token:
+            metadata.append(("authorization", f"Bearer {self.token}"))
         give_up = time.monotonic() + patience_s
         while True:
             try:

@@ -21,7 +21,7 @@ class Embedding:
 
     def default_target(self, workload: Workload) -> str:
         if self.gpu_trouble and workload.backend != "cpu":
-            raise TunefarmError(self.gpu_trouble + " (or pass --target cpu)" * (not workload.backend))
+            raise TunefarmError(self.gpu_trouble + ("" if workload.backend else " (or pass --target cpu)"))
         for target in self.targets:
             if target.suits(workload):
                 return target.name

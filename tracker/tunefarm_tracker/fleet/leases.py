@@ -109,7 +109,7 @@ class Member:
         return bool(self.session) and self.standing.takes_work
 
     def describe(self) -> DeviceInfo:
-        device, note = self.device, self.standing.note or self.busy or self.failure * bool(self.failures)
+        device, note = self.device, self.standing.note or self.busy or (self.failure if self.failures else "")
         return DeviceInfo(
             id=device.id,
             target=device.target.name,

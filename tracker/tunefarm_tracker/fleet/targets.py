@@ -56,8 +56,9 @@ def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str
     if named:
         return named[0].device.refusal(workload) or ""
     counts = Counter(member.device.target.name for member in online)
-    fleet = "; the fleet has " * bool(counts) + ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
-    command = "tunefarm agent" + " --device replay:FILE" * workload.recorded
+    listed = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+    fleet = f"; the fleet has {listed}" if counts else ""
+    command = "tunefarm agent --device replay:FILE" if workload.recorded else "tunefarm agent"
     return f"no {asked + ' ' if asked else ''}device is online{fleet}; `{command}` adds one"
 
 

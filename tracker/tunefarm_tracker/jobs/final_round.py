@@ -30,11 +30,8 @@ async def run_final_round(
     space = tasks.space_of(problem)
     default = space.schedule(space.default())
     timed = sorted((trial for trial in history if trial.latency_us), key=lambda trial: trial.latency_us or 0)
-    schedules = list(
-        dict.fromkeys(
-            [*[default] * space.has_baseline, *(space.schedule(trial.config) for trial in timed[:_FINALISTS])]
-        )
-    )
+    fastest = [space.schedule(trial.config) for trial in timed[:_FINALISTS]]
+    schedules = list(dict.fromkeys([default, *fastest] if space.has_baseline else fastest))
     builds = await asyncio.gather(*(parts.workers.run(tasks.build, problem, one.config) for one in schedules))
     contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
     entry = await parts.database.read(entries.find, problem)

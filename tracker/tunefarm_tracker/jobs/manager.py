@@ -66,11 +66,9 @@ class Jobs:
                 return _cache_hit(entry, workload)
         await self._check(workload, asked, allowed)
         await self.resume()
-        family, precedence = (
-            asked or (allowed[0].family if allowed else ""),
-            max(0, budget.priority) * (by.role == "admin"),
-        )
-        order = Order(secrets.token_hex(6), workload, family, budget, by.name, precedence)
+        target_name = asked or (allowed[0].family if allowed else "")
+        precedence = max(0, budget.priority) if by.role == "admin" else 0
+        order = Order(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
         # Shielded, so that a job that is stored also starts if its caller has hung up.
         return await self.describe(await asyncio.shield(self._accept(request_id, order)))
 

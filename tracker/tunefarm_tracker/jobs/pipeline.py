@@ -99,14 +99,15 @@ class Pipeline:
                 self._spawn(self._propose(count))
             before = time.monotonic()
             await self._tick()
-            self._spent_s += (time.monotonic() - before) * bool(devices)
+            if devices:
+                self._spent_s += time.monotonic() - before
             if time.monotonic() - saved > _SAVE_EVERY_S:
                 saved = time.monotonic()
                 await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
 
     def _should_stop(self) -> bool:
         if self._exhausted and not self._tasks:
-            twins = f", and {self._twins} compiled to kernels that were measured already" * bool(self._twins)
+            twins = f", and {self._twins} compiled to kernels that were measured already" if self._twins else ""
             self.notes.append(f"no untried schedule was left{twins}")
         elif self._repeats >= _MAX_REPEATS:
             self.notes.append(f"{_MAX_REPEATS} schedules in a row compiled to kernels that were measured already")

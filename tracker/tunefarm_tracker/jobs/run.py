@@ -96,7 +96,8 @@ class JobRun:
         await self._prepare(order)
         problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(order))
         await self._database.write(jobs.settle_on, order.id, problem, tasks.family_of(problem)[0])
-        self.doing = "waiting for an equal job, whose trials it will build on" * self._turns.is_taken(problem.key)
+        waits = self._turns.is_taken(problem.key)
+        self.doing = "waiting for an equal job, whose trials it will build on" if waits else ""
         async with self._turns.take(problem.key, order.claim, self._give_way):
             past = await self._database.write(trials.reopen, order.id, problem, order.budget.remeasure)
             entry = await self._database.read(entries.find, problem)

@@ -51,4 +51,6 @@ def inspect_store(location: Location) -> str:
     if verdict != "ok":
         fix = "check the URL, and that the server runs" if location.server else "move it away, and restore a backup"
         raise TunefarmError(f"cannot use {location} ({' '.join(str(verdict).split())[:200]}); {fix}")
-    return f"{location} is sound" + ", and the next tracker will migrate it" * (revision not in (None, REVISION))
+    if revision in (None, REVISION):
+        return f"{location} is sound"
+    return f"{location} is sound, and the next tracker will migrate it"

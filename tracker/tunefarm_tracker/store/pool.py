@@ -41,7 +41,8 @@ def sample(connection: Connection, family: Family) -> list[RawSample]:
         rows = {row.id: tuple(row) for row in connection.execute(_fastest(query, half))}
         others = connection.execute(query.where(TELLING).order_by(trials.c.schedule).limit(2 * half)).all()
         rows.update([(row.id, tuple(row)) for row in others if row.id not in rows][:half])
-        samples += [RawSample(problem, list(rows.values()))] * bool(rows)
+        if rows:
+            samples.append(RawSample(problem, list(rows.values())))
     return samples
 
 

@@ -121,7 +121,8 @@ def record(
     for trial, result in results.items():
         timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.yardstick_us}
         values = {"trial": trial, "outcome": result.outcome.value, "message": result.message, **timing, **common}
-        stored += [trial] * connection.execute(_RECORD if token else _UPDATE, values).rowcount
+        if connection.execute(_RECORD if token else _UPDATE, values).rowcount:
+            stored.append(trial)
     return stored
 
 

@@ -75,7 +75,7 @@ class CachePages:
             threads = one.workload.threads
             on_gpu = problems[one.key].target.backend == "cuda"
             groups.setdefault(
-                one.workload.arguments[0].dtype if on_gpu else f"{threads} thread{'s' * (threads > 1)}", []
+                one.workload.arguments[0].dtype if on_gpu else f"{threads} thread{'s' if threads > 1 else ''}", []
             ).append(one)
         panels = [
             (name, *charts.roofline(own), [(one, roofline_of(problems[one.key], one.info, ())) for one in own])

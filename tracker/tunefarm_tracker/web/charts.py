@@ -18,7 +18,7 @@ class Axis:
         self.title, self._words, self._scale = title, words, math.log10 if log else float
         low, high = (self._scale(pick(values)) for pick in (min, max))
         margin = _MARGIN * (high - low or 1)
-        self._low, self._high, self._log = low - margin * log, high + margin, log
+        self._low, self._high, self._log = low - margin if log else low, high + margin, log
 
     def __call__(self, value: float) -> float:
         return round(100 * (self._scale(value) - self._low) / (self._high - self._low), 2)
@@ -87,7 +87,8 @@ def best_so_far(
     )
     steps = [(moments[0], bests[0])]
     for moment, best in zip(moments, bests, strict=True):
-        steps += [(moment, steps[-1][1]), (moment, best)] * (best < steps[-1][1])
+        if best < steps[-1][1]:
+            steps += [(moment, steps[-1][1]), (moment, best)]
     chart.line([*steps, (end, bests[-1])])
     for moment, latency in zip(moments, latencies, strict=True):
         if dots and latency <= ceiling:

@@ -46,7 +46,8 @@ class Fields:
         return self._data.get(key) is not None
 
     def error(self, key: str, cause: str, word: str = "") -> FieldError:
-        return FieldError(f"{self._where}{'.' * bool(self._where)}{key}: {cause}", word or key)
+        path = f"{self._where}.{key}" if self._where else key
+        return FieldError(f"{path}: {cause}", word or key)
 
     def get(self, key: str, *kinds: type, default: Any = _REQUIRED) -> Any:
         if key not in self:

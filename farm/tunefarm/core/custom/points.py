@@ -39,7 +39,9 @@ class Points:
 
     def walk(self, order: _Order, steps: int) -> Iterator[Config]:
         """Depth first, with each name's values in the given order, until all are seen or the steps are spent."""
-        names, stack = dict(self._fixed), [iter(order(self._levels[0][0]))] * self._possible
+        if not self._possible:
+            return
+        names, stack = dict(self._fixed), [iter(order(self._levels[0][0]))]
         while stack:
             name, tests = self._levels[len(stack) - 1]
             for names[name] in stack[-1]:

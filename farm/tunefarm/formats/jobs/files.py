@@ -50,8 +50,10 @@ def _parse_toml(path: Path, text: str) -> object:
 def _line_of(error: InputError, text: str) -> str:
     """Parsers keep no positions, so a line is named only if the word at fault is on no other."""
     word = re.escape(error.word) if isinstance(error, FieldError) else ""
-    lines = [re.sub(r"\s#.*|^#.*", "", line) for line in text.splitlines()] if word else []
-    for pattern in (rf"""(^|[\s{{,"'\[]){word}["']?\s*[=:\]]""", rf"""["']{word}["']""")[: 2 * bool(word)]:
+    if not word:
+        return ""
+    lines = [re.sub(r"\s#.*|^#.*", "", line) for line in text.splitlines()]
+    for pattern in (rf"""(^|[\s{{,"'\[]){word}["']?\s*[=:\]]""", rf"""["']{word}["']"""):
         if len(found := [number for number, line in enumerate(lines, 1) if re.search(pattern, line)]) == 1:
             return f", line {found[0]}"
     return ""

@@ -30,7 +30,9 @@ def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -
     def expand(text: str, name: str, folder: Path, within: tuple[Path, ...]) -> str:
         def replace(found: re.Match[str]) -> str:
             nonlocal count, size
-            folders = [*[folder] * (found[1] == '"'), *searched] if found[2] else []
+            if not found[2]:
+                return found[0]
+            folders = [folder, *searched] if found[1] == '"' else searched
             path = next((own.resolve() for one in folders if (own := any_case(one / found[2])).is_file()), None)
             if path is None or path in within:
                 return "" if path else found[0]
