@@ -124,7 +124,7 @@ class Lab:
                     self.budgets[job.id] = trials
 
     def await_progress(self):
-        """So that the next fault meets a farm that is at work."""
+        """Waits for a new result, so that the next fault meets a farm that is at work."""
         before = len(self.acknowledged)
 
         def has_progressed():
@@ -183,7 +183,7 @@ class Lab:
         return True
 
     def fill_store(self):
-        """With a limit on the size of the tracker's own files, until it says that it cannot write."""
+        """Limits the size of the tracker's files, until it says that it cannot write."""
         if not self.tracker.has_ray:  # A Ray that is starting would inherit the limit, and keep it.
             return False
         limits = self.tracker.process.rlimit(resource.RLIMIT_FSIZE)
@@ -207,7 +207,7 @@ class Lab:
         return self._until(all_ended, 240)
 
     def close(self):
-        """The exit statuses."""
+        """Stops the farm, and returns its daemons' exit statuses."""
         for timer in self._timers:
             timer.join()
         self.farm.close()
@@ -242,7 +242,7 @@ def stored_trials(url):
 
 
 def run(folder, postgres, faults, seed):
-    """What was done, and what went wrong. Each kind of fault comes once before any comes again."""
+    """Returns what was done and what went wrong. Each kind of fault comes once before any comes again."""
     lab, done, due, missed = Lab(folder, postgres, seed), Counter(), [], 0
     try:
         while done.total() < faults:

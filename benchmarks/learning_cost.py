@@ -56,7 +56,7 @@ def fill(connection, count, trials_each):
 
 
 def search_ms(model, trials=128):
-    """In a job's order and batches, with made-up times in place of a device."""
+    """Times the search for one trial, in a job's order and batches, with made-up times in place of a device."""
     space, rng, history, awaited, taken = space_for(Problem(BERT, cpu_target())), random.Random(0), [], [], set()
     search, started = Search(space, cpu_target().name, model), time.process_time()
     while len(history) < trials:

@@ -53,7 +53,7 @@ def name_of(config):
 
 
 def slowdowns(workload):
-    """Each schedule's time over the best. The fastest tenth are timed again, in turns."""
+    """Returns each schedule's time over the best. The fastest tenth are timed again, interleaved."""
     space, bench = space_for(Problem(workload, cpu_target())), CpuBench(workload, Timer())
     configs = list(workload.points.walk(workload.points.values.get, 10**7))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:

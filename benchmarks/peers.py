@@ -14,7 +14,7 @@ def set_threads(threads):
 
 
 def library_calls(workload, a, b, out):
-    """(library, call) pairs, for operands that are [..., m, k] and [..., k, n] and an output in any order."""
+    """Returns (library, call) pairs, for operands [..., m, k] and [..., k, n] and an output in any order."""
     indices = workload.indices
     natural = indices.batch + indices.rows + indices.columns
     order = [natural.index(letter) for letter in indices.out]

@@ -47,7 +47,7 @@ def pool_for(recording, everything, method):
 
 
 def misleading(recording, method):
-    """The same rows and the same results, paired at random, or with the fastest row given the worst result."""
+    """Pairs the same rows and results at random, or gives the fastest row the worst result."""
     if not method.endswith(" pool"):
         return recording
     rows = sorted(recording.rows, key=lambda row: row.result.latency_us or np.inf)
@@ -58,7 +58,7 @@ def misleading(recording, method):
 
 
 def measure(folder, number, method, seeds):
-    """The mean curve, the seconds for each trial, and for this search the score and length of runs with no budget."""
+    """Returns the curves, the seconds per trial, and for our search the score and length of unbudgeted runs."""
     everything = load(folder)
     recording, pool = everything[number], pool_for(everything[number], everything, method)
     ours, unbudgeted = Replay(recording, pool) if method in OURS else None, []
@@ -82,7 +82,7 @@ def measure(folder, number, method, seeds):
 
 
 def curve(recording, run, length):
-    """The best possible time over the best found, after each trial."""
+    """Returns the best possible time over the best found, after each trial."""
     best_us = min(row.result.latency_us or np.inf for row in recording.rows)
     speeds = [best_us / (row.result.latency_us or np.inf) for row in run]
     return np.maximum.accumulate(speeds + [0] * (length - len(run)))

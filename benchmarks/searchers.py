@@ -21,7 +21,7 @@ def at_random(recording, trials, seeds):
 
 
 def best_rows_first(recording, pool, trials):
-    """Rows in order of their mean share of the best speed in the pool. It draws nothing, so one run is all."""
+    """Orders rows by their mean normalised speed in the pool. It draws nothing, so one run is all."""
     bests = [min(row.result.latency_us or np.inf for row in other.rows) for other in pool]
 
     def worth(row):
@@ -70,7 +70,7 @@ def tpe(recording, trials, seeds, ordered):
 
 
 def kernel_tuner(recording, trials, seeds, strategy):
-    """In Kernel Tuner's own simulation mode, with the strategy's default options."""
+    """Searches in Kernel Tuner's own simulation mode, with the strategy's default options."""
     from kernel_tuner import interface, tune_kernel, util
 
     values = {name: list(own) for name, own in Choices.of([row.config for row in recording.rows]).values.items()}

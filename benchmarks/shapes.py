@@ -15,7 +15,7 @@ SHAPES = [
 
 
 def workloads_for(shapes=None, **options):
-    """The given shapes, or else the usual ones and the einsum that writes attention's output transposed."""
+    """Returns the given shapes, or else the usual ones and the einsum that writes attention's output transposed."""
     transposed = [] if shapes else [tunefarm.einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64, **options)]
     return [*(tunefarm.bmm(*shape, **options) for shape in shapes or SHAPES), *transposed]
 

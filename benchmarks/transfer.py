@@ -33,7 +33,7 @@ EQUATIONS = ("bmk,bkn->bmn", "bmk,bnk->bmn", "bkm,bkn->bmn", "bmk,bkn->bnm")
 
 
 def random_workloads(seed):
-    """Products with one short side, in four layouts. On large square ones the default is near the best already."""
+    """Yields products with one short side, in four layouts. On large square ones the default is near the best."""
     rng = random.Random(seed)
     while True:
         sizes = [
@@ -56,13 +56,13 @@ def farm_in(folder, copy_of=None):
 
 
 def tuned_to(farm, workload, trials):
-    """The best schedule once the workload has had this many trials in all."""
+    """Returns the best schedule once the workload has had this many trials in all."""
     done = sum(sum(job.outcomes.values()) for job in farm.jobs() if job.workload == str(workload))
     return farm.tune(workload, trials=trials - done, seed=0).best if done < trials else farm.query(workload)
 
 
 def times_over_last(workload, configs):
-    """Each schedule's time over the last one's, from rounds in which they take turns."""
+    """Returns each schedule's time over the last one's, from interleaved rounds."""
     space, bench = space_for(Problem(workload, cpu_target())), CpuBench(workload, Timer())
     binaries = [compile_for(cpu_target(), space.render(config or space.default())).binary for config in configs]
     races = [[one.samples_us for one in bench.race(binaries, binaries[-1]).kernels] for _ in range(RACES)]
@@ -71,7 +71,7 @@ def times_over_last(workload, configs):
 
 
 def poor_defaults(farm, workloads):
-    """New shapes, each tuned with 256 trials. One that shows no gain of 8% after 48 is dropped."""
+    """Finds new shapes and tunes each with 256 trials. One that shows no gain of 8% after 48 is dropped."""
     found = []
     for _, workload in zip(range(MAX_SCREENED), workloads, strict=False):
         best = tuned_to(farm, workload, 48)

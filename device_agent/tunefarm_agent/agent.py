@@ -46,11 +46,11 @@ class Agent:
 
     @property
     def idle_s(self) -> float:
-        """Since it last had work for a job."""
+        """The seconds since the agent last had work for a job."""
         return max(0.0, time.monotonic() - self._worked)
 
     def run(self) -> None:
-        """Returns after `stop`. It outlasts a tracker that is away, and raises for what waiting cannot mend."""
+        """Works until `stop` is called. It outlasts a tracker's outage, and raises errors that waiting cannot fix."""
         ended = threading.Event()
         pulse = threading.Thread(target=self._beat, args=(ended,), name="heartbeat", daemon=True)
         pulse.start()
@@ -66,7 +66,7 @@ class Agent:
             self._channel.close()
 
     def stop(self) -> None:
-        """Safe from any thread. Finished trials are reported, and the rest of the lease goes back."""
+        """Stops the agent, from any thread. Finished trials are reported, and the rest of the lease goes back."""
         self._stopping.set()
         self._channel.close()
 

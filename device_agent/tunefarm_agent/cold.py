@@ -15,11 +15,11 @@ Call = Callable[[], object]
 _MIN_BYTES, _MAX_BYTES = 32 << 20, 256 << 20
 _MAX_COPIES = 256
 _turns = itertools.count()
-"""Shared, so that no kernel finds in the cache what the one before it has read."""
+"""All kernels share this counter, so that none finds in the cache what the one before it has read."""
 
 
 def cycling(bind: Callable[[Sequence[Array]], Call], arrays: Sequence[Array], constant: int | None) -> Call:
-    """Each call takes another stand-in for the constant. Time does not depend on its values, so all share one arena."""
+    """Binds a call that reads another copy of the constant each time. Values do not matter, so one arena serves."""
     if constant is None or (given := arrays[constant]).nbytes > len(_arena()) // 2:
         return bind(arrays)
     step = round_up(max(given.nbytes, len(_arena()) // _MAX_COPIES), 4096)

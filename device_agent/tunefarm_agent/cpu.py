@@ -27,7 +27,7 @@ class _Loaded:
         self.call = self._library.bind(self._arrays, self.own[0].bytes)
 
     def timed(self) -> Callable[[], object]:
-        """It works only while this object lives."""
+        """Returns the call to time, which works only while this object lives."""
         return cycling(lambda arrays: self._library.bind(arrays, self.own[0].bytes), self._arrays, self._constant)
 
 
@@ -81,6 +81,6 @@ class CpuBench:
 
 
 def _library_name() -> str:
-    """A forced kernel choice can halve numpy's speed, so a ratio to it must say so."""
+    """Names numpy with any forced OpenBLAS core type, since that can halve its speed."""
     forced = os.environ.get("OPENBLAS_CORETYPE")
     return f"numpy {np.__version__}" + (f" with OPENBLAS_CORETYPE={forced}" if forced else "")

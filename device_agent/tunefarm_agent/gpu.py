@@ -79,7 +79,7 @@ class _Replay:
 
 
 class _Mirror:
-    """A guarded buffer's twin on the GPU, bands and all."""
+    """A copy of a guarded host buffer on the GPU, with its guard bands."""
 
     def __init__(self, gpu: Gpu, buffer: Guarded) -> None:
         self.buffer, self._allocation = buffer, Allocation(gpu, buffer.whole.nbytes)
@@ -130,7 +130,7 @@ class GpuBench:
             return Measurement(Outcome.CRASHED if error.code in STICKY else Outcome.LAUNCH_ERROR, message=str(error))
 
     def check(self, binary: Binary) -> str | None:
-        """What is wrong with a kernel's result, if anything."""
+        """Returns what is wrong with a kernel's result, or None."""
         kernel = self._load(binary)
         return self._fault(kernel.enqueue, kernel.own)
 
@@ -188,7 +188,7 @@ class GpuBench:
         return self._run(enqueue, own) or self._verifier.fault()
 
     def _library_call(self) -> Callable[[], None] | None:
-        """Only if it gives the right result, so that a ratio to it means something."""
+        """Returns the cuBLAS call only if its result is right, so that a ratio to it means something."""
         call = self._station.cublas.bind(self.workload, self._addresses) if self._station.cublas else None
         try:
             fault = self._fault(call) if call else None

@@ -24,11 +24,11 @@ _TRUST_S = 10.0
 
 
 class BusyError(Exception):
-    """It is nobody's fault, and the trial should be run again later."""
+    """The GPU is throttled or shared. No kernel is at fault, and the trial should be run again later."""
 
 
 class Nvml:
-    """Every reading is 0 where NVML is missing or refuses."""
+    """Reads a GPU's state through NVML. Every reading is 0 where NVML is missing or refuses."""
 
     def __init__(self, bus_id: bytes) -> None:
         self._library, self._handle = None, ctypes.c_void_p()
@@ -77,7 +77,7 @@ class Nvml:
 
 
 class Pace:
-    """A yardstick's usual time. A tenant that starts work, or that NVML does not list, shows as a slower one."""
+    """Tracks the baseline's usual time. Another process on the GPU slows it, even one that NVML does not list."""
 
     def __init__(self) -> None:
         self._usual_us: float | None = None
@@ -86,7 +86,7 @@ class Pace:
         return bool(yardstick_us and self._usual_us and yardstick_us > _SUSPECT_SLOWDOWN * self._usual_us)
 
     def note(self, yardstick_us: float | None) -> None:
-        """For a time taken with no tenant, so that a slowdown that is the card's own is looked into only once."""
+        """Records a time taken on an unshared GPU, so that a slowdown of the card's own is looked into only once."""
         if yardstick_us and (self.has_slowed(yardstick_us) or yardstick_us < (self._usual_us or float("inf"))):
             self._usual_us = yardstick_us
 
@@ -118,7 +118,7 @@ class Monitor:
         return sample
 
     def require_solitude(self, suspect: bool = False) -> None:
-        """Call it while idle. A process that merely holds a context, as a user's own PyTorch does, is no tenant.
+        """Raises if another process is running kernels, and not if it only holds a context. Call it while idle.
 
         Looking takes seconds. Unless times are `suspect`, it is done only now and then, if NVML lists another process.
         """

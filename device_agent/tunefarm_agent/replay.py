@@ -22,7 +22,7 @@ class Replayed:
     recording: Recording
     delay_s: float = 0.0
     noise: float = 0.0
-    """The standard deviation of a time's logarithm."""
+    """The noise is log-normal, and this is its sigma."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.delay_s <= 3600:
@@ -36,7 +36,7 @@ class ReplayRunner:
         self._replayed, self._abandon, self._rng = replayed, abandon, random.Random()
 
     def run(self, lease: Lease, report: Report) -> None:
-        """Each trial takes the delay, and so does a whole final round."""
+        """Answers a lease from the recording. Each trial takes the delay, and so does a whole final round."""
         for number, candidate in enumerate(lease.candidates):
             if not (lease.final_round and number) and not self._wait(min(self._replayed.delay_s, lease.run_limit_s)):
                 return

@@ -27,7 +27,7 @@ class ChildDiedError(Exception):
 
 
 class ChildKilledError(ChildDiedError):
-    """By SIGKILL, which no faulty kernel raises."""
+    """The child was ended by SIGKILL, which no faulty kernel raises."""
 
 
 class ChildHungError(Exception):
@@ -39,7 +39,7 @@ class AbandonedError(Exception):
 
 
 class Sandbox:
-    """Use it from one thread, with which the child dies."""
+    """Owns the child process. Use it from one thread, since the child dies with the thread that started it."""
 
     def __init__(self, gpu: int | None = None) -> None:
         self._arguments = [] if gpu is None else [str(gpu)]
@@ -49,13 +49,13 @@ class Sandbox:
         self._cores: Sequence[int] = ()
 
     def serve(self, workload: Workload) -> None:
-        """A user's kernel shares no child with any other workload, whose buffers and checks it might damage."""
+        """Switches to a workload. A user's kernel gets a child of its own, since it might damage others' buffers."""
         if (custom := workload if workload.custom else None) != self._custom:
             self.close()
             self._custom = custom
 
     def ask(self, lease: Lease, cores: Sequence[int], limit_s: float, abandon: Callable[[], bool]) -> Report:
-        """The report of a child that is pinned to these cores, if any. After an error there is a new child."""
+        """Runs a lease in a child that is pinned to these cores, if any. After an error there is a new child."""
         if self._child and (cores != self._cores or self._child[0].poll() is not None):
             self.close()
         process, pipe = self._child = self._child or self._start(cores)

@@ -11,11 +11,11 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
 
 Sampler = Callable[[int], float]
-"""Runs a kernel so many times, and gives the microseconds for each."""
+"""A sampler runs a kernel the given number of times, and returns the microseconds per call."""
 
 WARM_UP_S = 0.25
 OVERHEAD_S = 1.0
-"""What warming up and sampling may add to a trial, however fast its kernel."""
+"""Warming up and sampling may add this much to a trial, however fast its kernel."""
 FINAL_ROUND_S = 2.5
 _COLD_AFTER_S = 1.0
 _SAMPLE_S = 5e-4
@@ -34,7 +34,7 @@ class Race:
 
 
 def enough(samples: Sequence[float], spent_s: float, best: float | None) -> bool:
-    """Whether to stop sampling. The samples and the best so far are times, or are ratios to one yardstick."""
+    """Decides whether to stop sampling. The samples and the best so far are times, or ratios to one baseline."""
     count = len(samples)
     if best and min(samples) > 1.15 * best and (count >= 3 or spent_s > 0.05):
         return True
@@ -57,7 +57,7 @@ def on_host(call: Callable[[], object], clock: Callable[[], float] = time.perf_c
 
 
 def restoring(sampler: Sampler, restore: Callable[[], None], workload: Workload) -> Sampler:
-    """A kernel that updates its input starts each sample afresh, so its values drift only within one."""
+    """Restores a kernel's `inout` arguments before each sample, so that their values drift only within one."""
 
     def sample(repeats: int) -> float:
         restore()
@@ -83,7 +83,7 @@ class Timer:
     def measure(
         self, kernel: Sampler, yardstick: Sampler | None = None, best_ratio: float | None = None
     ) -> Measurement:
-        """The caller has made one call already, which warmed the caches."""
+        """Times a kernel, interleaved with the baseline. The caller has made one call, which warmed the caches."""
         self._wake(kernel)
         started, repeats = self._clock(), self._repeats(kernel, _SAMPLE_S)
         samples_us: list[float] = []
@@ -97,7 +97,7 @@ class Timer:
     def race(
         self, kernels: Sequence[Sampler], seconds: float, settle: Callable[[], None] | None = None
     ) -> list[Measurement]:
-        """Times the kernels in turns, so that drift meets them all alike. Each gets one sample in each round."""
+        """Times the kernels interleaved, so that drift affects all alike. Each gets one sample in each round."""
         self._wake(kernels[0])
         repeats = [self._repeats(kernel, _TURN_S) for kernel in kernels]
         samples: list[list[float]] = [[] for _ in kernels]
@@ -116,7 +116,7 @@ class Timer:
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
 
     def _wake(self, kernel: Sampler) -> None:
-        """A device that has been idle runs slowly at first."""
+        """Warms up a device that has been idle, since it runs slowly at first."""
         started = self._clock()
         if started - self._last_used > _COLD_AFTER_S:
             repeats = self._repeats(kernel, _TURN_S)

@@ -61,7 +61,7 @@ class TrialRunner:
             )
 
     def run(self, lease: Lease, report: Report) -> None:
-        """Adds to the report as it goes, so that the caller has what finished even if this raises."""
+        """Runs a lease. It adds to the report as it goes, so the caller has what finished even if this raises."""
         try:
             cores = self._device.cores[: read_workload(lease.workload_json).threads]
             with quiet_cores(cores) if cores else quiet_gpu(self._device.description.id[:_UUID_LENGTH]):

@@ -1,4 +1,4 @@
-"""The parts of a tracker that every job uses."""
+"""The components of a tracker that its jobs, services and pages share."""
 
 from dataclasses import dataclass
 

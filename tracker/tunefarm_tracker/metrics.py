@@ -53,7 +53,7 @@ def family(target: Target) -> str:
 
 
 def template(name: str) -> str:
-    """Recorded kernels share one label, since users name them."""
+    """Returns a template's label. Recorded kernels share one, since users name them."""
     return name if name in TEMPLATES else "other"
 
 

@@ -53,7 +53,7 @@ _OPTIONS = [
 class Settings:
     location: Location
     tokens: Collection[str]
-    """Each an admin's, beside those in the store."""
+    """These are admin tokens, accepted beside those in the store."""
     listeners: Listeners = field(default_factory=Listeners)
     embedding: Embedding | None = None
     policy: Policy = field(default_factory=Policy)

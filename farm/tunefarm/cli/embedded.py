@@ -32,7 +32,7 @@ _FEW_CORES, _HEAD_START_S = 4, 30
 
 
 class LocalAgent:
-    """Starts when a job or `devices` first needs it, so that a query pays for no self-test."""
+    """An agent that starts when a job or `devices` first needs it, so that a query pays for no self-test."""
 
     def __init__(self, device: LocalDevice, token: str) -> None:
         self.address, self._device, self._token = "", device, token
@@ -56,7 +56,7 @@ class LocalAgent:
 
 
 async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
-    """Returns holding the clients' lock, or on a signal."""
+    """Waits for a signal, or until the farm is idle, in which case it returns holding the clients' lock."""
     stop, used = asyncio.Event(), time.monotonic()
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -71,7 +71,7 @@ async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
 
 
 def _local_devices() -> tuple[list[LocalDevice], str]:
-    """The GPUs and then the CPU, and what is wrong with the GPUs if they cannot be used."""
+    """Returns the GPUs and then the CPU, and what is wrong with the GPUs if they cannot be used."""
     try:
         return [*find_gpus(), find_cpu()], ""
     except TunefarmError as error:

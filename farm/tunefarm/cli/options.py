@@ -47,7 +47,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
 def defers_to_subcommand(context: Context) -> bool:
-    """For a command that also has subcommands. Its options, if given before one's name, are passed on."""
+    """Says whether a subcommand was named. If so, the options given before its name are passed on to it."""
     if context.invoked_subcommand:
         context.default_map = {
             context.invoked_subcommand: {name: value for name, value in context.params.items() if value}

@@ -179,7 +179,7 @@ def _job_options(*values: object) -> "JobOptions":
 
 
 def _submit_each(farm: "Farm", network: "Network", options: "JobOptions") -> list["Job"]:
-    """Nobody stays to see what pays, so trials are shared by arithmetic. The jobs spend their seconds together."""
+    """Submits all jobs at once. No client stays to adapt, so trials are split by FLOPs and seconds run together."""
     from tunefarm.search.sharing import Prospect, share_trials
 
     shares: dict[Workload, int | None] = dict.fromkeys(network.workloads)

@@ -1,4 +1,4 @@
-"""Help, and complaints about a command line, in the same plain style as the product's other messages."""
+"""Help text and usage errors, in the same style as the product's other messages."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ HELP_FLAGS = ["-h", "--help"]
 
 
 def help_for(app: typer.Typer, words: Sequence[str]) -> str | None:
-    """The help that these words ask for, if they do. Parsing them would load pydantic, and double the wait."""
+    """Returns the help that these words ask for, if any. Parsing them would load pydantic, and double the wait."""
     if not words or words[-1] not in HELP_FLAGS or (len(words) > 1 and words[-2].startswith("-")):
         return None
     command: Any = typer.main.get_command(app)

@@ -16,7 +16,7 @@ _PRUNE_S = 300.0
 
 class Admin(Session):
     def create_token(self, role: str, name: str = "") -> tuple[TokenInfo, str, str]:
-        """Also its secret, which is shown only now, and the address by which other hosts reach the tracker."""
+        """Returns the new token, its secret, which is shown only now, and the tracker's address for other hosts."""
         secret = new_token()
         request = admin_pb2.CreateTokenRequest(
             sha256=digest_bytes(secret.encode()),
@@ -44,11 +44,11 @@ class Admin(Session):
         return messages.read_schedule(self.call(CacheStub, "RemoveEntry", request))
 
     def open_dashboard(self, port: int) -> tuple[str, bool]:
-        """A link, and whether the farm is embedded."""
+        """Returns a link that signs in, and whether the farm is embedded."""
         response = self.call(AdminStub, "OpenDashboard", admin_pb2.OpenDashboardRequest(port=port))
         return response.url, response.embedded
 
     def prune(self, dry_run: bool = False) -> tuple[int, int]:
-        """How many artifacts, and how many bytes."""
+        """Deletes unused artifacts, and returns their number and their bytes."""
         response = self.call(AdminStub, "Prune", admin_pb2.PruneRequest(dry_run=dry_run), _PRUNE_S)
         return response.artifacts, response.size_bytes

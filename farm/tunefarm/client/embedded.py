@@ -32,7 +32,7 @@ class Attachment:
         fcntl.flock(self._presence, fcntl.LOCK_SH)
 
     def address(self) -> str:
-        """Where the folder's tracker listens, once there is one. One that the user ran is never replaced."""
+        """Returns the address of the folder's tracker, starting one if needed. A user's own is never replaced."""
         with (self._folder / "start.lock").open("a") as starting:
             fcntl.flock(starting, fcntl.LOCK_EX)
             farm, give_up = None, time.monotonic() + _START_LIMIT_S

@@ -84,7 +84,7 @@ class Farm:
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "GetJob", request)))
 
     def jobs(self) -> list[JobInfo]:
-        """Newest first."""
+        """Lists the farm's jobs, newest first."""
         return list(map(messages.read_job, self._session.pages(JobsStub, "ListJobs", jobs_pb2.ListJobsRequest())))
 
     def devices(self) -> list[DeviceInfo]:
@@ -96,16 +96,16 @@ class Farm:
         return sorted(map(messages.read_schedule, pages), key=lambda entry: (entry.workload, entry.target))
 
     def query(self, workload: Workload, *, target: str | None = None, exact: bool = False) -> ScheduleInfo:
-        """The best schedule known. With `exact`, anything but a verified one raises `CacheMissError`."""
+        """Returns the best known schedule. With `exact`, anything but a verified one raises `CacheMissError`."""
         return messages.read_schedule(self._query(workload, target, exact, with_kernel=False).schedule)
 
     def explain(self, workload: Workload, *, target: str | None = None, source: bool = False) -> Explanation:
-        """Why the schedule that `query` gives is as fast as it is, and what to try next."""
+        """Says why the schedule that `query` gives is as fast as it is, and what to try next."""
         request = _query_request(workload, target, False, source)
         return messages.read_explanation(self._session.call(CacheStub, "Explain", request, _BUILD_S))
 
     def load(self, workload: Workload, *, target: str | None = None, allow_unverified: bool = False) -> Kernel:
-        """The tuned kernel, ready to call on this host."""
+        """Returns the tuned kernel, ready to call on this host."""
         response = self._query(workload, target, not allow_unverified, with_kernel=True, own=_own_gpu(target))
         return Kernel(
             workload, [Variant(messages.read_binary(response.kernel), messages.read_schedule(response.schedule))]

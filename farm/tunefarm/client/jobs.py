@@ -29,7 +29,7 @@ class Job:
         return self._refresh(0)
 
     def wait(self, timeout: float | None = None, progress: Progress | None = None) -> JobInfo:
-        """The job once it has ended. Raises `JobFailedError`, or `TimeoutError` while the job goes on."""
+        """Waits for the job to end. Raises `JobFailedError`, or `TimeoutError` while the job goes on."""
         give_up = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self._info.state not in ENDED_STATES:
             if progress:

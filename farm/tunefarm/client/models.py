@@ -24,7 +24,7 @@ class Models(Session):
         return list(map(read_model, self.pages(ModelsStub, "ListModels", models_pb2.ListModelsRequest())))
 
     def find(self, name: str | None) -> ModelInfo:
-        """By its id, or a family's promoted model, or with no name the only one that is promoted."""
+        """Finds a model by its id, or a template's promoted model, or with no name the only promoted one."""
         stored = self.all()
         # Newest first, so that a family's current template version wins over an older one.
         promoted = {one.family: one for one in reversed(stored) if one.state == "promoted"}
@@ -55,7 +55,7 @@ class Models(Session):
         return read_model(self._call("ImportModel", request))
 
     def roll_back(self, name: str | None) -> ModelInfo:
-        """To the model with that id, or else to the one that was promoted before the family's present one."""
+        """Promotes the model with that id, or else the one that was promoted before the template's present one."""
         wanted = self.find(name)
         if name != str(wanted.id):
             family = wanted.family, wanted.template_version
@@ -70,7 +70,7 @@ class Models(Session):
     def import_trials(
         self, recordings: Sequence[Recording], job: Workload | None = None, target: str | None = None
     ) -> tuple[int, list[str]]:
-        """How many were new, and each recording's target."""
+        """Imports recordings, and returns how many trials were new and each recording's target."""
         request = models_pb2.ImportTrialsRequest(
             recordings=map(write_recording, recordings),
             workload_json=write_workload(job) if job else "",

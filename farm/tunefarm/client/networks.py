@@ -53,7 +53,7 @@ class NetworkTuning:
         self._spent_s, self._cancelled = 0.0, False
 
     def run(self, budget: Budget) -> NetworkInfo:
-        """Every workload is first measured. After that, each round is as large as all before it."""
+        """Measures every workload once, and then tunes in rounds that are each as large as all before them."""
         new = [one for one, standing in self._standings.items() if budget.remeasure or not standing.best]
         if not budget.given:
             self._round(dict.fromkeys(new), budget)
@@ -154,7 +154,7 @@ class NetworkTuning:
 
 
 def _speed_up(schedule: ScheduleInfo | None) -> float:
-    """Over the default, which was timed beside it. Times from different rounds do not compare as well."""
+    """Returns the speedup over the default, which was timed beside it. Times of different rounds compare badly."""
     if schedule and schedule.default_latency_us and schedule.latency_us:
         return schedule.default_latency_us / schedule.latency_us
     return 1.0

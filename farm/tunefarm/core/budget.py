@@ -44,7 +44,7 @@ class Budget:
         return self.trials is not None or self.seconds is not None
 
     def trials_left(self, trials: int, spent_s: float) -> int:
-        """The first trial, which is the default schedule's, is made however late."""
+        """Returns how many more trials may run. The first, which is the default schedule's, runs however late."""
         if spent_s >= (self.seconds or math.inf):
             return int(trials == 0)
         return (self.trials or (_MOST if self.given else MAX_UNBUDGETED_TRIALS)) - trials

@@ -17,9 +17,9 @@ _MAX_BYTES = 128 << 20
 @dataclass(frozen=True)
 class Choices:
     values: Mapping[str, tuple[Value, ...]]
-    """For each knob, in rising order."""
+    """Each knob has its values here, in ascending order."""
     rows: tuple[tuple[int, ...], ...]
-    """Positions among the values. They are sorted, since a file's own order might give away which are fast."""
+    """Each row holds indices into `values`. Rows are sorted, since a file's order might reveal which are fast."""
 
     @classmethod
     def of(cls, configs: Collection[Config]) -> Self:

@@ -41,7 +41,7 @@ class DiskFullError(TunefarmError):
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    """The next step for a misspelt word, if a choice is near it."""
+    """Returns "did you mean ...?" for a misspelt word, or nothing if no choice is near it."""
     spelt = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(str(word).lower()[:100], spelt, 1)
     return f"did you mean {spelt[near[0]]}?" if near else ""

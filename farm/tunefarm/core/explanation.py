@@ -13,11 +13,11 @@ class Roofline:
     arithmetic_floor_us: float | None
     memory_floor_us: float | None
     origin: str
-    """Of the floors: `measured` beside the kernel, `borrowed` from another workload's, `published`, or `unknown`."""
+    """The floors are `measured` beside the kernel, `borrowed` from another workload, `published`, or `unknown`."""
     bound: str | None
-    """`memory` or `arithmetic`, whichever has the higher floor."""
+    """The kernel is bound by `memory` or `arithmetic`, whichever has the higher floor."""
     share: float | None
-    """That floor over the kernel's time."""
+    """This is the fraction of the roofline that the kernel reaches: the higher floor over its time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Occupancy:
     blocks: int
     resident_blocks: int
     share: float
-    """Of the threads that an SM can hold."""
+    """This is the occupancy: resident threads as a fraction of those that an SM can hold."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class KnobEffect:
     best: str
     worst: str
     slowdown: float
-    """Of the worst value against the best."""
+    """This is the time with the worst value over the time with the best."""
     origin: str
 
 

@@ -25,7 +25,7 @@ class Recorded(Workload):
 
     kernel: str
     shape: str = ""
-    """Free text. The numbers in it are taken as the sizes."""
+    """The shape is free text, and the numbers in it are taken as the sizes."""
     threads = 1
     recorded = True
 
@@ -63,7 +63,7 @@ class Recorded(Workload):
 @dataclass(frozen=True)
 class Row:
     number: int
-    """Among the file's rows, from 0."""
+    """This is the row's position in its file, from 0."""
     config: Config
     result: Measurement
 
@@ -78,7 +78,7 @@ class Recording:
 
     @cached_property
     def problem(self) -> Problem:
-        """Its target is named for the content too, since two files of one name need not agree."""
+        """The problem's target includes a digest of the rows, since two files of one name need not agree."""
         names = sorted(self.rows[0].config)
         results = sorted(([row.config[name] for name in names], row.result.latency_us or 0) for row in self.rows)
         content = digest_json([names, results])[:16]
@@ -103,7 +103,7 @@ class Recording:
 
 
 def tied_to(workload: CustomKernel, recording: Recording) -> Recording:
-    """With the job's own names and values. A parameter that only one side has must have one value there."""
+    """Gives the rows the job's own names and values. A parameter that only one side has must be constant there."""
     parameters, columns = workload.spec["parameters"], {name.lower(): name for name in recording.rows[0].config}
     for name, values in parameters.items():
         if name.lower() not in columns and len(values) > 1:

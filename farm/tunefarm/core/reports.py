@@ -15,7 +15,7 @@ class ScheduleInfo:
     match: str
     verified: bool
     latency_us: float | None
-    """None unless this workload was measured on this target."""
+    """The latency is None unless this workload was measured on this target."""
     origin: str
     template: str
     config: Config
@@ -23,38 +23,38 @@ class ScheduleInfo:
     target: str
     gflops: float | None = None
     peak_gflops: float | None = None
-    """Measured in the same round as the latency, as are the default schedule's and the library's."""
+    """The peak is measured in the same round as the latency, as are the default's and the library's times."""
     default_latency_us: float | None = None
     library_latency_us: float | None = None
     library: str | None = None
     memory_floor_us: float | None = None
-    """For only reading its inputs and writing its outputs."""
+    """This is the time of a kernel that only reads the inputs and writes the outputs."""
     neighbour: str | None = None
-    """For a nearest match, the workload that was tuned."""
+    """For a nearest match, this names the workload that was tuned."""
     reference: str | None = None
-    """For a user's kernel, what it was verified against: `expected` data, or the `default` schedule's output."""
+    """A user's kernel was verified against `expected` data, or against the `default` schedule's output."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobInfo:
     job: str | None
-    """None for an answer from the cache."""
+    """The id is None for an answer from the cache."""
     state: str
     outcomes: Mapping[str, int]
-    """The trials that this job added."""
+    """These count the trials that this job added, by outcome."""
     best: ScheduleInfo | None
     message: str
     workload: str
     target: str | None
     trials: int | None
-    """The budget, as is `seconds`."""
+    """`trials` and `seconds` are the job's budget."""
     seconds: float | None
     spent_s: float
     created_unix_s: float
     submitter: str = ""
     priority: int = 0
     kernel: str = ""
-    """Its name in other tuners' files, where `sizes` is its problem size."""
+    """This is the kernel's name in other tuners' files, where `sizes` is its problem size."""
     sizes: tuple[int, ...] = ()
 
 
@@ -96,27 +96,27 @@ class Quality:
 
     trials: int
     pairs_in_order: float
-    """Of the pairs that differ by more than 2%. Chance gives 0.5."""
+    """This is the pairwise ranking accuracy, over pairs that differ by more than 2%. Chance gives 0.5."""
     first_choice: float
-    """The speed of the trial that it ranks first, as a share of the best one's."""
+    """This is the top-1 score: the speed of the trial that is ranked first, as a fraction of the best."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
     held_out: Quality | None
     incumbent: Quality | None
-    """The promoted model's, on the same held-out trials, as is the analytic policy's."""
+    """The promoted model and the analytic policy are scored on the same held-out trials."""
     analytic: Quality | None
     batch: Quality | None
-    """The deciding policy's, on the new trials, before this model learned from them."""
+    """The policy that was in use is scored on the new trials, before this model trains on them."""
     features: Mapping[str, float]
     predicted_us: Sequence[float] = ()
-    """For some held-out trials: their problem's best time, over the speed that the model gives them."""
+    """For some held-out trials, this is their problem's best time over their predicted speed."""
     measured_us: Sequence[float] = ()
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ModelReport":
-        """The inverse of `dataclasses.asdict`."""
+        """Rebuilds a report from what `dataclasses.asdict` made of it."""
         scores: dict[str, Any] = {
             name: data[name] and Quality(**data[name]) for name in ("held_out", "incumbent", "analytic", "batch")
         }
@@ -127,7 +127,7 @@ class ModelReport:
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     id: int | None
-    """None for a bundle that is not stored."""
+    """The id is None for a bundle that is not stored."""
     family: str
     template_version: int
     state: str

@@ -12,7 +12,7 @@ from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.workload import Array, Workload
 
 DEVICE_FEATURE = "device="
-"""With a target's name after it, a feature that is 1 for trials on that target."""
+"""This prefix and a target's name make a one-hot feature, which is 1 for trials on that target."""
 _SHORTEST_US, _LONGEST_US = 1e-6, 1e12
 
 
@@ -43,7 +43,7 @@ class Measurement:
     samples_us: tuple[float, ...] = ()
     message: str = ""
     yardstick_us: float | None = None
-    """The default schedule's time, taken in turns with the samples."""
+    """The baseline is the default schedule, and its samples are interleaved with the candidate's."""
 
     def __post_init__(self) -> None:
         if bool(self.samples_us) != (self.outcome is Outcome.OK):
@@ -68,7 +68,7 @@ class Observation:
 
 
 def steadied(trials: Sequence[Observation]) -> list[Observation]:
-    """One problem's trials as if the device had kept one speed. A shared host drifts by more than schedules differ."""
+    """Scales one problem's times by their baselines. A shared host drifts by more than schedules differ."""
     usual_us = statistics.median([trial.yardstick_us for trial in trials if trial.yardstick_us] or [1.0])
     return [
         replace(trial, latency_us=trial.latency_us * usual_us / trial.yardstick_us, yardstick_us=usual_us)
@@ -79,16 +79,16 @@ def steadied(trials: Sequence[Observation]) -> list[Observation]:
 
 
 def relative_speeds(latencies_us: Sequence[float | None]) -> Array:
-    """1 for the fastest, and 0 for a failure."""
+    """Normalises speeds, so that the fastest has 1 and a failure has 0."""
     best = min(filter(None, latencies_us), default=0.0)
     return np.array([best / latency if latency else 0.0 for latency in latencies_us])
 
 
 def run_limit_s(workload: Workload) -> float:
-    """How long one trial may take by default: enough for a few calls of a kernel that is 100 times too slow."""
+    """Returns a trial's default time limit: enough for a few calls of a kernel that is 100 times too slow."""
     return 10 + workload.flops / 2e8 + sum(argument.size_bytes for argument in workload.arguments) / 2e7
 
 
 def setup_limit_s(workload: Workload) -> float:
-    """How long an agent may take to start its child and compute the reference."""
+    """Returns how long an agent may take to start its child and compute the reference."""
     return 30 + 2 * run_limit_s(workload)

@@ -19,7 +19,7 @@ def duration(latency_us: float | None) -> str | None:
 
 
 def spelt(value: object) -> str:
-    """A knob's value, as a job file has it."""
+    """Writes a knob's value as a job file does."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -69,6 +69,6 @@ def effect_words(effect: "KnobEffect") -> str:
 
 
 def summary(message: str) -> str:
-    """The line of a compiler's or a device's message that says most."""
+    """Returns the most informative line of a compiler's or a device's message."""
     lines = message.strip().splitlines() or [""]
     return next((line for line in lines if "error" in line.lower()), lines[0]).strip()[:300]

@@ -19,12 +19,12 @@ _MAX_KNOBS = 5
 _MAX_VALUES = 24
 _NOISE = 1.03
 _DOUBT = 2.0
-"""A value's effect is shrunk as if it had been seen in this many more trials where it had none."""
+"""This ridge penalty shrinks a value's effect as if it had been seen in so many more trials with no effect."""
 _MAX_GROUPS = 8
 
 
 def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEffect]:
-    """A search changes several knobs at once, so their effects on the logarithm of time are fitted together."""
+    """Fits all knobs' effects on log time together, by backfitting, since a search changes several at once."""
     timed = [trial for trial in steadied(trials) if trial.latency_us]
     logs = np.log([trial.latency_us or 1 for trial in timed])
     groups = {name: _groups([trial.config[name] for trial in timed]) for name in timed[0].config}
@@ -39,7 +39,7 @@ def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEff
 
 
 def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
-    """By the analytic policy: what it would cost to change one knob of this schedule."""
+    """Estimates, by the analytic policy, what it would cost to change one knob of this schedule."""
     effects, own = {}, space.estimate(config)
     for knob in space.free_knobs:
         changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MAX_VALUES])
@@ -51,7 +51,7 @@ def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
 
 
 def _groups(values: Sequence[Value]) -> dict[str, list[int]]:
-    """The rows for each value or, among very many numbers, for each quarter of them."""
+    """Groups the rows by value or, among very many numbers, by quartile."""
     distinct, groups = sorted(set(values), key=lambda one: (isinstance(one, str), one)), defaultdict(list)
     labels = {value: spelt(value) for value in distinct}
     if len(distinct) > _MAX_VALUES and not isinstance(distinct[-1], str):
@@ -73,7 +73,7 @@ def _largest(effects: dict[str, dict[str, float]], origin: str) -> list[KnobEffe
 
 
 def grouped_failures(failures: Iterable[tuple[str, str]]) -> list[Failures]:
-    """From outcomes and messages. Those that differ only in their numbers are one group, and the largest come first."""
+    """Groups outcomes and messages that differ only in their numbers, with the largest groups first."""
     groups = defaultdict(list)
     for outcome, message in failures:
         groups[outcome, re.sub(r"-?\d[\d,. e+-]*|\bnan\b|\binf\b", "", summary(message))].append(message)

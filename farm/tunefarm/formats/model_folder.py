@@ -15,7 +15,7 @@ _MAX_MODEL_BYTES = 48 << 20
 
 
 def read_bundle(folder: Path, output_spec: Path | None = None) -> ModelBundle:
-    """`output_spec` is used in place of the folder's own."""
+    """Reads a bundle's folder. `output_spec` is used in place of the folder's own."""
     try:
         names = {path.name for path in folder.iterdir()}
         files = {name: _read_model(folder / name) for name in MODEL_FILES if name in names}
@@ -30,7 +30,7 @@ def read_bundle(folder: Path, output_spec: Path | None = None) -> ModelBundle:
 
 
 def write_bundle(bundle: ModelBundle, folder: Path) -> None:
-    """The folder appears whole or not at all, and none that holds anything is touched."""
+    """Writes a bundle's folder, whole or not at all. A folder that holds anything is refused."""
     try:
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty; name a new folder")

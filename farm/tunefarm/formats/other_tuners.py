@@ -44,7 +44,7 @@ _MAX_KNOBS = 256
 
 
 def read_results(path: Path, text: str) -> tuple[Mapping[str, str], list[Row]]:
-    """The kernel, the device and the shape, where the file names them, and its rows."""
+    """Returns the kernel, the device and the shape, where the file names them, and the file's rows."""
     document = _parse(path, text)
     try:
         if isinstance(document, dict) and "ConfigurationSpace" in document:
@@ -66,7 +66,7 @@ def read_results(path: Path, text: str) -> tuple[Mapping[str, str], list[Row]]:
 
 
 def _parse(path: Path, text: str) -> Any:
-    """An interrupted run leaves its cache open after an entry, or inside one."""
+    """Parses the JSON, even where an interrupted run left its cache open after an entry or inside one."""
     try:
         return parse_json(path, text)
     except InputError:
@@ -162,7 +162,7 @@ def _rows(pairs: Sequence[tuple[dict[str, Any], Measurement]]) -> list[Row]:
 
 
 def _column(name: str, values: list[Any]) -> Iterable[Value]:
-    """All numbers, all booleans, or else all words."""
+    """Gives a column one type: all numbers, all booleans, or else all strings."""
     kinds = set(map(type, values))
     if not (0 < len(name) <= 200 and name.isprintable()):
         raise InputError(f"{name[:40]!r} cannot be a parameter's name")

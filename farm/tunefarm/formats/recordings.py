@@ -41,7 +41,7 @@ def names_of(path: Path) -> tuple[str, str]:
 
 
 def read_recordings(path: Path) -> list[Recording]:
-    """One for each shape. Of equal configs, the first that worked is kept."""
+    """Reads one recording for each shape in the file. Of equal configs, the first that worked is kept."""
     text = read_text(path, _MAX_BYTES)
     if re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', text) or re.search(r"(?i)\.json(\.gz)?$", path.name):
         names, rows = read_results(path, text)
@@ -59,7 +59,7 @@ def read_recordings(path: Path) -> list[Recording]:
 
 
 def _csv_rows(table: Table) -> dict[str, list[Row]]:
-    """By the shape that a first column `workload` names."""
+    """Groups the rows by the shape that a first column `workload` names."""
     keys = list(map(key, table.headings))
     named, status, time = keys[0] == "workload", keys.index("status"), keys.index("time_ms")
     knobs = {table.headings[position]: _values(table, position) for position in range(named, min(status, time))}
@@ -82,7 +82,7 @@ def _distinct(rows: Sequence[Row]) -> tuple[Row, ...]:
 
 
 def read_recording(path: Path) -> Recording:
-    """For replaying, which needs a single shape."""
+    """Reads a file that holds a single shape, as a replay needs."""
     first, *others = read_recordings(path)
     if others:
         raise InputError(f"{path} holds {1 + len(others)} shapes, and a replay takes one; keep the rows of one")
@@ -110,7 +110,7 @@ def _values(table: Table, position: int) -> Sequence[Value]:
 
 
 def _is_blank(cell: str) -> bool:
-    """What a program or a spreadsheet writes where it has no number."""
+    """Says whether the cell is what a program or a spreadsheet writes where it has no number."""
     return cell.lower() in _NO_TIME - {"none"} or cell.startswith("#")
 
 

@@ -35,7 +35,7 @@ class Table:
         return [row[position] for row in self.rows]
 
     def numbers(self, position: int) -> dict[str, float]:
-        """The value of each of the column's cells that is a number. All are read with one decimal mark."""
+        """Maps each of the column's numeric cells to its value. All are read with one decimal mark."""
         cells = set(self.column(position))
         point, comma = ({cell: value for cell in cells if (value := _number(cell, mark)) is not None} for mark in ".,")
         if len(point) != len(comma):
@@ -52,12 +52,12 @@ class Table:
 
 
 def key(heading: str) -> str:
-    """A heading, whatever its letter case and punctuation: `Time (ms)` is `time_ms`."""
+    """Normalises a heading's letter case and punctuation: `Time (ms)` becomes `time_ms`."""
     return "_".join(re.findall(r"[^\W_]+", heading.lower()))
 
 
 def read_table(path: Path, text: str, needed: Collection[str]) -> Table:
-    """The rows under the first line that has all the needed headings."""
+    """Reads the rows under the first line that has all the needed headings."""
     for separator in ",;\t|":
         records = _records(path, text, separator)
         try:

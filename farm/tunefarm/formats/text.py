@@ -60,7 +60,7 @@ def parse_json(path: Path, text: str, **options: Any) -> Any:
 
 
 def any_case(path: Path) -> Path:
-    """A file that was named on a system that ignores letter case, if there is no doubt which it is."""
+    """Finds a file that was named on a system that ignores letter case, if only one matches."""
     with contextlib.suppress(OSError, ValueError):
         if not path.exists():
             (path,) = [one for one in path.parent.iterdir() if one.name.lower() == path.name.lower()]

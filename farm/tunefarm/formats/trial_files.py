@@ -23,7 +23,7 @@ _OWN_NAMES = {
 
 
 def write_trials(form: str, job: JobInfo, trials: Sequence[TrialInfo]) -> str:
-    """A lost trial says nothing of its schedule, so it is left out."""
+    """Writes trials in the given format. A lost trial says nothing of its schedule, so it is left out."""
     told = [trial for trial in trials if trial.outcome != Outcome.LOST]
     if clashes := _OWN_NAMES[form] & {name.lower() for trial in told[:1] for name in trial.config}:
         raise InputError(f"this format keeps the name {min(clashes)} for its own use; use --format t4")
@@ -59,7 +59,7 @@ def _csv(_: JobInfo, trials: Sequence[TrialInfo]) -> str:
 
 
 def _failure(outcome: str, words: dict[str, Outcome]) -> str:
-    """The format's first word for the outcome, or for the nearest that it has."""
+    """Returns the format's first word for the outcome, or for the nearest outcome that it has."""
     nearest = Outcome.COMPILE_ERROR if outcome == Outcome.COMPILE_TIMEOUT else Outcome.LAUNCH_ERROR
     return next(word for wanted in (outcome, nearest) for word, own in words.items() if own == wanted)
 

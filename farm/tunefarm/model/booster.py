@@ -44,7 +44,7 @@ _LARGEST = 1e30
 
 
 def matrix(rows: Sequence[Features], names: Sequence[str]) -> Array:
-    """A column for each name. Other features are ignored, and those that are absent count as 0."""
+    """Builds a matrix with a column for each name. Other features are ignored, and absent ones count as 0."""
     values = np.array([[row.get(name, 0.0) for name in names] for row in rows], np.float64)
     return np.asarray(values.reshape(len(rows), len(names)).clip(-_LARGEST, _LARGEST), np.float32)
 
@@ -55,7 +55,7 @@ class Booster:
         self.names = [
             re.sub("%(25|3C|5B|5D)", lambda code: chr(int(code[1], 16)), one) for one in trees.feature_names or ()
         ]
-        """Of its inputs, in order. Empty if it was trained without names."""
+        """These name the model's inputs, in order. The list is empty if it was trained without names."""
         self.outputs = self.predict(np.zeros((1, self.inputs), np.float32)).shape[1]
 
     @classmethod
@@ -90,16 +90,16 @@ class Booster:
         raise InputError("XGBoost cannot read the model")
 
     def to_bytes(self) -> bytes:
-        """XGBoost's own model format, which later versions read."""
+        """Serialises the model in XGBoost's own format, which later versions read."""
         return bytes(self._trees.save_raw("ubj"))
 
     def predict(self, inputs: Array) -> Array:
-        """A column for each output."""
+        """Returns the predictions, with a column for each output."""
         outputs = self._trees.inplace_predict(inputs, validate_features=False)
         return np.asarray(outputs, np.float64).reshape(len(inputs), -1)
 
     def gains(self) -> Array:
-        """For each input, the share of the training error that splits on it removed."""
+        """Returns each input's feature importance: its share of the total gain of the splits."""
         scores = self._trees.get_score(importance_type="total_gain")
         keys = self._trees.feature_names or [f"f{number}" for number in range(self.inputs)]
         gains = np.array([np.sum(scores.get(key, 0.0)) for key in keys], np.float64)

@@ -35,7 +35,7 @@ class ModelBundle:
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], folder: str = "") -> Self:
-        """`folder` goes before a file's name in a message."""
+        """Reads and checks a bundle's files. `folder` goes before a file's name in a message."""
         models = [name for name in MODEL_FILES if name in files]
         if missing := [name for name in TEXT_FILES if name not in files] or (() if models else MODEL_FILES):
             raise InputError(f"{folder}{missing[0]} is missing; name a folder that `tunefarm model export` wrote")
@@ -56,7 +56,7 @@ class ModelBundle:
         return cls(str(family), version, files[models[0]], tuple(inputs), tuple(outputs), models[0])
 
     def to_bytes(self) -> bytes:
-        """A zip file, which is the same for the same bundle."""
+        """Packs the bundle as a zip file. Equal bundles give equal bytes."""
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
             for name, content in self.to_files().items():
                 archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)

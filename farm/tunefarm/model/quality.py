@@ -12,7 +12,7 @@ _MAX_TRIALS = 1500
 
 
 def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
-    """From each problem's scores and true speeds. None if no problem has two trials that differ."""
+    """Scores a ranking from each problem's scores and true speeds. Returns None if no two trials differ."""
     counts, pairs, firsts = [], [], []
     for all_scores, all_speeds in problems:
         stride = 1 + len(all_speeds) // _MAX_TRIALS
@@ -26,6 +26,6 @@ def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
 
 
 def deserves_promotion(report: ModelReport) -> bool:
-    """Whether it ranks no worse than the promoted model or, if it is the first, than the analytic policy."""
+    """Says whether a model ranks no worse than the promoted one or, for the first, than the analytic policy."""
     ours, theirs = report.held_out, report.incumbent or report.analytic
     return ours is None or theirs is None or ours.pairs_in_order >= theirs.pairs_in_order

@@ -1,4 +1,4 @@
-"""The shared model of a kernel family: each schedule's speed, and its chance of failing, on any problem."""
+"""The shared cost model of a template: each schedule's speed, and its probability of failing, on any problem."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Examples:
     device: str
     features: Sequence[Features]
     speeds: Array
-    """As shares of the problem's best, so that any size and any device can be pooled. A failure has 0."""
+    """Speeds are normalised by the problem's best, so that all sizes and devices can be pooled. A failure has 0."""
 
     def only(self, wanted: Sequence[bool]) -> "Examples":
         rows = [row for row, kept in zip(self.features, wanted, strict=True) if kept]
@@ -35,9 +35,9 @@ class Examples:
 class Forecast:
     speed: Array
     failure: Array
-    """NaN if the model does not say."""
+    """The probability of failure is NaN if the model has no such output."""
     elsewhere: Array
-    """On a device that the model has not seen, the speed on each one that it has, of which `speed` is the mean."""
+    """For an unseen device, this has the speed on each device that was trained on, and `speed` is their mean."""
 
 
 class SharedModel:
@@ -48,7 +48,7 @@ class SharedModel:
 
     @classmethod
     def train(cls, problems: Iterable[Examples]) -> Self:
-        """The first few devices get a feature each, beside those that the template gives for any device."""
+        """Trains a model. The first few devices get a one-hot feature each, beside the template's own features."""
         problems = list(problems)
         rows = [{**row, DEVICE_FEATURE + one.device: 1.0} for one in problems for row in one.features]
         devices = list(dict.fromkeys(DEVICE_FEATURE + one.device for one in problems))
@@ -105,6 +105,6 @@ class SharedModel:
         return Forecast(mean[:, 0], failure, outputs[:, :, 0].T)
 
     def features_that_matter(self, count: int) -> dict[str, float]:
-        """Each with its share of the error that the trees removed."""
+        """Returns the most important features, each with its share of the total gain."""
         gains = sorted(zip(self._names, map(float, self._booster.gains()), strict=True), key=lambda pair: -pair[1])
         return {name: gain for name, gain in gains[:count] if gain > 0}

@@ -10,21 +10,21 @@ from tunefarm.core.errors import InputError
 Entry = TypeVar("Entry")
 
 OUTPUTS = ("speed", "failure")
-"""In the order of the model's columns. The first is the decision, and a model may lack the second."""
+"""These follow the order of the model's columns. The first is the decision, and a model may lack the second."""
 OWN_COLUMNS = ("analytic_score", "model_used", "calls_per_s")
-"""Of a training log."""
+"""A training log adds these columns, so no spec may use their names."""
 FORMATS = {
     "float": "f",
     "double": "d",
     **{f"int{8 << size}_t": code for size, code in enumerate("bhiq")},
     **{f"uint{8 << size}_t": code for size, code in enumerate("BHIQ")},
 }
-"""Each type's code in `struct`."""
+"""This maps each tensor type to its code in `struct`."""
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """One number."""
+    """The spec of a tensor that holds one number."""
 
     name: str
     type: str = "float"

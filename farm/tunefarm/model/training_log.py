@@ -23,7 +23,7 @@ class Scores:
 
     analytic: float
     outputs: Mapping[str, float]
-    """The model's, by name. Empty if none took part."""
+    """These are the model's outputs by name. There are none if no model took part."""
 
 
 class TrainingLog:

@@ -15,7 +15,7 @@ _CROSSOVER = 0.1
 
 
 class Population:
-    """Legal configs, each once, in the order in which they came."""
+    """A set of legal configs, in the order in which they were added."""
 
     def __init__(self, space: Space, key: Callable[[Config], Hashable], rng: random.Random) -> None:
         self._space, self._key, self._rng = space, key, rng

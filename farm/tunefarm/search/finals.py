@@ -11,7 +11,7 @@ _ERROR_PER_DEVIATION = 1.2533 * 1.4826
 
 
 def choose_winner(samples_us: Mapping[int, Sequence[float]], incumbent: int | None = None) -> int:
-    """The fastest contender, except that an incumbent stays unless it is beaten by more than the noise."""
+    """Returns the fastest contender, except that an incumbent stays unless it is beaten by more than the noise."""
     typical = [statistics.median(one_round) for one_round in zip(*samples_us.values(), strict=False)]
     fastest = max(samples_us, key=lambda contender: statistics.median(_gains(samples_us[contender], typical)))
     if incumbent is None or incumbent not in samples_us:
@@ -23,5 +23,5 @@ def choose_winner(samples_us: Mapping[int, Sequence[float]], incumbent: int | No
 
 
 def _gains(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
-    """Ratios within a round cancel whatever slowed the whole round."""
+    """Returns the log speedup in each round. A ratio within a round cancels whatever slowed the whole round."""
     return [math.log(other / own) for own, other in zip(ours, theirs, strict=False)]

@@ -1,4 +1,4 @@
-"""What the analytic policy and the shared model say of a problem's schedules before any is measured."""
+"""The prior: what the analytic policy and the shared model predict for schedules before any is measured."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -57,7 +57,7 @@ class Guesser:
         return self.points(configs).expected
 
     def chances(self, configs: Sequence[Config]) -> Array:
-        """Of working. It is never 0, since another device may run what those in the pool could not."""
+        """Returns each one's probability of working. It is never 0, since this device may run what others could not."""
         if self._model is None:
             return np.ones(len(configs))
         return np.asarray(1 - _FAILURE_TRUST * np.nan_to_num(self._look_up(configs)[1][:, _FAILURE]))
@@ -85,7 +85,7 @@ class Guesser:
 
 
 def _coordinates(knob: Knob) -> dict[Value, list[float]]:
-    """A number has its place among the values, and whether it is an odd size. Any two words are equally far apart."""
+    """Encodes a number by its rank and by whether it is an odd size, and a categorical value as one-hot."""
     count, odd = len(knob.values), any(map(is_odd_size, knob.values))
     if isinstance(knob.values[0], str) and 2 < count <= _MAX_WORDS:
         return {value: [0.5 if value == other else 0.0 for other in knob.values] for value in knob.values}

@@ -7,7 +7,7 @@ _REAL_GAIN = 1.02
 
 
 def trials_wanted(known: int, under_way: int, left: int, devices: int = 1, workers: int = 1) -> int:
-    """Enough are kept under way for all hands to be busy. Beyond that, early trials wait for each other's results."""
+    """Returns how many trials to propose now: enough to keep devices and compilers busy, and early on no more."""
     compilers = min(workers, 4 * max(1, devices))
     depth = min(8, 2 + 2 * (known // (16 * max(1, devices))))  # Late in a long job, leases may be fuller.
     window = depth * max(0, devices - 1) + compilers // 3 + max(1, min(known // 8, 8 + 2 * compilers))
@@ -17,7 +17,7 @@ def trials_wanted(known: int, under_way: int, left: int, devices: int = 1, worke
 
 
 def has_levelled_off(latencies_us: Sequence[float | None]) -> bool:
-    """Whether the best has stood for long."""
+    """Decides early stopping: whether the best time has gone long without improving."""
     patience = max(_PATIENCE, len(latencies_us) // 2)
     earlier, lately = (list(filter(None, part)) for part in (latencies_us[:-patience], latencies_us[-patience:]))
     return bool(earlier) and min(earlier) <= _REAL_GAIN * min(lately, default=min(earlier))

@@ -1,4 +1,4 @@
-"""The pool: a bounded sample of a kernel family's trials, and those of its problems that are nearest to a new one."""
+"""The pool: a bounded sample of a template's trials, and those of its problems that are nearest to a new one."""
 
 import itertools
 import json
@@ -27,10 +27,10 @@ _HELD_OUT_ONE_IN = 8
 @dataclass(frozen=True)
 class PooledTrial:
     digest: str
-    """Of its schedule."""
+    """This is the digest of the trial's schedule."""
     observation: Observation
     number: int = 0
-    """Later trials have higher ones."""
+    """This is the store's sequence number, which is higher for later trials."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class Sample:
 
     @property
     def held_out(self) -> list[bool]:
-        """No model ever learns from these trials, so any two can be compared on them."""
+        """Marks the held-out trials. No model ever trains on them, so any two can be compared on them."""
         salt = int(digest_json([self.problem.workload.digest, self.problem.target.name])[:8], 16)
         return [(int(trial.digest[-8:], 16) + salt) % _HELD_OUT_ONE_IN == 0 for trial in self.trials]
 
 
 @dataclass(frozen=True)
 class RawSample:
-    """As it was stored. Its JSON is left for a worker to parse, since a tracker has agents to answer meanwhile."""
+    """A sample as it was stored. A worker parses its JSON, since the tracker has agents to answer meanwhile."""
 
     problem: Problem
     rows: Sequence[tuple[int, str, str, float | None, float | None, str | None]]
@@ -65,12 +65,12 @@ class RawSample:
 
 
 def half_share(problems: int) -> int:
-    """How many of each problem's trials go into each half of its sample."""
+    """Returns how many of each problem's trials go into each half of its sample."""
     return MAX_TRIALS // max(1, problems) // 2
 
 
 def distance(one: Workload, other: Workload) -> float:
-    """Doublings between two workloads' sizes. The first is the batch, which changes a schedule least."""
+    """Sums the log2 ratios of two workloads' sizes. The first is the batch size, which counts for less."""
     sizes = itertools.zip_longest(one.extents, other.extents, fillvalue=1)
     steps = [abs(math.log2(ours / theirs)) for ours, theirs in sizes]
     return sum(steps) - 0.75 * sum(steps[:1])
@@ -87,5 +87,5 @@ def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
 
 
 def in_turns(fastest: Iterable[Sequence[Config]]) -> list[Config]:
-    """Each neighbour's best, then each one's second, and so on."""
+    """Interleaves the neighbours' configs: each one's best, then each one's second, and so on."""
     return [config for turn in itertools.zip_longest(*fastest) for config in turn if config]

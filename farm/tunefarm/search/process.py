@@ -1,4 +1,4 @@
-"""A Gaussian process over one problem's own trials. It corrects the guesses made before any, and knows its doubt."""
+"""A Gaussian process over one problem's own trials. It corrects the prior, and estimates its own uncertainty."""
 
 import math
 from dataclasses import dataclass
@@ -18,24 +18,24 @@ class Points:
     """Schedules as the process sees them, one in each row."""
 
     places: Array
-    """Coordinates from 0 to 1."""
+    """These are the inputs of the covariance function, scaled from 0 to 1."""
     expected: Array
-    """The speed that is guessed with no trial."""
+    """The prior mean is the speed that is predicted with no trial."""
     doubts: Array
-    """A column for each part of that guess, times the standard deviation of its weight."""
+    """Each column is one term of the prior mean, times the standard deviation of that term's weight."""
 
     def __getitem__(self, rows: slice) -> "Points":
         return Points(self.places[rows], self.expected[rows], self.doubts[rows])
 
 
 class Process:
-    """speed = a level + the guesses, each times a weight + a rough function of the knobs + noise.
+    """Models speed as an offset + the prior's terms, each weighted + an exponential-kernel residual + noise.
 
     All of it is learned from the trials, so a guess that misleads soon loses its weight.
     """
 
     def __init__(self, trials: Points, speeds: Array, amplitude: float) -> None:
-        """`amplitude` is how far from the guesses speeds are thought to stray."""
+        """Fits the hyperparameters. `amplitude` is the prior standard deviation of speeds around the prior mean."""
         count, width = trials.places.shape
         self.trials, self.level, self._level_variance = (
             trials,
@@ -73,7 +73,7 @@ class Process:
 
 
 class Belief:
-    """What a process expects of some candidates."""
+    """The posterior of a Gaussian process over some candidates."""
 
     def __init__(self, process: Process, points: Points) -> None:
         self._process, self._points = process, points
@@ -83,14 +83,14 @@ class Belief:
         self._awaited: list[Array] = []
 
     def gains(self) -> Array:
-        """By how much each is expected to pass a speed of 1, counting a shortfall as nothing."""
+        """Returns each candidate's expected improvement over the best speed so far, which is 1."""
         deviation = np.sqrt(self._variance.clip(1e-10))
         lead = (self._mean - 1) / deviation
         chance = np.array([math.erfc(-one / math.sqrt(2)) / 2 for one in lead.tolist()])
         return np.asarray(deviation * (lead * chance + np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi)))
 
     def await_trial(self, row: int) -> None:
-        """That candidate will be measured, so there is less to learn from those like it."""
+        """Conditions the variance on a pending trial, since there is then less to learn from those like it."""
         shared = self._process.covariance(self._points, self._points[row : row + 1])[:, 0]
         shared -= self._cross @ (self._process.inverse @ self._cross[row])
         shared -= sum(earlier * earlier[row] for earlier in self._awaited)

@@ -28,7 +28,7 @@ _FIRST_HINTS = 2
 _BLIND_TRIALS = 6
 _BLIND_DRAWS = 8
 _SCOUTS, _EARLY_SCOUTS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
-"""Trials that ignore the pool, since those that follow it cannot show that it misleads."""
+"""These trials ignore the pool, since those that follow it cannot show that it misleads."""
 _ERRATIC = 0.7
 _HOPELESS = 3
 _FASTEST_KEPT, _LATEST_KEPT = 72, 40
@@ -39,7 +39,7 @@ _COLD_FLOOR, _POOLED_FLOOR = 0.5, 0.3
 
 
 class Search:
-    """It keeps only what it could work out again, so a proposal depends on nothing but its arguments."""
+    """Proposes one problem's trials. It keeps only caches, so a proposal depends on nothing but its arguments."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Search:
         *,
         learns: bool = True,
     ) -> None:
-        """`hints` are the best schedules of the nearest problems. Unless it `learns`, the guesses alone decide."""
+        """`hints` are the best schedules of the nearest problems. Unless it `learns`, the prior alone decides."""
         self._space, self._guesser, self._pooled, self._learns = (
             space,
             Guesser(space, device, model),
@@ -60,7 +60,7 @@ class Search:
         self._hints = list(map(space.adapt, hints))
 
     def predict(self) -> Config:
-        """The best guess with no trial. A baseline is left only for a clear gain."""
+        """Returns the best schedule with no trial. The default stays unless another is predicted clearly faster."""
         best, default = self._shortlist[0], self._space.default()
         ours, theirs = self._guesser.expected([best, default])
         return default if self._space.has_baseline and ours <= _CLEAR_GAIN * theirs else best
@@ -68,7 +68,7 @@ class Search:
     def propose(
         self, history: Sequence[Observation], awaited: Sequence[Config], taken: Collection[str], count: int, seed: str
     ) -> list[tuple[Config, Scores]]:
-        """Up to `count` schedules whose digests are not `taken`, and fewer only if no more can be found.
+        """Proposes `count` schedules whose digests are not `taken`, or fewer if no more can be found.
 
         `awaited` are being measured, and are among the taken.
         """
@@ -94,7 +94,7 @@ class Search:
 
     @functools.cached_property
     def _shortlist(self) -> list[Config]:
-        """What the guesses rank highest."""
+        """The shortlist holds the schedules that the prior ranks highest, found by evolutionary search."""
         population = Population(self._space, self._guesser.key, random.Random(0))
         population.add([self._space.default(), *self._hints])
         population.add_strangers(_NEIGHBOURS)
@@ -103,7 +103,7 @@ class Search:
         return population.best(self._guesser.expected, _SHORTLIST)
 
     def _open(self, choice: "_Choice", trials: int) -> None:
-        """A search starts with the baseline, and then with the best of its neighbours."""
+        """Starts a search with the baseline, and then with the best schedules of its neighbours."""
         if self._space.has_baseline:
             choice.offer([self._space.default()])
         hints = self._hints
@@ -121,7 +121,7 @@ class Search:
         return sum(trials <= number < trials + count for number in (*_SCOUTS, *(_EARLY_SCOUTS if erratic else ())))
 
     def _scatter(self, choice: "_Choice", count: int, rng: random.Random) -> None:
-        """Picks at random, with a lean toward what the analytic policy likes."""
+        """Picks at random, by a tournament that the analytic policy judges."""
         for _ in range(min(count, choice.wanted)):
             draws = [self._space.sample(rng) for _ in range(_BLIND_DRAWS)]
             choice.offer(sorted(draws, key=self._space.estimate, reverse=True), 1)
@@ -129,7 +129,7 @@ class Search:
     def _improve(
         self, choice: "_Choice", population: Population, history: Sequence[Observation], awaited: Sequence[Config]
     ) -> None:
-        """Picks by expected gain, and each pick lowers that of the schedules that are like it."""
+        """Picks by expected improvement, and each pick lowers that of the schedules that are like it."""
         process, guesser = self._fit(history), self._guesser
 
         def gains(configs: Sequence[Config]) -> Array:

@@ -31,7 +31,7 @@ class Replay:
         self._search = Search(self._space, recording.problem.target.name, model, hints)
 
     def run(self, trials: int | None, seed: int) -> list[Row]:
-        """The rows measured, in order, by one device. With no number of trials it stops as an unbudgeted job does."""
+        """Returns the rows that one device measures, in order. With no `trials` it stops as an unbudgeted job does."""
         rows: list[Row] = []
         history: list[Observation] = []
         awaited: deque[Config] = deque()
@@ -55,7 +55,7 @@ class Replay:
 
 
 def sample_recordings(recordings: Sequence[Recording]) -> list[pool.Sample]:
-    """What the store would give once they were imported. Each sample starts with its fastest trial."""
+    """Samples recordings as the store would after an import. Each sample starts with its fastest trial."""
     latest = list({one.problem.key: one for one in reversed(recordings)}.values())[: pool.MAX_PROBLEMS]
     half, samples = pool.half_share(len(latest)), []
     for recording in latest:

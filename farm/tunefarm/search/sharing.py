@@ -10,27 +10,27 @@ Key = TypeVar("Key")
 FIRST_TRIALS = 4
 _MIN_TRIALS = 4
 _HALF_WAY = 16
-"""Trials in which a search finds about half of what there is to gain."""
+"""A search finds about half of the possible gain in this many trials."""
 _MIN_ROOM, _MAX_ROOM = 0.02, 0.5
 
 
 @dataclass(frozen=True)
 class Prospect:
     total_us: float
-    """For all of its calls."""
+    """This is the workload's time, summed over all of its calls."""
     trials: int
     share_of_peak: float = 0.0
     last_gain: float = 0.0
-    """The share of its time that its latest job saved."""
+    """This is the fraction of the workload's time that its latest job saved."""
 
     def gain_us(self, more: int) -> float:
-        """Expected of the trial that follows so many more."""
+        """Returns the time that one trial is expected to save, once `more` others have run."""
         room = min(max(1 - self.share_of_peak, _MIN_ROOM), _MAX_ROOM) + self.last_gain
         return self.total_us * room * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
 
 
 def share_trials(prospects: Mapping[Key, Prospect], trials: int) -> dict[Key, int]:
-    """A job has a cost of its own, so a workload gets a few trials or none."""
+    """Splits trials greedily among workloads. A job has a fixed cost, so each gets a few trials or none."""
     keys, shares = list(prospects), dict.fromkeys(prospects, 0)
     best_first = [(-prospects[key].gain_us(0), place) for place, key in enumerate(keys)]
     heapq.heapify(best_first)

@@ -1,4 +1,4 @@
-"""Trains a family's shared model on its pool, and judges models on trials that none has learned from."""
+"""Trains a template's shared model on its pool, and evaluates models on held-out trials."""
 
 from collections.abc import Sequence
 
@@ -21,14 +21,14 @@ class Lessons:
         self._pool, self._examples = pool, list(map(_examples, pool))
         self._held_out = [one.only(sample.held_out) for sample, one in zip(pool, self._examples, strict=True)]
         self.trials = sum(len(sample.trials) - sum(sample.held_out) for sample in pool)
-        """That a model may learn from."""
+        """This counts the trials that a model trains on, which are those not held out."""
 
     def train(self) -> SharedModel:
         pairs = zip(self._pool, self._examples, strict=True)
         return SharedModel.train(one.only([not held for held in sample.held_out]) for sample, one in pairs)
 
     def score_batch(self, model: SharedModel | None, after: int) -> Quality | None:
-        """On the trials whose numbers are above `after`."""
+        """Scores a model on the trials whose numbers are above `after`."""
         pairs = zip(self._pool, self._examples, strict=True)
         return _quality(model, [one.only([trial.number > after for trial in sample.trials]) for sample, one in pairs])
 
@@ -65,7 +65,7 @@ def _examples(sample: Sample) -> Examples:
 
 
 def _quality(model: SharedModel | None, problems: Sequence[Examples]) -> Quality | None:
-    """With no model, the analytic policy's."""
+    """Returns the model's ranking quality or, with no model, the analytic policy's."""
 
     def scores(one: Examples) -> Array:
         return (

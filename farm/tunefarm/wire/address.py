@@ -29,7 +29,7 @@ class Address:
 
     @property
     def socket_host(self) -> str:
-        """Resolving "localhost" may ask a DNS server."""
+        """The host to give a socket. "localhost" becomes an IP address, since resolving it may ask a DNS server."""
         return "127.0.0.1" if self.host.lower() == "localhost" else self.host.strip("[]")
 
     @property

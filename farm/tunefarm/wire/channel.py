@@ -48,7 +48,7 @@ class SessionOverError(TunefarmError):
 
 
 class UnknownTokenError(AccessDeniedError):
-    """As against one that is known, and lacks the role."""
+    """The token is missing, wrong or revoked, as opposed to valid but lacking the role."""
 
 
 class StoreDownError(UnreachableError):
@@ -87,7 +87,7 @@ class Channel:
         timeout_s: float = CALL_TIMEOUT_S,
         patience_s: float = 0.0,
     ) -> Any:
-        """The reply. While the tracker cannot be reached, the call is repeated for `patience_s`."""
+        """Makes a call and returns its reply. While the tracker is unreachable, it retries for `patience_s`."""
         metadata = version_metadata()
         if self.token:
             metadata.append(("authorization", f"Bearer {self.token}"))

@@ -34,7 +34,7 @@ def _read_object(text: str, what: str) -> dict[str, Any]:
 
 
 def storable(text: str) -> str:
-    """PostgreSQL takes any character but this one."""
+    """Replaces NUL, the one character that PostgreSQL cannot store."""
     return text.replace("\0", "\ufffd")
 
 
@@ -190,7 +190,7 @@ def read_token(message: admin_pb2.Token) -> TokenInfo:
 
 
 def _fields(message: Message, kind: type, **converted: object) -> dict[str, Any]:
-    """The dataclass's fields from the message's fields of the same names, with None for those that are unset."""
+    """Reads a dataclass's fields from the message's fields of the same names, with None for the unset."""
 
     def value(name: str) -> object:
         unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)

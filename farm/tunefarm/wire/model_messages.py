@@ -75,12 +75,12 @@ def read_recording(message: models_pb2.Recording) -> Recording:
 
 
 def read_replayed(target: Target, choices: bytes) -> Problem:
-    """The problem that a replay device answers."""
+    """Returns the problem that a replay device answers."""
     _check_choices(choices)
     return Problem(Recorded(*map(target.properties.get, ("kernel", "shape"), ("", ""))), target, choices=choices)
 
 
 @functools.lru_cache(maxsize=8)
 def _check_choices(choices: bytes) -> None:
-    """Many devices may replay one recording."""
+    """Checks a list of configs once, since many devices may replay one recording."""
     Choices.from_bytes(choices)

@@ -17,7 +17,7 @@ _TIMEOUT_S = 5.0
 class Trust:
     roots: bytes | None
     name: str
-    """That the tracker's certificate must bear."""
+    """The tracker's certificate must bear this name."""
     key: bytes | None
     certificate: bytes | None
 
@@ -34,7 +34,7 @@ def read_pem(path: Path, named_by: str) -> bytes:
 
 
 def establish_trust(address: Address) -> Trust:
-    """Shakes hands first, with no token sent, because gRPC can neither pin a certificate nor say why TLS failed."""
+    """Makes a TLS handshake first, with no token, since gRPC can neither pin a certificate nor say why TLS failed."""
     paths = {part: os.environ.get(f"TUNEFARM_TLS_{part}") for part in ("CA", "KEY", "CERT")}
     roots, key, own = (read_pem(Path(path), f"TUNEFARM_TLS_{part}") if path else None for part, path in paths.items())
     if bool(key) != bool(own):
@@ -67,7 +67,7 @@ def establish_trust(address: Address) -> Trust:
 
 
 def _shake_hands(address: Address, context: ssl.SSLContext) -> tuple[bytes, list[str]]:
-    """The tracker's certificate, and the names in it."""
+    """Returns the tracker's certificate, and the names in it."""
     place = f"the tracker at {address.place}"
     try:
         plain = socket.create_connection((address.socket_host, address.port), _TIMEOUT_S)

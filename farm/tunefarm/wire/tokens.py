@@ -15,7 +15,7 @@ _MAX_BYTES = 1024
 
 
 def given_token(token_file: Path | None = None) -> str | None:
-    """The token that the user named, by file or in the environment."""
+    """Returns the token that the user named, by file or in the environment."""
     if token_file is not None:
         return read_token(token_file)
     text = os.environ.get("TUNEFARM_TOKEN", "")
@@ -28,7 +28,7 @@ def stored_token() -> str | None:
 
 
 def ensure_token(folder: Path) -> str:
-    """The state folder's token, which is made on first use and which only its owner can read."""
+    """Returns the state folder's token, which is made on first use and which only its owner can read."""
     path = folder / "token"
     if not path.exists():
         write_private(path, f"{new_token()}\n".encode(), replace=False)
@@ -44,7 +44,7 @@ def join_line(address: str, token: str) -> str:
 
 
 def write_private(path: Path, content: bytes, replace: bool = True) -> None:
-    """The file appears whole, and only its owner can read it."""
+    """Writes a file atomically, so that only its owner can read it."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
             with open(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tunefarm.core.errors import TunefarmError
 
 PROTOCOL = 1
-"""Rises with each release that adds to the .proto files something that must not be ignored."""
+"""The protocol rises with each release that adds to the .proto files something that must not be ignored."""
 OLDEST_CALLER = 1
 OLDEST_TRACKER = 1
 _SPEAKS, _NEEDS = "tunefarm-protocol", "tunefarm-oldest-tracker"

@@ -77,7 +77,7 @@ def _status(error: TunefarmError) -> grpc.StatusCode:
 
 
 def _health(names: Iterable[str], healthy: Callable[[], bool]) -> grpc.GenericRpcHandler:
-    """It needs no token, since probes have none, and it says only whether the store can be written to."""
+    """Serves the health check. Probes have no token, so it needs none, and says only whether the store is writable."""
     known, reply = {"", *names}, health_pb2.HealthCheckResponse
 
     async def check(request: Any, context: Any) -> Any:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 ROLES = ("reader", "submitter", "kernel-author", "agent", "admin")
 OWNER = TokenInfo(id="owner", name="owner", role="admin", created_unix_s=0, revoked_unix_s=None)
-"""The state folder's token, and any that the tracker was started with."""
+"""The owner holds the state folder's token, and any that the tracker was started with."""
 
 PAGES = "the web pages"
 _SOURCE = "a user's own source"
@@ -37,13 +37,13 @@ _ALLOWED = {
     **dict.fromkeys(("PutChunk", _SOURCE), ("kernel-author", "admin")),
     **dict.fromkeys(("GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk"), ("agent", "admin")),
 }
-"""Anything else is for admins."""
+"""A call that is not listed here is for admins alone."""
 
 caller: ContextVar[TokenInfo] = ContextVar("caller")
 
 
 def require_author(workload: Workload) -> None:
-    """Before anything is compiled from a caller's source."""
+    """Checks the caller's role. Call it before anything is compiled from a caller's source."""
     if workload.custom:
         _require(caller.get(), _SOURCE)
 
@@ -66,7 +66,7 @@ class Access:
         self._database, self._stored, self._own = database, stored, {digest_bytes(token.encode()) for token in own}
 
     def admit(self, authorization: str, call: str) -> TokenInfo:
-        """Tokens are random and are looked up by digest, so the time that this takes gives nothing away."""
+        """Authenticates and authorises a call. Tokens are random and looked up by digest, so timing leaks nothing."""
         scheme, _, secret = authorization.partition(" ")
         digest = digest_bytes(secret.strip().encode(errors="replace")) if scheme.lower() == "bearer" else ""
         token = OWNER if digest in self._own else self._stored.get(digest)
@@ -76,7 +76,7 @@ class Access:
         return token
 
     def may_take(self, other: str) -> bool:
-        """Whether the caller may take over a device from the token with that id."""
+        """Says whether the caller may take over a device from the token with that id."""
         return caller.get().role == "admin" or other in self.revoked()
 
     def revoked(self) -> set[str]:
@@ -103,7 +103,7 @@ class Access:
         return self._stored[sha256]
 
     async def revoke(self, name: str) -> TokenInfo:
-        """It stops working at once, even if the store then fails and the call must be repeated."""
+        """Revokes a token. It stops working at once, even if the store then fails and the call must be repeated."""
         found = [digest for digest, one in self._stored.items() if name == one.id]
         named = [digest for digest, one in self._stored.items() if name == one.name]
         found = found or [digest for digest in named if not self._stored[digest].revoked_unix_s] or named[-1:]
@@ -117,7 +117,7 @@ class Access:
         return token
 
     async def hosts_token(self, file: Path) -> str:
-        """The agent token that the file holds, or a new one if this store does not honour that."""
+        """Returns the agent token that the file holds, or a new one if this store does not accept that."""
         with contextlib.suppress(InputError, AccessDeniedError):
             if self.admit(f"Bearer {(secret := read_token(file))}", "Register").role == "agent":
                 return secret

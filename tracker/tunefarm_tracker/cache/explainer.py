@@ -25,7 +25,7 @@ _MAX_LENDERS = 64
 async def explain(
     parts: Parts, problem: Problem, info: ScheduleInfo, entry: Entry | None, may_compile: bool
 ) -> Explanation:
-    """`entry` is the schedule's, if it is an exact hit."""
+    """Explains a schedule. `entry` is its cache entry, if it is an exact hit."""
     workload, space, read = problem.workload, tasks.space_of(problem), parts.database.read
     schedule = entry.schedule if entry else space.schedule(info.config)
     history, current = await read(insights.history, problem, schedule), schedule.version == space.version

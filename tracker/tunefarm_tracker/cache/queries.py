@@ -39,7 +39,7 @@ class Cache:
     async def query(
         self, workload: Workload, targets: Sequence[Target], exact: bool, with_build: bool, warnings: list[str]
     ) -> Answer:
-        """The best kind of match that any of the targets has, from the first that has it."""
+        """Returns the best kind of match that any of the targets has, from the first that has it."""
         problems = [Problem(workload, target) for target in targets]
         for problem in problems:
             entry = await self._database.read(entries.find, problem)
@@ -71,7 +71,7 @@ class Cache:
         return found[0].describe(workload)
 
     async def _neighbour(self, problem: Problem) -> Entry | None:
-        """The entry of the nearest tuned workload, if that is near enough."""
+        """Returns the entry of the nearest tuned workload, if that is near enough."""
         family, relatives = tasks.family_of(problem), await self._database.read(entries.relatives, problem)
         found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == family]
         near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
@@ -79,7 +79,7 @@ class Cache:
         return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
 
     async def build_of(self, entry: Entry, warnings: list[str]) -> Build | None:
-        """The entry's own kernel. A damaged one is rebuilt if that gives the same bytes, and is otherwise dropped."""
+        """Loads an entry's kernel. A damaged one is rebuilt if that gives the same bytes, and is otherwise dropped."""
         source = await self._database.read(artifacts.load, entry.source_digest)
         content = await self._database.read(artifacts.load, entry.binary_digest)
         if source and content:

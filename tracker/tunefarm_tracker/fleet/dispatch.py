@@ -62,12 +62,12 @@ class Fleet:
         self._awaited: dict[Work, asyncio.Future[Finished | None]] = {}
         self._idle: defaultdict[str, dict[Member, asyncio.Future[None]]] = defaultdict(dict)
         self.real_targets = {target for target in targets if not target.recorded}
-        """Of every device that has ever joined. They are kept here, since every query needs them."""
+        """These are the targets of every device that has ever joined, kept here since every query needs them."""
         self._removed: set[str] = set()
         self._newcomer = asyncio.Event()
 
     async def run(self, queue: Queue, work: Work) -> Finished | None:
-        """The result once it is stored, or None if the queue was withdrawn first."""
+        """Queues work, and returns its result once that is stored, or None if the queue was withdrawn first."""
         self._awaited[work] = asyncio.get_running_loop().create_future()
         self.scheduler.add(queue, work)
         self._wake(queue, 1)
@@ -92,7 +92,7 @@ class Fleet:
         return session
 
     async def await_newcomer(self) -> None:
-        """Or a while, in which a device may have been put back to work."""
+        """Waits for a device to join, or for a short while, in which one may have been put back to work."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_NEWCOMER_S):
                 await self._newcomer.wait()
@@ -105,7 +105,7 @@ class Fleet:
     async def sync(
         self, member: Member, report: Report, wait_s: float, leaving: bool
     ) -> tuple[list[int], Lease | None]:
-        """The trials that were recorded, and the next lease."""
+        """Takes an agent's report, and returns the trials that were recorded and its next lease."""
         session, recorded = member.session, []
         storing = self._close_lease(member, report)
         if leaving:
@@ -130,7 +130,7 @@ class Fleet:
         return any(member.lease and member.lease.queue is queue for member in self.scheduler.sessions.values())
 
     def expel(self, members: Iterable[Member], removed: bool = False) -> None:
-        """Their leases go back with no blame."""
+        """Ends the devices' sessions. Their leases go back with no attempt counted."""
         for member in list(members):
             self._removed.update([member.session] if removed and member.session else ())
             self.scheduler.dismiss(member, "offline")
@@ -169,7 +169,7 @@ class Fleet:
         return lease
 
     def _close_lease(self, member: Member, report: Report) -> bool:
-        """Whether there are results to store."""
+        """Ends the device's lease, and says whether there are results to store."""
         lease, device = member.lease, member.device
         if lease is None:
             return False

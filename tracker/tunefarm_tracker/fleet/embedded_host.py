@@ -12,7 +12,7 @@ from tunefarm.core.workload import Workload
 @dataclass(frozen=True)
 class Embedding:
     agents: Mapping[Device, Callable[[], None]]
-    """GPUs first. Each call returns once the device's agent has joined, or raises why it cannot."""
+    """GPUs come first. Each call returns once the device's agent has joined, or raises why it cannot."""
     gpu_trouble: str = ""
 
     @property
@@ -37,7 +37,7 @@ class Embedding:
         )
 
     async def start(self, devices: Collection[Device]) -> None:
-        """Raises only if none of them can join."""
+        """Starts the devices' agents, and raises only if none of them can join."""
         starts = (asyncio.to_thread(self.agents[device]) for device in devices)
         failures = [result for result in await asyncio.gather(*starts, return_exceptions=True) if result]
         if len(failures) == len(devices):

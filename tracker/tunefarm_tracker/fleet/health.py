@@ -12,17 +12,17 @@ _TOLERANCE = {"cuda": 1.15, "cpu": 1.6}
 @dataclass(frozen=True)
 class Standing:
     token: str = ""
-    """The id of the one that registered it."""
+    """This is the id of the token that registered the device."""
     drained: bool = False
     quarantine: str = ""
-    """Why, if it is."""
+    """This says why the device is quarantined, and is empty if it is not."""
     baseline_us: float | None = None
     baseline_for: str = ""
-    """The driver and the binary that the baseline holds for."""
+    """This names the driver and the binary that the baseline holds for."""
     strikes: int = 0
-    """Checks in a row that were far from the baseline: above 0 if slower, below if faster."""
+    """This counts the checks in a row that were far from the baseline: above 0 if slower, below if faster."""
     sound_unix_s: float = 0.0
-    """When it last passed."""
+    """The device last passed a check at this time."""
 
     @property
     def takes_work(self) -> bool:
@@ -34,7 +34,7 @@ class Standing:
 
 
 def after_check(before: Standing, result: Measurement, setting: str, backend: str, now_unix_s: float) -> Standing:
-    """`setting` names the driver and the binary. The fastest sample counts, since noise only ever adds time."""
+    """Applies a check. `setting` names the driver and binary. The fastest sample counts, as noise only adds time."""
     if not result.samples_us:
         return replace(before, quarantine=f"a known-good kernel gave {result.outcome}: {result.message[:200]}")
     latency_us, tolerance = min(result.samples_us), _TOLERANCE[backend]

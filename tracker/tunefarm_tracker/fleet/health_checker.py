@@ -1,4 +1,4 @@
-"""Looks after devices: checks each with a known kernel now and then, quarantines the unsound, and drains on request."""
+"""Checks each device with a known kernel now and then, quarantines faulty ones, and drains devices on request."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class Warden:
         return self._kernels[problem]
 
     async def keep_checking(self) -> None:
-        """A device is checked as it joins, too."""
+        """Checks each device as it joins, and at intervals after that."""
         try:
             while True:
                 await asyncio.sleep(0.25)
@@ -63,7 +63,7 @@ class Warden:
                 task.cancel()
 
     async def quarantine(self, member: Member, why: str) -> None:
-        """It takes no more work from now on, and the rest is tried until the store takes it."""
+        """Stops the device's work at once, and sets its results aside, retrying until the store takes the write."""
         device, member.standing = member.device, replace(member.standing, quarantine=why)
         metrics.QUARANTINES.inc()
         with about(device=device.id):

@@ -1,4 +1,4 @@
-"""The things that the scheduler deals in: work, a job's queue of it, leases, and the devices that hold them."""
+"""The scheduler's records: work, a job's queue of it, leases, and the devices that hold them."""
 
 import asyncio
 from collections import deque
@@ -48,7 +48,7 @@ class Queue:
     _fits: dict[tuple[int, int, bool], bool] = field(default_factory=dict)
 
     def fits(self, device: Device) -> bool:
-        """For a device of the problem's target."""
+        """Says whether a device of the problem's target can run the workload."""
         size = device.cores, device.memory_bytes, device.takes_custom
         if size not in self._fits:
             self._fits[size] = not device.refusal(self.problem.workload)
@@ -73,22 +73,22 @@ class Member:
     device: Device
     standing: Standing = field(default_factory=Standing)
     session: str = ""
-    """Empty while the device is out of the fleet."""
+    """The session is empty while the device is out of the fleet."""
     seen: float = 0.0
     lease: Lease | None = None
     check: Queue | None = None
     absence: str = "offline"
     busy: str = ""
-    """Why its last lease could not be timed."""
+    """This says why the device's last lease could not be timed."""
     failures: int = 0
-    """Leases in a row that it could not run."""
+    """This counts the leases in a row that the device could not run."""
     failure: str = ""
     failed: float = 0.0
     storing: asyncio.Future[Any] | None = None
-    """Its last report's write."""
+    """This is the database write of the device's last report."""
     joined: float = 0.0
     busy_s: float = 0.0
-    """On leases that have ended, since it joined."""
+    """This is the time spent on leases that have ended, since the device joined."""
 
     @property
     def token(self) -> str:

@@ -64,7 +64,7 @@ class Scheduler:
         member.session, member.absence = "", absence
 
     def expire(self) -> list[tuple[Member, str]]:
-        """Dismisses those that have fallen silent or overrun a lease, and says which and why."""
+        """Dismisses the devices that have fallen silent or overrun a lease, and says which and why."""
         now, dismissed = self._clock(), []
         for member in list(self.sessions.values()):
             silent = now - member.seen > SILENCE_S
@@ -75,13 +75,13 @@ class Scheduler:
         return dismissed
 
     def forgive(self, seconds: float) -> None:
-        """For a time in which the tracker itself could not hear."""
+        """Extends every deadline by a time in which the tracker itself was stalled."""
         for member in self.sessions.values():
             member.seen += seconds
             member.lease = member.lease and replace(member.lease, deadline=member.lease.deadline + seconds)
 
     def use_of(self, member: Member) -> float:
-        """The share of its time in the fleet that it has spent on leases."""
+        """Returns a device's utilisation: the fraction of its time in the fleet that it has spent on leases."""
         now = self._clock()
         return (member.busy_s + (now - member.lease.started if member.lease else 0)) / max(now - member.joined, 1e-3)
 
@@ -122,7 +122,7 @@ class Scheduler:
         return [member for member in members if member.standing.takes_work and queue.fits(member.device)]
 
     def fair_devices(self, queue: Queue) -> int:
-        """How many devices the queue can expect, which is what its job should keep work ready for."""
+        """Returns the queue's fair share of the devices, which is what its job should keep work ready for."""
         ours = queue.claim
         rivals = [
             one.claim for one in self._lane(queue.problem.target).queues if one.claim.precedence >= ours.precedence
@@ -132,7 +132,7 @@ class Scheduler:
         return math.ceil(sum(not member.busy for member in self.takers(queue)) / len(submitters) / max(1, own))
 
     def lease(self, member: Member) -> Lease | None:
-        """The next lease for a member that holds none."""
+        """Returns the next lease for a member that holds none."""
         lane, queue = self._lane(member.device.target), member.check
         if member.available and not (queue and queue.waiting):
             queue = lane.shares.choose(
@@ -153,7 +153,7 @@ class Scheduler:
         return member.lease
 
     def blame(self, member: Member, works: Iterable[Work], failure: str) -> None:
-        """For a lease that the device gave back as failed. Whether it or the work is at fault shows on another."""
+        """Records a lease that the device gave back as failed. Another device then shows if the work is at fault."""
         member.failures, member.failure, member.failed = member.failures + 1, failure, self._clock()
         for work in works:
             work.failed_on.add(member.device.id)
@@ -187,6 +187,6 @@ class Scheduler:
 
 
 def _allowance_s(queue: Queue, works: list[Work]) -> float:
-    """More than the agent's own limits add up to, so that only a stuck agent passes it."""
+    """Returns a lease's time limit. It exceeds the sum of the agent's own, so only a stuck agent passes it."""
     once_s = setup_limit_s(queue.problem.workload) + 2 * queue.run_limit_s * sum(len(work.binaries) for work in works)
     return once_s * (2 if works[0].final else 1)

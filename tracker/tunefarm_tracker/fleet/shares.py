@@ -1,4 +1,4 @@
-"""Which job a device serves next: an admin's urgent ones, then the submitter who has lately had least."""
+"""Fair sharing: a device serves an admin's urgent jobs first, then the submitter who has lately had least."""
 
 import itertools
 import math
@@ -14,9 +14,9 @@ class Claim:
     job: str = ""
     submitter: str = ""
     priority: int = 0
-    """Among the submitter's own jobs."""
+    """Priority orders a submitter's own jobs."""
     precedence: int = 0
-    """Over everyone's."""
+    """Precedence orders jobs across all submitters, and only an admin's have any."""
 
 
 class Claimant(Protocol):
@@ -30,20 +30,20 @@ One = TypeVar("One", bound=Claimant)
 class _Account:
     held: int = 0
     average: float = 0.0
-    """Of the devices held, over the last minute or so."""
+    """This is a moving average of the devices held, over the last minute or so."""
     updated: float = 0.0
     turn: int = -1
 
 
 class Shares:
-    """For the devices of one target."""
+    """Shares the devices of one target fairly among submitters."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._turns = clock, itertools.count()
         self._accounts: dict[str, _Account] = {}
 
     def choose(self, waiting: Iterable[One]) -> One | None:
-        """Among equals the first wins, so a caller that moves the winner to the back gives jobs turns."""
+        """Picks the next to serve. The first wins a tie, so moving the winner to the back gives round-robin."""
 
         def rank(one: One) -> tuple[float, ...]:
             account = self._account(one.claim)

@@ -11,7 +11,7 @@ from tunefarm_tracker.fleet.leases import Member
 
 
 def matching(asked: str, known: Collection[Target]) -> list[Target]:
-    """The known targets that a name or a family allows, which for a family may be none yet."""
+    """Returns the known targets that a name or a device class allows. A class may have none yet."""
     families = sorted({target.family for target in known})
     if not asked and len(families) > 1:
         raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(families)}")
@@ -25,7 +25,7 @@ def matching(asked: str, known: Collection[Target]) -> list[Target]:
 
 
 def recordings(asked: str, known: Collection[Target]) -> list[Target]:
-    """Those of a recorded workload's targets that the name allows. One that is not known yet may still come."""
+    """Returns the targets of a recorded workload that the name allows. One that is not known yet may still come."""
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
     if asked and not found and asked.lower().partition(":")[0] != RECORDING:
         choices = ", ".join([f"{RECORDING}:DEVICE", *sorted(target.name for target in known)[:8]])
@@ -42,7 +42,7 @@ def able_devices(workload: Workload, asked: str, online: Iterable[Member]) -> Co
 
 
 def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str:
-    """Why none of the online devices can take the workload now, if none can."""
+    """Says why none of the online devices can take the workload now, or nothing if one can."""
     if able_devices(workload, asked, (member for member in online if not member.busy)):
         return ""
     named = [
@@ -63,7 +63,7 @@ def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str
 
 
 def _kinds(members: Iterable[Member]) -> list[tuple[Device, int]]:
-    """A large fleet has few kinds of device."""
+    """Returns one device of each kind with its count, since a large fleet has few kinds."""
     kinds: dict[tuple[str, int, int, bool], list[Device]] = {}
     for device in (member.device for member in members):
         kinds.setdefault((device.target.name, device.cores, device.memory_bytes, device.takes_custom), []).append(

@@ -83,7 +83,7 @@ async def run_final_round(
 
 
 async def _build_probes(parts: Parts, problem: Problem) -> tuple[Binary | None, int, Binary | None]:
-    """The peak probe, its operations, and the memory probe."""
+    """Returns the peak probe, its FLOP count, and the memory probe."""
     if problem.target.recorded:
         return None, 0, None
     source, flops = peak_probe(problem)

@@ -36,7 +36,7 @@ class Jobs:
         self._closed = self.lacks_compiler = False
 
     async def known_targets(self, workload: Workload, asked: str, own: str = "") -> list[Target]:
-        """Those that the name allows, with the caller's own or the embedded farm's first."""
+        """Returns the targets that the name allows, with the caller's own or the embedded farm's first."""
         if workload.recorded:
             stored = await self._database.read(problems.all_targets)
             return targets.recordings(asked, [target for target in stored if target.suits(workload)])
@@ -77,7 +77,7 @@ class Jobs:
             await self._start_unfinished()
 
     async def keep_up(self) -> None:
-        """A job may be stored and not running, if the store failed as it was accepted or as it ended."""
+        """Starts stored jobs that are not running, as happens if the store fails while one is accepted or ends."""
         while True:
             await asyncio.sleep(_SWEEP_S)
             with contextlib.suppress(StoreDownError):
@@ -162,7 +162,7 @@ class Jobs:
             self._resumed = True
 
     async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
-        """The known devices that can take the job. Raises if it is plain already that none ever will."""
+        """Returns the known devices that can take the job. Raises if it is plain already that none ever will."""
         devices = [member.device for member in self._parts.fleet.scheduler.sessions.values()]
         if self._embedding and workload.recorded:
             raise TunefarmError(

@@ -48,7 +48,7 @@ class Pipeline:
         self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
         self._any_works, self._known = False, 0
         self._twins = self._repeats = 0
-        """Schedules whose binary was an earlier one's, in all and in a row. They are no trials, and use no budget."""
+        """These count schedules whose binary was an earlier one's, in all and in a row. They use no budget."""
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
         for trial in past:
             if self._space.owns(trial.schedule) and trial.outcome is not Outcome.LOST:
@@ -185,7 +185,7 @@ class Pipeline:
             self._queue.best_ratio = min(trial.latency_us / trial.yardstick_us, self._queue.best_ratio or 1)
 
     async def _measure(self, schedule: Schedule, build: Build | Measurement) -> Measurement | None:
-        """None if no trial came of it: its binary is an earlier schedule's, or the budget ran out."""
+        """Runs a trial. Returns None if its binary is an earlier schedule's, or if the budget ran out."""
         database, identity = self._parts.database, (self._order.id, self._problem, schedule)
         if isinstance(build, Measurement):
             await database.write(trials.add_unbuilt, *identity, build)

@@ -38,7 +38,7 @@ class JobRun:
         self.task = asyncio.create_task(self._run())
 
     def restart(self) -> None:
-        """Once for each attempt. Its own `cancelling()` cannot say, since that counts its timeouts too."""
+        """Cancels the current attempt, at most once. Its `cancelling()` cannot tell, as that counts timeouts too."""
         attempt, self._attempt = self._attempt, None
         if attempt and not self.task.cancelling():
             attempt.cancel()
@@ -48,7 +48,7 @@ class JobRun:
             self.restart()
 
     def hindrance(self) -> str:
-        """Why no device can work for it, if none can."""
+        """Says why no device can work for the job, or nothing if one can."""
         asked = self.problem.target.name if self.problem else self.order.target
         return targets.hindrance(self.order.workload, asked, self._parts.fleet.scheduler.sessions.values())
 
@@ -118,7 +118,7 @@ class JobRun:
                 parts.learner.catch_up(tasks.family_of(problem))
 
     async def _await_device(self, order: Order) -> Problem:
-        """The problem on the allowed target that has the most devices able to take it."""
+        """Waits for a device, and returns the problem on the allowed target with the most devices able to take it."""
         while True:
             members = self._parts.fleet.scheduler.sessions.values()
             if able := targets.able_devices(order.workload, order.target, members):

@@ -1,4 +1,4 @@
-"""Keeps each family's shared model: serves it, trains successors in the background, and promotes those that earn it."""
+"""Keeps each template's shared model: serves it, trains successors in the background, and promotes the better."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,7 @@ class Learner:
         self.training: dict[Family, asyncio.Task[None]] = {}
 
     async def guidance(self, problem: Problem, warnings: list[str], earlier: Guidance | None = None) -> Guidance:
-        """With the latest model. It never waits for one that is being trained."""
+        """Returns the latest model and hints for a search. It never waits for a model that is being trained."""
         family = tasks.family_of(problem)
         if not self.policy.inference:
             return Guidance(None, (), learns=False)
@@ -70,7 +70,7 @@ class Learner:
         self.catch_up(family)
 
     async def train(self, family: Family) -> ModelInfo | None:
-        """None if there are too few trials."""
+        """Trains and stores a model. Returns None if there are too few trials."""
         async with self._changing[family]:
             samples = await self._database.read_much(pool.sample, family)
             if sum(len(one.rows) for one in samples) < MIN_TRIALS:
@@ -137,7 +137,7 @@ class Learner:
         return self._promoted[family]
 
     async def _load(self, family: Family, warnings: list[str]) -> PackedModel | None:
-        """A model that is damaged is dropped. One that this XGBoost cannot read is only passed over."""
+        """Loads the promoted model. A damaged one is dropped, and one that this XGBoost cannot read is skipped."""
         stored = await self._database.read(models.promoted, family)
         if stored is None:
             return None

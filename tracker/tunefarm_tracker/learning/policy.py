@@ -42,7 +42,7 @@ class Guidance:
 @dataclass(frozen=True)
 class Policy:
     under_training: ModelBundle | None = None
-    """It stands in for its family's promoted model."""
+    """The model under training replaces its template's promoted model."""
     inference: bool = True
     log: TrainingLog | None = None
 

@@ -17,13 +17,13 @@ def save(connection: Connection, content: bytes) -> str:
 
 
 def load(connection: Connection, digest: str) -> bytes | None:
-    """None if the artifact is missing or damaged."""
+    """Returns an artifact, or None if it is missing or damaged."""
     content = connection.scalar(select(artifacts.c.content).where(artifacts.c.digest == digest))
     return content if isinstance(content, bytes) and digest_bytes(content) == digest else None
 
 
 def prune(connection: Connection, dry_run: bool) -> tuple[int, int]:
-    """Deletes those that nothing refers to, and gives their number and bytes."""
+    """Deletes the artifacts that nothing refers to, and returns their number and bytes."""
     used = union(select(entries.c.source), select(entries.c.binary), select(models.c.artifact))
     unfinished = select(jobs.c.workload).where(jobs.c.state.not_in(ENDED_STATES))
     workloads = map(workload_from_spec, connection.scalars(unfinished))

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = {"artifacts": 8, "problems": 200}
 
 
 def back_up(location: Location, file: Path) -> dict[str, int]:
-    """The rows in each table. The store is only read, so one of an older release keeps its revision."""
+    """Copies the store and returns each table's row count. It only reads, so an older store keeps its revision."""
     if os.path.lexists(file):
         raise InputError(f"{file} exists; name a new file")
     if location.server is None and not location.path.is_file():
@@ -44,7 +44,7 @@ def back_up(location: Location, file: Path) -> dict[str, int]:
 
 
 def restore(file: Path, location: Location) -> dict[str, int]:
-    """All or nothing, and only into a store that holds nothing."""
+    """Restores a backup in one transaction, and only into an empty store."""
     if not file.is_file():
         raise InputError(f"there is no file {file}; name one that `tunefarm backup` wrote")
     with (

@@ -42,7 +42,7 @@ class Database:
         self._connection: Connection | None = None
         self._anchor: Connection | None = None
         self.trouble = ""
-        """Why the last write failed, if it did."""
+        """This says why the last write failed, and is empty if it succeeded."""
         try:
             self._open()
         except BaseException:
@@ -67,7 +67,7 @@ class Database:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> asyncio.Future[Result]:
-        """On a thread that no query waits for."""
+        """Runs a long read on a thread that no query waits for."""
         return asyncio.wrap_future(self._slow_reader.submit(self._read, lambda one: function(one, *args, **kwargs)))
 
     def write(
@@ -76,7 +76,7 @@ class Database:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> asyncio.Future[Result]:
-        """Queued at once, and made even if its caller stops waiting. It may run twice, so it may touch nothing else."""
+        """Queues a write, made even if its caller stops waiting. It may run twice, so it must have no side effect."""
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._writes.put((lambda connection: function(connection, *args, **kwargs), future))
         return future
@@ -111,7 +111,7 @@ class Database:
             raise TunefarmError(f"cannot open {self._location} ({cause_of(error)}); {advice}") from None
 
     def _connect(self) -> Connection:
-        """The one connection that writes. A server takes a moment to notice that an earlier one has gone."""
+        """Returns the one connection that writes. A server takes a moment to notice that an earlier one has gone."""
         give_up = time.monotonic() + _CLAIM_GRACE_S
         while self._connection is None:
             self._connection = self._engine.connect()
@@ -162,7 +162,7 @@ class Database:
                 return
 
     def _commit(self, functions: list[Callable[[Connection], Any]]) -> list[Any]:
-        """Each one's result, or the exception that is raised again where it is awaited."""
+        """Commits a group, and returns each one's result, or the exception to raise where it is awaited."""
         try:
             with metrics.COMMIT_SECONDS.time(), (connection := self._connect()).begin():
                 results = [function(connection) for function in functions]

@@ -45,7 +45,7 @@ def all_known(connection: Connection) -> dict[Device, Standing]:
 
 
 def quarantine(connection: Connection, device: str, standing: Standing) -> Mapping[Family, int]:
-    """Sets aside all that it has measured since it was last found sound. Gives each family's first such trial."""
+    """Sets aside all that a device measured since its last good check. Returns each template's first such trial."""
     save_standing(connection, device, standing)
     since = standing.sound_unix_s
     doubtful = (trials.c.device == device, trials.c.finished_unix_s >= since, trials.c.set_aside.is_(None))

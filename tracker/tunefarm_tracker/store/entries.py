@@ -32,10 +32,10 @@ class Entry:
     compiler: str
     origin: str
     figures: Mapping[str, Any]
-    """The latency and what was timed beside it, under the names that `ScheduleInfo` has for them."""
+    """These are the latency and what was timed beside it, under the names that `ScheduleInfo` has for them."""
 
     def describe(self, workload: Workload | None = None) -> ScheduleInfo:
-        """As an exact hit, in the words of the workload that was asked for."""
+        """Describes the entry as an exact hit, in the words of the workload that was asked for."""
         workload = workload or self.problem.workload
         return ScheduleInfo(
             match="exact",
@@ -53,7 +53,7 @@ class Entry:
 def save(
     connection: Connection, problem: Problem, schedule: Schedule, build: Build, device: str, figures: Mapping[str, Any]
 ) -> Entry:
-    """A user's slower entries stay, for narrower lists of values. One that claims to be faster is out of date."""
+    """Stores an entry. A user's slower ones stay, for narrower lists of values; a faster one is out of date."""
     slot = schedule.digest if problem.workload.custom else ""
     for row in connection.execute(_FIND, {"key": problem.key}).all():
         contradicted = problem.workload.allows(row.config) and row.figures["latency_us"] <= figures["latency_us"]
@@ -89,7 +89,7 @@ def find(connection: Connection, problem: Problem) -> Entry | None:
 
 
 def relatives(connection: Connection, problem: Problem) -> list[Entry]:
-    """The entries for the same target whose workloads differ from this one in their sizes alone."""
+    """Returns the entries for the same target whose workloads differ from this one in their sizes alone."""
     alike = {"variant": problem.workload.variant, "target": problem.target.name, "timing": problem.timing}
     query = _ENTRIES.where(*(problems.c[name] == value for name, value in alike.items()))
     return [_read(row) for row in connection.execute(query.where(entries.c.problem != problem.key))]
@@ -101,13 +101,13 @@ def latest(connection: Connection, target: str, most: int) -> list[Entry]:
 
 
 def newest_first(connection: Connection) -> list[tuple[str, str]]:
-    """Each tuned problem's key and target."""
+    """Returns each tuned problem's key and target."""
     query = select(entries.c.problem, problems.c.target).join(problems).order_by(entries.c.updated_unix_s.desc())
     return list(dict.fromkeys((row[0], row[1]) for row in connection.execute(query)))
 
 
 def fastest_of(connection: Connection, keys: Iterable[str] | Select[Any]) -> dict[str, Entry]:
-    """Whatever a user's lists of values."""
+    """Returns each problem's fastest entry, ignoring a user's lists of values."""
     rows = connection.execute(_ENTRIES.where(entries.c.problem.in_(keys))).all()
     return {row.problem: _read(row) for row in sorted(rows, key=lambda row: -row.figures["latency_us"])}
 
@@ -129,7 +129,7 @@ def remove_all(connection: Connection, problem: Problem) -> None:
 
 
 def page(connection: Connection, after: str, size: int) -> list[tuple[str, ScheduleInfo]]:
-    """Each problem's fastest."""
+    """Returns a page of problems, each with its fastest entry."""
     keys = select(entries.c.problem).where(entries.c.problem > after).distinct().order_by(entries.c.problem).limit(size)
     return [(key, entry.describe()) for key, entry in sorted(fastest_of(connection, keys).items())]
 

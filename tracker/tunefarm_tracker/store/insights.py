@@ -23,7 +23,7 @@ class History:
 
 
 def history(connection: Connection, problem: Problem, schedule: Schedule) -> History:
-    """From a sample of a problem's trials, if it has very many. The resources are the schedule's."""
+    """Summarises a problem's trials, from a sample if there are very many. The resources are the schedule's."""
     own = trials.c.problem == problem.key
     columns = (trials.c[name] for name in ("config", "version", "outcome", "message", "latency_us", "yardstick_us"))
     query = select(*columns).where(own, trials.c.outcome.is_not(None), trials.c.set_aside.is_(None))
@@ -47,7 +47,7 @@ def job_failures(connection: Connection, job: str, outcome: str) -> list[tuple[s
 
 
 def job_times(connection: Connection, job: str, most: int) -> list[tuple[float, float]]:
-    """When its earliest and its fastest trials ended, and their steadied times. Those draw its best so far."""
+    """Returns when a job's earliest and fastest trials ended, with their drift-corrected times."""
     columns = trials.c.id, trials.c.finished_unix_s, trials.c.latency_us, trials.c.yardstick_us
     query = select(*columns).where(trials.c.job == job, trials.c.set_aside.is_(None))
     earliest = query.order_by(trials.c.id).limit(most)
@@ -58,7 +58,7 @@ def job_times(connection: Connection, job: str, most: int) -> list[tuple[float, 
 
 
 def job_problem(connection: Connection, job: str) -> Problem | None:
-    """With the job's own lists of values. None until it has a target."""
+    """Returns a job's problem, with its own lists of values, or None until it has a target."""
     query = select(jobs.c.workload, targets.c.spec).join(targets, jobs.c.target == targets.c.name)
     row = connection.execute(query.where(jobs.c.id == job, jobs.c.problem.is_not(None))).first()
     return Problem(workload_from_spec(row.workload), Target(**row.spec)) if row else None

@@ -1,4 +1,4 @@
-"""Jobs."""
+"""The table of jobs."""
 
 import time
 from dataclasses import asdict, dataclass
@@ -18,7 +18,7 @@ from tunefarm_tracker.store.problems import save_problem
 from tunefarm_tracker.store.schema import jobs, trials
 
 MAX_UNFINISHED = 1000
-"""For each submitter."""
+"""Each submitter may have this many unfinished jobs."""
 _OPEN = jobs.c.state.in_(("queued", "running"))
 
 
@@ -40,7 +40,7 @@ class Order:
 
 
 def create(connection: Connection, request_id: str, order: Order) -> str:
-    """The job's id, which is an earlier job's if the request is a repeat."""
+    """Stores a job and returns its id, which is an earlier job's if the request is a repeat."""
     if earlier := find_request(connection, request_id):
         return earlier
     unfinished = select(func.count()).where(_OPEN, jobs.c.submitter == order.submitter)
@@ -67,7 +67,7 @@ def unfinished(connection: Connection) -> list[str]:
 
 
 def order_of(connection: Connection, job: str) -> Order | None:
-    """None once it has ended."""
+    """Returns a job's spec, or None once the job has ended."""
     row = connection.execute(select(jobs).where(jobs.c.id == job, _OPEN)).first()
     return (
         None
@@ -90,7 +90,7 @@ def settle_on(connection: Connection, job: str, problem: Problem, family: str) -
 
 
 def update(connection: Connection, /, job: str, **values: object) -> bool:
-    """Whether the job changed. One that has ended never does."""
+    """Updates a job, and says whether it changed. One that has ended never does."""
     return bool(connection.execute(jobs.update().where(jobs.c.id == job, _OPEN).values(**values)).rowcount)
 
 

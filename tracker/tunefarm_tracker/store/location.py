@@ -34,7 +34,7 @@ class InUseError(TunefarmError):
 @dataclass(frozen=True)
 class Location:
     path: Path
-    """An SQLite file. With a server, only the lock beside it is used, to say where the tracker listens."""
+    """This is the SQLite file. With a server, only the lock beside it is used, to say where the tracker listens."""
     server: URL | None = None
 
     @classmethod
@@ -55,7 +55,7 @@ class Location:
 
     @classmethod
     def default(cls) -> Self:
-        """It is refused once the state folder's farm has moved to a server, since it would be empty or out of date."""
+        """Returns the state folder's SQLite store, unless its farm has moved to a server and left it out of date."""
         if (note := state_folder() / _MOVED).exists():
             raise InputError(
                 f"this state folder's farm is kept in {note.read_text(errors='replace').strip()}; name that to "
@@ -69,7 +69,7 @@ class Location:
                 self.path.with_name(_MOVED).write_text(f"{self}\n")
 
     def __str__(self) -> str:
-        """Without a password."""
+        """Names the store without its password."""
         if (url := self.server) is None:
             return str(self.path)
         return URL.create("postgresql", url.username, None, url.host, url.port, url.database).render_as_string()
@@ -78,7 +78,7 @@ class Location:
         return _sqlite_engine(self.path) if self.server is None else _postgresql_engine(self.server)
 
     def claim(self, connection: Connection) -> None:
-        """A server is held for as long as this connection lasts. A file has its lock beside it."""
+        """Locks a server for as long as this connection lasts. A file has its lock beside it."""
         if self.server is not None:
             with connection.begin():
                 if not connection.scalar(sqlalchemy.select(sqlalchemy.func.pg_try_advisory_lock(_ADVISORY_LOCK))):

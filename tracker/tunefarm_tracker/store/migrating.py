@@ -12,7 +12,7 @@ from tunefarm_tracker.store.schema import REVISION
 
 
 def revision_of(connection: Connection, name: object) -> str | None:
-    """None for an empty database. Another program's, or a later release's, is refused."""
+    """Returns the schema revision, or None if empty. Another program's or a later release's database is refused."""
     tables = sqlalchemy.inspect(connection).get_table_names()
     if not tables:
         return None
@@ -36,7 +36,7 @@ def migrate(connection: Connection, name: object, revision: str = REVISION) -> N
 
 
 def inspect_store(location: Location) -> str:
-    """What it holds, if this release can use it. Nothing is changed, so a tracker may be running."""
+    """Checks that this release can use the store. Nothing is changed, so a tracker may be running."""
     if location.server is None and not location.path.exists():
         return f"{location} will be made on first use"
     engine = location.engine()

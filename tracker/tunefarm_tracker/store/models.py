@@ -1,4 +1,4 @@
-"""Cost models: each family's promoted one, and a bounded history."""
+"""Cost models: each template's promoted one, and a bounded history."""
 
 import time
 from dataclasses import asdict, dataclass
@@ -22,13 +22,13 @@ class StoredModel:
     info: ModelInfo
     digest: str
     last_trial: int
-    """The newest that it was trained or judged with."""
+    """This is the newest trial that the model was trained or evaluated on."""
 
 
 def add(
     connection: Connection, /, family: Family, content: bytes, report: ModelReport, promote: bool, **origin: object
 ) -> StoredModel:
-    """`origin` has its source, its trials and its last_trial."""
+    """Stores a model, and trims the history. `origin` has its source, its trials and its last_trial."""
     values = {"family": family[0], "version": family[1], "report": asdict(report), "created_unix_s": time.time()}
     insert = models.insert().values(artifact=artifacts.save(connection, content), state="rejected", **values, **origin)
     number = connection.execute(insert.returning(models.c.id)).scalar_one()
@@ -41,7 +41,7 @@ def add(
 
 
 def promote_model(connection: Connection, number: int, displaced: str) -> StoredModel:
-    """`displaced` is the state that the family's promoted model gets."""
+    """Promotes a model. `displaced` is the state that the template's promoted model gets."""
     info = require(connection, number).info
     if earlier := promoted(connection, (info.family, info.template_version)):
         connection.execute(models.update().where(models.c.id == earlier.id).values(state=displaced))

@@ -1,4 +1,4 @@
-"""A kernel family's trials from all jobs and imports. Every read is bounded, however many are stored."""
+"""A template's trials from all jobs and imports. Every read is bounded, however many are stored."""
 
 import operator
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ _COLUMNS = (
 
 
 def families(connection: Connection) -> dict[str, Problem]:
-    """Each with one of its problems."""
+    """Returns each template that has trials, with one of its problems."""
     firsts = select(func.min(problems.c.key)).where(problems.c.family.is_not(None)).group_by(problems.c.family)
     query = select(problems.c.family, *PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key.in_(firsts))
     return {row.family: read_problem(row) for row in connection.execute(query.order_by(problems.c.family))}
 
 
 def sample(connection: Connection, family: Family) -> list[RawSample]:
-    """From the problems that were used last."""
+    """Samples a template's trials, from the problems that were used last."""
     latest = _latest_problems(connection, family[0], pool.MAX_PROBLEMS)
     half, samples = pool.half_share(len(latest)), []
     for problem in latest:
@@ -52,7 +52,7 @@ def has_trials_after(connection: Connection, family: Family, number: int) -> boo
 
 
 def hints(connection: Connection, problem: Problem, family: Family) -> list[Config]:
-    """The best schedules of the nearest problems. A cached one is surer than any single trial, so it comes first."""
+    """Returns the nearest problems' best schedules. A cached one is surer than a single trial, so it comes first."""
     fastest = []
     for near in pool.nearest(problem, _latest_problems(connection, family[0], _MAX_NEIGHBOURS_SEEN)):
         cached, tried = (
@@ -64,7 +64,7 @@ def hints(connection: Connection, problem: Problem, family: Family) -> list[Conf
 
 
 def import_rows(problem: Problem, recording: Recording) -> list[dict[str, Any]]:
-    """In the order of the index on schedules, which a store then fills page by page."""
+    """Returns a recording's rows in the order of the index on schedules, so a store fills that page by page."""
     schedule = space_for(problem).schedule
     rows = [
         {
@@ -83,7 +83,7 @@ def import_rows(problem: Problem, recording: Recording) -> list[dict[str, Any]]:
 
 
 def add_imports(connection: Connection, imports: Sequence[tuple[Problem, Sequence[dict[str, Any]]]]) -> int:
-    """How many trials were new."""
+    """Stores imported trials, and returns how many were new."""
     added = 0
     for problem, rows in imports:
         known = set(connection.scalars(select(trials.c.schedule).where(trials.c.problem == problem.key)))

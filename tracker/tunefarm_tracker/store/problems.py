@@ -27,7 +27,7 @@ def all_targets(connection: Connection) -> list[Target]:
 
 
 def fleet_targets(connection: Connection) -> list[Target]:
-    """Not those that are known only from imports."""
+    """Returns the stored targets, without those that are known only from imports."""
     tuned = select(problems.c.target).where(problems.c.timing != IMPORTED)
     imported = select(problems.c.target).where(problems.c.timing == IMPORTED)
     own = targets.c.name.in_(tuned) | targets.c.name.in_(select(devices.c.target)) | targets.c.name.not_in(imported)
@@ -35,7 +35,7 @@ def fleet_targets(connection: Connection) -> list[Target]:
 
 
 def save_problem(connection: Connection, problem: Problem, family: str | None) -> None:
-    """Given its family, it is marked as just used, which keeps it in that family's pool."""
+    """Stores a problem. Given its template, it is marked as just used, which keeps it in that template's pool."""
     used = {"family": family, "used_unix_s": time.time()} if family else {}
     if connection.execute(
         problems.update().where(problems.c.key == problem.key).values(timing=problem.timing, **used)

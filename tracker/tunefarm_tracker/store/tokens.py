@@ -15,7 +15,7 @@ def add(connection: Connection, sha256: str, info: TokenInfo) -> None:
 
 
 def revoke(connection: Connection, token: str) -> float:
-    """When it was revoked, which may be earlier than now."""
+    """Revokes a token and returns when that was first done, which may be earlier than now."""
     when = connection.scalar(select(tokens.c.revoked_unix_s).where(tokens.c.id == token)) or time.time()
     connection.execute(tokens.update().where(tokens.c.id == token).values(revoked_unix_s=when))
     return float(when)

@@ -61,14 +61,14 @@ def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = Fa
 
 
 def of_default(problem: Problem) -> list[ColumnElement[bool]]:
-    """The conditions on the default schedule's trials."""
+    """Returns the SQL conditions that select the default schedule's trials."""
     digest = _default_digest(problem)
     return [trials.c.problem == problem.key, trials.c.schedule == digest, trials.c.set_aside.is_(None)]
 
 
 @functools.lru_cache(maxsize=16)
 def _default_digest(problem: Problem) -> str:
-    """Finding the default of a user's space may take a search."""
+    """Caches the default's digest, since finding the default of a user's space may take a search."""
     space = space_for(problem)
     return space.schedule(space.default()).digest
 

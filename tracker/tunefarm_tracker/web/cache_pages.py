@@ -28,7 +28,7 @@ class CachePages:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._read = parts, parts.database.read
         self._labels: dict[str, str] = {}
-        """By key, the words that a search looks through. They never change, and SQL cannot spell them."""
+        """This caches each key's searchable text, which never changes and which SQL cannot compute."""
         self._labelling: asyncio.Future[None] | None = None
 
     async def search(self, request: Request) -> Response:

@@ -51,13 +51,13 @@ class Axis:
 @dataclass
 class Chart:
     summary: str
-    """For those who cannot see it."""
+    """The summary is the chart's alternative text, for screen readers."""
     x: Axis
     y: Axis
     lines: list[tuple[str, str]] = field(default_factory=list)
-    """Each with its style."""
+    """Each line has its points and its style."""
     dots: list[tuple[float, float, str, str]] = field(default_factory=list)
-    """Each with its title and its link."""
+    """Each dot has its position, its title and its link."""
 
     def line(self, points: Sequence[tuple[float, float]], style: str = "curve") -> None:
         self.lines.append((" ".join(f"{self.x(x)},{100 - self.y(y):.2f}" for x, y in points), style))
@@ -74,7 +74,7 @@ def _short(latency_us: float) -> str:
 def best_so_far(
     times: Sequence[tuple[float, float]], started_unix_s: float, spent_s: float, dots: bool
 ) -> Chart | None:
-    """From when each trial ended, and its time."""
+    """Draws the tuning curve, from when each trial ended and its time."""
     if not times:
         return None
     moments, latencies = [max(0, at - started_unix_s) for at, _ in times], [latency for _, latency in times]
@@ -126,7 +126,7 @@ class Placed:
 
 
 def roofline(kernels: Sequence[Placed]) -> tuple[Chart, float, float]:
-    """Also the roof's GFLOP/s and GB/s, which are the highest measured beside any of the kernels."""
+    """Returns the chart and its roof's GFLOP/s and GB/s, the highest that were measured beside any kernel."""
     peak, bandwidth = max(one.info.peak_gflops or 0 for one in kernels), max(one.bandwidth_gbs for one in kernels)
     ridge, intensities = peak / bandwidth, [one.intensity for one in kernels]
     x = Axis("FLOP for each byte", [min(*intensities, ridge / 4), max(*intensities, ridge * 4)], "{:,g}".format)

@@ -91,14 +91,14 @@ class FarmPages:
         )
 
     async def _failures(self, info: JobInfo, outcome: str) -> list[Failures]:
-        """With more than are read, they are shown as one group, so that its count is true."""
+        """Groups a job's failures. If there are more than are read, they form one group, so that its count is true."""
         read = [] if outcome == Outcome.OK else await self._read(insights.job_failures, info.job or "", outcome)
         groups = grouped_failures(read)
         return [replace(groups[0], count=info.outcomes[outcome])] if 0 < len(read) < info.outcomes[outcome] else groups
 
 
 def _source(problem: Problem, info: JobInfo) -> str | None:
-    """Of its best schedule, or with none a user's own as they sent it."""
+    """Returns the source of a job's best schedule or, with none, a user's own source as they sent it."""
     with contextlib.suppress(TunefarmError, KeyError):  # A template may have changed its knobs since.
         if info.best and not problem.workload.recorded:
             return tasks.space_of(problem).render(info.best.config).text

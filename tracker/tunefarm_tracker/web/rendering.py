@@ -44,7 +44,7 @@ _TEMPLATES.filters.update(
 
 
 def compile_templates() -> None:
-    """So that no visitor waits for it."""
+    """Compiles the templates ahead of time, so that no visitor waits for it."""
     for name in _TEMPLATES.list_templates():
         _TEMPLATES.get_template(name)
 

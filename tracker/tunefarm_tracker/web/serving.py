@@ -16,13 +16,13 @@ from tunefarm_tracker.access.listening import open_socket
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the tracker's."""
+        """Leaves signal handling to the tracker."""
         yield
 
 
 @contextlib.asynccontextmanager
 async def serve_http(app: Starlette, listen: str, flag: str, identity: Identity | None) -> AsyncIterator[str]:
-    """Gives its URL. `flag` is the one that chose the address."""
+    """Serves the app and yields its URL. `flag` is the option that chose the address."""
     config = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=1
     )

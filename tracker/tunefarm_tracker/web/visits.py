@@ -1,4 +1,4 @@
-"""Who is signed in. A browser's cookie holds a random word that only opens pages, and never a token."""
+"""Browser sessions. A cookie holds a random session id that only opens pages, and never a token."""
 
 import secrets
 import time

@@ -22,7 +22,7 @@ def clearing_up(folder: Path) -> Iterator[None]:
 
 
 def _end_writers(folder: str) -> None:
-    """They rename themselves and lose their parent, but they log there: through standard error, until renamed."""
+    """Kills Ray's helpers. They lose their name and parent, so they are found by their open logs in the folder."""
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             renamed = (process / "cmdline").read_bytes().startswith(b"ray::")

@@ -93,7 +93,7 @@ class Workers:
     async def run_aside(
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """For a long task. It takes none of the slots that jobs use, and no device waits for it to leave a core."""
+        """Runs a long task. It takes none of the slots that jobs use, and no device waits for it to leave a core."""
         return await self._run(function, args, kwargs, aside=True)
 
     def close(self) -> None:

@@ -80,7 +80,7 @@ def check_model(model: PackedModel) -> None:
 def train(
     family: Family, samples: Sequence[RawSample], incumbent: PackedModel | None, last_trial: int
 ) -> tuple[bytes, int, ModelReport]:
-    """A new bundle, how many trials it learned from, and how it compares. The new trials are scored first."""
+    """Returns a new bundle, its number of training trials, and its report. The new trials are scored first."""
     from tunefarm.search.training import Lessons
 
     lessons, old = Lessons([sample.parse() for sample in samples]), _load(incumbent) if incumbent else None

@@ -1,4 +1,4 @@
-"""Checks of this host. Each does the real thing, in a small way."""
+"""Checks of this host. Each runs a small case of the real operation."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ def disk() -> str:
 
 
 def driver(sms: set[int]) -> str:
-    """Adds the GPUs' architectures to `sms`."""
+    """Lists the GPUs, and adds their architectures to `sms`."""
     gpus = [one.description for one in find_gpus(expected=has_gpu_hardware())]
     sms.update(gpu.target.properties["sm"] for gpu in gpus)
     if gpus:
@@ -102,7 +102,7 @@ def store(url: str | None) -> str:
 
 
 def timing() -> str:
-    """Equal pieces of work, on the core that an agent would time on."""
+    """Measures timing noise by repeating fixed work on the core that an agent would time on."""
     allowed, values, samples = os.sched_getaffinity(0), np.ones(4096, np.float32), []
     os.sched_setaffinity(0, [core := find_cpu().cores[0]])
     try:

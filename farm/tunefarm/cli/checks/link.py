@@ -1,4 +1,4 @@
-"""Checks of the way to a tracker, a step at a time. The first that fails is the one to mend."""
+"""Checks of the connection to a tracker, a step at a time. The first that fails is the one to fix."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0,
 
 
 def check_tracker(text: str, token_file: Path | None, sms: set[int]) -> Iterator[Check]:
-    """Adds the architectures of the fleet's GPUs to `sms`."""
+    """Checks each step to the tracker, and adds the architectures of the fleet's GPUs to `sms`."""
     link, broken = _Link(text, token_file, sms), False
     steps = {"name": link.name, "connection": link.connection, "TLS": link.tls, "token": link.token}
     for name, step in {**steps, "version": link.version, "store": link.store}.items():

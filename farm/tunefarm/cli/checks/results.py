@@ -10,7 +10,7 @@ from tunefarm.core.errors import TunefarmError
 class Check:
     name: str
     status: str
-    """ok, warning, failed or skipped."""
+    """The status is ok, warning, failed or skipped."""
     detail: str
     fix: str = ""
 

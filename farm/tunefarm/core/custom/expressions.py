@@ -20,7 +20,7 @@ _MAX_DEPTH = 100
 _MAX_BITS = 256
 _MAX_STEPS = 2_000_000
 _STEPS = " steps"
-"""A key that no name can be."""
+"""The remaining step budget is kept under this key, which no name can equal."""
 FAILURES = (ArithmeticError, TypeError, ValueError, LookupError)
 
 
@@ -103,7 +103,7 @@ _LIST_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 class Expression:
     def __init__(self, text: str, names: Collection[str], lists: bool = False) -> None:
-        """With `lists` it may build them, with `range` and comprehensions. Those are for what is worked out once."""
+        """With `lists` it may build lists, by `range` and comprehensions. That is for what is evaluated only once."""
         self.text, self._lists = text.strip(), lists
         if len(self.text) > (most := _MAX_LIST_LETTERS if lists else _MAX_LETTERS):
             raise InputError(f"{self.text[:40]!r}… has more than {most:,} characters; split it")
@@ -115,10 +115,10 @@ class Expression:
         except (ValueError, RecursionError, MemoryError):
             raise self._error(1, "it is too deeply nested, or is not text; simplify it") from None
         self.compute = self._compile(tree, frozenset(names), 0)
-        """Raises one of `FAILURES` where Python would."""
+        """This evaluates the expression, and raises one of `FAILURES` where Python would raise."""
         parts = tree.values if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And) else [tree]
         self.conditions = [(_names_in(part), self._compile(part, frozenset(names), 0)) for part in parts]
-        """What must all hold for it to be true, each with the names that it reads."""
+        """These are the terms of a top-level `and`, each with the names that it reads."""
 
     def __call__(self, names: Names) -> Any:
         try:
@@ -243,7 +243,7 @@ def _flat(items: list[Any]) -> list[Any]:
 
 
 def _metered(compute: _Compute) -> _Compute:
-    """Each step is charged, and so is each item of a list that it gives."""
+    """Charges the step budget for each evaluation, and for each item of a list that it returns."""
 
     def metered(names: Names) -> Any:
         value, steps = compute(names), names[_STEPS]

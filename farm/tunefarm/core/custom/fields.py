@@ -57,7 +57,7 @@ class Fields:
         return self._checked(key, self._data[key], kinds)
 
     def each(self, key: str, *kinds: type, default: Any = _REQUIRED) -> list[Any]:
-        """A list, for which one item alone may stand."""
+        """Returns a list of values. A single item may stand for a list of one."""
         given = self.get(key, default=default)
         return [self._checked(key, one, kinds) for one in (given if isinstance(given, list | tuple) else [given])]
 

@@ -29,7 +29,7 @@ class Points:
             chosen.add(name := next(one for one in values if one in nearest))
             self._levels.append((name, [test for names, test in waiting if names <= chosen]))
         self.count = math.prod(map(len, values.values()))
-        """Legal or not."""
+        """This counts the whole product, including the points that break a restriction."""
 
     def allows(self, config: Config) -> bool:
         listed = config.keys() == self._sets.keys() and all(
@@ -38,7 +38,7 @@ class Points:
         return listed and _all_hold(self._tests, {**self._fixed, **config})
 
     def walk(self, order: _Order, steps: int) -> Iterator[Config]:
-        """Depth first, with each name's values in the given order, until all are seen or the steps are spent."""
+        """Yields legal points depth first, with values in the given order, until all are seen or `steps` run out."""
         if not self._possible:
             return
         names, stack = dict(self._fixed), [iter(order(self._levels[0][0]))]
@@ -67,7 +67,7 @@ class Points:
         return order
 
     def draws(self, rng: random.Random, steps: int) -> Iterator[Config]:
-        """Random ones. A search that has gone astray early is not finished, but started afresh."""
+        """Yields random legal points. A search that meets a long dead end is restarted."""
         order, each = self.shuffled(rng), _STEPS_BEFORE_RESTART + len(self.values)
         for _ in range(max(1, steps // each)):
             yield from itertools.islice(self.walk(order, each), 1)
@@ -84,12 +84,12 @@ class Points:
 
 
 def _typed(value: Value) -> tuple[Value, bool]:
-    """As macros, 1 and 1.0 differ."""
+    """Pairs a value with whether it is a float, since 1 and 1.0 differ as macros."""
     return value, isinstance(value, float)
 
 
 def _all_hold(tests: Sequence[Callable[[Names], Any]], names: Names) -> bool:
-    """One that cannot be worked out, as for a division by zero, does not hold."""
+    """Checks every condition. One that cannot be evaluated, as for a division by zero, does not hold."""
     try:
         for test in tests:
             if not test(names):

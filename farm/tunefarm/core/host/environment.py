@@ -16,18 +16,18 @@ _NEEDED = re.compile(r"(LD_LIBRARY_|LIBRARY_|C)?PATH|LANG|PYTHON[A-Z]+|(LC|CUDA|
 
 
 def is_lean_install() -> bool:
-    """Whether it has only what deploy/agent-requirements.txt lists, and so can run no tracker."""
+    """Says whether only deploy/agent-requirements.txt is installed, so that no tracker can run."""
     return find_spec("sqlalchemy") is None
 
 
 def clean_environment(folder: str) -> dict[str, str]:
-    """For a process that meets users' source: only what finds programs, libraries and GPUs, and a home of its own."""
+    """Returns an environment for users' source: only what finds programs, libraries and GPUs, and a private home."""
     kept = {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) and "TOKEN" not in name}
     paths = {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": import_path()}
     return {**kept, **paths, "HOME": folder, "TMPDIR": folder}
 
 
 def import_path() -> str:
-    """PYTHONPATH, made to mean the same in another working folder."""
+    """Returns PYTHONPATH with absolute paths, so that it means the same in another working folder."""
     parts = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return os.pathsep.join(str(Path(part).absolute()) for part in parts if part)

@@ -7,7 +7,7 @@ from tunefarm.core.errors import InputError
 
 
 def state_folder() -> Path:
-    """Where state lives. The folder may not exist yet."""
+    """Returns the state folder, which may not exist yet."""
     if named := os.environ.get("TUNEFARM_HOME"):
         return Path(named).expanduser().absolute()
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "tunefarm").absolute()

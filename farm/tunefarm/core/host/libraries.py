@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def nvidia_headers(major: int) -> list[Path]:
-    """The folders of that version's headers."""
+    """Returns the folders that hold the headers of that CUDA version."""
     packages = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if major == 12 else (f"cu{major}",)
     folders = [Path(root, "nvidia", package, "include") for root in sys.path for package in packages]
     return [folder for folder in (*folders, *(toolkit / "include" for toolkit in _toolkits())) if folder.is_dir()]
@@ -20,7 +20,7 @@ def _toolkits() -> list[Path]:
 
 
 def nvidia_libraries(name: str, majors: tuple[int, ...] = (12, 13)) -> Iterator[ctypes.CDLL]:
-    """Each version of `lib{name}` that loads, in the order of `majors`."""
+    """Yields each version of `lib{name}` that loads, in the order of `majors`."""
     folders = [folder for root in sys.path for folder in sorted(Path(root, "nvidia").glob("*/lib"))]
     folders += [Path(toolkit, folder) for toolkit in _toolkits() for folder in ("lib64", "lib")]
     for major in majors:

@@ -22,7 +22,7 @@ def about(**fields: object) -> Iterator[None]:
 
 
 class Formatter(logging.Formatter):
-    """Names and messages come from other hosts, so none can start a line of its own."""
+    """Formats each record as one line. Names and messages come from other hosts, so line breaks are escaped."""
 
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -42,5 +42,5 @@ class Formatter(logging.Formatter):
 
 
 def printable(text: str) -> str:
-    """With its control characters escaped, so that they do not reach a terminal."""
+    """Escapes control characters, so that they do not reach a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

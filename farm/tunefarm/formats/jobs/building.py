@@ -23,7 +23,7 @@ _MAX_DATA_BYTES = 1 << 30
 
 
 def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: object) -> CustomKernel:
-    """Paths are taken from `folder`. A source with a line break or a brace is the text itself."""
+    """Builds a user's kernel, with paths relative to `folder`. A source with a line break or a brace is text."""
     fields = Fields(data, "", KEYS)
     spec = {key: fields.get(key) for key in KEYS if key in fields} | {name: one for name, one in extra.items() if one}
     spec |= _source(fields, folder)
@@ -63,7 +63,7 @@ def _source(fields: Fields, folder: Path) -> dict[str, Any]:
 
 
 def _argument(data: object, number: int, folder: Path) -> tuple[dict[str, Any], dict[str, Array]]:
-    """An array or a numpy scalar gives its own dtype and shape."""
+    """Reads one argument and its arrays. An array or a numpy scalar gives its own dtype and shape."""
     fields = Fields(data, f"arguments[{number}]", ARGUMENT_KEYS)
     spec, arrays = {key: fields.get(key) for key in ARGUMENT_KEYS if key in fields}, {}
     for key in ("data", "expected"):
@@ -91,7 +91,7 @@ def _array(given: object, folder: Path) -> Array:
 
 
 def _bytes(array: Array, argument: Argument, where: str, room_bytes: int) -> bytes:
-    """A flat array may stand for any shape of its size, and the other way round."""
+    """Converts an argument's data. A flat array may stand for any shape of its size, and the other way round."""
     count = argument.size_bytes // argument.item_bytes
     if array.size != count or (min(array.ndim, len(argument.shape)) > 1 and array.shape != argument.shape):
         raise FieldError(f"{where}: it has the shape {list(array.shape)}, and {argument.name} {list(argument.shape)}")
@@ -118,6 +118,6 @@ def custom_kernel(
     arguments: Sequence[Mapping[str, Any]],
     **more: Any,
 ) -> CustomKernel:
-    """Your own kernel, with a job file's keys. `source` is a path or the text, and data may be numpy arrays."""
+    """Describes your own kernel, with a job file's keys. `source` is a path or text; data may be numpy arrays."""
     data = {"kernel": kernel, "source": source, "parameters": parameters, "arguments": arguments, **more}
     return build_job(data, Path(), {})

@@ -20,7 +20,7 @@ _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:[\w"' -]++\.){32}""", re.MULTILINE)  # TO
 def read_job(
     path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None, *, threads: int | None = None
 ) -> CustomKernel:
-    """`sizes` replace those in the file."""
+    """Reads a job file. `sizes` replace those in the file."""
     path, sizes = Path(path), sizes or {}
     text = read_text(path, _MAX_BYTES)
     is_t1 = text.lstrip().startswith("{") or path.suffix.lower() == ".json"

@@ -24,7 +24,7 @@ def read_source(path: Path) -> str:
 
 
 def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -> str:
-    """A header that is not found here is left for the compiler. `name` is the text's own in its messages."""
+    """Inlines local headers, and leaves the others to the compiler. `name` names the text in diagnostics."""
     count, size = 0, len(text)
 
     def expand(text: str, name: str, folder: Path, within: tuple[Path, ...]) -> str:
