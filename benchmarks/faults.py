@@ -54,20 +54,20 @@ class Daemon:
         self._readers.append(threading.Thread(target=self._read, args=[self.process.stderr]))
         self._readers[-1].start()
 
-    def family(self):
+    def descendants(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self._lab.processes.update(found := self.process.children(recursive=True))
             return found
         return []
 
     def kill_and_start(self):
-        self.family()
+        self.descendants()
         self.process.kill()
         self.process.wait()
         self.start()
 
     def stop(self):
-        self.family()
+        self.descendants()
         for number in (signal.SIGCONT, signal.SIGTERM):
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.process.send_signal(number)
@@ -146,11 +146,11 @@ class Lab:
         return True
 
     def kill_child(self):
-        return self._kill_one(self.agents[0].family())
+        return self._kill_one(self.agents[0].descendants())
 
     def kill_ray_worker(self):
         workers = []
-        for process in self.tracker.family():
+        for process in self.tracker.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE")):
                     workers.append(process)

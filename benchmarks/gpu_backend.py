@@ -9,7 +9,7 @@ from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.target import Problem
 from tunefarm.formats.export import ExportedKernel, write_export
 from tunefarm.kernels.backends import compile_for, space_for
-from tunefarm_agent.gpu import GpuBench, Station
+from tunefarm_agent.gpu import GpuBench, GpuSession
 from tunefarm_agent.timing import Timer
 
 
@@ -74,7 +74,7 @@ def main():
     if not (importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()):
         print("not run, since there is no PyTorch for CUDA here")
         return
-    station = Station(int(sys.argv[1]))
+    station = GpuSession(int(sys.argv[1]))
     print(check(f"cuda:{sys.argv[1]}", station.gpu.target, lambda workload: GpuBench(workload, Timer(), station)))
 
 

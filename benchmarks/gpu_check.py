@@ -24,7 +24,7 @@ from tunefarm.core.schedule import Build
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, peak_probe, space_for
 from tunefarm.search.finals import choose_winner
-from tunefarm_agent.gpu import GpuBench, Station
+from tunefarm_agent.gpu import GpuBench, GpuSession
 from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.timing import Timer
 from tunefarm_agent.verifying import GUARD_BYTES
@@ -102,7 +102,7 @@ def search(space, target, bench, trials, give_up):
             if not tried[0][2].latency_us or tried[-1][2].outcome == "crashed":
                 raise tunefarm.TunefarmError(f"{bench.workload} {config}: {tried[-1][2].message}")
         fastest = sorted(
-            (one for one in tried if one[2].latency_us), key=lambda one: one[2].latency_us / one[2].yardstick_us
+            (one for one in tried if one[2].latency_us), key=lambda one: one[2].latency_us / one[2].baseline_us
         )
         bred = {
             str(config): config for config in (space.mutate(rng.choice(fastest[:4])[0], rng) for _ in range(3 * BATCH))
@@ -148,7 +148,7 @@ def record(folder, target, tried):
 
 
 def check(options, report):
-    give_up, station = time.monotonic() + options.seconds, Station(options.device)
+    give_up, station = time.monotonic() + options.seconds, GpuSession(options.device)
     report(f"# {station.gpu.target.properties['name']}\n")
     faults = verify(station, options.samples, 0 if options.no_guard_bands else GUARD_BYTES)
     report(f"- {options.samples} sampled schedules, {faults} wrong")

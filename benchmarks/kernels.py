@@ -57,7 +57,7 @@ def random_search(space, workload, yardstick, trials):
         builds = list(threads.map(lambda source: compile_for(cpu_target(), source), sources))
     for build in builds:
         result = bench.measure(build.binary, yardstick, min(timed.values(), default=None))
-        timed[build.binary] = result.latency_us / result.yardstick_us
+        timed[build.binary] = result.latency_us / result.baseline_us
     finalists = sorted(timed, key=timed.get)[:8]
     return finalists[
         choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists, yardstick).kernels)))

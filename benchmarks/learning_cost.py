@@ -57,13 +57,13 @@ def fill(connection, count, trials_each):
 
 def search_ms(model, trials=128):
     """Times the search for one trial, in a job's order and batches, with made-up times in place of a device."""
-    space, rng, history, awaited, taken = space_for(Problem(BERT, cpu_target())), random.Random(0), [], [], set()
+    space, rng, history, pending, taken = space_for(Problem(BERT, cpu_target())), random.Random(0), [], [], set()
     search, started = Search(space, cpu_target().name, model), time.process_time()
     while len(history) < trials:
-        if count := trials_wanted(len(history), len(awaited), trials - len(history)):
-            awaited += [config for config, _ in search.propose(history, awaited, taken, count, str(len(taken)))]
-            taken |= {space.schedule(config).digest for config in awaited}
-        history.append(Observation(config := awaited.pop(0), made_up_us(space, config, rng)))
+        if count := trials_wanted(len(history), len(pending), trials - len(history)):
+            pending += [config for config, _ in search.propose(history, pending, taken, count, str(len(taken)))]
+            taken |= {space.schedule(config).digest for config in pending}
+        history.append(Observation(config := pending.pop(0), made_up_us(space, config, rng)))
     return 1000 * (time.process_time() - started) / trials
 
 

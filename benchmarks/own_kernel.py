@@ -61,7 +61,7 @@ def slowdowns(workload):
     default, ratios = binaries[configs.index(workload.default)], []
     for binary in binaries:
         result = bench.measure(binary, default, min(ratios, default=None))
-        ratios.append(result.latency_us / result.yardstick_us)
+        ratios.append(result.latency_us / result.baseline_us)
     fastest = np.argsort(ratios)[: len(ratios) // 10]
     finalists = [binaries[row] for row in fastest]
     races = [

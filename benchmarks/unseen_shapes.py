@@ -12,10 +12,10 @@ import numpy as np
 from tunefarm.core.trial import relative_speeds
 from tunefarm.formats.recordings import read_recordings
 from tunefarm.kernels.backends import space_for
-from tunefarm.search.guesses import Guesser
+from tunefarm.search.prior import Prior
 from tunefarm.search.proposing import Search
 from tunefarm.search.replay import sample_recordings
-from tunefarm.search.training import Lessons
+from tunefarm.search.training import TrainingSet
 
 TOPS = (1, 5)
 
@@ -31,11 +31,11 @@ def main():
     scores = {"the shared model": [], "five trials that the search asks for at once": [], "random": []}
     for fold in range(options.folds):
         seen = [shape for number, shape in enumerate(shapes) if number % options.folds != fold]
-        model = Lessons(sample_recordings(seen)).train()
+        model = TrainingSet(sample_recordings(seen)).train()
         for shape in shapes[fold :: options.folds]:
             speeds = relative_speeds([row.result.latency_us for row in shape.rows])
-            guesser = Guesser(space_for(shape.problem), shape.problem.target.name, model)
-            order = np.lexsort((rng.random(len(speeds)), -guesser.expected([row.config for row in shape.rows])))
+            prior = Prior(space_for(shape.problem), shape.problem.target.name, model)
+            order = np.lexsort((rng.random(len(speeds)), -prior.mean([row.config for row in shape.rows])))
             scores["the shared model"].append([speeds[order[:top]].max() for top in TOPS])
             picks = Search(space_for(shape.problem), shape.problem.target.name, model).propose([], [], (), 5, "0")
             asked = speeds[[shape.rows.index(shape.find(config)) for config, _ in picks]]

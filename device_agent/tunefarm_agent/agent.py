@@ -26,7 +26,7 @@ Reply = TypeVar("Reply")
 _POLL_S = 5.0
 _RETRY_S = 0.5
 _BUILD_TIMEOUT_S = 90.0
-_FAREWELL_TIMEOUT_S = 2.0
+_LEAVE_TIMEOUT_S = 2.0
 
 
 class Agent:
@@ -36,13 +36,13 @@ class Agent:
         self.joined = threading.Event()
         self._stopping, self._lease_unwanted = threading.Event(), threading.Event()
         self._session, self._lease_token, self._heartbeat_s = "", "", _RETRY_S
-        self._complaint, self._worked = "", time.monotonic()
+        self._failing_step, self._worked = "", time.monotonic()
         self.busy_s = 0.0
         self.outcomes: Counter[str] = Counter()
 
     @property
     def in_fleet(self) -> bool:
-        return bool(self._session) and not self._complaint
+        return bool(self._session) and not self._failing_step
 
     @property
     def idle_s(self) -> float:
@@ -52,8 +52,8 @@ class Agent:
     def run(self) -> None:
         """Works until `stop` is called. It outlasts a tracker's outage, and raises errors that waiting cannot fix."""
         ended = threading.Event()
-        pulse = threading.Thread(target=self._beat, args=(ended,), name="heartbeat", daemon=True)
-        pulse.start()
+        heartbeat = threading.Thread(target=self._send_heartbeats, args=(ended,), name="heartbeat", daemon=True)
+        heartbeat.start()
         try:
             with about(device=self.device.description.id), contextlib.closing(Sandbox(self.device.ordinal)) as sandbox:
                 while not self._stopping.is_set():
@@ -62,7 +62,7 @@ class Agent:
                     self._stopping.wait(_RETRY_S)
         finally:
             ended.set()
-            pulse.join()
+            heartbeat.join()
             self._channel.close()
 
     def stop(self) -> None:
@@ -76,7 +76,7 @@ class Agent:
         runner = ReplayRunner(replayed, self._abandon) if replayed else self._tested_runner(sandbox)
         registration = write_registration(device)
         registration.choices = replayed.recording.problem.choices if replayed else b""
-        reply = self._persist("registering", lambda: self._channel.call(FleetStub, "Register", registration))
+        reply = self._retry("registering", lambda: self._channel.call(FleetStub, "Register", registration))
         self._session, self._heartbeat_s = reply.session, reply.heartbeat_s
         log.info("joined %s as %s (%s)", self._channel.address.place, device.id, device.target.name)
         self.joined.set()
@@ -84,7 +84,7 @@ class Agent:
 
     def _tested_runner(self, sandbox: Sandbox) -> TrialRunner:
         request = fleet_pb2.GetSelfTestRequest(target_json=write_target(self.device.description.target))
-        self_test = self._persist(
+        self_test = self._retry(
             "connecting", lambda: self._channel.call(FleetStub, "GetSelfTest", request, timeout_s=_BUILD_TIMEOUT_S)
         )
         runner = TrialRunner(sandbox, self.device, self_test, self._abandon, self._fetch)
@@ -102,7 +102,7 @@ class Agent:
         request, job = fleet_pb2.SyncRequest(session=self._session, wait_s=_POLL_S), ""
         try:
             while True:
-                reply = self._persist(
+                reply = self._retry(
                     "asking for work",
                     lambda: self._channel.call(FleetStub, "Sync", request, timeout_s=_POLL_S + CALL_TIMEOUT_S),
                 )
@@ -118,9 +118,9 @@ class Agent:
         finally:
             self._session = self._lease_token = ""
             request.leaving = True
-            farewell = Channel(str(self._channel.address), self._channel.token)  # Ours may have been closed.
-            with contextlib.closing(farewell), contextlib.suppress(TunefarmError):
-                farewell.call(FleetStub, "Sync", request, timeout_s=_FAREWELL_TIMEOUT_S)
+            last_channel = Channel(str(self._channel.address), self._channel.token)  # Ours may have been closed.
+            with contextlib.closing(last_channel), contextlib.suppress(TunefarmError):
+                last_channel.call(FleetStub, "Sync", request, timeout_s=_LEAVE_TIMEOUT_S)
 
     def _work(self, runner: TrialRunner | ReplayRunner, lease: fleet_pb2.Lease, report: fleet_pb2.Report) -> None:
         self._lease_unwanted.clear()
@@ -134,25 +134,25 @@ class Agent:
         if report.failure or report.busy:
             log.warning("handing work back: %s", report.failure or report.busy)
 
-    def _persist(self, step: str, call: Callable[[], Reply]) -> Reply:
+    def _retry(self, step: str, call: Callable[[], Reply]) -> Reply:
         while not self._stopping.is_set():
             try:
                 reply = call()
             except UnreachableError as error:
-                if step != self._complaint and not self._stopping.is_set():
+                if step != self._failing_step and not self._stopping.is_set():
                     log.warning("%s: %s. Retrying until it answers.", step, error)
-                self._complaint = step
+                self._failing_step = step
                 self._stopping.wait(_RETRY_S)
             except AccessDeniedError as error:
                 if self._channel.token or not (token := self._find_token()):
                     raise AccessDeniedError(f"{step}: {error}") from None
                 self._channel.token = token
             else:
-                self._complaint = ""
+                self._failing_step = ""
                 return reply
         raise AbandonedError
 
-    def _beat(self, ended: threading.Event) -> None:
+    def _send_heartbeats(self, ended: threading.Event) -> None:
         while not ended.wait(self._heartbeat_s):
             if not (token := self._lease_token):
                 continue  # An agent with no lease is waiting in Sync, which shows as well that it lives.

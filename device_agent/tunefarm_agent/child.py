@@ -18,7 +18,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.cpu import CpuBench
-from tunefarm_agent.gpu import GpuBench, Station
+from tunefarm_agent.gpu import GpuBench, GpuSession
 from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.timing import Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
@@ -36,8 +36,8 @@ class Benches:
         self._ready: dict[str, CpuBench | GpuBench] = {}
 
     @functools.cached_property
-    def _station(self) -> Station | None:
-        return None if self._ordinal is None else Station(self._ordinal)
+    def _station(self) -> GpuSession | None:
+        return None if self._ordinal is None else GpuSession(self._ordinal)
 
     def get(self, workload_json: str, chunks: Mapping[str, bytes]) -> CpuBench | GpuBench | None:
         """None if the workload has data that must first be sent."""

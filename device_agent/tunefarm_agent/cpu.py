@@ -37,19 +37,21 @@ class CpuBench:
     def __init__(self, workload: Workload, timer: Timer) -> None:
         self.workload, self._timer, self._verifier = workload, timer, verifier_for(workload)
 
-    def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
+    def measure(self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None) -> Measurement:
         try:
             kernel = _Loaded(binary, self._verifier)
         except TunefarmError as error:
             return Measurement(Outcome.LAUNCH_ERROR, message=str(error))
-        if fault := self._verifier.learn_from(yardstick, lambda default: self._run(_Loaded(default, self._verifier))):
+        if fault := self._verifier.learn_from(baseline, lambda default: self._run(_Loaded(default, self._verifier))):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         if failure := self._run(kernel):
             return Measurement(Outcome.LAUNCH_ERROR, message=failure)
         if fault := self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        beside = _Loaded(yardstick, self._verifier) if yardstick else None
-        result = self._timer.measure(self._sampler(kernel), self._sampler(beside) if beside else None, best_ratio)
+        loaded_baseline = _Loaded(baseline, self._verifier) if baseline else None
+        result = self._timer.measure(
+            self._sampler(kernel), self._sampler(loaded_baseline) if loaded_baseline else None, best_ratio
+        )
         if fault := self._run(kernel) or self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         return result

@@ -13,7 +13,7 @@ from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, drive
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program, visible_gpus
 from tunefarm_agent.cublas import Cublas, find_cublas
 from tunefarm_agent.custom_verifying import verifier_for
-from tunefarm_agent.monitor import Monitor, Nvml, Pace
+from tunefarm_agent.monitor import BaselineTracker, Monitor, Nvml
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, restoring
 from tunefarm_agent.verifying import GUARD_BYTES, Guarded
 
@@ -22,7 +22,7 @@ _MAX_IN_A_GRAPH = 128
 _LONG_SAMPLE_US = 20_000
 
 
-class Station:
+class GpuSession:
     """A GPU with the stream and the events that timing needs. Its context stays current in this thread."""
 
     def __init__(self, ordinal: int) -> None:
@@ -39,18 +39,18 @@ class Station:
         return find_cublas(self.gpu, self.stream)
 
     def sampler(self, enqueue: Callable[[], None]) -> Sampler:
-        return self.monitor.unthrottled(_Replay(self, enqueue).sample)
+        return self.monitor.unthrottled(_GraphTimer(self, enqueue).sample)
 
 
-class _Replay:
+class _GraphTimer:
     """Times calls as a replayed graph, since launching one from the host takes as long as a small kernel runs."""
 
-    def __init__(self, station: Station, enqueue: Callable[[], None]) -> None:
-        self._station, self._enqueue, self._latest_us = station, enqueue, 0.0
+    def __init__(self, session: GpuSession, enqueue: Callable[[], None]) -> None:
+        self._session, self._enqueue, self._latest_us = session, enqueue, 0.0
         self._graphs: dict[int, int] = {}
 
     def sample(self, repeats: int) -> float:
-        cuda, stream, (start, end) = driver(), self._station.stream, self._station.events
+        cuda, stream, (start, end) = driver(), self._session.stream, self._session.events
         calls = min(repeats, _MAX_IN_A_GRAPH)
         graph, replays = self._graphs.get(calls) or self._capture(calls), max(1, repeats // calls)
         if self._latest_us * calls < _LONG_SAMPLE_US:
@@ -64,7 +64,7 @@ class _Replay:
         return self._latest_us
 
     def _capture(self, calls: int) -> int:
-        cuda, stream = driver(), self._station.stream
+        cuda, stream = driver(), self._session.stream
         cuda.call("cuStreamBeginCapture", stream, _THIS_THREAD_ONLY)
         try:
             for _ in range(calls):
@@ -74,11 +74,11 @@ class _Replay:
             cuda.call("cuStreamEndCapture", stream, byref(recording))
         self._graphs[calls] = cuda.get(c_void_p, "cuGraphInstantiateWithFlags", recording, 0)
         cuda.call("cuGraphDestroy", recording)
-        self._station.gpu.release_with(self, "cuGraphExecDestroy", self._graphs[calls])
+        self._session.gpu.release_with(self, "cuGraphExecDestroy", self._graphs[calls])
         return self._graphs[calls]
 
 
-class _Mirror:
+class _DeviceBuffer:
     """A copy of a guarded host buffer on the GPU, with its guard bands."""
 
     def __init__(self, gpu: Gpu, buffer: Guarded) -> None:
@@ -94,36 +94,38 @@ class _Mirror:
 
 
 class _Loaded:
-    def __init__(self, station: Station, binary: Binary, addresses: Sequence[int], workload: Workload | None) -> None:
-        self.own = [_Mirror(station.gpu, Guarded(binary.entrypoint.workspace_bytes))]
-        program, addresses = Program(station.gpu, binary, workload.arguments if workload else ()), list(addresses)
-        program.fill_symbols(addresses, station.stream)
+    def __init__(
+        self, session: GpuSession, binary: Binary, addresses: Sequence[int], workload: Workload | None
+    ) -> None:
+        self.own = [_DeviceBuffer(session.gpu, Guarded(binary.entrypoint.workspace_bytes))]
+        program, addresses = Program(session.gpu, binary, workload.arguments if workload else ()), list(addresses)
+        program.fill_symbols(addresses, session.stream)
         if binary.entrypoint.packing and workload and (constant := workload.constant_place) is not None:
-            self.own.append(_Mirror(station.gpu, Guarded(binary.entrypoint.packing.packed_bytes)))
-            program.pack(addresses[constant], self.own[1].address, station.stream)
+            self.own.append(_DeviceBuffer(session.gpu, Guarded(binary.entrypoint.packing.packed_bytes)))
+            program.pack(addresses[constant], self.own[1].address, session.stream)
             addresses[constant] = self.own[1].address
         self.enqueue: Callable[[], None] = functools.partial(
-            program.launch, [*addresses, self.own[0].address], station.stream
+            program.launch, [*addresses, self.own[0].address], session.stream
         )
 
 
 class GpuBench:
     """Runs one workload's kernels in this process, whose context may not survive them."""
 
-    def __init__(self, workload: Workload, timer: Timer, station: Station, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(self, workload: Workload, timer: Timer, session: GpuSession, guard_bytes: int = GUARD_BYTES) -> None:
         """With no guard bands, every buffer ends where its allocation does, which is what a sanitizer checks."""
-        self._pace = Pace()
-        self.workload, self._timer, self._station = workload, timer, station
+        self._baseline_tracker = BaselineTracker()
+        self.workload, self._timer, self._session = workload, timer, session
         self._verifier = verifier_for(workload, 0, guard_bytes)
-        self._mirrors = [_Mirror(station.gpu, buffer) for buffer in self._verifier.buffers]
+        self._mirrors = [_DeviceBuffer(session.gpu, buffer) for buffer in self._verifier.buffers]
         self._addresses = [
             mirror.address if one.value is None else one.bits
             for mirror, one in zip(self._mirrors, workload.arguments, strict=True)
         ]
 
-    def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
+    def measure(self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None) -> Measurement:
         try:
-            return self._measure(binary, yardstick, best_ratio)
+            return self._measure(binary, baseline, best_ratio)
         except CudaError as error:
             if error.code == OUT_OF_MEMORY:
                 raise
@@ -136,60 +138,62 @@ class GpuBench:
 
     def race(self, binaries: Sequence[Binary], peak_probe: Binary, *memory_probe: Binary) -> Race:
         """Times verified kernels in turns, with the probe and cuBLAS."""
-        station = self._station
-        kernels = [*map(self._load, binaries), _Loaded(station, peak_probe, [], None)]
-        kernels += [_Loaded(station, probe, self._addresses, None) for probe in memory_probe]
+        session = self._session
+        kernels = [*map(self._load, binaries), _Loaded(session, peak_probe, [], None)]
+        kernels += [_Loaded(session, probe, self._addresses, None) for probe in memory_probe]
         library = self._library_call()
         calls = [kernel.enqueue for kernel in kernels] + ([library] if library else [])
-        station.monitor.require_solitude()
+        session.monitor.require_exclusive()
         results = self._timer.race(list(map(self._sampler, calls)), FINAL_ROUND_S)
-        station.monitor.require_solitude()
-        baseline = (results[-1], station.cublas.name) if library and station.cublas else (None, "")
-        return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *baseline)
+        session.monitor.require_exclusive()
+        library_result = (results[-1], session.cublas.name) if library and session.cublas else (None, "")
+        return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library_result)
 
-    def _measure(self, binary: Binary, yardstick: Binary | None, best_ratio: float | None) -> Measurement:
-        station, kernel = self._station, self._load(binary)
+    def _measure(self, binary: Binary, baseline: Binary | None, best_ratio: float | None) -> Measurement:
+        session, kernel = self._session, self._load(binary)
         if fault := self._verifier.learn_from(
-            yardstick, lambda default: self._run((own := self._load(default)).enqueue, own.own)
+            baseline, lambda default: self._run((own := self._load(default)).enqueue, own.own)
         ):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        beside = self._load(yardstick) if yardstick else None
+        loaded_baseline = self._load(baseline) if baseline else None
         result = self._timer.measure(
-            self._sampler(kernel.enqueue), self._sampler(beside.enqueue) if beside else None, best_ratio
+            self._sampler(kernel.enqueue),
+            self._sampler(loaded_baseline.enqueue) if loaded_baseline else None,
+            best_ratio,
         )
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
-        station.monitor.require_solitude(suspect=self._pace.has_slowed(result.yardstick_us))
-        self._pace.note(result.yardstick_us)
+        session.monitor.require_exclusive(suspect=self._baseline_tracker.has_slowed(result.baseline_us))
+        self._baseline_tracker.note(result.baseline_us)
         return result
 
     def _load(self, binary: Binary) -> _Loaded:
-        return _Loaded(self._station, binary, self._addresses, self.workload)
+        return _Loaded(self._session, binary, self._addresses, self.workload)
 
     def _sampler(self, enqueue: Callable[[], None]) -> Sampler:
-        return restoring(self._station.sampler(enqueue), self._restore, self.workload)
+        return restoring(self._session.sampler(enqueue), self._restore, self.workload)
 
     def _restore(self) -> None:
         self._verifier.restore()
         for place in self._verifier.written:
             self._mirrors[place].upload()
 
-    def _run(self, enqueue: Callable[[], None], own: Sequence[_Mirror]) -> str | None:
+    def _run(self, enqueue: Callable[[], None], own: Sequence[_DeviceBuffer]) -> str | None:
         self._restore()
         enqueue()
-        driver().call("cuStreamSynchronize", self._station.stream)
+        driver().call("cuStreamSynchronize", self._session.stream)
         for mirror in (*self._mirrors, *own):
             mirror.download()
         return None if all(one.buffer.intact() for one in own) else "it wrote outside its workspace"
 
-    def _fault(self, enqueue: Callable[[], None], own: Sequence[_Mirror] = ()) -> str | None:
+    def _fault(self, enqueue: Callable[[], None], own: Sequence[_DeviceBuffer] = ()) -> str | None:
         return self._run(enqueue, own) or self._verifier.fault()
 
     def _library_call(self) -> Callable[[], None] | None:
         """Returns the cuBLAS call only if its result is right, so that a ratio to it means something."""
-        call = self._station.cublas.bind(self.workload, self._addresses) if self._station.cublas else None
+        call = self._session.cublas.bind(self.workload, self._addresses) if self._session.cublas else None
         try:
             fault = self._fault(call) if call else None
         except TunefarmError as error:

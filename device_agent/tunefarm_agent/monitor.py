@@ -76,19 +76,19 @@ class Nvml:
             function(self._handle, *arguments)
 
 
-class Pace:
+class BaselineTracker:
     """Tracks the baseline's usual time. Another process on the GPU slows it, even one that NVML does not list."""
 
     def __init__(self) -> None:
         self._usual_us: float | None = None
 
-    def has_slowed(self, yardstick_us: float | None) -> bool:
-        return bool(yardstick_us and self._usual_us and yardstick_us > _SUSPECT_SLOWDOWN * self._usual_us)
+    def has_slowed(self, baseline_us: float | None) -> bool:
+        return bool(baseline_us and self._usual_us and baseline_us > _SUSPECT_SLOWDOWN * self._usual_us)
 
-    def note(self, yardstick_us: float | None) -> None:
+    def note(self, baseline_us: float | None) -> None:
         """Records a time taken on an unshared GPU, so that a slowdown of the card's own is looked into only once."""
-        if yardstick_us and (self.has_slowed(yardstick_us) or yardstick_us < (self._usual_us or float("inf"))):
-            self._usual_us = yardstick_us
+        if baseline_us and (self.has_slowed(baseline_us) or baseline_us < (self._usual_us or float("inf"))):
+            self._usual_us = baseline_us
 
 
 class Monitor:
@@ -117,10 +117,10 @@ class Monitor:
 
         return sample
 
-    def require_solitude(self, suspect: bool = False) -> None:
+    def require_exclusive(self, suspect: bool = False) -> None:
         """Raises if another process is running kernels, and not if it only holds a context. Call it while idle.
 
-        Looking takes seconds. Unless times are `suspect`, it is done only now and then, if NVML lists another process.
+        The check takes seconds. Unless times are `suspect`, it runs only now and then, if NVML lists another process.
         """
         processes, give_up = self._nvml.processes(), self._clock() + _SETTLE_S
         trusted = processes <= 1 or (processes == self._quiet[0] and self._clock() < self._quiet[1])

@@ -101,9 +101,9 @@ class Sandbox:
             )
         if self._custom:
             memory_bytes = self._custom.check_bytes + _SPARE_BYTES * (2 if self._arguments else 1)
-            for kind, most in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)):
+            for kind, limit in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)):
                 with contextlib.suppress(PermissionError, ValueError):  # A lower limit is in force.
-                    resource.prlimit(process.pid, kind, (most, most))
+                    resource.prlimit(process.pid, kind, (limit, limit))
         if cores:
             os.sched_setaffinity(process.pid, cores)
         self._cores = cores

@@ -33,7 +33,7 @@ class Race:
     library_name: str
 
 
-def enough(samples: Sequence[float], spent_s: float, best: float | None) -> bool:
+def has_enough_samples(samples: Sequence[float], spent_s: float, best: float | None) -> bool:
     """Decides whether to stop sampling. The samples and the best so far are times, or ratios to one baseline."""
     count = len(samples)
     if best and min(samples) > 1.15 * best and (count >= 3 or spent_s > 0.05):
@@ -66,9 +66,9 @@ def restoring(sampler: Sampler, restore: Callable[[], None], workload: Workload)
     return sample if any(argument.role == "inout" for argument in workload.arguments) else sampler
 
 
-def await_quiet(most_s: float = 0.4) -> None:
+def await_quiet(max_s: float = 0.4) -> None:
     """Waits for this process's other threads to sleep. Thread pools spin for a while after their last call."""
-    give_up = time.monotonic() + most_s
+    give_up = time.monotonic() + max_s
     while time.monotonic() < give_up:
         before = time.process_time()
         time.sleep(0.005)
@@ -80,25 +80,23 @@ class Timer:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._last_used = clock, -math.inf
 
-    def measure(
-        self, kernel: Sampler, yardstick: Sampler | None = None, best_ratio: float | None = None
-    ) -> Measurement:
+    def measure(self, kernel: Sampler, baseline: Sampler | None = None, best_ratio: float | None = None) -> Measurement:
         """Times a kernel, interleaved with the baseline. The caller has made one call, which warmed the caches."""
-        self._wake(kernel)
+        self._warm_up(kernel)
         started, repeats = self._clock(), self._repeats(kernel, _SAMPLE_S)
         samples_us: list[float] = []
         ratios: list[float] = []
-        while not ratios or not enough(ratios, self._clock() - started, best_ratio if yardstick else None):
+        while not ratios or not has_enough_samples(ratios, self._clock() - started, best_ratio if baseline else None):
             samples_us.append(self._sample(kernel, repeats))
-            ratios.append(samples_us[-1] / (self._sample(yardstick, repeats) if yardstick else 1))
-        yardstick_us = statistics.median(samples_us) / statistics.median(ratios) if yardstick else None
-        return Measurement(Outcome.OK, tuple(samples_us), yardstick_us=yardstick_us)
+            ratios.append(samples_us[-1] / (self._sample(baseline, repeats) if baseline else 1))
+        baseline_us = statistics.median(samples_us) / statistics.median(ratios) if baseline else None
+        return Measurement(Outcome.OK, tuple(samples_us), baseline_us=baseline_us)
 
     def race(
         self, kernels: Sequence[Sampler], seconds: float, settle: Callable[[], None] | None = None
     ) -> list[Measurement]:
         """Times the kernels interleaved, so that drift affects all alike. Each gets one sample in each round."""
-        self._wake(kernels[0])
+        self._warm_up(kernels[0])
         repeats = [self._repeats(kernel, _TURN_S) for kernel in kernels]
         samples: list[list[float]] = [[] for _ in kernels]
         started, order = self._clock(), list(range(len(kernels)))
@@ -115,7 +113,7 @@ class Timer:
                 break
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
 
-    def _wake(self, kernel: Sampler) -> None:
+    def _warm_up(self, kernel: Sampler) -> None:
         """Warms up a device that has been idle, since it runs slowly at first."""
         started = self._clock()
         if started - self._last_used > _COLD_AFTER_S:

@@ -2,8 +2,8 @@ import statistics
 
 import pytest
 
-from tunefarm.core.trial import Observation, steadied
-from tunefarm_agent.timing import Timer, enough, on_host
+from tunefarm.core.trial import Observation, drift_corrected
+from tunefarm_agent.timing import Timer, has_enough_samples, on_host
 
 
 class Device:
@@ -44,10 +44,10 @@ def test_the_yardstick_keeps_trials_comparable_when_the_device_slows_between_the
     device = Device(lambda now: 1.25 if now > 10 else 1)
     timer, trials = Timer(device.clock), []
     for device.now, latency_us in ((0, 100), (20, 95)):
-        result = timer.measure(device.kernel(latency_us), yardstick=device.kernel(110))
-        trials.append(Observation({}, result.latency_us, result.yardstick_us))
+        result = timer.measure(device.kernel(latency_us), baseline=device.kernel(110))
+        trials.append(Observation({}, result.latency_us, result.baseline_us))
     assert trials[1].latency_us > trials[0].latency_us
-    early, late = steadied(trials)
+    early, late = drift_corrected(trials)
     assert late.latency_us / early.latency_us == pytest.approx(0.95)
 
 
@@ -64,4 +64,4 @@ def test_the_yardstick_keeps_trials_comparable_when_the_device_slows_between_the
     ],
 )
 def test_sampling_stops_when_stable_or_clearly_slower(samples_us, spent_s, best_us, stop):
-    assert enough(samples_us, spent_s, best_us) == stop
+    assert has_enough_samples(samples_us, spent_s, best_us) == stop

@@ -88,7 +88,7 @@ def test_each_step_to_the_tracker_fails_by_itself(rig, monkeypatch):
         patch.setattr(versions, "OLDEST_CALLER", versions.PROTOCOL + 1)
         assert first_failure(rig.address) == ("version", "upgrade tunefarm on this host")
     with monkeypatch.context() as patch:
-        patch.setattr(rig.tracker.parts.database, "trouble", "the disk is full; free some space")
+        patch.setattr(rig.tracker.context.database, "trouble", "the disk is full; free some space")
         assert first_failure(rig.address) == ("store", "free some space")
 
 

@@ -98,7 +98,7 @@ def test_value_lists_are_pythons(text):
     ],
 )
 def test_a_costly_list_is_refused(text):
-    with pytest.raises(tunefarm.InputError, match="cannot be worked out"):
+    with pytest.raises(tunefarm.InputError, match="cannot be evaluated"):
         Expression(text, (), lists=True)({})
 
 

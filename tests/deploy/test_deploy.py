@@ -60,7 +60,9 @@ def test_every_metric_that_is_named_exists(file):
     named = set(re.findall(r"\b(?:tunefarm|process)_[a-z_]+\b(?!\.)", (ROOT / file).read_text()))
     if file.startswith("docs"):
         known = {
-            family.name + "_total" * (family.type == "counter") for family in families if "tunefarm" in family.name
+            f"{family.name}_total" if family.type == "counter" else family.name
+            for family in families
+            if "tunefarm" in family.name
         }
         assert named == known
     assert len(named) > 5 and named <= known

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import tunefarm
-from tests.support.commands import COMMAND, family_of, farm_process, living, read_until, run, run_json
+from tests.support.commands import COMMAND, farm_process, living, process_tree, read_until, run, run_json
 from tests.support.programs import need, until
 from tunefarm.core.host.home import database_in
 from tunefarm.core.host.ownership import claim_database, find_owner
@@ -103,7 +103,7 @@ def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home, daemon):
     command = daemon("tune", *SMALL, "--trials", 500, "--json", process_group=0)
     seen = int(re.search(r"(\d+)/500", read_until(command.stderr, "best"))[1])
     until(lambda: runs_ray(farm_process(home)))
-    processes = family_of(farm_process(home))
+    processes = process_tree(farm_process(home))
     os.killpg(command.pid, signal.SIGINT)
     out, errors = command.communicate(timeout=120)
     assert (command.returncode, json.loads(out)["state"], "Traceback" in errors) == (130, "cancelled", False)
@@ -116,7 +116,7 @@ def test_a_killed_farm_leaves_no_process_and_watch_resumes_its_job_but_a_read_do
     job = run_json("submit", *SMALL, "--trials", 14)["job"]
     with tunefarm.connect() as farm:
         until(lambda: len(farm.job(job).trials()) >= 3)
-        processes = family_of(farm_process(home))
+        processes = process_tree(farm_process(home))
         processes[0].kill()
         until(lambda: not living(processes))
         assert "paused" in farm.jobs()[0].message

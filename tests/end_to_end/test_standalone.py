@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tunefarm
-from tests.support.commands import UNCHECKED, family_of, free_port, living, read_until, run, run_json
+from tests.support.commands import UNCHECKED, free_port, living, process_tree, read_until, run, run_json
 from tests.support.programs import until
 
 
@@ -27,7 +27,7 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     tuning = daemon("tune", "matmul", 48, 80, 40, "--trials", 30, "--tracker", address, "--json")
     with tunefarm.connect(address) as farm:
         until(lambda: any(job.outcomes.get("ok", 0) >= 10 for job in farm.jobs()))
-    processes = family_of(psutil.Process(tracker.pid))
+    processes = process_tree(psutil.Process(tracker.pid))
     tracker.kill()
     until(lambda: not living(processes))
     tracker = daemon("tracker", "--listen", address, *UNCHECKED)
@@ -41,7 +41,7 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     assert sorted(device["host"] for device in run_json("devices")["items"]) == ["größe", "one"]
 
     for process in (*agents, tracker):
-        processes = family_of(psutil.Process(process.pid))
+        processes = process_tree(psutil.Process(process.pid))
         process.terminate()
         log = process.communicate(timeout=120)[1]
         assert (process.returncode, "Traceback" in log) == (0, False), log

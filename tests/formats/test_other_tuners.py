@@ -38,10 +38,10 @@ TRIALS = [
         config={"size": size, "way": way},
         outcome="ok" if size < 4 else "compile_error",
         latency_us=1000 * size + 500 if size < 4 else None,
-        samples_us=(1000 * size + 500,) * (size < 4),
+        samples_us=(1000 * size + 500,) if size < 4 else (),
         origin="measured",
         device="@host",
-        message="-1+1\nerror" * (size == 4),
+        message="-1+1\nerror" if size == 4 else "",
     )
     for size in LISTS["size"]
     for way in LISTS["way"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tunefarm_agent.monitor import POWER_CAP, BusyError, Monitor, Pace
+from tunefarm_agent.monitor import POWER_CAP, BaselineTracker, BusyError, Monitor
 
 
 class Card:
@@ -15,7 +15,7 @@ class Card:
 
 
 def test_a_throttled_sample_is_taken_again():
-    assert Card(lambda now: 0x20 * (now < 0.1)).sample(1) == 10
+    assert Card(lambda now: 0x20 if now < 0.1 else 0).sample(1) == 10
 
 
 def test_lasting_heat_gives_no_sample():
@@ -31,17 +31,17 @@ def test_a_card_that_always_works_at_its_power_cap_is_timed_there_with_no_rest()
 
 def test_a_working_tenant_is_noticed_and_an_idle_one_is_not():
     with pytest.raises(BusyError, match="another process"):
-        Card(processes=2, busy_percent=lambda now: 60).monitor.require_solitude()
-    idle = Card(processes=2, busy_percent=lambda now: 100 * (now < 2))  # Our own work takes a while to fade.
-    idle.monitor.require_solitude()
+        Card(processes=2, busy_percent=lambda now: 60).monitor.require_exclusive()
+    idle = Card(processes=2, busy_percent=lambda now: 100 if now < 2 else 0)  # Our own work takes a while to fade.
+    idle.monitor.require_exclusive()
     assert 2 <= idle.now < 2.1
 
 
 def test_a_tenant_that_nvml_does_not_list_is_found_when_the_yardstick_slows():
-    card, pace = Card(busy_percent=lambda now: 60), Pace()
+    card, pace = Card(busy_percent=lambda now: 60), BaselineTracker()
     pace.note(10)
-    card.monitor.require_solitude(pace.has_slowed(10.5))
+    card.monitor.require_exclusive(pace.has_slowed(10.5))
     with pytest.raises(BusyError, match="another process"):
-        card.monitor.require_solitude(pace.has_slowed(20))
+        card.monitor.require_exclusive(pace.has_slowed(20))
     pace.note(20)
     assert not pace.has_slowed(21)

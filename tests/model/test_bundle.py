@@ -32,15 +32,15 @@ def load(folder):
 
 
 def test_it_learns_speed_and_failure_and_says_which_features_matter():
-    forecast = MODEL.forecast(ROWS, "a")
-    assert forecast.speed == pytest.approx(SPEEDS, abs=0.15)
-    assert list(forecast.failure > 0.5) == list(SPEEDS == 0)
-    assert list(MODEL.features_that_matter(9)) == ["y", "x"]
+    prediction = MODEL.predict(ROWS, "a")
+    assert prediction.speed == pytest.approx(SPEEDS, abs=0.15)
+    assert list(prediction.failure > 0.5) == list(SPEEDS == 0)
+    assert list(MODEL.top_features(9)) == ["y", "x"]
 
 
 def test_a_known_device_gets_its_own_forecast_and_a_new_one_the_mean():
     model = SharedModel.train([Examples("a", ROWS, SPEEDS), Examples("b", ROWS, SPEEDS / 2)])
-    speeds = [model.forecast([{"x": 57, "y": 0}], device).speed[0] for device in "abc"]
+    speeds = [model.predict([{"x": 57, "y": 0}], device).speed[0] for device in "abc"]
     assert speeds == pytest.approx([0.97, 0.48, 0.72], abs=0.1)
 
 
@@ -48,8 +48,8 @@ def test_features_bind_by_name_whatever_the_order_of_the_spec_or_the_features_of
     edit(folder / "input_spec.json", list.reverse)
     edit(folder / "input_spec.json", lambda spec: spec[0].update(type="int64"))
     newer = [{"added": 5, **row} for row in ROWS]
-    assert list(load(folder).forecast(newer, "a").speed) == list(MODEL.forecast(ROWS, "a").speed)
-    assert load(folder).forecast([{"x": 57}], "a").speed == MODEL.forecast([{"x": 57, "y": 0}], "a").speed
+    assert list(load(folder).predict(newer, "a").speed) == list(MODEL.predict(ROWS, "a").speed)
+    assert load(folder).predict([{"x": 57}], "a").speed == MODEL.predict([{"x": 57, "y": 0}], "a").speed
 
 
 def test_a_model_trained_elsewhere_takes_its_names_from_the_spec(folder):
@@ -59,7 +59,7 @@ def test_a_model_trained_elsewhere_takes_its_names_from_the_spec(folder):
     with pytest.raises(InputError, match=r"entry 2 \('failure'\): this model has no output failure"):
         load(folder)
     edit(folder / "output_spec.json", list.pop)
-    assert load(folder).forecast(ROWS, "a").speed == pytest.approx(SPEEDS, abs=0.05)
+    assert load(folder).predict(ROWS, "a").speed == pytest.approx(SPEEDS, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tunefarm.core.recording import Row
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.space import Knob, Space
-from tunefarm.search.pacing import has_levelled_off, trials_wanted
+from tunefarm.search.pacing import has_plateaued, trials_wanted
 from tunefarm.search.proposing import Search
 from tunefarm.search.replay import Replay
 
@@ -89,11 +89,11 @@ def test_with_no_budget_it_stops_near_the_best_and_sooner_with_a_pool(recording,
 
 def test_it_goes_on_while_the_best_improves():
     flat = [10.0, None] * 30
-    assert has_levelled_off(flat)
-    assert has_levelled_off([*flat, 9.9])
-    assert not has_levelled_off(flat[:40])
-    assert not has_levelled_off([*flat, 9.0])
-    assert not has_levelled_off([None] * 60)
+    assert has_plateaued(flat)
+    assert has_plateaued([*flat, 9.9])
+    assert not has_plateaued(flat[:40])
+    assert not has_plateaued([*flat, 9.0])
+    assert not has_plateaued([None] * 60)
 
 
 def test_early_trials_wait_for_each_other_unless_devices_would_idle():

@@ -68,7 +68,7 @@ def farm_process(home):
     return psutil.Process(json.loads((home / "tunefarm.db.lock").read_text())["pid"])
 
 
-def family_of(process):
+def process_tree(process):
     return [process, *process.children(recursive=True)]
 
 

@@ -20,7 +20,9 @@ def time_ms(config, device):
     if x * y > 512:
         return None
     quirk = random.Random(f"{device}{config}").random()
-    cost = 0.2 * math.log2(x / 48) ** 2 + 0.2 * math.log2(y / 3) ** 2 + 0.08 * (tile - 5) ** 2 + 0.3 * (way != "b")
+    cost = (
+        0.2 * math.log2(x / 48) ** 2 + 0.2 * math.log2(y / 3) ** 2 + 0.08 * (tile - 5) ** 2 + (0 if way == "b" else 0.3)
+    )
     return round((1 + device) * (1 + cost + 0.03 * quirk), 5)
 
 

@@ -50,7 +50,7 @@ MAY = {
 
 def every_call(rig, token):
     """Each RPC in the .proto files, the standard services and each HTTP route, with whether it was let in."""
-    metadata, let_in = [("authorization", f"Bearer {token}")] * bool(token), {}
+    metadata, let_in = [("authorization", f"Bearer {token}")] if token else [], {}
     modules = (one.name for one in pkgutil.iter_modules(tunefarm_api.v1.__path__) if one.name.endswith("_pb2"))
     services = [
         one for name in modules for one in import_module(f"tunefarm_api.v1.{name}").DESCRIPTOR.services_by_name.values()
@@ -115,7 +115,7 @@ def test_revoking_ends_a_waiting_call_and_gives_the_lease_back_with_no_blame(rig
     lease = holder.take()
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(waiter.sync, wait_s=5)
-        until(lambda: any(rig.tracker.parts.fleet._idle.values()))
+        until(lambda: any(rig.tracker.context.fleet._idle.values()))
         rig.admin.revoke_token("hosts")
         assert isinstance(waiting.exception(), tunefarm.AccessDeniedError | SessionOverError)
     with pytest.raises(tunefarm.AccessDeniedError):

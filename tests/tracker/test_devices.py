@@ -11,7 +11,7 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
 from tunefarm_api.v1 import fleet_pb2
-from tunefarm_tracker.fleet.health import Standing, after_check
+from tunefarm_tracker.fleet.health import DeviceHealth, after_check
 
 WORKLOAD, OTHER = tunefarm.matmul(48, 80, 40), tunefarm.matmul(40, 64, 32)
 
@@ -23,21 +23,21 @@ def watched(store_url):
         yield rig
 
 
-def standing(rig, name="puppet"):
-    return rig.tracker.parts.fleet.scheduler.members[name].standing
+def health(rig, name="puppet"):
+    return rig.tracker.context.fleet.scheduler.members[name].health
 
 
 def check_until(rig, condition):
     async def step():  # On the tracker's thread, or a check could end between the look and the clock's move.
         met = condition()
-        rig.now += 0.011 * (not met)
+        rig.now += 0 if met else 0.011
         return met
 
     until(lambda: rig.run(step()))
 
 
 def checks(*times_us, backend="cuda", setting="a", start=None):
-    found = start or Standing()
+    found = start or DeviceHealth()
     for moment, time_us in enumerate(times_us):
         found = after_check(found, Measurement(Outcome.OK, (time_us, 9 * time_us)), setting, backend, moment)
     return found
@@ -55,15 +55,15 @@ def test_only_a_lasting_slowdown_is_drift_and_a_new_driver_resets_the_baseline()
 def test_a_drifting_device_is_quarantined_and_its_recent_work_leaves_the_cache_and_the_model(watched):
     rig, puppet = watched, watched.add_puppet().serve()
     rig.farm.tune(OTHER, trials=2)
-    passed = standing(rig).sound_unix_s
+    passed = health(rig).sound_unix_s
     for _ in range(2):
-        check_until(rig, lambda passed=passed: standing(rig).sound_unix_s > passed)
-        passed = standing(rig).sound_unix_s
+        check_until(rig, lambda passed=passed: health(rig).sound_unix_s > passed)
+        passed = health(rig).sound_unix_s
     until(lambda: rig.states() == {"puppet": "idle"})
     puppet.latency_us = lambda *_: 300.0
     doubtful = rig.farm.tune(WORKLOAD, trials=16)
     until(lambda: not rig.tracker.busy)
-    check_until(rig, lambda: standing(rig).quarantine)
+    check_until(rig, lambda: health(rig).quarantine)
     assert rig.states() == {"puppet": "quarantined"}
     until(lambda: len(rig.farm.cache()) == 1)
     assert "3.00 times as long" in rig.farm.devices()[0].note
@@ -80,7 +80,7 @@ def test_a_drifting_device_is_quarantined_and_its_recent_work_leaves_the_cache_a
     rig.admin.manage_device("puppet", "resume")
     job.wait()
     assert job.trials()[0].config == rig.farm.job(doubtful.job).trials()[0].config
-    until(lambda: standing(rig).baseline_us == 300)
+    until(lambda: health(rig).baseline_us == 300)
 
 
 def test_a_running_job_measures_again_what_a_wrong_device_told_it(watched):
@@ -161,7 +161,9 @@ def test_remeasuring_or_removing_corrects_a_stale_entry(rig_on_each_store):
 
 def test_a_device_that_fails_every_lease_costs_no_trial_while_another_is_sound(rig):
     broken, sound = rig.add_puppet("broken"), rig.add_puppet("sound")
-    broken.report = lambda lease: fleet_pb2.Report(lease_token=lease.token, failure="out of memory" * bool(lease.token))
+    broken.report = lambda lease: fleet_pb2.Report(
+        lease_token=lease.token, failure="out of memory" if lease.token else ""
+    )
     broken.serve()
     jobs = [rig.farm.submit(tunefarm.matmul(rows, 64, 32), trials=2) for rows in (10, 20, 30)]
     until(lambda: rig.states()["broken"] == "unhealthy")

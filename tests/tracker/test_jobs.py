@@ -172,7 +172,7 @@ def test_the_tracker_keeps_nothing_of_an_ended_job_in_memory(rig):
     rig.add_puppet().serve()
     rig.farm.tune(WORKLOAD, trials=6)
     rig.farm.submit(WORKLOAD, trials=50).cancel()
-    fleet = rig.tracker.parts.fleet
+    fleet = rig.tracker.context.fleet
     until(
         lambda: not (rig.tracker.busy or any(lane.queues for lane in fleet.scheduler.lanes.values()) or fleet._awaited)
     )

@@ -19,15 +19,16 @@ from tunefarm.core.recording import Recorded
 from tunefarm.formats.model_folder import write_bundle
 from tunefarm.formats.recordings import read_recording
 from tunefarm.search import pool
+from tunefarm.search.pool import TemplateId
 from tunefarm.search.replay import Replay, sample_recordings
-from tunefarm.search.training import Lessons
+from tunefarm.search.training import TrainingSet
 from tunefarm_agent.devices import replay_device
 from tunefarm_agent.replay import Replayed
 from tunefarm_tracker.learning.policy import Policy
 from tunefarm_tracker.store import pool as stored_pool
 from tunefarm_tracker.workers import tasks
 
-STENCIL, FAMILY = Recorded("stencil"), "recording.stencil"
+STENCIL, TEMPLATE = Recorded("stencil"), "recording.stencil"
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def rows_of(rig, recording, result):
 
 
 def bundle_of(*recordings):
-    return Lessons(sample_recordings(recordings)).train().to_bundle(FAMILY, 1)
+    return TrainingSet(sample_recordings(recordings)).train().to_bundle(TEMPLATE, 1)
 
 
 @pytest.mark.parametrize("devices", [(), (1, 2)])
@@ -76,7 +77,7 @@ def test_a_job_on_a_replay_device_takes_the_course_that_a_replay_takes(rig, mode
 def test_a_job_with_no_budget_stops_by_itself(rig, tmp_path):
     recording = serve(rig, made_up(tmp_path))
     result = rig.farm.tune(STENCIL, seed=0)
-    assert "unlikely to pay" in result.message
+    assert "had plateaued" in result.message
     assert sum(result.outcomes.values()) < 128
     assert score(recording, rows_of(rig, recording, result)) > 0.97
 
@@ -121,7 +122,7 @@ def test_the_store_gives_a_bounded_sample_and_the_one_that_a_replay_uses(rig, mo
     pooled(rig, models, *recordings)
 
     async def read():
-        return await rig.tracker.parts.database.read(stored_pool.sample, (FAMILY, 1))
+        return await rig.tracker.context.database.read(stored_pool.sample, TemplateId(TEMPLATE, 1))
 
     stored, replayed = (
         [(one.problem.key, [(trial.digest, trial.observation) for trial in one.trials]) for one in samples]
@@ -145,7 +146,7 @@ def test_a_batch_is_scored_before_it_is_learned_from(rig, models, tmp_path):
 def test_a_model_that_ranks_worse_is_not_promoted_unless_forced_and_can_be_rolled_back(rig, models, tmp_path):
     recording = made_up(tmp_path, 1)
     pooled(rig, models, recording)
-    good, bad = models.find(FAMILY), bundle_of(made_up(tmp_path, 2, time_ms=backwards))
+    good, bad = models.find(TEMPLATE), bundle_of(made_up(tmp_path, 2, time_ms=backwards))
 
     def guess():
         return score(recording, [recording.find(rig.farm.query(STENCIL).config)])
@@ -159,13 +160,13 @@ def test_a_model_that_ranks_worse_is_not_promoted_unless_forced_and_can_be_rolle
     assert [one.state for one in models.all()] == ["withdrawn", "rejected", "promoted"]
     assert guess() > 0.95
     with pytest.raises(tunefarm.TunefarmError, match="no earlier model"):
-        models.roll_back(FAMILY)
+        models.roll_back(TEMPLATE)
 
 
 def test_a_trained_model_that_ranks_worse_is_rejected_and_the_history_is_bounded(rig, models, tmp_path, monkeypatch):
     pooled(rig, models, made_up(tmp_path, 1))
-    good, bad = models.find(None), Lessons(sample_recordings([made_up(tmp_path, 2, time_ms=backwards)])).train()
-    monkeypatch.setattr(Lessons, "train", lambda _: bad)
+    good, bad = models.find(None), TrainingSet(sample_recordings([made_up(tmp_path, 2, time_ms=backwards)])).train()
+    monkeypatch.setattr(TrainingSet, "train", lambda _: bad)
     assert [models.train(None)[0].state for _ in range(5)] == ["rejected"] * 5
     assert (models.find(None), len(models.all())) == (good, 4)
 
@@ -268,7 +269,7 @@ def test_a_model_that_no_job_would_use_is_refused_and_training_on_nothing_new_ad
     pooled(rig, models, recording := made_up(tmp_path))
     bundle = bundle_of(recording)
     for wrong, message in (
-        (replace(bundle, family="recordng.a"), "no family"),
+        (replace(bundle, template="recordng.a"), "no family"),
         (replace(bundle, template_version=7), "version 7"),
     ):
         write_bundle(wrong, folder := tmp_path / message)

@@ -78,7 +78,7 @@ def test_health_follows_the_store_and_reflection_describes_the_services(rig):
         assert {"tunefarm_api.v1.Cache", "grpc.health.v1.Health"} < set(reflected.get_services())
         assert "Query" in DescriptorPool(reflected).FindServiceByName("tunefarm_api.v1.Cache").methods_by_name
         for trouble, status in (("", "SERVING"), ("full", "NOT_SERVING")):
-            rig.tracker.parts.database.trouble = trouble
+            rig.tracker.context.database.trouble = trouble
             reply = health_pb2_grpc.HealthStub(raw).Check(health_pb2.HealthCheckRequest())
             assert reply.ServingStatus.Name(reply.status) == status
 

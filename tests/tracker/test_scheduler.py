@@ -120,5 +120,5 @@ def test_a_tracker_that_was_itself_held_up_blames_no_agent(bench):
     member, _ = bench.join("a"), bench.job(1)
     bench.scheduler.lease(member)
     bench.now += 1000
-    bench.scheduler.forgive(1000)
+    bench.scheduler.extend_deadlines(1000)
     assert (bench.scheduler.expire(), member.state) == ([], "busy")

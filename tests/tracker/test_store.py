@@ -197,7 +197,7 @@ def test_a_job_outlasts_its_database_and_no_result_is_acknowledged_meanwhile(pos
         finally:
             postgres.start()
         assert PASSWORD not in str(refusal.value)
-        until(lambda: not rig.tracker.parts.database.trouble)
+        until(lambda: not rig.tracker.context.database.trouble)
         rig.add_puppet().serve()
         assert job.wait().outcomes == {"ok": 3}
         with pytest.raises(tunefarm.TunefarmError, match="in use by another tracker"):

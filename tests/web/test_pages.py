@@ -10,7 +10,7 @@ from tests.support.commands import run
 from tests.support.farms import TOKEN
 from tests.support.programs import until
 from tunefarm_agent.devices import find_cpu
-from tunefarm_tracker.web.visits import TICKET_S, Visits
+from tunefarm_tracker.web.sessions import TICKET_S, BrowserSessions
 
 SECTIONS = ("/", "/jobs", "/cache", "/model", "/roofline")
 HOSTILE = "<img src=x onerror=alert(1)><b>größe</b>"
@@ -66,11 +66,11 @@ def test_signing_in_leads_to_no_other_site_and_a_link_expires(rig, page):
     for onward in ("//elsewhere", "https://elsewhere", "/\\elsewhere"):
         answer = page.request.post(f"{rig.tracker.http}/login", form={"token": TOKEN, "next": onward}, max_redirects=0)
         assert answer.headers["location"] == "/"
-    visits = Visits(rig.tracker.access, lambda: rig.now)
-    ticket = visits.ticket_for(rig.admin.create_token("reader", "")[0])
-    assert visits.holder("ticket", ticket) and not visits.holder("visit", ticket)
+    sessions = BrowserSessions(rig.tracker.access, lambda: rig.now)
+    ticket = sessions.ticket_for(rig.admin.create_token("reader", "")[0])
+    assert sessions.holder("ticket", ticket) and not sessions.holder("session", ticket)
     rig.now += TICKET_S
-    assert not visits.holder("ticket", ticket)
+    assert not sessions.holder("ticket", ticket)
 
 
 def test_an_embedded_farm_serves_empty_pages_that_say_what_to_do(daemon, page):

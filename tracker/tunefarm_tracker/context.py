@@ -10,7 +10,7 @@ from tunefarm_tracker.workers.pool import Workers
 
 
 @dataclass(frozen=True)
-class Parts:
+class TrackerContext:
     database: Database
     workers: Workers
     fleet: Fleet

@@ -35,20 +35,20 @@ LEASES_ENDED = _counter("leases_ended", "Leases that were finished, returned wit
 TRIALS = _counter("trials", "Trials recorded", "family", "outcome")
 DEVICES = _gauge("devices", "Known devices", "family", "state")
 BUSY_SECONDS = _counter("device_busy_seconds", "Time that devices have spent on leases", "family")
-QUARANTINES = _counter("quarantines", "Devices found unsound")
-COMPILE_SECONDS = _histogram("compile_seconds", "To build a candidate, with its wait for a worker", _SLOW, "family")
-SEARCH_SECONDS = _histogram("search_seconds", "To choose a batch of candidates", _SLOW)
+QUARANTINES = _counter("quarantines", "Devices that were quarantined")
+COMPILE_SECONDS = _histogram("compile_seconds", "Build time, with the wait for a worker", _SLOW, "family")
+SEARCH_SECONDS = _histogram("search_seconds", "Time to choose a batch of candidates", _SLOW)
 RPCS = _counter("rpcs", "Calls answered", "method", "code")
-RPC_SECONDS = _histogram("rpc_seconds", "To answer a call; Sync and GetJob wait on purpose", _QUICK, "method")
+RPC_SECONDS = _histogram("rpc_seconds", "Call latency; Sync and GetJob wait on purpose", _QUICK, "method")
 QUERIES = _counter("cache_queries", "Queries, by the match that they got", "match")
 MODEL_QUALITY = _gauge("model_pairs_in_order", "Ranking quality at the last training", "template", "of")
 MODELS = _counter("models", "Models trained or imported", "state")
 STORE_UP = _gauge("store_up", "1 unless the last write failed")
 STORE_FAILURES = _counter("store_failures", "Commits that failed because the store was away or full")
-COMMIT_SECONDS = _histogram("store_commit_seconds", "To commit one group of writes", _QUICK)
+COMMIT_SECONDS = _histogram("store_commit_seconds", "Time to commit one group of writes", _QUICK)
 
 
-def family(target: Target) -> str:
+def device_class(target: Target) -> str:
     return name if (name := target.family) in (*FAMILIES, RECORDING) else "other"
 
 
@@ -58,10 +58,10 @@ def template(name: str) -> str:
 
 
 def count_lease(target: Target, end: str, seconds: float) -> None:
-    LEASES_ENDED.labels(family(target), end).inc()
-    BUSY_SECONDS.labels(family(target)).inc(max(0, seconds))
+    LEASES_ENDED.labels(device_class(target), end).inc()
+    BUSY_SECONDS.labels(device_class(target)).inc(max(0, seconds))
 
 
 def count_trials(target: Target, outcomes: Iterable[Outcome]) -> None:
     for outcome in outcomes:
-        TRIALS.labels(family(target), outcome).inc()
+        TRIALS.labels(device_class(target), outcome).inc()

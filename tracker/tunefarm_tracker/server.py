@@ -17,10 +17,10 @@ from tunefarm_tracker.access import guard
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.access.roles import Access
 from tunefarm_tracker.cache.queries import Cache
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Fleet
-from tunefarm_tracker.fleet.embedded_host import Embedding
-from tunefarm_tracker.fleet.health_checker import Warden
+from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
+from tunefarm_tracker.fleet.health_checker import HealthChecker
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.learning.learner import Learner
 from tunefarm_tracker.learning.policy import Policy
@@ -55,7 +55,7 @@ class Settings:
     tokens: Collection[str]
     """These are admin tokens, accepted beside those in the store."""
     listeners: Listeners = field(default_factory=Listeners)
-    embedding: Embedding | None = None
+    embedded_host: EmbeddedHost | None = None
     policy: Policy = field(default_factory=Policy)
     check_every_s: float = 0.0
 
@@ -65,7 +65,7 @@ class Tracker:
     address: str
     advertised: str
     site: Site
-    parts: Parts
+    context: TrackerContext
     jobs: Jobs
     access: Access
 
@@ -75,16 +75,16 @@ class Tracker:
 
     @property
     def busy(self) -> bool:
-        return bool(self.jobs.running or self.parts.learner.training)
+        return bool(self.jobs.running or self.context.learner.training)
 
 
 @contextlib.asynccontextmanager
 async def serve(
     settings: Settings, workers: Workers, clock: Callable[[], float] = time.monotonic
 ) -> AsyncIterator[Tracker]:
-    listeners, embedding = settings.listeners, settings.embedding
+    listeners, embedded_host = settings.listeners, settings.embedded_host
     async with contextlib.AsyncExitStack() as stack:
-        claim = stack.enter_context(claim_database(settings.location.path, embedded=embedding is not None))
+        claim = stack.enter_context(claim_database(settings.location.path, embedded=embedded_host is not None))
         database = stack.enter_context(contextlib.closing(Database(settings.location)))
         settings.location.leave_note()
         access = Access(database, await database.read(tokens.by_digest), settings.tokens)
@@ -92,41 +92,46 @@ async def serve(
             database, await database.read(devices.all_known), await database.read(problems.fleet_targets), clock
         )
         learner = Learner(database, workers, settings.policy)
-        parts = Parts(database, workers, fleet, learner, Cache(database, workers, learner))
-        jobs = Jobs(parts, embedding)
-        warden = Warden(parts, jobs.restart_on, settings.check_every_s, clock)
+        context = TrackerContext(database, workers, fleet, learner, Cache(database, workers, learner))
+        jobs = Jobs(context, embedded_host)
+        health_checker = HealthChecker(context, jobs.restart_on, settings.check_every_s, clock)
         server = grpc.aio.server(options=_OPTIONS)
         bound = listeners.bind(server)
         advertised = str(listeners.for_others(bound))
-        site = Site(parts, jobs, access, listeners)
+        site = Site(context, jobs, access, listeners)
         services = {
-            jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(parts, jobs),
-            cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(parts, jobs),
-            fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(parts, warden, jobs, access, embedding),
-            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(parts, jobs),
+            jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(context, jobs),
+            cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(context, jobs),
+            fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(
+                context, health_checker, jobs, access, embedded_host
+            ),
+            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(context, jobs),
             admin_pb2.DESCRIPTOR.services_by_name["Admin"]: AdminService(
-                parts, access, "" if embedding else advertised, site
+                context, access, "" if embedded_host else advertised, site
             ),
         }
         server.add_generic_rpc_handlers(guard.handlers(services, access, lambda: not database.trouble))
         await server.start()
         stack.push_async_callback(_stop_serving, server, fleet)
-        chores = [asyncio.create_task(chore) for chore in (fleet.keep_watch(), warden.keep_checking(), jobs.keep_up())]
-        stack.push_async_callback(_stop, chores, jobs, learner)
+        background_tasks = [
+            asyncio.create_task(loop)
+            for loop in (fleet.expire_leases(), health_checker.keep_checking(), jobs.restart_stalled())
+        ]
+        stack.push_async_callback(_stop, background_tasks, jobs, learner)
         stack.push_async_callback(site.close)
         if listeners.http:
             await site.serve(listeners.http)
             log.info("serving metrics on %s/metrics", site.url)
             log.info("serving the web pages on %s; `tunefarm dashboard` prints a link that signs in", site.url)
-        if embedding is None:
+        if embedded_host is None:
             await jobs.resume()
         claim.publish(str(listeners.for_this_host(bound)))
-        yield Tracker(str(bound), advertised, site, parts, jobs, access)
+        yield Tracker(str(bound), advertised, site, context, jobs, access)
 
 
-async def _stop(chores: list[asyncio.Task[None]], jobs: Jobs, learner: Learner) -> None:
+async def _stop(background_tasks: list[asyncio.Task[None]], jobs: Jobs, learner: Learner) -> None:
     await jobs.close()
-    tasks = [*chores, *learner.training.values()]
+    tasks = [*background_tasks, *learner.training.values()]
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -43,7 +43,7 @@ def agent(
         Option("--allow-custom-kernels", help="Run users' own source. Its authors can then do all that you can here."),
     ] = False,
     replay_delay: Annotated[float, Option(metavar="S", help="Seconds that a replay device takes for a trial.")] = 0,
-    replay_noise: Annotated[float, Option(metavar="SHARE", help="The spread of its times: 0.05 is 5%.")] = 0,
+    replay_noise: Annotated[float, Option(metavar="SHARE", help="Its timing noise: 0.05 is 5%.")] = 0,
     idle_exit: Annotated[float | None, Option(metavar="S", help="Exit with 0 after this long with no work.")] = None,
     http: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve /metrics here, with no token.")] = None,
     insecure: Annotated[bool, Option("--insecure", help="Let --http listen beyond loopback.")] = False,

@@ -20,7 +20,7 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-LogFormatOption = Annotated[LogFormat, Option(help="Of the lines on standard error.")]
+LogFormatOption = Annotated[LogFormat, Option(help="The format of the log on standard error.")]
 Verbose = Annotated[bool, Option("--verbose", help="Log every lease too.")]
 
 

@@ -21,7 +21,7 @@ from tunefarm.core.host.ownership import try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
-from tunefarm_tracker.fleet.embedded_host import Embedding
+from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.workers.pool import Workers
@@ -83,8 +83,8 @@ async def _run(workers: Workers) -> None:
     token, devices = ensure_token(folder), [device.taking_custom() for device in devices]
     with (folder / CLIENTS_LOCK).open("a") as clients:
         agents = {device.description: LocalAgent(device, token) for device in devices}
-        embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)
-        async with serve(Settings(Location.default(), [token], embedding=embedding), workers) as tracker:
+        embedded_host = EmbeddedHost({device: agent.start for device, agent in agents.items()}, trouble)
+        async with serve(Settings(Location.default(), [token], embedded_host=embedded_host), workers) as tracker:
             for agent in agents.values():
                 agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -57,7 +57,7 @@ def export(
     allow_unverified: Annotated[
         bool, Option("--allow-unverified", help="Accept a nearest or predicted schedule.")
     ] = False,
-    target: Annotated[list[str] | None, Option(help="A target's name or a family. It may repeat.")] = None,
+    target: Annotated[list[str] | None, Option(help="A target's name or a device class. It may repeat.")] = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,

@@ -13,7 +13,7 @@ from tunefarm.core.reports import ModelInfo, Quality
 app = typer.Typer(no_args_is_help=True, help="Show and manage the shared cost models.")
 
 Name = Annotated[
-    str | None, Argument(metavar="MODEL", help="An id, or a family for its promoted model. Default: the only one.")
+    str | None, Argument(metavar="MODEL", help="An id, or a template for its promoted model. Default: the only one.")
 ]
 
 
@@ -35,19 +35,21 @@ def show(
 
 @app.command()
 def train(
-    family: Annotated[str | None, Argument(metavar="FAMILY", help="Default: every family.")] = None,
+    template: Annotated[
+        str | None, Argument(metavar="FAMILY", help="A template, such as cpu.contraction. Default: all.")
+    ] = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Train on the pooled trials now. The new model is promoted if it ranks held-out trials no worse."""
     with o.open_models(tracker, token_file) as models:
-        _print_list(models.train(family), as_json)
+        _print_list(models.train(template), as_json)
 
 
 @app.command("eval")
 def eval_(
-    name: Annotated[str | None, Argument(metavar="MODEL", help="An id, a family, or a bundle's folder.")] = None,
+    name: Annotated[str | None, Argument(metavar="MODEL", help="An id, a template, or a bundle's folder.")] = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
@@ -103,7 +105,7 @@ def import_(
 
 @app.command()
 def rollback(
-    name: Annotated[str | None, Argument(metavar="MODEL", help="A family, or the id of the model to go to.")] = None,
+    name: Annotated[str | None, Argument(metavar="MODEL", help="A template, or the id of the model to go to.")] = None,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 JobId = Annotated[str, Argument(metavar="JOB", help="A job's id, as `tunefarm jobs` lists it.", show_default=False)]
 
 
-def _families() -> list[str]:
+def _device_classes() -> list[str]:
     from tunefarm.core.target import FAMILIES
 
     return list(FAMILIES)
@@ -22,12 +22,12 @@ def _families() -> list[str]:
 TargetName = Annotated[
     str | None,
     Option(
-        help="A name that `tunefarm devices` prints, or a family such as cpu, v100, t4 or sm_80.",
-        autocompletion=_families,
+        help="A name that `tunefarm devices` prints, or a device class such as cpu, v100, t4 or sm_80.",
+        autocompletion=_device_classes,
     ),
 ]
 
-Trials = Annotated[int | None, Option(help="Measure this many new schedules. Default: until more are unlikely to pay.")]
+Trials = Annotated[int | None, Option(help="Measure this many new schedules. Default: until the best time plateaus.")]
 Seconds = Annotated[float | None, Option(help="Search for this long, not counting start-up or waiting for a device.")]
 Seed = Annotated[int | None, Option(help="Seeds the search.")]
 RunTimeout = Annotated[float | None, Option(help="Seconds that one trial may take. The default grows with the size.")]

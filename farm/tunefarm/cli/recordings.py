@@ -25,7 +25,9 @@ _MARKS = (1, 4, 8, 16, 25, 50, 100, 200, 500, 1000)
 _FILE_HELP = "A Kernel Tuner cache, T4 results, or a CSV kept as KERNEL/DEVICE.csv. Any may be gzipped."
 JobFile = Annotated[Path | None, Option("--job", metavar="FILE", help="The job file of the kernel that was measured.")]
 Sizes = Annotated[list[str] | None, Option("--size", metavar="NAME=VALUE", help="Replaces a size in that file.")]
-Measured = Annotated[str | None, Option("--target", help="With --job, the target or family that it was measured on.")]
+Measured = Annotated[
+    str | None, Option("--target", help="With --job, the target or device class that it was measured on.")
+]
 
 
 def import_(
@@ -74,7 +76,7 @@ def replay(
     pool: Annotated[
         list[Path] | None, Option(metavar="OTHER", help="A recording to learn from. It may repeat.")
     ] = None,
-    trials: Annotated[int | None, Option(help="For each seed. Default: until more are unlikely to pay.")] = None,
+    trials: Annotated[int | None, Option(help="Trials for each seed. Default: until the best time plateaus.")] = None,
     seeds: Annotated[int, Option(help="How many times to search.")] = 1,
     job: JobFile = None,
     sizes: Sizes = None,

@@ -47,7 +47,7 @@ def tracker(
         float, Option(metavar="S", min=0, help="How often each device times a known kernel. 0 for never.")
     ] = 600,
     model_under_training: Annotated[
-        Path | None, Option(metavar="DIR", help="A model bundle to use in place of its family's promoted model.")
+        Path | None, Option(metavar="DIR", help="A model bundle to use in place of its template's promoted model.")
     ] = None,
     output_spec_override: Annotated[
         Path | None, Option(metavar="FILE", help="Replaces that bundle's output_spec.json.")

@@ -180,12 +180,12 @@ def _job_options(*values: object) -> "JobOptions":
 
 def _submit_each(farm: "Farm", network: "Network", options: "JobOptions") -> list["Job"]:
     """Submits all jobs at once. No client stays to adapt, so trials are split by FLOPs and seconds run together."""
-    from tunefarm.search.sharing import Prospect, share_trials
+    from tunefarm.search.sharing import TuningTask, share_trials
 
     shares: dict[Workload, int | None] = dict.fromkeys(network.workloads)
     if trials := options.get("trials"):
-        prospects = {one: Prospect(count * one.flops, 0) for one, count in network.workloads.items()}
-        more = share_trials(prospects, trials - len(shares))
+        tasks = {one: TuningTask(count * one.flops, 0) for one, count in network.workloads.items()}
+        more = share_trials(tasks, trials - len(shares))
         shares = {one: 1 + more.get(one, 0) for one in list(shares)[:trials]}
     return [farm.submit(one, **cast("JobOptions", {**options, "trials": share})) for one, share in shares.items()]
 

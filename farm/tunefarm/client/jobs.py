@@ -23,7 +23,7 @@ class Job:
 
     def __init__(self, session: Session, info: JobInfo) -> None:
         self.id, self._session, self._info = info.job, session, info
-        self._unheard_s = 0.0
+        self._unreachable_s = 0.0
 
     def info(self) -> JobInfo:
         return self._refresh(0)
@@ -37,10 +37,10 @@ class Job:
             left_s = give_up - (asked := time.monotonic())
             try:
                 self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)))
-                self._unheard_s = 0.0
+                self._unreachable_s = 0.0
             except UnreachableError as error:
-                self._unheard_s += time.monotonic() - asked + _PROGRESS_S
-                if self._unheard_s > _PATIENCE_S:
+                self._unreachable_s += time.monotonic() - asked + _PROGRESS_S
+                if self._unreachable_s > _PATIENCE_S:
                     raise UnreachableError(f"{error}; then `tunefarm watch {self.id}` goes on") from None
                 self._info = replace(self._info, message="the tracker does not answer; trying again for a minute")
                 time.sleep(_PROGRESS_S)

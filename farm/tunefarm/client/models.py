@@ -26,18 +26,20 @@ class Models(Session):
     def find(self, name: str | None) -> ModelInfo:
         """Finds a model by its id, or a template's promoted model, or with no name the only promoted one."""
         stored = self.all()
-        # Newest first, so that a family's current template version wins over an older one.
+        # Newest first, so that a template's current version wins over an older one.
         promoted = {one.family: one for one in reversed(stored) if one.state == "promoted"}
         named = {**promoted, **{str(one.id): one for one in stored}}
         if name in named or (name is None and len(promoted) == 1):
             return named[name or next(iter(promoted))]
         if not stored:
             raise TunefarmError("this farm has no model yet; tune a workload, or import a recording")
-        cause = f"there is no model {name[:80]!r}" if name else f"{len(promoted)} families have a promoted model"
+        cause = f"there is no model {name[:80]!r}" if name else f"{len(promoted)} templates have a promoted model"
         raise InputError(f"{cause}; name {' or '.join([*sorted(promoted), 'an id from `tunefarm model list`'])}")
 
-    def train(self, family: str | None) -> list[ModelInfo]:
-        return list(map(read_model, self._call("TrainModel", models_pb2.TrainModelRequest(family=family or "")).items))
+    def train(self, template: str | None) -> list[ModelInfo]:
+        return list(
+            map(read_model, self._call("TrainModel", models_pb2.TrainModelRequest(family=template or "")).items)
+        )
 
     def evaluate(self, model: ModelInfo | ModelBundle) -> ModelInfo:
         request = models_pb2.EvaluateModelRequest()
@@ -58,9 +60,9 @@ class Models(Session):
         """Promotes the model with that id, or else the one that was promoted before the template's present one."""
         wanted = self.find(name)
         if name != str(wanted.id):
-            family = wanted.family, wanted.template_version
+            template = wanted.family, wanted.template_version
             earlier = [
-                one for one in self.all() if (one.family, one.template_version, one.state) == (*family, "retired")
+                one for one in self.all() if (one.family, one.template_version, one.state) == (*template, "retired")
             ]
             if not earlier:
                 raise TunefarmError(f"{wanted.family} has no earlier model to go back to; see `tunefarm model list`")

@@ -13,7 +13,7 @@ from tunefarm.core.errors import InputError, TunefarmError, UnreachableError
 from tunefarm.core.network import Network, NetworkInfo, WorkloadInfo
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
-from tunefarm.search.sharing import FIRST_TRIALS, Prospect, share_trials
+from tunefarm.search.sharing import FIRST_TRIALS, TuningTask, share_trials
 
 _POLL_S = 0.25
 _MIN_ROUND = 48
@@ -21,7 +21,7 @@ _MIN_ROUND_S = 3.0
 
 
 @dataclass
-class _Standing:
+class _WorkloadState:
     count: int
     best: ScheduleInfo | None
     jobs: list[str] = field(default_factory=list)
@@ -31,10 +31,10 @@ class _Standing:
     failure: str = ""
 
     @property
-    def prospect(self) -> Prospect:
+    def task(self) -> TuningTask:
         assert self.best and self.best.latency_us
         share = (self.best.gflops or 0) / (self.best.peak_gflops or math.inf)
-        return Prospect(self.count * self.best.latency_us, self.trials, share, self.last_gain)
+        return TuningTask(self.count * self.best.latency_us, self.trials, share, self.last_gain)
 
 
 class NetworkTuning:
@@ -47,14 +47,14 @@ class NetworkTuning:
     ) -> None:
         """`submit` is given the target, once one is settled, so that all the workloads are tuned for the same."""
         self._network, self._submit, self._progress = network, submit, progress
-        self._standings = {one: _Standing(count, cached.get(one)) for one, count in network.workloads.items()}
+        self._states = {one: _WorkloadState(count, cached.get(one)) for one, count in network.workloads.items()}
         self._target = next((schedule.target for schedule in cached.values()), None)
         self._outcomes: Counter[str] = Counter()
         self._spent_s, self._cancelled = 0.0, False
 
     def run(self, budget: Budget) -> NetworkInfo:
         """Measures every workload once, and then tunes in rounds that are each as large as all before them."""
-        new = [one for one, standing in self._standings.items() if budget.remeasure or not standing.best]
+        new = [one for one, state in self._states.items() if budget.remeasure or not state.best]
         if not budget.given:
             self._round(dict.fromkeys(new), budget)
             return self._report()
@@ -66,8 +66,8 @@ class NetworkTuning:
             trials = min(max(done, _MIN_ROUND), (budget.trials or math.inf) - done)
             if budget.seconds and done:  # Each workload's share holds only if the round has time to finish.
                 trials = min(trials, math.ceil(done / self._spent_s * (budget.seconds - self._spent_s) * 1.5))
-            prospects = {one: own.prospect for one, own in self._standings.items() if own.best and not own.closed}
-            if not (shares := share_trials(prospects, int(trials))):
+            tasks = {one: own.task for one, own in self._states.items() if own.best and not own.closed}
+            if not (shares := share_trials(tasks, int(trials))):
                 break
             self._round(shares, budget)
         return self._report()
@@ -85,8 +85,8 @@ class NetworkTuning:
                         workload, replace(budget, trials=trials, seconds=seconds), self._target
                     )
                 except InputError as error:
-                    self._standings[workload].failure, self._standings[workload].closed = str(error), True
-                    if all(one.failure for one in self._standings.values()):
+                    self._states[workload].failure, self._states[workload].closed = str(error), True
+                    if all(one.failure for one in self._states.values()):
                         raise
             infos = self._await(jobs, budget)
         except KeyboardInterrupt:
@@ -95,7 +95,7 @@ class NetworkTuning:
                     job.cancel()
             raise
         for workload, info in infos.items():
-            self._note(self._standings[workload], info)
+            self._note(self._states[workload], info)
 
     def _await(self, jobs: Mapping[Workload, Job], budget: Budget) -> dict[Workload, JobInfo]:
         infos = {workload: job.info() for workload, job in jobs.items()}
@@ -114,20 +114,20 @@ class NetworkTuning:
                 self._progress(replace(first, outcomes=outcomes, best=None, **whole))  # type: ignore[arg-type]
         return infos
 
-    def _note(self, standing: _Standing, info: JobInfo) -> None:
+    def _note(self, state: _WorkloadState, info: JobInfo) -> None:
         made = sum(info.outcomes.values())
         self._outcomes.update(info.outcomes)
         self._cancelled |= info.state == "cancelled"
-        standing.jobs += [info.job] if info.job else []
-        standing.trials += made
-        standing.closed = info.state != "done" or made < (info.trials or 0)
-        standing.failure = info.message if info.state == "failed" else ""
+        state.jobs += [info.job] if info.job else []
+        state.trials += made
+        state.closed = info.state != "done" or made < (info.trials or 0)
+        state.failure = info.message if info.state == "failed" else ""
         if info.state == "done" and info.best:
-            standing.last_gain = max(0.0, 1 - _speed_up(standing.best) / _speed_up(info.best))
-            standing.best, self._target = info.best, info.best.target
+            state.last_gain = max(0.0, 1 - _speed_up(state.best) / _speed_up(info.best))
+            state.best, self._target = info.best, info.best.target
 
     def _report(self) -> NetworkInfo:
-        tuned = [(own.count, own.best) for own in self._standings.values() if own.best]
+        tuned = [(own.count, own.best) for own in self._states.values() if own.best]
         after_us = sum(count * (best.latency_us or 0) for count, best in tuned)
         workloads = [
             WorkloadInfo(
@@ -135,14 +135,14 @@ class NetworkTuning:
                 count=own.count,
                 before_us=own.best.default_latency_us if own.best else None,
                 after_us=own.best.latency_us if own.best else None,
-                share=own.prospect.total_us / after_us if own.best else None,
+                share=own.task.total_us / after_us if own.best else None,
                 best=own.best,
                 jobs=tuple(own.jobs),
                 message=own.failure or ("" if own.best else "the budget did not reach it"),
             )
-            for workload, own in self._standings.items()
+            for workload, own in self._states.items()
         ]
-        failed = any(own.failure and not own.best for own in self._standings.values())
+        failed = any(own.failure and not own.best for own in self._states.values())
         return NetworkInfo(
             state="cancelled" if self._cancelled else "failed" if failed else "done",
             outcomes=dict(self._outcomes),

@@ -8,8 +8,8 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.sizes import positive_int
 
 MAX_UNBUDGETED_TRIALS = 256
-"""A job with no budget stops sooner, once more trials are unlikely to pay."""
-_MOST = 10**9
+"""A job with no budget stops sooner, once its best time plateaus."""
+_MAX_BUDGET = 10**9
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Budget:
     remeasure: bool = False
 
     def __post_init__(self) -> None:
-        if self.trials is not None and positive_int("--trials", self.trials) > _MOST:
-            raise InputError(f"--trials is {self.trials}; give at most {_MOST:,}")
+        if self.trials is not None and positive_int("--trials", self.trials) > _MAX_BUDGET:
+            raise InputError(f"--trials is {self.trials}; give at most {_MAX_BUDGET:,}")
         for name, value in (("--seconds", self.seconds), ("--run-timeout", self.run_timeout_s)):
-            if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) <= _MOST):
-                raise InputError(f"{name} is {value!r}; give a number of seconds above 0 and at most {_MOST:,}")
+            if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) <= _MAX_BUDGET):
+                raise InputError(f"{name} is {value!r}; give a number of seconds above 0 and at most {_MAX_BUDGET:,}")
         whole = isinstance(self.seed, numbers.Integral) and not isinstance(self.seed, bool)
         if self.seed is not None and not (whole and abs(int(self.seed)) < 2**63):
             raise InputError(f"--seed is {self.seed!r}; give a whole number of at most 18 digits")
@@ -47,4 +47,4 @@ class Budget:
         """Returns how many more trials may run. The first, which is the default schedule's, runs however late."""
         if spent_s >= (self.seconds or math.inf):
             return int(trials == 0)
-        return (self.trials or (_MOST if self.given else MAX_UNBUDGETED_TRIALS)) - trials
+        return (self.trials or (_MAX_BUDGET if self.given else MAX_UNBUDGETED_TRIALS)) - trials

@@ -42,13 +42,13 @@ class Measurement:
     outcome: Outcome
     samples_us: tuple[float, ...] = ()
     message: str = ""
-    yardstick_us: float | None = None
+    baseline_us: float | None = None
     """The baseline is the default schedule, and its samples are interleaved with the candidate's."""
 
     def __post_init__(self) -> None:
         if bool(self.samples_us) != (self.outcome is Outcome.OK):
             raise InputError(f"an outcome of {self.outcome} came with {len(self.samples_us)} samples")
-        times = (*self.samples_us, self.yardstick_us)
+        times = (*self.samples_us, self.baseline_us)
         if bad := [time for time in times if time is not None and not _SHORTEST_US < time < _LONGEST_US]:
             raise InputError(f"a latency of {bad[0]} µs is impossible; check the device's timer")
 
@@ -63,16 +63,16 @@ class Observation:
 
     config: Config
     latency_us: float | None
-    yardstick_us: float | None = None
+    baseline_us: float | None = None
     resources: Resources | None = None
 
 
-def steadied(trials: Sequence[Observation]) -> list[Observation]:
+def drift_corrected(trials: Sequence[Observation]) -> list[Observation]:
     """Scales one problem's times by their baselines. A shared host drifts by more than schedules differ."""
-    usual_us = statistics.median([trial.yardstick_us for trial in trials if trial.yardstick_us] or [1.0])
+    usual_us = statistics.median([trial.baseline_us for trial in trials if trial.baseline_us] or [1.0])
     return [
-        replace(trial, latency_us=trial.latency_us * usual_us / trial.yardstick_us, yardstick_us=usual_us)
-        if trial.latency_us and trial.yardstick_us
+        replace(trial, latency_us=trial.latency_us * usual_us / trial.baseline_us, baseline_us=usual_us)
+        if trial.latency_us and trial.baseline_us
         else trial
         for trial in trials
     ]

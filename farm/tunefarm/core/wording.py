@@ -38,7 +38,8 @@ def _scaled(count: int, unit: str) -> str:
 
 def roofline_words(roofline: "Roofline") -> list[str]:
     moved = _scaled(roofline.moved_bytes, "B")
-    work = f"{_scaled(roofline.flops, 'FLOP')} over {moved}, {roofline.flops / roofline.moved_bytes:.3g} for each byte"
+    intensity = roofline.flops / roofline.moved_bytes
+    work = f"arithmetic intensity {intensity:.3g} FLOP/byte ({_scaled(roofline.flops, 'FLOP')}, {moved} moved)"
     lines = [work if roofline.flops else f"it moves {moved}"]
     floors = {"arithmetic": roofline.arithmetic_floor_us, "memory": roofline.memory_floor_us}
     origins = {
@@ -47,7 +48,7 @@ def roofline_words(roofline: "Roofline") -> list[str]:
         "published": "from the data sheet",
     }
     if known := [f"{name} {duration(floor)}" for name, floor in floors.items() if floor]:
-        lines.append(f"floors, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
+        lines.append(f"lower bounds on time, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
     else:
         lines.append("the device's limits are not known until something is tuned on it")
     verdict = [f"bound by {roofline.bound}"] if roofline.bound else []
@@ -58,7 +59,8 @@ def roofline_words(roofline: "Roofline") -> list[str]:
 
 def occupancy_words(own: "Occupancy") -> list[str]:
     return [
-        f"{own.registers} registers a thread, {own.spill_bytes} bytes spilled, {own.shared_bytes / 1024:.3g} KB shared",
+        f"{own.registers} registers per thread, {own.spill_bytes} bytes spilled, "
+        f"{own.shared_bytes / 1024:.3g} KB shared memory",
         f"{own.resident_blocks} blocks of {own.threads} threads fit an SM: {own.share:.0%} occupancy",
     ]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunefarm.core.explanation import Failures, KnobEffect
 from tunefarm.core.schedule import Config, Value
-from tunefarm.core.trial import Observation, Origin, steadied
+from tunefarm.core.trial import Observation, Origin, drift_corrected
 from tunefarm.core.wording import spelt, summary
 from tunefarm.kernels.space import Space
 
@@ -18,23 +18,23 @@ MIN_TRIALS = 12
 _MAX_KNOBS = 5
 _MAX_VALUES = 24
 _NOISE = 1.03
-_DOUBT = 2.0
+_RIDGE_PENALTY = 2.0
 """This ridge penalty shrinks a value's effect as if it had been seen in so many more trials with no effect."""
 _MAX_GROUPS = 8
 
 
 def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEffect]:
     """Fits all knobs' effects on log time together, by backfitting, since a search changes several at once."""
-    timed = [trial for trial in steadied(trials) if trial.latency_us]
+    timed = [trial for trial in drift_corrected(trials) if trial.latency_us]
     logs = np.log([trial.latency_us or 1 for trial in timed])
     groups = {name: _groups([trial.config[name] for trial in timed]) for name in timed[0].config}
     effects = {name: dict.fromkeys(own, 0.0) for name, own in groups.items()}
-    rest = logs - statistics.fmean(logs)
+    residuals = logs - statistics.fmean(logs)
     for name in list(groups) * 8:
         for label, rows in groups[name].items():
-            rest[rows] += effects[name][label]
-            effects[name][label] = float(rest[rows].sum() / (len(rows) + _DOUBT))
-            rest[rows] -= effects[name][label]
+            residuals[rows] += effects[name][label]
+            effects[name][label] = float(residuals[rows].sum() / (len(rows) + _RIDGE_PENALTY))
+            residuals[rows] -= effects[name][label]
     return _largest(effects, origin)
 
 

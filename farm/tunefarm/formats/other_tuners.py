@@ -92,7 +92,7 @@ def _cache_rows(cache: Mapping[str, Any], knobs: Sequence[str]) -> list[tuple[di
                 ({name: entry[name] if name in entry else _any_case(entry, name) for name in knobs}, _result(time, 1e3))
             )
         except (KeyError, AttributeError, ValueError, OverflowError) as error:
-            raise InputError(f"the entry {key[:80]!r} {_cause(error)}; mend it, or remove it") from None
+            raise InputError(f"the entry {key[:80]!r} {_cause(error)}; fix it, or remove it") from None
     return pairs
 
 
@@ -107,7 +107,7 @@ def _t4_rows(results: Sequence[Any], unit: str) -> list[tuple[dict[str, Any], Me
                 (dict(own["configuration"].items()), _result(*_t4_time(own, unit) if word == "correct" else (word, 1)))
             )
         except (KeyError, AttributeError, ValueError, TypeError, OverflowError) as error:
-            raise InputError(f"result {number} {_cause(error)}; mend it, or remove it") from None
+            raise InputError(f"result {number} {_cause(error)}; fix it, or remove it") from None
     return pairs
 
 
@@ -170,7 +170,7 @@ def _column(name: str, values: list[Any]) -> Iterable[Value]:
         return values
     if kinds <= {int, float}:
         if not all(abs(one) < 1e30 for one in set(values)):
-            raise InputError(f"{name} has a value that is not a finite number; mend it")
+            raise InputError(f"{name} has a value that is not a finite number; fix it")
         return values if kinds == {int} else [int(one) if one == int(one) else one for one in values]
     if kinds == {str} and all(re.fullmatch("0|-?[1-9][0-9]{0,17}", one) for one in set(values)):
         return list(map(int, values))

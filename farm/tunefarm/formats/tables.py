@@ -40,15 +40,15 @@ class Table:
         point, comma = ({cell: value for cell in cells if (value := _number(cell, mark)) is not None} for mark in ".,")
         if len(point) != len(comma):
             return max(point, comma, key=len)
-        doubtful = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
-        if doubtful and self.separator != ";":
-            cause = f"{min(doubtful)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
-            raise self.error(self.column(position).index(min(doubtful)), cause)
+        ambiguous = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
+        if ambiguous and self.separator != ";":
+            cause = f"{min(ambiguous)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
+            raise self.error(self.column(position).index(min(ambiguous)), cause)
         dotted = [cell for cell in point if "." in cell and point[cell] != comma.get(cell)]
-        if dotted and self.separator == ";" and not doubtful and any(map(str.isdecimal, point)):
+        if dotted and self.separator == ";" and not ambiguous and any(map(str.isdecimal, point)):
             cause = f"{min(dotted)!r} may have a decimal point or a thousands point; write numbers without grouping"
             raise self.error(self.column(position).index(min(dotted)), cause)
-        return comma if doubtful else point
+        return comma if ambiguous else point
 
 
 def key(heading: str) -> str:

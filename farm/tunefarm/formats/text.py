@@ -11,24 +11,24 @@ from typing import Any
 
 from tunefarm.core.errors import InputError
 
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _ANY_FILE_MAY_HOLD = 32 << 20
 _MAX_GROWTH = 100
 """Real files unpack to far less than this many times their size."""
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, max_bytes: int) -> str:
     try:
         with path.open("rb") as file:
             zipped, size = file.peek(2)[:2] == b"\x1f\x8b", os.fstat(file.fileno()).st_size
             if zipped and size:
-                most_bytes = min(most_bytes, max(_ANY_FILE_MAY_HOLD, _MAX_GROWTH * size))
+                max_bytes = min(max_bytes, max(_ANY_FILE_MAY_HOLD, _MAX_GROWTH * size))
             reader, parts, count = (
                 gzip.GzipFile(fileobj=file) if zipped else file,
                 [],
-                size if size > most_bytes and not zipped else 0,
+                size if size > max_bytes and not zipped else 0,
             )
-            while count <= most_bytes and (part := reader.read(1 << 22)):
+            while count <= max_bytes and (part := reader.read(1 << 22)):
                 parts.append(part)
                 count += len(part)
     except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -37,12 +37,14 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise InputError(f"cannot read {path} ({error.strerror}); check the path") from None
     except ValueError:
         raise InputError(f"cannot read {str(path)!r}; check the path") from None
-    if count > most_bytes:
-        raise InputError(f"{path} holds more than {most_bytes >> 20} MiB; {'unpack or ' if zipped else ''}split it")
+    if count > max_bytes:
+        raise InputError(f"{path} holds more than {max_bytes >> 20} MiB; {'unpack or ' if zipped else ''}split it")
     content = b"".join(parts)
     del parts
     try:
-        text = content.decode(next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8"))
+        text = content.decode(
+            next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8")
+        )
     except UnicodeDecodeError:
         text = content.decode("cp1252", "replace")
     if "\0" in text:
@@ -54,7 +56,7 @@ def parse_json(path: Path, text: str, **options: Any) -> Any:
     try:
         return json.loads(text, **options)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: it is not valid JSON ({error.msg}); mend it") from None
+        raise InputError(f"{path}, line {error.lineno}: it is not valid JSON ({error.msg}); fix it") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} is too deeply nested, or has a number that is too long; name another file") from None
 

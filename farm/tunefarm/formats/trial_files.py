@@ -24,10 +24,10 @@ _OWN_NAMES = {
 
 def write_trials(form: str, job: JobInfo, trials: Sequence[TrialInfo]) -> str:
     """Writes trials in the given format. A lost trial says nothing of its schedule, so it is left out."""
-    told = [trial for trial in trials if trial.outcome != Outcome.LOST]
-    if clashes := _OWN_NAMES[form] & {name.lower() for trial in told[:1] for name in trial.config}:
+    usable = [trial for trial in trials if trial.outcome != Outcome.LOST]
+    if clashes := _OWN_NAMES[form] & {name.lower() for trial in usable[:1] for name in trial.config}:
         raise InputError(f"this format keeps the name {min(clashes)} for its own use; use --format t4")
-    return {"csv": _csv, "t4": _t4, "kernel-tuner": _kernel_tuner}[form](job, told)
+    return {"csv": _csv, "t4": _t4, "kernel-tuner": _kernel_tuner}[form](job, usable)
 
 
 def _ms(latency_us: float | None) -> float | None:

@@ -98,9 +98,9 @@ class Booster:
         outputs = self._trees.inplace_predict(inputs, validate_features=False)
         return np.asarray(outputs, np.float64).reshape(len(inputs), -1)
 
-    def gains(self) -> Array:
+    def importances(self) -> Array:
         """Returns each input's feature importance: its share of the total gain of the splits."""
         scores = self._trees.get_score(importance_type="total_gain")
         keys = self._trees.feature_names or [f"f{number}" for number in range(self.inputs)]
-        gains = np.array([np.sum(scores.get(key, 0.0)) for key in keys], np.float64)
-        return np.asarray(gains / max(gains.sum(), 1e-30))
+        importances = np.array([np.sum(scores.get(key, 0.0)) for key in keys], np.float64)
+        return np.asarray(importances / max(importances.sum(), 1e-30))

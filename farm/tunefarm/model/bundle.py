@@ -17,7 +17,7 @@ MODEL_FILES = "model.ubj", "model.json"
 
 @dataclass(frozen=True)
 class ModelBundle:
-    family: str
+    template: str
     template_version: int
     model: bytes
     inputs: tuple[specs.Tensor, ...]
@@ -25,7 +25,7 @@ class ModelBundle:
     model_file: str = MODEL_FILES[0]
 
     def to_files(self) -> dict[str, bytes]:
-        about = {"format": FORMAT, "family": self.family, "template_version": self.template_version}
+        about = {"format": FORMAT, "family": self.template, "template_version": self.template_version}
         return {
             ABOUT: f"{json.dumps(about, indent=2)}\n".encode(),
             INPUT_SPEC: specs.write_inputs(self.inputs).encode(),
@@ -43,17 +43,17 @@ class ModelBundle:
             raise InputError(f"{folder or 'the bundle'} has both {' and '.join(models)}; remove the older one")
         texts = {name: (files[name].decode(errors="replace"), folder + name) for name in TEXT_FILES}
         about = specs.read_json(*texts[ABOUT])
-        number, family, version = map(
+        number, template, version = map(
             (about if isinstance(about, dict) else {}).get, ("format", "family", "template_version")
         )
         if isinstance(number, int) and number > FORMAT:
             raise InputError(f"{folder}{ABOUT} has format {number}, and this tunefarm reads up to {FORMAT}; upgrade it")
-        named = isinstance(family, str) and 0 < len(family) <= 255 and family.isprintable()
+        named = isinstance(template, str) and 0 < len(template) <= 255 and template.isprintable()
         if not (number == FORMAT and named and isinstance(version, int) and 0 <= version < 2**31):
             example = '{"format": 1, "family": "cpu.contraction", "template_version": 1}'
             raise InputError(f"{folder}{ABOUT} does not say what the model is for; write it as {example}")
         inputs, outputs = specs.read_inputs(*texts[INPUT_SPEC]), specs.read_outputs(*texts[OUTPUT_SPEC])
-        return cls(str(family), version, files[models[0]], tuple(inputs), tuple(outputs), models[0])
+        return cls(str(template), version, files[models[0]], tuple(inputs), tuple(outputs), models[0])
 
     def to_bytes(self) -> bytes:
         """Packs the bundle as a zip file. Equal bundles give equal bytes."""

@@ -32,11 +32,11 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Prediction:
     speed: Array
     failure: Array
     """The probability of failure is NaN if the model has no such output."""
-    elsewhere: Array
+    per_device: Array
     """For an unseen device, this has the speed on each device that was trained on, and `speed` is their mean."""
 
 
@@ -52,15 +52,15 @@ class SharedModel:
         problems = list(problems)
         rows = [{**row, DEVICE_FEATURE + one.device: 1.0} for one in problems for row in one.features]
         devices = list(dict.fromkeys(DEVICE_FEATURE + one.device for one in problems))
-        # Features of words come last, since a column of free text would make one for every row.
+        # One-hot features come last, since a column of free text would make one for every row.
         own = sorted(set().union(*rows) - set(devices), key=lambda name: ("=" in name, name))[:_MAX_FEATURES]
         names, speeds = sorted(own + devices[:_MAX_DEVICES]), np.concatenate([one.speeds for one in problems])
         labels = np.column_stack([speeds, speeds == 0])
 
         def weigh(predictions: Array) -> Array:
             """Errors count most where a schedule is fast or is thought to be, since only those are ever chosen."""
-            hopes = np.maximum(speeds, predictions[:, 0]).clip(0, 1)
-            return np.column_stack([0.08 + hopes**5, np.ones(len(speeds))])
+            optimistic = np.maximum(speeds, predictions[:, 0]).clip(0, 1)
+            return np.column_stack([0.08 + optimistic**5, np.ones(len(speeds))])
 
         return cls(Booster.fit(matrix(rows, names), names, labels, weigh, rounds=120, depth=8, rate=0.12), names)
 
@@ -88,11 +88,11 @@ class SharedModel:
                 raise specs.bad_entry("the output spec", number, output.logging_name, cause)
         return cls(booster, names)
 
-    def to_bundle(self, family: str, template_version: int) -> ModelBundle:
+    def to_bundle(self, template: str, template_version: int) -> ModelBundle:
         inputs, outputs = map(specs.Tensor, self._names), specs.default_outputs(self._booster.outputs)
-        return ModelBundle(family, template_version, self._booster.to_bytes(), tuple(inputs), tuple(outputs))
+        return ModelBundle(template, template_version, self._booster.to_bytes(), tuple(inputs), tuple(outputs))
 
-    def forecast(self, rows: Sequence[Features], device: str) -> Forecast:
+    def predict(self, rows: Sequence[Features], device: str) -> Prediction:
         own = self._devices.get(DEVICE_FEATURE + device)
         columns = list(self._devices.values())[:_MAX_DEVICES] if own is None else [own]
         inputs = np.stack([matrix(rows, self._names)] * max(1, len(columns)))
@@ -102,9 +102,11 @@ class SharedModel:
         outputs = np.nan_to_num(outputs)
         mean = outputs.mean(axis=0)
         failure = mean[:, 1].clip(0, 1) if self._booster.outputs > 1 else np.full(len(rows), np.nan)
-        return Forecast(mean[:, 0], failure, outputs[:, :, 0].T)
+        return Prediction(mean[:, 0], failure, outputs[:, :, 0].T)
 
-    def features_that_matter(self, count: int) -> dict[str, float]:
+    def top_features(self, count: int) -> dict[str, float]:
         """Returns the most important features, each with its share of the total gain."""
-        gains = sorted(zip(self._names, map(float, self._booster.gains()), strict=True), key=lambda pair: -pair[1])
-        return {name: gain for name, gain in gains[:count] if gain > 0}
+        importances = sorted(
+            zip(self._names, map(float, self._booster.importances()), strict=True), key=lambda pair: -pair[1]
+        )
+        return {name: gain for name, gain in importances[:count] if gain > 0}

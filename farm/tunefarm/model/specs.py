@@ -63,7 +63,7 @@ def read_json(text: str, file: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON ({error}); mend it, or export the model again") from None
+        raise InputError(f"{file} is not valid JSON ({error}); fix it, or export the model again") from None
 
 
 def bad_entry(file: str, number: int, name: object, cause: str) -> InputError:

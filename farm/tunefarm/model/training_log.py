@@ -50,10 +50,15 @@ class TrainingLog:
     ) -> None:
         """With no model the analytic policy decides, so its score is the decision too, and extra outputs are NaN."""
         decision, *extras = [Tensor(one.logging_name, one.tensor.type) for one in outputs]
-        said = [scores.outputs.get(one.tensor.name, math.nan) for one in outputs]
+        predictions = [scores.outputs.get(one.tensor.name, math.nan) for one in outputs]
         tensors = [*inputs, *extras, _MODEL_USED, _ANALYTIC, decision]
         values = [features.get(tensor.name, 0.0) for tensor in inputs]
-        values += [*said[1:], bool(scores.outputs), scores.analytic, said[0] if scores.outputs else scores.analytic]
+        values += [
+            *predictions[1:],
+            bool(scores.outputs),
+            scores.analytic,
+            predictions[0] if scores.outputs else scores.analytic,
+        ]
         path = self._file(_line(features=[tensor.to_json() for tensor in tensors], score=_SCORE.to_json()))
         counts = self._counts.setdefault(context, {})
         number = counts.get(path, 0)

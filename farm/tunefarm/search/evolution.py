@@ -22,7 +22,7 @@ class Population:
         self._seen: set[Hashable] = set()
         self.configs: list[Config] = []
 
-    def bar(self, configs: Iterable[Config]) -> None:
+    def exclude(self, configs: Iterable[Config]) -> None:
         self._seen.update(map(self._key, configs))
 
     def add(self, configs: Iterable[Config]) -> None:
@@ -31,7 +31,7 @@ class Population:
                 self._seen.add(key)
                 self.configs.append(config)
 
-    def add_strangers(self, count: int) -> None:
+    def add_random(self, count: int) -> None:
         self.add(self._space.sample(self._rng) for _ in range(count))
 
     def add_offspring(self, parents: Sequence[Config], count: int) -> None:

@@ -5,15 +5,13 @@ import json
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation
 from tunefarm.core.workload import Workload
-
-Family = tuple[str, int]
-"""A template and its version."""
 
 MAX_PROBLEMS = 192
 MAX_TRIALS = 32_000
@@ -22,6 +20,13 @@ HINTS_FROM_EACH = 16
 _NEIGHBOURS = 6
 _UNLIKE = 2.0
 _HELD_OUT_ONE_IN = 8
+
+
+class TemplateId(NamedTuple):
+    """A template at one version. Each has its own pool and its own model."""
+
+    name: str
+    version: int
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,9 @@ class RawSample:
     def parse(self) -> Sample:
         found = [
             PooledTrial(
-                digest, Observation(json.loads(config), latency, yardstick, json.loads(resources or "null")), number
+                digest, Observation(json.loads(config), latency, baseline, json.loads(resources or "null")), number
             )
-            for number, digest, config, latency, yardstick, resources in self.rows
+            for number, digest, config, latency, baseline, resources in self.rows
         ]
         return Sample(self.problem, found)
 
@@ -86,6 +91,6 @@ def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
     return sorted((other for other in others if other.key != problem.key), key=remoteness)[:_NEIGHBOURS]
 
 
-def in_turns(fastest: Iterable[Sequence[Config]]) -> list[Config]:
+def interleave(fastest: Iterable[Sequence[Config]]) -> list[Config]:
     """Interleaves the neighbours' configs: each one's best, then each one's second, and so on."""
     return [config for turn in itertools.zip_longest(*fastest) for config in turn if config]

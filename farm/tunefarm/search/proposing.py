@@ -13,26 +13,26 @@ from tunefarm.core.workload import Array
 from tunefarm.kernels.space import Space
 from tunefarm.model.training_log import Scores
 from tunefarm.search.evolution import Population
-from tunefarm.search.guesses import Guesser
-from tunefarm.search.process import Belief, Process
+from tunefarm.search.gaussian_process import GaussianProcess, Posterior
+from tunefarm.search.prior import Prior
 
 if TYPE_CHECKING:  # A search with no model does not wait for XGBoost to load.
     from tunefarm.model.shared import SharedModel
 
 _SHORTLIST = 96
 _GENERATIONS = 5
-_STRANGERS = 48
+_RANDOM_CANDIDATES = 48
 _NEIGHBOURS = 96
 _OFFSPRING = 48
 _FIRST_HINTS = 2
-_BLIND_TRIALS = 6
-_BLIND_DRAWS = 8
-_SCOUTS, _EARLY_SCOUTS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
+_RANDOM_TRIALS = 6
+_TOURNAMENT_SIZE = 8
+_EXPLORATION_TRIALS, _EARLY_EXPLORATION_TRIALS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
 """These trials ignore the pool, since those that follow it cannot show that it misleads."""
 _ERRATIC = 0.7
 _HOPELESS = 3
 _FASTEST_KEPT, _LATEST_KEPT = 72, 40
-_MAX_AWAITED = 32
+_MAX_PENDING = 32
 _COLD_AMPLITUDE, _POOLED_AMPLITUDE = 0.25, 0.15
 _CLEAR_GAIN = 1.03
 _COLD_FLOOR, _POOLED_FLOOR = 0.5, 0.3
@@ -51,9 +51,9 @@ class Search:
         learns: bool = True,
     ) -> None:
         """`hints` are the best schedules of the nearest problems. Unless it `learns`, the prior alone decides."""
-        self._space, self._guesser, self._pooled, self._learns = (
+        self._space, self._prior, self._pooled, self._learns = (
             space,
-            Guesser(space, device, model),
+            Prior(space, device, model),
             bool(model),
             learns,
         )
@@ -62,92 +62,97 @@ class Search:
     def predict(self) -> Config:
         """Returns the best schedule with no trial. The default stays unless another is predicted clearly faster."""
         best, default = self._shortlist[0], self._space.default()
-        ours, theirs = self._guesser.expected([best, default])
+        ours, theirs = self._prior.mean([best, default])
         return default if self._space.has_baseline and ours <= _CLEAR_GAIN * theirs else best
 
     def propose(
-        self, history: Sequence[Observation], awaited: Sequence[Config], taken: Collection[str], count: int, seed: str
+        self, history: Sequence[Observation], pending: Sequence[Config], taken: Collection[str], count: int, seed: str
     ) -> list[tuple[Config, Scores]]:
         """Proposes `count` schedules whose digests are not `taken`, or fewer if no more can be found.
 
-        `awaited` are being measured, and are among the taken.
+        `pending` are being measured, and are among the taken.
         """
         rng = random.Random(seed)
-        choice = _Choice(self._space, taken, count)
-        self._open(choice, len(taken))
-        population = Population(self._space, self._guesser.key, rng)
-        population.bar([*(trial.config for trial in history), *awaited, *choice.configs])
+        batch = _Batch(self._space, taken, count)
+        self._warm_start(batch, len(taken))
+        population = Population(self._space, self._prior.key, rng)
+        population.exclude([*(trial.config for trial in history), *pending, *batch.configs])
         fastest = [
             one.config for one in sorted(history, key=lambda one: one.latency_us or np.inf)[:4] if one.latency_us
         ]
-        self._scatter(choice, self._blind_picks(history, len(taken), count), rng)
-        if choice.wanted:
+        self._explore(batch, self._random_picks(history, len(taken), count), rng)
+        if batch.wanted:
             population.add([*self._shortlist, *self._hints] if self._pooled or not self._learns else self._hints)
-            population.add_strangers(max(_STRANGERS, 2 * count))
+            population.add_random(max(_RANDOM_CANDIDATES, 2 * count))
             population.add_offspring(fastest + 2 * fastest[:1], max(_NEIGHBOURS, 4 * count))
             if self._learns and (fastest or self._pooled) and population.configs:
-                self._improve(choice, population, history, [*awaited, *choice.configs][-_MAX_AWAITED:])
-            choice.offer(population.best(self._guesser.expected, len(population.configs)) if choice.wanted else ())
-        if choice.wanted:
-            choice.offer(self._space.leftovers(rng))
-        return [(config, self._guesser.scores(config)) for config in choice.configs]
+                self._acquire(batch, population, history, [*pending, *batch.configs][-_MAX_PENDING:])
+            batch.offer(population.best(self._prior.mean, len(population.configs)) if batch.wanted else ())
+        if batch.wanted:
+            batch.offer(self._space.leftovers(rng))
+        return [(config, self._prior.scores(config)) for config in batch.configs]
 
     @functools.cached_property
     def _shortlist(self) -> list[Config]:
         """The shortlist holds the schedules that the prior ranks highest, found by evolutionary search."""
-        population = Population(self._space, self._guesser.key, random.Random(0))
+        population = Population(self._space, self._prior.key, random.Random(0))
         population.add([self._space.default(), *self._hints])
-        population.add_strangers(_NEIGHBOURS)
+        population.add_random(_NEIGHBOURS)
         for _ in range(_GENERATIONS):
-            population.add_offspring(population.best(self._guesser.expected, _SHORTLIST // 4), _NEIGHBOURS)
-        return population.best(self._guesser.expected, _SHORTLIST)
+            population.add_offspring(population.best(self._prior.mean, _SHORTLIST // 4), _NEIGHBOURS)
+        return population.best(self._prior.mean, _SHORTLIST)
 
-    def _open(self, choice: "_Choice", trials: int) -> None:
+    def _warm_start(self, batch: "_Batch", trials: int) -> None:
         """Starts a search with the baseline, and then with the best schedules of its neighbours."""
         if self._space.has_baseline:
-            choice.offer([self._space.default()])
+            batch.offer([self._space.default()])
         hints = self._hints
         if hints and (self._pooled or not self._learns):
-            hints = [hints[row] for row in np.argsort(-self._guesser.expected(hints), kind="stable")]
-        choice.offer(hints, self._space.has_baseline + _FIRST_HINTS - trials - len(choice.configs))
+            hints = [hints[row] for row in np.argsort(-self._prior.mean(hints), kind="stable")]
+        batch.offer(hints, self._space.has_baseline + _FIRST_HINTS - trials - len(batch.configs))
 
-    def _blind_picks(self, history: Sequence[Observation], trials: int, count: int) -> int:
+    def _random_picks(self, history: Sequence[Observation], trials: int, count: int) -> int:
         if self._learns and len(history) >= _HOPELESS and not any(trial.latency_us for trial in history):
             return count
         if not (self._learns and self._pooled):
-            return count if self._learns and len(history) < _BLIND_TRIALS else 0
-        # A sound pool's first choices all run, and at much the same speed.
+            return count if self._learns and len(history) < _RANDOM_TRIALS else 0
+        # A reliable pool's first choices all run, and at much the same speed.
         erratic = history and np.median(relative_speeds([trial.latency_us for trial in history])) < _ERRATIC
-        return sum(trials <= number < trials + count for number in (*_SCOUTS, *(_EARLY_SCOUTS if erratic else ())))
+        return sum(
+            trials <= number < trials + count
+            for number in (*_EXPLORATION_TRIALS, *(_EARLY_EXPLORATION_TRIALS if erratic else ()))
+        )
 
-    def _scatter(self, choice: "_Choice", count: int, rng: random.Random) -> None:
+    def _explore(self, batch: "_Batch", count: int, rng: random.Random) -> None:
         """Picks at random, by a tournament that the analytic policy judges."""
-        for _ in range(min(count, choice.wanted)):
-            draws = [self._space.sample(rng) for _ in range(_BLIND_DRAWS)]
-            choice.offer(sorted(draws, key=self._space.estimate, reverse=True), 1)
+        for _ in range(min(count, batch.wanted)):
+            draws = [self._space.sample(rng) for _ in range(_TOURNAMENT_SIZE)]
+            batch.offer(sorted(draws, key=self._space.estimate, reverse=True), 1)
 
-    def _improve(
-        self, choice: "_Choice", population: Population, history: Sequence[Observation], awaited: Sequence[Config]
+    def _acquire(
+        self, batch: "_Batch", population: Population, history: Sequence[Observation], pending: Sequence[Config]
     ) -> None:
         """Picks by expected improvement, and each pick lowers that of the schedules that are like it."""
-        process, guesser = self._fit(history), self._guesser
+        process, prior = self._fit(history), self._prior
 
-        def gains(configs: Sequence[Config]) -> Array:
-            return np.asarray(Belief(process, guesser.points(configs)).gains() * guesser.chances(configs))
+        def acquisition(configs: Sequence[Config]) -> Array:
+            return np.asarray(
+                Posterior(process, prior.inputs(configs)).expected_improvement() * prior.success_probability(configs)
+            )
 
-        population.add_offspring(population.best(gains, 6), _OFFSPRING)
-        configs = [*awaited, *population.configs]
-        belief, chances = Belief(process, guesser.points(configs)), guesser.chances(configs)
-        free = np.arange(len(configs)) >= len(awaited)
-        for row in range(len(awaited)):
-            belief.await_trial(row)
-        while choice.wanted and free.any():
-            row = int(np.argmax(np.where(free, belief.gains() * chances, -1)))
+        population.add_offspring(population.best(acquisition, 6), _OFFSPRING)
+        configs = [*pending, *population.configs]
+        posterior, success_probability = Posterior(process, prior.inputs(configs)), prior.success_probability(configs)
+        free = np.arange(len(configs)) >= len(pending)
+        for row in range(len(pending)):
+            posterior.add_pending(row)
+        while batch.wanted and free.any():
+            row = int(np.argmax(np.where(free, posterior.expected_improvement() * success_probability, -1)))
             free[row] = False
-            if choice.offer([configs[row]]) and choice.wanted:
-                belief.await_trial(row)
+            if batch.offer([configs[row]]) and batch.wanted:
+                posterior.add_pending(row)
 
-    def _fit(self, history: Sequence[Observation]) -> Process:
+    def _fit(self, history: Sequence[Observation]) -> GaussianProcess:
         speeds = relative_speeds([trial.latency_us for trial in history])
         # How slow the slower trials are says little about where the best lies, and would swamp the differences that do.
         working = speeds[speeds > 0] if speeds.any() else [0]
@@ -155,11 +160,11 @@ class Search:
         kept = sorted({*np.argsort(-speeds)[:_FASTEST_KEPT].tolist(), *range(len(history))[-_LATEST_KEPT:]})
         kept = kept if len(history) > _FASTEST_KEPT + _LATEST_KEPT else list(range(len(history)))
         # With no trial yet, the default gives the points their width.
-        points = self._guesser.points([*(history[row].config for row in kept), self._space.default()])[: len(kept)]
-        return Process(points, floored[kept], _POOLED_AMPLITUDE if self._pooled else _COLD_AMPLITUDE)
+        inputs = self._prior.inputs([*(history[row].config for row in kept), self._space.default()])[: len(kept)]
+        return GaussianProcess(inputs, floored[kept], _POOLED_AMPLITUDE if self._pooled else _COLD_AMPLITUDE)
 
 
-class _Choice:
+class _Batch:
     """The schedules of one proposal."""
 
     def __init__(self, space: Space, taken: Collection[str], count: int) -> None:
@@ -170,10 +175,10 @@ class _Choice:
     def configs(self) -> list[Config]:
         return list(self._chosen.values())
 
-    def offer(self, configs: Iterable[Config], most: int | None = None) -> int:
+    def offer(self, configs: Iterable[Config], limit: int | None = None) -> int:
         """Takes the first that are new, and says how many."""
         before, offered = self.wanted, iter(configs)
-        while self.wanted and (most is None or before - self.wanted < most) and (config := next(offered, None)):
+        while self.wanted and (limit is None or before - self.wanted < limit) and (config := next(offered, None)):
             digest = self._space.schedule(config).digest
             if digest not in self._taken and digest not in self._chosen:
                 self._chosen[digest], self.wanted = config, self.wanted - 1

@@ -13,7 +13,7 @@ from tunefarm.kernels.backends import space_for
 from tunefarm.model.quality import deserves_promotion
 from tunefarm.search import pacing, pool
 from tunefarm.search.proposing import Search
-from tunefarm.search.training import Lessons
+from tunefarm.search.training import TrainingSet
 
 
 class Replay:
@@ -21,33 +21,33 @@ class Replay:
         """`others` are pooled as an import would pool them."""
         self._recording, self._space = recording, space_for(recording.problem)
         samples = sample_recordings(others)
-        lessons, by_problem = Lessons(samples), {sample.problem: sample.trials for sample in samples}
+        training_set, by_problem = TrainingSet(samples), {sample.problem: sample.trials for sample in samples}
         fastest = (by_problem[near][: pool.HINTS_FROM_EACH] for near in pool.nearest(recording.problem, by_problem))
-        hints = pool.in_turns(
+        hints = pool.interleave(
             [one.observation.config for one in best if one.observation.latency_us] for best in fastest
         )
-        model = lessons.train() if sum(len(sample.trials) for sample in samples) >= pool.MIN_TRIALS else None
-        model = model if model and deserves_promotion(lessons.judge(model, None)) else None
+        model = training_set.train() if sum(len(sample.trials) for sample in samples) >= pool.MIN_TRIALS else None
+        model = model if model and deserves_promotion(training_set.evaluate(model, None)) else None
         self._search = Search(self._space, recording.problem.target.name, model, hints)
 
     def run(self, trials: int | None, seed: int) -> list[Row]:
         """Returns the rows that one device measures, in order. With no `trials` it stops as an unbudgeted job does."""
         rows: list[Row] = []
         history: list[Observation] = []
-        awaited: deque[Config] = deque()
+        pending: deque[Config] = deque()
         taken: set[str] = set()
         exhausted = False
         while (left := (trials or MAX_UNBUDGETED_TRIALS) - len(rows)) > 0:
-            if trials is None and pacing.has_levelled_off([trial.latency_us for trial in history]):
+            if trials is None and pacing.has_plateaued([trial.latency_us for trial in history]):
                 break
-            if not exhausted and (count := pacing.trials_wanted(len(history), len(awaited), left)):
-                picks = self._search.propose(history, list(awaited), taken, count, f"{seed}/{len(taken)}")
+            if not exhausted and (count := pacing.trials_wanted(len(history), len(pending), left)):
+                picks = self._search.propose(history, list(pending), taken, count, f"{seed}/{len(taken)}")
                 exhausted = not picks
-                awaited.extend(config for config, _ in picks)
+                pending.extend(config for config, _ in picks)
                 taken.update(self._space.schedule(config).digest for config, _ in picks)
-            if not awaited:
+            if not pending:
                 break
-            row = self._recording.find(awaited.popleft())
+            row = self._recording.find(pending.popleft())
             assert row
             rows.append(row)
             history.append(Observation(row.config, row.result.latency_us))

@@ -11,11 +11,11 @@ FIRST_TRIALS = 4
 _MIN_TRIALS = 4
 _HALF_WAY = 16
 """A search finds about half of the possible gain in this many trials."""
-_MIN_ROOM, _MAX_ROOM = 0.02, 0.5
+_MIN_HEADROOM, _MAX_HEADROOM = 0.02, 0.5
 
 
 @dataclass(frozen=True)
-class Prospect:
+class TuningTask:
     total_us: float
     """This is the workload's time, summed over all of its calls."""
     trials: int
@@ -25,17 +25,17 @@ class Prospect:
 
     def gain_us(self, more: int) -> float:
         """Returns the time that one trial is expected to save, once `more` others have run."""
-        room = min(max(1 - self.share_of_peak, _MIN_ROOM), _MAX_ROOM) + self.last_gain
-        return self.total_us * room * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
+        headroom = min(max(1 - self.share_of_peak, _MIN_HEADROOM), _MAX_HEADROOM) + self.last_gain
+        return self.total_us * headroom * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
 
 
-def share_trials(prospects: Mapping[Key, Prospect], trials: int) -> dict[Key, int]:
+def share_trials(tasks: Mapping[Key, TuningTask], trials: int) -> dict[Key, int]:
     """Splits trials greedily among workloads. A job has a fixed cost, so each gets a few trials or none."""
-    keys, shares = list(prospects), dict.fromkeys(prospects, 0)
-    best_first = [(-prospects[key].gain_us(0), place) for place, key in enumerate(keys)]
+    keys, shares = list(tasks), dict.fromkeys(tasks, 0)
+    best_first = [(-tasks[key].gain_us(0), place) for place, key in enumerate(keys)]
     heapq.heapify(best_first)
     while trials > 0 and keys:
         key, count = keys[place := best_first[0][1]], min(trials, _MIN_TRIALS)
         shares[key], trials = shares[key] + count, trials - count
-        heapq.heapreplace(best_first, (-prospects[key].gain_us(shares[key]), place))
+        heapq.heapreplace(best_first, (-tasks[key].gain_us(shares[key]), place))
     return {key: count for key, count in shares.items() if count}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tunefarm.core.reports import ModelReport, Quality
-from tunefarm.core.trial import relative_speeds, steadied
+from tunefarm.core.trial import drift_corrected, relative_speeds
 from tunefarm.core.workload import Array
 from tunefarm.kernels.backends import space_for
 from tunefarm.model.quality import ranking_quality
@@ -16,7 +16,7 @@ _FEATURES_SHOWN = 12
 _TIMES_SHOWN = 200
 
 
-class Lessons:
+class TrainingSet:
     def __init__(self, pool: Sequence[Sample]) -> None:
         self._pool, self._examples = pool, list(map(_examples, pool))
         self._held_out = [one.only(sample.held_out) for sample, one in zip(pool, self._examples, strict=True)]
@@ -32,7 +32,7 @@ class Lessons:
         pairs = zip(self._pool, self._examples, strict=True)
         return _quality(model, [one.only([trial.number > after for trial in sample.trials]) for sample, one in pairs])
 
-    def judge(self, model: SharedModel, incumbent: SharedModel | None, batch: Quality | None = None) -> ModelReport:
+    def evaluate(self, model: SharedModel, incumbent: SharedModel | None, batch: Quality | None = None) -> ModelReport:
         pairs = self._times(model)
         return ModelReport(
             predicted_us=tuple(predicted for predicted, _ in pairs),
@@ -41,25 +41,25 @@ class Lessons:
             incumbent=_quality(incumbent, self._held_out) if incumbent else None,
             analytic=_quality(None, self._held_out),
             batch=batch,
-            features=model.features_that_matter(_FEATURES_SHOWN),
+            features=model.top_features(_FEATURES_SHOWN),
         )
 
     def _times(self, model: SharedModel) -> list[tuple[float, float]]:
         pairs = []
         for sample, one in zip(self._pool, self._held_out, strict=True):
-            times = [trial.latency_us for trial in steadied([trial.observation for trial in sample.trials])]
+            times = [trial.latency_us for trial in drift_corrected([trial.observation for trial in sample.trials])]
             if one.features and (best_us := min(filter(None, times), default=0)):
-                predicted = model.forecast(one.features, one.device).speed.clip(0.01)
+                predicted = model.predict(one.features, one.device).speed.clip(0.01)
                 pairs += [
-                    (float(best_us / said), float(best_us / true))
-                    for said, true in zip(predicted, one.speeds, strict=True)
+                    (float(best_us / speed), float(best_us / true))
+                    for speed, true in zip(predicted, one.speeds, strict=True)
                     if true
                 ]
         return pairs[:: 1 + len(pairs) // _TIMES_SHOWN]
 
 
 def _examples(sample: Sample) -> Examples:
-    space, trials = space_for(sample.problem), steadied([trial.observation for trial in sample.trials])
+    space, trials = space_for(sample.problem), drift_corrected([trial.observation for trial in sample.trials])
     features = [space.features(trial.config, trial.resources) for trial in trials]
     return Examples(sample.problem.target.name, features, relative_speeds([trial.latency_us for trial in trials]))
 
@@ -69,7 +69,7 @@ def _quality(model: SharedModel | None, problems: Sequence[Examples]) -> Quality
 
     def scores(one: Examples) -> Array:
         return (
-            model.forecast(one.features, one.device).speed
+            model.predict(one.features, one.device).speed
             if model
             else np.array([row["estimate"] for row in one.features])
         )

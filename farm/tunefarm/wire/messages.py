@@ -115,7 +115,12 @@ def read_binary(kernel: common_pb2.Kernel) -> Binary:
 
 
 def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
-    return fleet_pb2.Measurement(**vars(measurement))
+    return fleet_pb2.Measurement(
+        outcome=measurement.outcome,
+        samples_us=measurement.samples_us,
+        message=measurement.message,
+        yardstick_us=measurement.baseline_us,
+    )
 
 
 def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
@@ -123,9 +128,9 @@ def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
     if len(message.samples_us) > _MAX_SAMPLES:
         raise InputError(f"a measurement may have at most {_MAX_SAMPLES} samples")
-    yardstick_us = message.yardstick_us if message.HasField("yardstick_us") else None
+    baseline_us = message.yardstick_us if message.HasField("yardstick_us") else None
     text = storable(message.message[:_MAX_MESSAGE])
-    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, yardstick_us)
+    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, baseline_us)
 
 
 def write_schedule(info: ScheduleInfo) -> common_pb2.Schedule:

@@ -49,11 +49,11 @@ def establish_trust(address: Address) -> Trust:
     except ssl.SSLError as error:
         raise InputError(f"cannot use the files in TUNEFARM_TLS_* ({error.reason or error}); check them") from None
     if not address.pin:
-        _shake_hands(address, context)
+        _handshake(address, context)
         system = ssl.get_default_verify_paths().cafile
         return Trust(roots or (Path(system).read_bytes() if system else None), address.host.strip("[]"), key, own)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    certificate, _ = _shake_hands(address, context)
+    certificate, _ = _handshake(address, context)
     if digest_bytes(certificate) != address.pin:
         raise AccessDeniedError(
             f"the certificate at {address.place} is not the one that the address pins, so nothing was sent; "
@@ -62,11 +62,11 @@ def establish_trust(address: Address) -> Trust:
     context.verify_mode = ssl.CERT_REQUIRED  # Only a verified certificate shows its names.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.load_verify_locations(cadata=certificate)
-    name = next(iter(_shake_hands(address, context)[1]), address.host)
+    name = next(iter(_handshake(address, context)[1]), address.host)
     return Trust(ssl.DER_cert_to_PEM_cert(certificate).encode(), name, key, own)
 
 
-def _shake_hands(address: Address, context: ssl.SSLContext) -> tuple[bytes, list[str]]:
+def _handshake(address: Address, context: ssl.SSLContext) -> tuple[bytes, list[str]]:
     """Returns the tracker's certificate, and the names in it."""
     place = f"the tracker at {address.place}"
     try:

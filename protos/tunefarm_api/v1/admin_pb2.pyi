@@ -35,14 +35,14 @@ class Status(google.protobuf.message.Message):
     DEVICES_ONLINE_FIELD_NUMBER: builtins.int
     release: builtins.str
     name: builtins.str
-    """Of the caller's token, as is the role."""
+    """The name and the role are those of the caller's token."""
     role: builtins.str
     trouble: builtins.str
     """Why the store's last write failed, if it did."""
     devices_online: builtins.int
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Of every real device that has joined. Empty for an agent's token."""
+        """The targets of all real devices that have joined. Empty for an agent's token."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class CreateTokenRequest(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     sha256: builtins.str
-    """Of the secret, in hexadecimal."""
+    """The secret's digest, in hexadecimal."""
     role: builtins.str
     name: builtins.str
     """Default: its role and its id."""
@@ -119,7 +119,7 @@ class CreateTokenResponse(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     address: builtins.str
-    """By which other hosts reach this tracker. Empty for an embedded farm."""
+    """Other hosts reach this tracker here. Empty for an embedded farm."""
     @property
     def token(self) -> global___Token: ...
     def __init__(

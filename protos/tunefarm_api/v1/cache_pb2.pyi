@@ -94,7 +94,7 @@ class Explanation(google.protobuf.message.Message):
         arithmetic_floor_us: builtins.float
         memory_floor_us: builtins.float
         origin: builtins.str
-        """Of the floors: measured, borrowed, published or unknown."""
+        """Where the floors came from: measured, borrowed, published or unknown."""
         bound: builtins.str
         """memory or arithmetic"""
         share: builtins.float

@@ -147,7 +147,7 @@ class Lease(google.protobuf.message.Message):
     run_limit_s: builtins.float
     """For each candidate."""
     best_ratio: builtins.float
-    """Timing may stop early on a candidate whose time over the yardstick's is clearly more than this."""
+    """Timing may stop early on a candidate whose time over the baseline's is clearly more than this."""
     final_round: builtins.bool
     """The candidates, the library and the probe are timed in turns, and sample i of each comes from round i."""
     job: builtins.str
@@ -160,7 +160,7 @@ class Lease(google.protobuf.message.Message):
 
     @property
     def yardstick(self) -> tunefarm_api.v1.common_pb2.Kernel:
-        """A sound kernel for this workload, to time in turns with each candidate. It shows how fast the device was then.
+        """The baseline: a known-good kernel whose samples are interleaved with each candidate's, to correct for drift.
         For a user's kernel with no expected data, its output is also the reference.
         """
 
@@ -206,6 +206,7 @@ class Measurement(google.protobuf.message.Message):
     outcome: builtins.str
     message: builtins.str
     yardstick_us: builtins.float
+    """The baseline's time."""
     @property
     def samples_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     def __init__(

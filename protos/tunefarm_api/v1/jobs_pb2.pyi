@@ -30,7 +30,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     """Required. A repeated id gives the same job."""
     workload_json: builtins.str
     target: builtins.str
-    """A target's name, a family, or empty for the fleet's only family."""
+    """A target's name, a device class, or empty for the fleet's only class."""
     trials: builtins.int
     seconds: builtins.float
     seed: builtins.int

@@ -71,13 +71,14 @@ class Model(google.protobuf.message.Message):
     id: builtins.int
     """Unset for a bundle that is not stored."""
     family: builtins.str
+    """The template, such as cpu.contraction."""
     template_version: builtins.int
     state: builtins.str
     """promoted, retired, rejected, withdrawn or unstored"""
     source: builtins.str
     """trained or imported"""
     trials: builtins.int
-    """That it learned from here."""
+    """How many it was trained on here."""
     created_unix_s: builtins.float
     @property
     def held_out(self) -> global___Quality:
@@ -89,11 +90,11 @@ class Model(google.protobuf.message.Message):
     def analytic(self) -> global___Quality: ...
     @property
     def batch(self) -> global___Quality:
-        """The deciding policy's, on the new trials, before this model learned from them."""
+        """The policy in use is scored on the new trials before training."""
 
     @property
     def features(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """Those that matter most, with their shares of the gain."""
+        """The most important, with their shares of the total gain."""
 
     @property
     def predicted_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
@@ -214,7 +215,7 @@ class TrainModelRequest(google.protobuf.message.Message):
 
     FAMILY_FIELD_NUMBER: builtins.int
     family: builtins.str
-    """Empty for every family that has enough trials."""
+    """A template. Empty for every one that has enough trials."""
     def __init__(
         self,
         *,

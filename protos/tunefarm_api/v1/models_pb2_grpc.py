@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ModelsStub(object):
-    """Each kernel family has one promoted cost model, and a few earlier ones.
+    """Each template has one promoted cost model, and a few earlier ones.
     """
 
     def __init__(self, channel):
@@ -73,7 +73,7 @@ class ModelsStub(object):
 
 
 class ModelsServicer(object):
-    """Each kernel family has one promoted cost model, and a few earlier ones.
+    """Each template has one promoted cost model, and a few earlier ones.
     """
 
     def ListModels(self, request, context):
@@ -172,7 +172,7 @@ def add_ModelsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Models(object):
-    """Each kernel family has one promoted cost model, and a few earlier ones.
+    """Each template has one promoted cost model, and a few earlier ones.
     """
 
     @staticmethod

@@ -14,39 +14,39 @@ from tunefarm.explaining.advice import advice_for
 from tunefarm.explaining.limits import occupancy_of, roofline_of
 from tunefarm.explaining.trials import MIN_TRIALS, grouped_failures, measured_effects, predicted_effects
 from tunefarm.kernels.space import Space
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.store import artifacts, entries, insights
 from tunefarm_tracker.store.entries import Entry
 from tunefarm_tracker.workers import tasks
 
-_MAX_LENDERS = 64
+_MAX_REFERENCE_ENTRIES = 64
 
 
 async def explain(
-    parts: Parts, problem: Problem, info: ScheduleInfo, entry: Entry | None, may_compile: bool
+    context: TrackerContext, problem: Problem, info: ScheduleInfo, entry: Entry | None, may_compile: bool
 ) -> Explanation:
     """Explains a schedule. `entry` is its cache entry, if it is an exact hit."""
-    workload, space, read = problem.workload, tasks.space_of(problem), parts.database.read
+    workload, space, read = problem.workload, tasks.space_of(problem), context.database.read
     schedule = entry.schedule if entry else space.schedule(info.config)
     history, current = await read(insights.history, problem, schedule), schedule.version == space.version
-    others = [] if info.peak_gflops else await read(entries.latest, problem.target.name, _MAX_LENDERS)
-    lenders = [(one.problem.workload, one.describe()) for one in others]
-    devices = (member.device for member in parts.fleet.scheduler.members.values())
+    others = [] if info.peak_gflops else await read(entries.latest, problem.target.name, _MAX_REFERENCE_ENTRIES)
+    references = [(one.problem.workload, one.describe()) for one in others]
+    devices = (member.device for member in context.fleet.scheduler.members.values())
     cores = max((device.cores for device in devices if device.target.name == problem.target.name), default=0)
     try:
-        occupancy, notes = await _occupancy(parts, problem, schedule, entry, history, may_compile and current), []
+        occupancy, notes = await _occupancy(context, problem, schedule, entry, history, may_compile and current), []
     except TunefarmError as error:  # All else can be said with no NVRTC.
         occupancy, notes = None, [f"Registers and occupancy are not known: {error}."]
     facts = Explanation(
         schedule=info,
         words=space.describe(info.config) if current else Space.describe(space, info.config),
-        roofline=None if workload.recorded else roofline_of(problem, info, lenders),
+        roofline=None if workload.recorded else roofline_of(problem, info, references),
         occupancy=occupancy,
         trials=history.trials,
         knobs=await asyncio.to_thread(_knobs, problem, schedule, history),
         failures=grouped_failures(history.failures),
         advice=(),
-        source=await _source(parts, problem, schedule, entry),
+        source=await _source(context, problem, schedule, entry),
     )
     return replace(facts, advice=[*advice_for(problem, facts, cores), *notes])
 
@@ -60,7 +60,7 @@ def _knobs(problem: Problem, schedule: Schedule, history: insights.History) -> l
 
 
 async def _occupancy(
-    parts: Parts,
+    context: TrackerContext,
     problem: Problem,
     schedule: Schedule,
     entry: Entry | None,
@@ -73,16 +73,16 @@ async def _occupancy(
         return occupancy_of(problem.target, entry.entrypoint.steps[0], history.resources)
     if not may_compile:
         return None
-    if isinstance(build := await parts.workers.run(tasks.build, problem, schedule.config), Build):
+    if isinstance(build := await context.workers.run(tasks.build, problem, schedule.config), Build):
         return occupancy_of(problem.target, build.binary.entrypoint.steps[0], build.resources)
     raise TunefarmError(f"it does not build ({summary(build.message)})")
 
 
-async def _source(parts: Parts, problem: Problem, schedule: Schedule, entry: Entry | None) -> str | None:
+async def _source(context: TrackerContext, problem: Problem, schedule: Schedule, entry: Entry | None) -> str | None:
     if problem.workload.recorded:
         return None
     if entry:
-        return (await parts.database.read(artifacts.load, entry.source_digest) or b"").decode() or None
+        return (await context.database.read(artifacts.load, entry.source_digest) or b"").decode() or None
     with contextlib.suppress(TunefarmError):
         return tasks.space_of(problem).render(schedule.config).text
     return None

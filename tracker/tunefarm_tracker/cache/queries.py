@@ -72,8 +72,8 @@ class Cache:
 
     async def _neighbour(self, problem: Problem) -> Entry | None:
         """Returns the entry of the nearest tuned workload, if that is near enough."""
-        family, relatives = tasks.family_of(problem), await self._database.read(entries.relatives, problem)
-        found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == family]
+        template, relatives = tasks.template_of(problem), await self._database.read(entries.relatives, problem)
+        found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == template]
         near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
         near.sort(key=lambda entry: entry.figures["latency_us"])  # A user's kernel may have several.
         return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
@@ -91,7 +91,7 @@ class Cache:
             again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
             build = await self._workers.run(backends.build_source, problem.target, again)
         if build and build.binary.digest == entry.binary_digest:
-            await self._database.write(entries.mend, entry, build)
+            await self._database.write(entries.repair, entry, build)
             warnings.append(f"the stored kernel for {problem.workload} was damaged, and has been rebuilt")
         else:
             build = None

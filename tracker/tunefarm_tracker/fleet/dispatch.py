@@ -15,7 +15,7 @@ from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.wire.channel import SessionOverError, StoreDownError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.fleet.health import Standing
+from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.leases import Lease, Member, Queue, Work
 from tunefarm_tracker.fleet.scheduler import MAX_ATTEMPTS, Scheduler
 from tunefarm_tracker.store import devices, trials
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _REST_S = 1.0
 _WATCH_S = 0.25
 _STALL_S = 2.0
-_NEWCOMER_S = 2.0
+_JOIN_WAIT_S = 2.0
 _REFUSED = f"{StoreDownError.PREFIX}has lost track of a lease"
 
 
@@ -54,7 +54,7 @@ class Fleet:
     def __init__(
         self,
         database: Database,
-        known: Mapping[Device, Standing],
+        known: Mapping[Device, DeviceHealth],
         targets: Iterable[Target],
         clock: Callable[[], float],
     ) -> None:
@@ -64,7 +64,7 @@ class Fleet:
         self.real_targets = {target for target in targets if not target.recorded}
         """These are the targets of every device that has ever joined, kept here since every query needs them."""
         self._removed: set[str] = set()
-        self._newcomer = asyncio.Event()
+        self._device_joined = asyncio.Event()
 
     async def run(self, queue: Queue, work: Work) -> Finished | None:
         """Queues work, and returns its result once that is stored, or None if the queue was withdrawn first."""
@@ -78,24 +78,24 @@ class Fleet:
 
     async def register(self, device: Device, token: str, may_take: Callable[[str], bool]) -> str:
         """A device stays with the token that registered it. `may_take` says if this one may take another's."""
-        await self._database.write(devices.save, device, self._standing_for(device, token, may_take))
-        standing, earlier = self._standing_for(device, token, may_take), self.scheduler.members.get(device.id)
+        await self._database.write(devices.save, device, self._health_for(device, token, may_take))
+        health, earlier = self._health_for(device, token, may_take), self.scheduler.members.get(device.id)
         with about(device=device.id):
             if earlier and earlier.session:
                 log.warning("joined again while in the fleet; if that goes on, two agents share it, or one keeps dying")
             log.info("joined from %r as %s", device.host, device.target.name)
-        session = self.scheduler.register(device, standing).session
+        session = self.scheduler.register(device, health).session
         if not device.target.recorded:
             self.real_targets.add(device.target)
-        self._newcomer.set()
-        self._newcomer = asyncio.Event()
+        self._device_joined.set()
+        self._device_joined = asyncio.Event()
         return session
 
-    async def await_newcomer(self) -> None:
+    async def await_new_device(self) -> None:
         """Waits for a device to join, or for a short while, in which one may have been put back to work."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_NEWCOMER_S):
-                await self._newcomer.wait()
+            async with asyncio.timeout(_JOIN_WAIT_S):
+                await self._device_joined.wait()
 
     def member(self, session: str, token: str) -> Member:
         if session in self._removed:
@@ -134,14 +134,14 @@ class Fleet:
         for member in list(members):
             self._removed.update([member.session] if removed and member.session else ())
             self.scheduler.dismiss(member, "offline")
-            self._rouse(member)
+            self._wake_member(member)
 
-    async def keep_watch(self) -> None:
+    async def expire_leases(self) -> None:
         while True:
             before = time.monotonic()
             await asyncio.sleep(_WATCH_S)
             if (stalled_s := time.monotonic() - before) > _STALL_S:
-                self.scheduler.forgive(stalled_s)
+                self.scheduler.extend_deadlines(stalled_s)
             for member in self.scheduler.sessions.values():
                 if member.storing and not member.storing.done():  # It is the one who waits for us.
                     self.scheduler.hear(member.session, member.token)
@@ -152,15 +152,15 @@ class Fleet:
                 for queue in lane.queues:
                     self._wake(queue, len(queue.waiting))
 
-    def _standing_for(self, device: Device, token: str, may_take: Callable[[str], bool]) -> Standing:
+    def _health_for(self, device: Device, token: str, may_take: Callable[[str], bool]) -> DeviceHealth:
         earlier = self.scheduler.members.get(device.id)
-        standing = earlier.standing if earlier else Standing()
-        if standing.token not in ("", token) and not may_take(standing.token):
+        health = earlier.health if earlier else DeviceHealth()
+        if health.token not in ("", token) and not may_take(health.token):
             raise AccessDeniedError(
                 f"the device {device.id} is known under another token; use that one, or have an admin revoke it "
                 "or run `tunefarm devices remove`"
             )
-        return replace(standing, token=token, sound_unix_s=standing.sound_unix_s or time.time())
+        return replace(health, token=token, sound_unix_s=health.sound_unix_s or time.time())
 
     def _lease(self, member: Member) -> Lease | None:
         lease = None if member.lease else self.scheduler.lease(member)
@@ -234,7 +234,7 @@ class Fleet:
 
     async def _await_lease(self, member: Member, wait_s: float) -> Lease | None:
         member.busy, idle = "", self._idle[member.device.target.name]
-        self._rouse(member)
+        self._wake_member(member)
         woken = idle[member] = asyncio.get_running_loop().create_future()
         try:
             await asyncio.wait([woken], timeout=wait_s)
@@ -243,12 +243,12 @@ class Fleet:
                 del idle[member]
         return self._lease(member)
 
-    def _wake(self, queue: Queue, most: int) -> None:
+    def _wake(self, queue: Queue, limit: int) -> None:
         idle = self._idle[queue.problem.target.name]
         able = (member for member in idle if member.available and queue.fits(member.device))
-        for member in [queue.checks] if queue.checks else list(itertools.islice(able, most)):
-            self._rouse(member)
+        for member in [queue.checks] if queue.checks else list(itertools.islice(able, limit)):
+            self._wake_member(member)
 
-    def _rouse(self, member: Member) -> None:
+    def _wake_member(self, member: Member) -> None:
         if woken := self._idle[member.device.target.name].pop(member, None):
             woken.set_result(None)

@@ -10,7 +10,7 @@ from tunefarm.core.workload import Workload
 
 
 @dataclass(frozen=True)
-class Embedding:
+class EmbeddedHost:
     agents: Mapping[Device, Callable[[], None]]
     """GPUs come first. Each call returns once the device's agent has joined, or raises why it cannot."""
     gpu_trouble: str = ""

@@ -10,7 +10,7 @@ _TOLERANCE = {"cuda": 1.15, "cpu": 1.6}
 
 
 @dataclass(frozen=True)
-class Standing:
+class DeviceHealth:
     token: str = ""
     """This is the id of the token that registered the device."""
     drained: bool = False
@@ -33,7 +33,9 @@ class Standing:
         return self.quarantine or ("it ran slowly, and is being checked again" if self.strikes > 0 else "")
 
 
-def after_check(before: Standing, result: Measurement, setting: str, backend: str, now_unix_s: float) -> Standing:
+def after_check(
+    before: DeviceHealth, result: Measurement, setting: str, backend: str, now_unix_s: float
+) -> DeviceHealth:
     """Applies a check. `setting` names the driver and binary. The fastest sample counts, as noise only adds time."""
     if not result.samples_us:
         return replace(before, quarantine=f"a known-good kernel gave {result.outcome}: {result.message[:200]}")

@@ -19,8 +19,8 @@ from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.context import Parts
-from tunefarm_tracker.fleet.health import Standing, after_check
+from tunefarm_tracker.context import TrackerContext
+from tunefarm_tracker.fleet.health import DeviceHealth, after_check
 from tunefarm_tracker.fleet.leases import Member, Queue, Work
 from tunefarm_tracker.store import devices
 
@@ -29,11 +29,15 @@ log = logging.getLogger(__name__)
 _AGAIN_S = 10.0
 
 
-class Warden:
+class HealthChecker:
     def __init__(
-        self, parts: Parts, restart_jobs: Callable[[Target], None], every_s: float, clock: Callable[[], float]
+        self,
+        context: TrackerContext,
+        restart_jobs: Callable[[Target], None],
+        every_s: float,
+        clock: Callable[[], float],
     ) -> None:
-        self._parts, self._scheduler, self._restart_jobs = parts, parts.fleet.scheduler, restart_jobs
+        self._context, self._scheduler, self._restart_jobs = context, context.fleet.scheduler, restart_jobs
         self._every_s, self._clock = every_s, clock
         self._due: weakref.WeakKeyDictionary[Member, float] = weakref.WeakKeyDictionary()
         self._kernels: dict[Problem, Binary] = {}
@@ -44,7 +48,7 @@ class Warden:
         problem = Problem(workload, target)
         async with contextlib.nullcontext() if problem in self._kernels else self._building:
             if problem not in self._kernels:
-                self._kernels[problem] = await self._parts.workers.run(backends.build_default, problem)
+                self._kernels[problem] = await self._context.workers.run(backends.build_default, problem)
         return self._kernels[problem]
 
     async def keep_checking(self) -> None:
@@ -53,7 +57,7 @@ class Warden:
             while True:
                 await asyncio.sleep(0.25)
                 for member in self._scheduler.sessions.values() if self._every_s else ():
-                    resting = member.standing.drained or member.standing.quarantine or member.device.target.recorded
+                    resting = member.health.drained or member.health.quarantine or member.device.target.recorded
                     if not resting and self._due.get(member, 0) <= self._clock():
                         self._due[member] = float("inf")
                         self._tasks.add(task := asyncio.create_task(self._check(member)))
@@ -64,18 +68,18 @@ class Warden:
 
     async def quarantine(self, member: Member, why: str) -> None:
         """Stops the device's work at once, and sets its results aside, retrying until the store takes the write."""
-        device, member.standing = member.device, replace(member.standing, quarantine=why)
+        device, member.health = member.device, replace(member.health, quarantine=why)
         metrics.QUARANTINES.inc()
         with about(device=device.id):
             log.error("quarantined: %s; `tunefarm devices resume %s` puts it back", why, device.id)
         while True:
             with contextlib.suppress(StoreDownError):
-                firsts = await self._parts.database.write(devices.quarantine, device.id, member.standing)
+                firsts = await self._context.database.write(devices.quarantine, device.id, member.health)
                 break
             await asyncio.sleep(1)
         self._restart_jobs(device.target)
-        for family, first in firsts.items():
-            self._parts.learner.unlearn(family, first)
+        for template, first in firsts.items():
+            self._context.learner.retrain_without(template, first)
 
     async def manage(self, device: str, action: str) -> DeviceInfo:
         if action not in ("drain", "resume", "remove"):
@@ -83,18 +87,18 @@ class Warden:
         if (member := self._scheduler.members.get(device)) is None:
             raise InputError(f"there is no device {device[:80]!r}; `tunefarm devices` lists them")
         if action == "remove":
-            await self._parts.database.write(devices.remove, device)
-            self._parts.fleet.expel(filter(None, [self._scheduler.members.pop(device, None)]), removed=True)
+            await self._context.database.write(devices.remove, device)
+            self._context.fleet.expel(filter(None, [self._scheduler.members.pop(device, None)]), removed=True)
             info = replace(member.describe(), state="removed")
         else:
-            afresh = action == "resume" and member.standing.quarantine
-            standing = (
-                Standing(member.standing.token, sound_unix_s=time.time())
+            afresh = action == "resume" and member.health.quarantine
+            health = (
+                DeviceHealth(member.health.token, sound_unix_s=time.time())
                 if afresh
-                else replace(member.standing, drained=action == "drain")
+                else replace(member.health, drained=action == "drain")
             )
-            member.standing = standing
-            await self._parts.database.write(devices.save_standing, device, standing)
+            member.health = health
+            await self._context.database.write(devices.save_health, device, health)
             if afresh:
                 self._due.pop(member, None)
             info = self._scheduler.members.get(device, member).describe()
@@ -107,15 +111,15 @@ class Warden:
         queue = Queue(Problem(HEALTH_CHECK, device.target), run_limit_s(HEALTH_CHECK), checks=member)
         try:
             binary = await self.known_kernel(HEALTH_CHECK, device.target)
-            finished = await self._parts.fleet.run(queue, Work({0: binary})) if member.session else None
+            finished = await self._context.fleet.run(queue, Work({0: binary})) if member.session else None
             if finished:
-                setting, before = f"{device.driver}/{binary.digest[:16]}", member.standing
-                standing = after_check(before, finished.report.results[0], setting, device.target.backend, time.time())
-                if standing.quarantine:
-                    await self.quarantine(member, standing.quarantine)
+                setting, before = f"{device.driver}/{binary.digest[:16]}", member.health
+                health = after_check(before, finished.report.results[0], setting, device.target.backend, time.time())
+                if health.quarantine:
+                    await self.quarantine(member, health.quarantine)
                     return
-                member.standing, wait_s = standing, wait_s if standing.strikes else self._every_s
-                await self._parts.database.write(devices.save_standing, device.id, standing)
+                member.health, wait_s = health, wait_s if health.strikes else self._every_s
+                await self._context.database.write(devices.save_health, device.id, health)
         except TunefarmError as error:
             with about(device=device.id):
                 log.warning("could not be checked: %s", error)

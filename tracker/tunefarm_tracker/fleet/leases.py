@@ -9,7 +9,7 @@ from typing import Any
 from tunefarm.core.reports import DeviceInfo
 from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Device, Problem
-from tunefarm_tracker.fleet.health import Standing
+from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.shares import Claim
 
 MAX_FAILURES = 3
@@ -41,7 +41,7 @@ class Queue:
     run_limit_s: float
     claim: Claim = field(default_factory=Claim)
     checks: "Member | None" = None
-    yardstick: Binary | None = None
+    baseline: Binary | None = None
     best_ratio: float | None = None
     waiting: deque[Work] = field(default_factory=deque)
     withdrawn: bool = False
@@ -71,7 +71,7 @@ class Lease:
 @dataclass(eq=False)
 class Member:
     device: Device
-    standing: Standing = field(default_factory=Standing)
+    health: DeviceHealth = field(default_factory=DeviceHealth)
     session: str = ""
     """The session is empty while the device is out of the fleet."""
     seen: float = 0.0
@@ -92,13 +92,13 @@ class Member:
 
     @property
     def token(self) -> str:
-        return self.standing.token
+        return self.health.token
 
     @property
     def state(self) -> str:
-        if self.standing.quarantine:
+        if self.health.quarantine:
             return "quarantined"
-        if self.standing.drained:
+        if self.health.drained:
             return "draining" if self.lease else "drained"
         if self.session and self.failures >= MAX_FAILURES:
             return "unhealthy"
@@ -106,10 +106,10 @@ class Member:
 
     @property
     def available(self) -> bool:
-        return bool(self.session) and self.standing.takes_work
+        return bool(self.session) and self.health.takes_work
 
     def describe(self) -> DeviceInfo:
-        device, note = self.device, self.standing.note or self.busy or (self.failure if self.failures else "")
+        device, note = self.device, self.health.note or self.busy or (self.failure if self.failures else "")
         return DeviceInfo(
             id=device.id,
             target=device.target.name,

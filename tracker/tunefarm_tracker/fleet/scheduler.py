@@ -9,7 +9,7 @@ from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import setup_limit_s
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.fleet.health import Standing
+from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.leases import MAX_FAILURES, Lease, Member, Queue, Work
 from tunefarm_tracker.fleet.shares import Shares
 
@@ -17,7 +17,7 @@ HEARTBEAT_S = 2.0
 SILENCE_S = 12.0
 MAX_ATTEMPTS = 3
 _MAX_IN_A_LEASE = 4
-_SHUNNED_S = 60.0
+_BACKOFF_S = 60.0
 
 
 @dataclass
@@ -31,18 +31,18 @@ class Lane:
 
 class Scheduler:
     def __init__(
-        self, known: Mapping[Device, Standing], clock: Callable[[], float], drop: Callable[[Queue, Work], None]
+        self, known: Mapping[Device, DeviceHealth], clock: Callable[[], float], drop: Callable[[Queue, Work], None]
     ) -> None:
         """`drop` is told of work that will never be leased again: it is withdrawn, or has used up its attempts."""
-        self.members = {device.id: Member(device, standing) for device, standing in known.items()}
+        self.members = {device.id: Member(device, health) for device, health in known.items()}
         self._clock, self._drop = clock, drop
         self.sessions: dict[str, Member] = {}
         self.lanes: dict[str, Lane] = {}
 
-    def register(self, device: Device, standing: Standing | None = None) -> Member:
+    def register(self, device: Device, health: DeviceHealth | None = None) -> Member:
         if earlier := self.members.get(device.id):
             self.dismiss(earlier, "offline", "its agent started again while holding the lease")
-        member = Member(device, standing or Standing(), secrets.token_hex(16), self._clock(), joined=self._clock())
+        member = Member(device, health or DeviceHealth(), secrets.token_hex(16), self._clock(), joined=self._clock())
         self.members[device.id] = self.sessions[member.session] = member
         self._lane(device.target).members.add(member)
         return member
@@ -74,13 +74,13 @@ class Scheduler:
                 dismissed.append((member, why))
         return dismissed
 
-    def forgive(self, seconds: float) -> None:
+    def extend_deadlines(self, seconds: float) -> None:
         """Extends every deadline by a time in which the tracker itself was stalled."""
         for member in self.sessions.values():
             member.seen += seconds
             member.lease = member.lease and replace(member.lease, deadline=member.lease.deadline + seconds)
 
-    def use_of(self, member: Member) -> float:
+    def utilisation_of(self, member: Member) -> float:
         """Returns a device's utilisation: the fraction of its time in the fleet that it has spent on leases."""
         now = self._clock()
         return (member.busy_s + (now - member.lease.started if member.lease else 0)) / max(now - member.joined, 1e-3)
@@ -117,9 +117,9 @@ class Scheduler:
             else:
                 self.add(queue, work)
 
-    def takers(self, queue: Queue) -> list[Member]:
+    def eligible(self, queue: Queue) -> list[Member]:
         members = self._lane(queue.problem.target).members
-        return [member for member in members if member.standing.takes_work and queue.fits(member.device)]
+        return [member for member in members if member.health.takes_work and queue.fits(member.device)]
 
     def fair_devices(self, queue: Queue) -> int:
         """Returns the queue's fair share of the devices, which is what its job should keep work ready for."""
@@ -129,7 +129,7 @@ class Scheduler:
         ]
         submitters = {claim.submitter for claim in rivals} | {ours.submitter}
         own = sum(claim.submitter == ours.submitter and claim.priority >= ours.priority for claim in rivals)
-        return math.ceil(sum(not member.busy for member in self.takers(queue)) / len(submitters) / max(1, own))
+        return math.ceil(sum(not member.busy for member in self.eligible(queue)) / len(submitters) / max(1, own))
 
     def lease(self, member: Member) -> Lease | None:
         """Returns the next lease for a member that holds none."""
@@ -169,15 +169,15 @@ class Scheduler:
     def _bring_forward(self, queue: Queue, member: Member) -> bool:
         """Puts first the work that the member may take. It may not take what another device has better odds with."""
 
-        def doubted(one: Member, work: Work) -> bool:
-            shunned = one.failures >= MAX_FAILURES and self._clock() < one.failed + _SHUNNED_S
-            return shunned or one.device.id in work.failed_on
+        def avoids(one: Member, work: Work) -> bool:
+            backing_off = one.failures >= MAX_FAILURES and self._clock() < one.failed + _BACKOFF_S
+            return backing_off or one.device.id in work.failed_on
 
-        if not queue.waiting or not doubted(member, queue.waiting[0]):
+        if not queue.waiting or not avoids(member, queue.waiting[0]):
             return bool(queue.waiting)
-        others = self.takers(queue)
+        others = self.eligible(queue)
         for position, work in enumerate(queue.waiting):
-            if not doubted(member, work) or all(doubted(other, work) for other in others):
+            if not avoids(member, work) or all(avoids(other, work) for other in others):
                 queue.waiting.rotate(-position)
                 return True
         return False

@@ -12,14 +12,14 @@ from tunefarm_tracker.fleet.leases import Member
 
 def matching(asked: str, known: Collection[Target]) -> list[Target]:
     """Returns the known targets that a name or a device class allows. A class may have none yet."""
-    families = sorted({target.family for target in known})
-    if not asked and len(families) > 1:
-        raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(families)}")
+    classes = sorted({target.family for target in known})
+    if not asked and len(classes) > 1:
+        raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(classes)}")
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
     if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
         choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
         # Most near names, such as a100 and gpu, are other hardware and no typing error.
-        typo = suggestion(asked, (family for family in FAMILIES if family[0] == asked[0].lower()))
+        typo = suggestion(asked, (name for name in FAMILIES if name[0] == asked[0].lower()))
         raise InputError(f"unknown target {asked[:80]!r}; {typo or f'use one of {choices}'}")
     return found
 
@@ -41,7 +41,7 @@ def able_devices(workload: Workload, asked: str, online: Iterable[Member]) -> Co
     return able
 
 
-def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str:
+def wait_reason(workload: Workload, asked: str, online: Collection[Member]) -> str:
     """Says why none of the online devices can take the workload now, or nothing if one can."""
     if able_devices(workload, asked, (member for member in online if not member.busy)):
         return ""

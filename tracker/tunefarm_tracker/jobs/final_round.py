@@ -14,17 +14,17 @@ from tunefarm.core.wording import summary
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import memory_probe, peak_probe
 from tunefarm.search.finals import choose_winner
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.leases import Queue, Work
 from tunefarm_tracker.store import entries, jobs, trials
-from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 _FINALISTS = 8
 
 
 async def run_final_round(
-    parts: Parts, order: Order, problem: Problem, history: Sequence[Observation], notes: list[str]
+    context: TrackerContext, spec: JobSpec, problem: Problem, history: Sequence[Observation], notes: list[str]
 ) -> None:
     """Puts the winner in the cache and marks the job done, in one transaction."""
     space = tasks.space_of(problem)
@@ -32,39 +32,41 @@ async def run_final_round(
     timed = sorted((trial for trial in history if trial.latency_us), key=lambda trial: trial.latency_us or 0)
     fastest = [space.schedule(trial.config) for trial in timed[:_FINALISTS]]
     schedules = list(dict.fromkeys([default, *fastest] if space.has_baseline else fastest))
-    builds = await asyncio.gather(*(parts.workers.run(tasks.build, problem, one.config) for one in schedules))
+    builds = await asyncio.gather(*(context.workers.run(tasks.build, problem, one.config) for one in schedules))
     contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
-    entry = await parts.database.read(entries.find, problem)
-    kept = await parts.cache.build_of(entry, notes) if entry else None
+    entry = await context.database.read(entries.find, problem)
+    kept = await context.cache.build_of(entry, notes) if entry else None
     if entry and kept:
         contenders.insert(0, (entry.schedule, kept))
     # Equal binaries run once, under the number of the first.
     digests = [build.binary.identity for _, build in contenders]
     binaries = {digests.index(build.binary.identity): build.binary for _, build in contenders}
-    probe, probe_flops, moving = await _build_probes(parts, problem)
-    queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
+    probe, probe_flops, memory_kernel = await _build_probes(context, problem)
+    queue = Queue(problem, spec.budget.run_timeout_s or run_limit_s(problem.workload), spec.claim)
     reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
     if problem.workload.judged_by_default:
-        queue.yardstick = next((build.binary for one, build in contenders if one == default), None)
+        queue.baseline = next((build.binary for one, build in contenders if one == default), None)
     try:
-        finished = await parts.fleet.run(queue, Work(binaries, final=True, peak_probe=probe, memory_probe=moving))
+        finished = await context.fleet.run(
+            queue, Work(binaries, final=True, peak_probe=probe, memory_probe=memory_kernel)
+        )
     finally:
-        parts.fleet.scheduler.withdraw(queue)
+        context.fleet.scheduler.withdraw(queue)
     assert finished
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
         notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
-        await parts.database.write(jobs.finish, order.id, entry.describe(order.workload), "; ".join(notes))
+        await context.database.write(jobs.finish, spec.id, entry.describe(spec.workload), "; ".join(notes))
         return
     if kept and 0 not in samples_us:
         notes.append(f"the cached kernel now fails ({results[0].outcome}: {summary(results[0].message)})")
         if entry and problem.workload.custom:  # The winner's entry will not take its place.
-            await parts.database.write(entries.remove, entry)
+            await context.database.write(entries.remove, entry)
     if not samples_us:
         reason = next((f"{one.outcome}: {summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")
-    winner = choose_winner(samples_us, 0 if kept and not order.budget.remeasure else None)
+    winner = choose_winner(samples_us, 0 if kept and not spec.budget.remeasure else None)
     baseline = next(
         (results[digests.index(build.binary.identity)] for one, build in contenders if one == default), None
     )
@@ -79,22 +81,26 @@ async def run_final_round(
     figures |= {"reference": reference} if reference else {}
     if kept and winner == 0:
         notes.append("no new schedule beat the cached one by more than the noise")
-    await parts.database.write(_crown, order, problem, *contenders[winner], finished.device, figures, "; ".join(notes))
+    await context.database.write(
+        _store_winner, spec, problem, *contenders[winner], finished.device, figures, "; ".join(notes)
+    )
 
 
-async def _build_probes(parts: Parts, problem: Problem) -> tuple[Binary | None, int, Binary | None]:
+async def _build_probes(context: TrackerContext, problem: Problem) -> tuple[Binary | None, int, Binary | None]:
     """Returns the peak probe, its FLOP count, and the memory probe."""
     if problem.target.recorded:
         return None, 0, None
     source, flops = peak_probe(problem)
-    builds = (parts.workers.run(backends.build_source, problem.target, one) for one in (source, memory_probe(problem)))
-    peak, moving = await asyncio.gather(*builds)
-    return peak.binary, flops, moving.binary
+    builds = (
+        context.workers.run(backends.build_source, problem.target, one) for one in (source, memory_probe(problem))
+    )
+    peak, memory_kernel = await asyncio.gather(*builds)
+    return peak.binary, flops, memory_kernel.binary
 
 
-def _crown(
+def _store_winner(
     connection: Connection,
-    order: Order,
+    spec: JobSpec,
     problem: Problem,
     schedule: Schedule,
     build: Build,
@@ -102,9 +108,9 @@ def _crown(
     figures: Mapping[str, object],
     message: str,
 ) -> None:
-    if not jobs.update(connection, order.id, message=message):
+    if not jobs.update(connection, spec.id, message=message):
         return  # It was cancelled a moment ago.
-    if order.budget.remeasure:
-        trials.supersede(connection, order.id, problem)
+    if spec.budget.remeasure:
+        trials.supersede(connection, spec.id, problem)
     entry = entries.save(connection, problem, schedule, build, device, figures)
-    jobs.finish(connection, order.id, entry.describe(order.workload), message)
+    jobs.finish(connection, spec.id, entry.describe(spec.workload), message)

@@ -14,21 +14,21 @@ from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import check_toolchain
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet import targets
-from tunefarm_tracker.fleet.embedded_host import Embedding
+from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.jobs.run import JobRun
 from tunefarm_tracker.jobs.turns import Turns
 from tunefarm_tracker.store import entries, jobs, problems
-from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 _SWEEP_S = 5.0
 
 
 class Jobs:
-    def __init__(self, parts: Parts, embedding: Embedding | None) -> None:
-        self._parts, self._database, self._embedding = parts, parts.database, embedding
+    def __init__(self, context: TrackerContext, embedded_host: EmbeddedHost | None) -> None:
+        self._context, self._database, self._embedded_host = context, context.database, embedded_host
         self.running: dict[str, JobRun] = {}
         self._turns = Turns()
         self._resumed, self._starting = False, asyncio.Lock()
@@ -40,20 +40,23 @@ class Jobs:
         if workload.recorded:
             stored = await self._database.read(problems.all_targets)
             return targets.recordings(asked, [target for target in stored if target.suits(workload)])
-        known, first = self._parts.fleet.real_targets, {own}
+        known, first = self._context.fleet.real_targets, {own}
         if asked and workload.backend and (workload.backend == "cpu") != self._means_cpu(asked):
             kind = "CPU" if workload.backend == "cpu" else "GPU"
             raise InputError(f"this kernel's source is for a {kind}; choose another --target")
-        if self._embedding:
-            known, asked = known | set(self._embedding.targets), asked or self._embedding.default_target(workload)
-            first = {target.name for target in self._embedding.targets}
+        if self._embedded_host:
+            known, asked = (
+                known | set(self._embedded_host.targets),
+                asked or self._embedded_host.default_target(workload),
+            )
+            first = {target.name for target in self._embedded_host.targets}
         return sorted(
             targets.matching(asked, [one for one in known if one.suits(workload)]),
             key=lambda target: target.name not in first,
         )
 
     def _means_cpu(self, asked: str) -> bool:
-        known = [*self._parts.fleet.real_targets, *(self._embedding.targets if self._embedding else ())]
+        known = [*self._context.fleet.real_targets, *(self._embedded_host.targets if self._embedded_host else ())]
         return asked.lower() == "cpu" or any(one.backend == "cpu" and one.answers_to(asked) for one in known)
 
     async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget, by: TokenInfo) -> JobInfo:
@@ -68,15 +71,15 @@ class Jobs:
         await self.resume()
         target_name = asked or (allowed[0].family if allowed else "")
         precedence = max(0, budget.priority) if by.role == "admin" else 0
-        order = Order(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
+        spec = JobSpec(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
         # Shielded, so that a job that is stored also starts if its caller has hung up.
-        return await self.describe(await asyncio.shield(self._accept(request_id, order)))
+        return await self.describe(await asyncio.shield(self._accept(request_id, spec)))
 
     async def resume(self) -> None:
         if not self._resumed:
             await self._start_unfinished()
 
-    async def keep_up(self) -> None:
+    async def restart_stalled(self) -> None:
         """Starts stored jobs that are not running, as happens if the store fails while one is accepted or ends."""
         while True:
             await asyncio.sleep(_SWEEP_S)
@@ -91,7 +94,7 @@ class Jobs:
                 run.restart()
 
     def waiting_for_devices(self) -> int:
-        return sum(not run.problem or bool(run.hindrance()) for run in self.running.values())
+        return sum(not run.problem or bool(run.wait_reason()) for run in self.running.values())
 
     def wants(self, target: Target) -> bool:
         return any(run.problem and run.problem.target.name == target.name for run in self.running.values())
@@ -114,10 +117,10 @@ class Jobs:
         if info.job not in self.running:
             return replace(info, message=f"paused; `tunefarm watch {info.job}` resumes it")
         run = self.running[info.job]
-        if self._embedding and not run.problem:
+        if self._embedded_host and not run.problem:
             return replace(info, message="starting the agent")
-        hindrance = "" if self._database.trouble else run.hindrance()
-        return replace(info, message=f"waiting for a device: {hindrance}" if hindrance else run.doing)
+        wait_reason = "" if self._database.trouble else run.wait_reason()
+        return replace(info, message=f"waiting for a device: {wait_reason}" if wait_reason else run.doing)
 
     async def cancel(self, job: str, by: TokenInfo) -> JobInfo:
         submitter = (await self._database.read(jobs.require, job)).submitter
@@ -150,27 +153,27 @@ class Jobs:
                 if (
                     job in self.running
                     or job in self._paused
-                    or not (order := await self._database.read(jobs.order_of, job))
+                    or not (spec := await self._database.read(jobs.spec_of, job))
                 ):
                     continue
                 try:
-                    if self._embedding:  # A job that this farm cannot run is left for one that can.
-                        await self._able_devices(order)
-                    self._start(order)
+                    if self._embedded_host:  # A job that this farm cannot run is left for one that can.
+                        await self._able_devices(spec)
+                    self._start(spec)
                 except TunefarmError as error:
                     self._paused[job] = str(error)
             self._resumed = True
 
     async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
         """Returns the known devices that can take the job. Raises if it is plain already that none ever will."""
-        devices = [member.device for member in self._parts.fleet.scheduler.sessions.values()]
-        if self._embedding and workload.recorded:
+        devices = [member.device for member in self._context.fleet.scheduler.sessions.values()]
+        if self._embedded_host and workload.recorded:
             raise TunefarmError(
                 "an embedded farm has no replay device; run `tunefarm replay FILE`, or start `tunefarm tracker` and "
                 "`tunefarm agent --device replay:FILE`"
             )
-        if self._embedding:
-            devices = self._embedding.devices(asked, allowed)
+        if self._embedded_host:
+            devices = self._embedded_host.devices(asked, allowed)
         devices = [device for device in devices if device.target in allowed]
         able = [device for device in devices if not device.refusal(workload)]
         if devices and not able:
@@ -185,23 +188,23 @@ class Jobs:
             await asyncio.to_thread(tasks.check_space, Problem(workload, able[0].target))
         return able
 
-    async def _accept(self, request_id: str, order: Order) -> str:
-        job = await self._database.write(jobs.create, request_id, order)
-        if job == order.id:
-            self._start(order)
+    async def _accept(self, request_id: str, spec: JobSpec) -> str:
+        job = await self._database.write(jobs.create, request_id, spec)
+        if job == spec.id:
+            self._start(spec)
         return job
 
-    def _start(self, order: Order) -> None:
-        if order.id not in self.running and not self._closed:
-            run = self.running[order.id] = JobRun(self._parts, order, self._turns, self._prepare)
-            run.task.add_done_callback(lambda _: self.running.pop(order.id))
+    def _start(self, spec: JobSpec) -> None:
+        if spec.id not in self.running and not self._closed:
+            run = self.running[spec.id] = JobRun(self._context, spec, self._turns, self._prepare)
+            run.task.add_done_callback(lambda _: self.running.pop(spec.id))
 
-    async def _prepare(self, order: Order) -> None:
-        if self._embedding:
-            await self._embedding.start(await self._able_devices(order))
+    async def _prepare(self, spec: JobSpec) -> None:
+        if self._embedded_host:
+            await self._embedded_host.start(await self._able_devices(spec))
 
-    async def _able_devices(self, order: Order) -> list[Device]:
-        return await self._check(order.workload, order.target, await self.known_targets(order.workload, order.target))
+    async def _able_devices(self, spec: JobSpec) -> list[Device]:
+        return await self._check(spec.workload, spec.target, await self.known_targets(spec.workload, spec.target))
 
 
 def _cache_hit(entry: entries.Entry, workload: Workload) -> JobInfo:

@@ -10,18 +10,18 @@ from typing import Any
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s, steadied
+from tunefarm.core.trial import Measurement, Observation, Outcome, drift_corrected, run_limit_s
 from tunefarm.core.wording import summary
 from tunefarm.model.training_log import Scores
-from tunefarm.search.pacing import has_levelled_off, trials_wanted
+from tunefarm.search.pacing import has_plateaued, trials_wanted
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.leases import Queue, Work
 from tunefarm_tracker.learning.policy import Guidance
 from tunefarm_tracker.learning.trial_log import TrialLog
 from tunefarm_tracker.store import jobs, trials
-from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.store.trials import PastTrial
 from tunefarm_tracker.workers import tasks
 
@@ -34,20 +34,20 @@ _LAST_REPORTS_S = 2.0
 
 
 class Pipeline:
-    def __init__(self, parts: Parts, order: Order, problem: Problem, past: Sequence[PastTrial]) -> None:
-        self._parts, self._order, self._problem, self._space = parts, order, problem, tasks.space_of(problem)
+    def __init__(self, context: TrackerContext, spec: JobSpec, problem: Problem, past: Sequence[PastTrial]) -> None:
+        self._context, self._spec, self._problem, self._space = context, spec, problem, tasks.space_of(problem)
         self._default = self._space.schedule(self._space.default()) if self._space.has_baseline else None
         self._default_tried = asyncio.Event()
         past = [trial for trial in past if not self._deserves_another_try(trial)]
         self.history: list[Observation] = []
-        self._spent_s, self._exhausted = order.spent_s, False
+        self._spent_s, self._exhausted = spec.spent_s, False
         self.notes: list[str] = []
-        self._own = [(trial.outcome, trial.message) for trial in past if trial.job == order.id]
+        self._own = [(trial.outcome, trial.message) for trial in past if trial.job == spec.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
-        self._queue = Queue(problem, order.budget.run_timeout_s or run_limit_s(problem.workload), order.claim)
+        self._queue = Queue(problem, spec.budget.run_timeout_s or run_limit_s(problem.workload), spec.claim)
         self._any_works, self._known = False, 0
-        self._twins = self._repeats = 0
+        self._duplicates = self._repeats = 0
         """These count schedules whose binary was an earlier one's, in all and in a row. They use no budget."""
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
         for trial in past:
@@ -55,17 +55,17 @@ class Pipeline:
                 self._observe(trial.observation)
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: list[asyncio.Task[None]] = []
-        self._stirred = asyncio.Event()
-        self._awaited: dict[Schedule, tuple[Guidance, Scores]] = {}
+        self._task_ended = asyncio.Event()
+        self._pending: dict[Schedule, tuple[Guidance, Scores]] = {}
         self._guidance: Guidance | None = None
         self._proposing = False
         # A log counts each context's trials from 0, so a resumed job gets a new one.
-        self._log = TrialLog(parts.learner, problem, order.id + (f"+{len(self._own)}" if self._own else ""))
+        self._log = TrialLog(context.learner, problem, spec.id + (f"+{len(self._own)}" if self._own else ""))
 
     def _deserves_another_try(self, trial: PastTrial) -> bool:
-        if trial.job == self._order.id or trial.outcome is Outcome.OK:
+        if trial.job == self._spec.id or trial.outcome is Outcome.OK:
             return False
-        new_limit = trial.outcome is Outcome.RUN_TIMEOUT and self._order.budget.run_timeout_s is not None
+        new_limit = trial.outcome is Outcome.RUN_TIMEOUT and self._spec.budget.run_timeout_s is not None
         return new_limit or trial.schedule == self._default
 
     async def run(self) -> None:
@@ -74,12 +74,12 @@ class Pipeline:
             self._default_tried.set()
         elif self._default.digest in self._taken:
             if self._default_works:
-                build = await self._parts.workers.run(tasks.build, self._problem, self._default.config)
-                self._queue.yardstick = None if isinstance(build, Measurement) else build.binary
+                build = await self._context.workers.run(tasks.build, self._problem, self._default.config)
+                self._queue.baseline = None if isinstance(build, Measurement) else build.binary
             self._default_tried.set()
         try:
             await self._spend()
-            self._parts.fleet.scheduler.withdraw(self._queue)
+            self._context.fleet.scheduler.withdraw(self._queue)
             while self._tasks:
                 await self._tick()
         finally:
@@ -88,12 +88,12 @@ class Pipeline:
             raise TunefarmError(self._why_nothing_worked())
 
     async def _spend(self) -> None:
-        scheduler, saved, counted, devices = self._parts.fleet.scheduler, time.monotonic(), -math.inf, 0
+        scheduler, saved, counted, devices = self._context.fleet.scheduler, time.monotonic(), -math.inf, 0
         scheduler.open(self._queue)
-        while (left := self._order.budget.trials_left(len(self._own), self._spent_s)) > 0 and not self._should_stop():
+        while (left := self._spec.budget.trials_left(len(self._own), self._spent_s)) > 0 and not self._should_stop():
             if time.monotonic() - counted > _TICK_S:  # Counting a large fleet after every trial would be costly.
                 devices, counted = scheduler.fair_devices(self._queue), time.monotonic()
-            count = trials_wanted(self._known, len(self._awaited), left, devices, self._parts.workers.count)
+            count = trials_wanted(self._known, len(self._pending), left, devices, self._context.workers.count)
             if count and not (self._proposing or self._exhausted):
                 self._proposing = True
                 self._spawn(self._propose(count))
@@ -103,30 +103,32 @@ class Pipeline:
                 self._spent_s += time.monotonic() - before
             if time.monotonic() - saved > _SAVE_EVERY_S:
                 saved = time.monotonic()
-                await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
+                await self._context.database.write(jobs.update, self._spec.id, spent_s=self._spent_s)
 
     def _should_stop(self) -> bool:
         if self._exhausted and not self._tasks:
-            twins = f", and {self._twins} compiled to kernels that were measured already" if self._twins else ""
-            self.notes.append(f"no untried schedule was left{twins}")
+            duplicates = (
+                f", and {self._duplicates} compiled to kernels that were measured already" if self._duplicates else ""
+            )
+            self.notes.append(f"no untried schedule was left{duplicates}")
         elif self._repeats >= _MAX_REPEATS:
             self.notes.append(f"{_MAX_REPEATS} schedules in a row compiled to kernels that were measured already")
-        elif not self._order.budget.given and self._has_levelled_off():
-            self.notes.append("more trials were unlikely to pay; --trials or --seconds tunes further")
+        elif not self._spec.budget.given and self._has_plateaued():
+            self.notes.append("the best time had plateaued; --trials or --seconds tunes further")
         else:
             # A recording may hold any number of failures in a row, and they cost nothing.
             return not self._any_works and len(self._own) >= _HOPELESS_AFTER and self._space.has_baseline
         return True
 
-    def _has_levelled_off(self) -> bool:
-        return has_levelled_off([trial.latency_us for trial in steadied(self.history)])
+    def _has_plateaued(self) -> bool:
+        return has_plateaued([trial.latency_us for trial in drift_corrected(self.history)])
 
     async def _tick(self) -> None:
         """Waits for a step to end, and raises what it raised."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TICK_S):
-                await self._stirred.wait()
-        self._stirred.clear()
+                await self._task_ended.wait()
+        self._task_ended.clear()
         while self._ended:
             self._tasks.remove(task := self._ended.pop())
             task.result()
@@ -134,33 +136,33 @@ class Pipeline:
     def _spawn(self, step: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(step))
         task.add_done_callback(self._ended.append)
-        task.add_done_callback(lambda _: self._stirred.set())
+        task.add_done_callback(lambda _: self._task_ended.set())
 
     async def _propose(self, count: int) -> None:
-        guidance = self._guidance = await self._parts.learner.guidance(self._problem, self.notes, self._guidance)
-        seed = f"{self._order.id if self._order.budget.seed is None else self._order.budget.seed}/{len(self._taken)}"
-        known = steadied(self.history), [schedule.config for schedule in self._awaited], set(self._taken)
+        guidance = self._guidance = await self._context.learner.guidance(self._problem, self.notes, self._guidance)
+        seed = f"{self._spec.id if self._spec.budget.seed is None else self._spec.budget.seed}/{len(self._taken)}"
+        known = drift_corrected(self.history), [schedule.config for schedule in self._pending], set(self._taken)
         with metrics.SEARCH_SECONDS.time():
-            picks = await self._parts.workers.run(tasks.propose, self._problem, guidance, *known, count, seed)
+            picks = await self._context.workers.run(tasks.propose, self._problem, guidance, *known, count, seed)
         self._proposing, self._exhausted = False, not picks
         for config, scores in [] if self._queue.withdrawn else picks:
             schedule = self._space.schedule(config)
             self._taken.add(schedule.digest)
-            self._awaited[schedule] = guidance, scores
+            self._pending[schedule] = guidance, scores
             self._spawn(self._try(schedule))
 
     async def _try(self, schedule: Schedule) -> None:
-        with metrics.COMPILE_SECONDS.labels(metrics.family(self._problem.target)).time():
-            build = await self._parts.workers.run(tasks.build, self._problem, schedule.config)
+        with metrics.COMPILE_SECONDS.labels(metrics.device_class(self._problem.target)).time():
+            build = await self._context.workers.run(tasks.build, self._problem, schedule.config)
         result = await self._measure(schedule, build)
-        chosen_by = self._awaited.pop(schedule)
+        chosen_by = self._pending.pop(schedule)
         if schedule == self._default:
-            self._queue.yardstick = self._queue.yardstick if result and result.latency_us else None
-            if self._queue.yardstick is None and result and self._problem.workload.judged_by_default:
-                self._parts.fleet.scheduler.withdraw(self._queue)
+            self._queue.baseline = self._queue.baseline if result and result.latency_us else None
+            if self._queue.baseline is None and result and self._problem.workload.judged_by_default:
+                self._context.fleet.scheduler.withdraw(self._queue)
                 raise TunefarmError(
                     f"the default schedule, whose output is the reference, failed ({result.outcome}: "
-                    f"{summary(result.message)}); mend it, list other values first, or give expected data"
+                    f"{summary(result.message)}); fix it, list other values first, or give expected data"
                 )
             self._default_tried.set()
         if result is None:
@@ -168,54 +170,54 @@ class Pipeline:
         self._own.append((result.outcome, "" if result.latency_us else result.message))
         if result.outcome is not Outcome.LOST:
             resources = build.resources if isinstance(build, Build) else None
-            self._observe(Observation(schedule.config, result.latency_us, result.yardstick_us, resources))
+            self._observe(Observation(schedule.config, result.latency_us, result.baseline_us, resources))
             self._log.add(schedule.config, *chosen_by, result.latency_us)
-            self._parts.learner.count_trial(tasks.family_of(self._problem))
+            self._context.learner.count_trial(tasks.template_of(self._problem))
 
     def _observe(self, trial: Observation) -> None:
         self.history.append(trial)
         self._known += 1
         if len(self.history) > 2 * _MAX_HISTORY:  # The search needs only the fastest and the latest.
             earlier = sorted(
-                self.history[:-_MAX_HISTORY], key=lambda one: (one.latency_us or math.inf) / (one.yardstick_us or 1)
+                self.history[:-_MAX_HISTORY], key=lambda one: (one.latency_us or math.inf) / (one.baseline_us or 1)
             )
             self.history = earlier[: _MAX_HISTORY // 4] + self.history[-_MAX_HISTORY:]
         self._any_works |= trial.latency_us is not None
-        if trial.latency_us and trial.yardstick_us:
-            self._queue.best_ratio = min(trial.latency_us / trial.yardstick_us, self._queue.best_ratio or 1)
+        if trial.latency_us and trial.baseline_us:
+            self._queue.best_ratio = min(trial.latency_us / trial.baseline_us, self._queue.best_ratio or 1)
 
     async def _measure(self, schedule: Schedule, build: Build | Measurement) -> Measurement | None:
         """Runs a trial. Returns None if its binary is an earlier schedule's, or if the budget ran out."""
-        database, identity = self._parts.database, (self._order.id, self._problem, schedule)
+        database, identity = self._context.database, (self._spec.id, self._problem, schedule)
         if isinstance(build, Measurement):
             await database.write(trials.add_unbuilt, *identity, build)
             metrics.count_trials(self._problem.target, [build.outcome])
             return build
-        # The default is the yardstick for all the others, so they wait until it is known to be sound.
+        # The default is the baseline for all the others, so they wait until it is known to work.
         if schedule == self._default:
-            self._queue.yardstick = build.binary
+            self._queue.baseline = build.binary
         else:
             await self._default_tried.wait()
             if build.binary.identity in self._binaries or self._queue.withdrawn:
-                self._twins, self._repeats = self._twins + 1, self._repeats + 1
+                self._duplicates, self._repeats = self._duplicates + 1, self._repeats + 1
                 return None
         self._repeats = 0
         self._binaries.add(build.binary.identity)
         trial = await database.write(trials.add, *identity, build)
-        finished = await self._parts.fleet.run(self._queue, Work({trial: build.binary}))
+        finished = await self._context.fleet.run(self._queue, Work({trial: build.binary}))
         return finished.report.results[trial] if finished else None
 
     async def _wind_down(self) -> None:
-        self._parts.fleet.scheduler.withdraw(self._queue)
+        self._context.fleet.scheduler.withdraw(self._queue)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._log.close()
         give_up = time.monotonic() + _LAST_REPORTS_S
-        while self._parts.fleet.holds(self._queue) and time.monotonic() < give_up:
+        while self._context.fleet.holds(self._queue) and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
         with contextlib.suppress(StoreDownError):  # It must not take the place of a cancellation.
-            await self._parts.database.write(jobs.update, self._order.id, spent_s=self._spent_s)
+            await self._context.database.write(jobs.update, self._spec.id, spent_s=self._spent_s)
 
     def _why_nothing_worked(self) -> str:
         if not self._own:

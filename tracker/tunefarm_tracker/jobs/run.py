@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable
 from tunefarm.core.errors import DiskFullError, TunefarmError
 from tunefarm.core.host.logs import about
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import steadied
+from tunefarm.core.trial import drift_corrected
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet import targets
 from tunefarm_tracker.jobs.final_round import run_final_round
 from tunefarm_tracker.jobs.pipeline import Pipeline
 from tunefarm_tracker.jobs.turns import Turns
 from tunefarm_tracker.store import entries, jobs, problems, trials
-from tunefarm_tracker.store.jobs import Order
+from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 from tunefarm_tracker.workers.pool import RayFailedError
 
@@ -29,10 +29,12 @@ _MAX_RAY_FAILURES = 5
 
 
 class JobRun:
-    def __init__(self, parts: Parts, order: Order, turns: Turns, prepare: Callable[[Order], Awaitable[None]]) -> None:
+    def __init__(
+        self, context: TrackerContext, spec: JobSpec, turns: Turns, prepare: Callable[[JobSpec], Awaitable[None]]
+    ) -> None:
         """`prepare` is called before each start."""
-        self._parts, self._database, self._turns, self._prepare = parts, parts.database, turns, prepare
-        self.order, self.doing = order, ""
+        self._context, self._database, self._turns, self._prepare = context, context.database, turns, prepare
+        self.spec, self.doing = spec, ""
         self.problem: Problem | None = None
         self._attempt: asyncio.Task[None] | None = None
         self.task = asyncio.create_task(self._run())
@@ -47,16 +49,16 @@ class JobRun:
         if self.doing != _FINISHING:
             self.restart()
 
-    def hindrance(self) -> str:
+    def wait_reason(self) -> str:
         """Says why no device can work for the job, or nothing if one can."""
-        asked = self.problem.target.name if self.problem else self.order.target
-        return targets.hindrance(self.order.workload, asked, self._parts.fleet.scheduler.sessions.values())
+        asked = self.problem.target.name if self.problem else self.spec.target
+        return targets.wait_reason(self.spec.workload, asked, self._context.fleet.scheduler.sessions.values())
 
     async def _run(self) -> None:
-        with about(job=self.order.id):
-            log.info("tuning %s for %r", self.order.workload, self.order.submitter)
+        with about(job=self.spec.id):
+            log.info("tuning %s for %r", self.spec.workload, self.spec.submitter)
             try:
-                await self._persist()
+                await self._retry()
                 log.info("done")
                 metrics.JOBS_ENDED.labels("done").inc()
                 return
@@ -67,10 +69,10 @@ class JobRun:
                 message = f"the tracker met a bug ({type(error).__name__}); please report it, with the tracker's log"
                 log.exception("failed")
             with contextlib.suppress(StoreDownError):  # It then stays unfinished, and is started again.
-                await self._database.write(jobs.update, self.order.id, state="failed", message=message)
+                await self._database.write(jobs.update, self.spec.id, state="failed", message=message)
                 metrics.JOBS_ENDED.labels("failed").inc()
 
-    async def _persist(self) -> None:
+    async def _retry(self) -> None:
         ray_failures, complaint = 0, ""
         while True:
             try:
@@ -90,37 +92,37 @@ class JobRun:
                 await asyncio.sleep(_RETRY_S * max(1, ray_failures))
 
     async def _tune(self) -> None:
-        parts, order = self._parts, await self._database.read(jobs.order_of, self.order.id)
-        if order is None:
+        context, spec = self._context, await self._database.read(jobs.spec_of, self.spec.id)
+        if spec is None:
             return
-        await self._prepare(order)
-        problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(order))
-        await self._database.write(jobs.settle_on, order.id, problem, tasks.family_of(problem)[0])
+        await self._prepare(spec)
+        problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(spec))
+        await self._database.write(jobs.settle_on, spec.id, problem, tasks.template_of(problem).name)
         waits = self._turns.is_taken(problem.key)
         self.doing = "waiting for an equal job, whose trials it will build on" if waits else ""
-        async with self._turns.take(problem.key, order.claim, self._give_way):
-            past = await self._database.write(trials.reopen, order.id, problem, order.budget.remeasure)
+        async with self._turns.take(problem.key, spec.claim, self._give_way):
+            past = await self._database.write(trials.reopen, spec.id, problem, spec.budget.remeasure)
             entry = await self._database.read(entries.find, problem)
-            if entry and order.budget.takes_cached:
-                await self._database.write(jobs.finish, order.id, entry.describe(order.workload), "an equal job did it")
+            if entry and spec.budget.takes_cached:
+                await self._database.write(jobs.finish, spec.id, entry.describe(spec.workload), "an equal job did it")
                 return
-            await self._database.write(jobs.update, order.id, state="running")
+            await self._database.write(jobs.update, spec.id, state="running")
             self.doing = ""
-            pipeline, past = Pipeline(parts, order, problem, past), []
-            if (bundle := parts.learner.policy.under_training) and bundle.family != tasks.family_of(problem)[0]:
-                pipeline.notes.append(f"the model under training is for {bundle.family}, so it took no part")
+            pipeline, past = Pipeline(context, spec, problem, past), []
+            if (bundle := context.learner.policy.under_training) and bundle.template != tasks.template_of(problem).name:
+                pipeline.notes.append(f"the model under training is for {bundle.template}, so it took no part")
             try:
-                async with parts.workers.searching():
+                async with context.workers.searching():
                     await pipeline.run()
                     self.doing = _FINISHING
-                await run_final_round(parts, order, problem, steadied(pipeline.history), pipeline.notes)
+                await run_final_round(context, spec, problem, drift_corrected(pipeline.history), pipeline.notes)
             finally:
-                parts.learner.catch_up(tasks.family_of(problem))
+                context.learner.catch_up(tasks.template_of(problem))
 
-    async def _await_device(self, order: Order) -> Problem:
+    async def _await_device(self, spec: JobSpec) -> Problem:
         """Waits for a device, and returns the problem on the allowed target with the most devices able to take it."""
         while True:
-            members = self._parts.fleet.scheduler.sessions.values()
-            if able := targets.able_devices(order.workload, order.target, members):
-                return Problem(order.workload, able.most_common(1)[0][0])
-            await self._parts.fleet.await_newcomer()
+            members = self._context.fleet.scheduler.sessions.values()
+            if able := targets.able_devices(spec.workload, spec.target, members):
+                return Problem(spec.workload, able.most_common(1)[0][0])
+            await self._context.fleet.await_new_device()

@@ -56,7 +56,9 @@ class Policy:
         if bundle:
             from tunefarm.model.shared import SharedModel
 
-            check_family(bundle.family, bundle.template_version)
+            check_family(bundle.template, bundle.template_version)
             SharedModel.from_bundle(bundle)
-            logging.getLogger(__name__).info("%s decides for the family %s, and for no other", folder, bundle.family)
+            logging.getLogger(__name__).info(
+                "%s decides for the template %s, and for no other", folder, bundle.template
+            )
         return cls(bundle, inference, TrainingLog(log) if log else None)

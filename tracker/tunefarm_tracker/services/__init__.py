@@ -1,1 +1,1 @@
-"""The gRPC services. They check and convert, and leave the decisions to the tracker's parts."""
+"""The gRPC services. They check and convert, and leave the decisions to the tracker's components."""

@@ -5,26 +5,26 @@ from importlib import metadata
 from tunefarm.core.errors import TunefarmError
 from tunefarm_api.v1 import admin_pb2
 from tunefarm_tracker.access.roles import Access, caller
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import artifacts
 from tunefarm_tracker.web.site import Site
 
 
 class AdminService:
-    def __init__(self, parts: Parts, access: Access, address: str, site: Site) -> None:
-        self._parts, self._access, self._address, self._site = parts, access, address, site
+    def __init__(self, context: TrackerContext, access: Access, address: str, site: Site) -> None:
+        self._context, self._access, self._address, self._site = context, access, address, site
 
     async def GetStatus(self, _: admin_pb2.GetStatusRequest) -> admin_pb2.Status:
         token, release = caller.get(), metadata.version("tunefarm")
-        targets = [] if token.role == "agent" else [target.name for target in self._parts.fleet.real_targets]
+        targets = [] if token.role == "agent" else [target.name for target in self._context.fleet.real_targets]
         return admin_pb2.Status(
             release=release,
             name=token.name,
             role=token.role,
-            trouble=self._parts.database.trouble,
+            trouble=self._context.database.trouble,
             targets=targets,
-            devices_online=len(self._parts.fleet.scheduler.sessions),
+            devices_online=len(self._context.fleet.scheduler.sessions),
         )
 
     async def OpenDashboard(self, request: admin_pb2.OpenDashboardRequest) -> admin_pb2.OpenDashboardResponse:
@@ -48,9 +48,9 @@ class AdminService:
         try:
             return admin_pb2.Token(**vars(await self._access.revoke(request.id)))
         finally:
-            fleet, revoked = self._parts.fleet, self._access.revoked()
+            fleet, revoked = self._context.fleet, self._access.revoked()
             fleet.expel(member for member in fleet.scheduler.sessions.values() if member.token in revoked)
 
     async def Prune(self, request: admin_pb2.PruneRequest) -> admin_pb2.PruneResponse:
-        count, size_bytes = await self._parts.database.write(artifacts.prune, request.dry_run)
+        count, size_bytes = await self._context.database.write(artifacts.prune, request.dry_run)
         return admin_pb2.PruneResponse(artifacts=count, size_bytes=size_bytes)

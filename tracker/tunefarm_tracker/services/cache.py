@@ -11,15 +11,15 @@ from tunefarm_api.v1 import cache_pb2, common_pb2
 from tunefarm_tracker import metrics
 from tunefarm_tracker.access.roles import may_author, require_author
 from tunefarm_tracker.cache.explainer import explain
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import entries
 
 
 class CacheService:
-    def __init__(self, parts: Parts, running: Jobs) -> None:
-        self._parts, self._jobs = parts, running
+    def __init__(self, context: TrackerContext, running: Jobs) -> None:
+        self._context, self._jobs = context, running
 
     async def _asked(self, request: cache_pb2.QueryRequest) -> tuple[Workload, list[Target]]:
         workload = messages.read_workload(request.workload_json)
@@ -38,13 +38,13 @@ class CacheService:
     async def Query(self, request: cache_pb2.QueryRequest) -> cache_pb2.QueryResponse:
         workload, targets = await self._asked(request)
         if request.with_kernel and not request.exact and not may_author(workload):
-            found = [await self._parts.database.read(entries.find, Problem(workload, one)) for one in targets]
+            found = [await self._context.database.read(entries.find, Problem(workload, one)) for one in targets]
             request.exact = True
             if not any(found):
                 require_author(workload)
         warnings: list[str] = []
         try:
-            answer = await self._parts.cache.query(workload, targets, request.exact, request.with_kernel, warnings)
+            answer = await self._context.cache.query(workload, targets, request.exact, request.with_kernel, warnings)
         except CacheMissError:
             metrics.QUERIES.labels("miss").inc()
             raise
@@ -57,14 +57,14 @@ class CacheService:
 
     async def Explain(self, request: cache_pb2.QueryRequest) -> cache_pb2.Explanation:
         workload, targets = await self._asked(request)
-        info = (await self._parts.cache.query(workload, targets, request.exact, False, [])).schedule
+        info = (await self._context.cache.query(workload, targets, request.exact, False, [])).schedule
         problem = Problem(workload, next(target for target in targets if target.name == info.target))
-        entry = await self._parts.database.read(entries.find, problem) if info.match == "exact" else None
-        facts = await explain(self._parts, problem, info, entry, may_compile=may_author(workload))
+        entry = await self._context.database.read(entries.find, problem) if info.match == "exact" else None
+        facts = await explain(self._context, problem, info, entry, may_compile=may_author(workload))
         return messages.write_explanation(facts if request.with_kernel else replace(facts, source=None))
 
     async def ListEntries(self, request: cache_pb2.ListEntriesRequest) -> cache_pb2.ListEntriesResponse:
-        rows = await self._parts.database.read(
+        rows = await self._context.database.read(
             entries.page, messages.storable(request.page.token), paging.size(request.page)
         )
         return cache_pb2.ListEntriesResponse(**paging.listing(rows, request.page, messages.write_schedule))
@@ -72,5 +72,5 @@ class CacheService:
     async def RemoveEntry(self, request: cache_pb2.RemoveEntryRequest) -> common_pb2.Schedule:
         workload = messages.read_workload(request.workload_json)
         return messages.write_schedule(
-            await self._parts.cache.remove(workload, await self._jobs.known_targets(workload, request.target))
+            await self._context.cache.remove(workload, await self._jobs.known_targets(workload, request.target))
         )

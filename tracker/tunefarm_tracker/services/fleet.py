@@ -9,10 +9,10 @@ from tunefarm.kernels.backends import SELF_TEST
 from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import common_pb2, fleet_pb2
 from tunefarm_tracker.access.roles import Access, caller
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Report
-from tunefarm_tracker.fleet.embedded_host import Embedding
-from tunefarm_tracker.fleet.health_checker import Warden
+from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
+from tunefarm_tracker.fleet.health_checker import HealthChecker
 from tunefarm_tracker.fleet.leases import Lease
 from tunefarm_tracker.fleet.scheduler import HEARTBEAT_S, SILENCE_S
 from tunefarm_tracker.jobs.manager import Jobs
@@ -21,12 +21,24 @@ from tunefarm_tracker.store import artifacts, problems
 
 
 class FleetService:
-    def __init__(self, parts: Parts, warden: Warden, jobs: Jobs, access: Access, embedding: Embedding | None) -> None:
+    def __init__(
+        self,
+        context: TrackerContext,
+        health_checker: HealthChecker,
+        jobs: Jobs,
+        access: Access,
+        embedded_host: EmbeddedHost | None,
+    ) -> None:
         self._jobs, self._access = jobs, access
-        self._database, self._fleet, self._warden, self._embedding = parts.database, parts.fleet, warden, embedding
+        self._database, self._fleet, self._health_checker, self._embedded_host = (
+            context.database,
+            context.fleet,
+            health_checker,
+            embedded_host,
+        )
 
     async def GetSelfTest(self, request: fleet_pb2.GetSelfTestRequest) -> fleet_pb2.Lease:
-        binary = await self._warden.known_kernel(SELF_TEST, messages.read_target(request.target_json))
+        binary = await self._health_checker.known_kernel(SELF_TEST, messages.read_target(request.target_json))
         return fleet_pb2.Lease(
             workload_json=messages.write_workload(SELF_TEST),
             candidates=[fleet_pb2.Candidate(kernel=messages.write_binary(binary))],
@@ -40,7 +52,7 @@ class FleetService:
             await self._database.write(problems.save_problem, problem, None)
         else:
             # A target that nothing can be built for is refused.
-            await self._warden.known_kernel(SELF_TEST, device.target)
+            await self._health_checker.known_kernel(SELF_TEST, device.target)
         return fleet_pb2.RegisterResponse(
             session=await self._fleet.register(device, caller.get().id, self._access.may_take), heartbeat_s=HEARTBEAT_S
         )
@@ -53,7 +65,7 @@ class FleetService:
             recorded, lease = await self._fleet.sync(member, report, wait_s, request.leaving or bool(fault))
         finally:
             if fault:
-                await asyncio.shield(self._warden.quarantine(member, messages.storable(fault[:300])))
+                await asyncio.shield(self._health_checker.quarantine(member, messages.storable(fault[:300])))
         coming = not lease and member.available and self._jobs.wants(member.device.target)
         return fleet_pb2.SyncResponse(
             lease=_write_lease(lease) if lease else None, recorded=recorded, work_coming=coming
@@ -73,11 +85,11 @@ class FleetService:
         return common_pb2.Chunk(sha256=request.sha256, content=content)
 
     async def ManageDevice(self, request: fleet_pb2.ManageDeviceRequest) -> fleet_pb2.Device:
-        return fleet_pb2.Device(**vars(await self._warden.manage(request.id, request.action)))
+        return fleet_pb2.Device(**vars(await self._health_checker.manage(request.id, request.action)))
 
     async def ListDevices(self, request: fleet_pb2.ListDevicesRequest) -> fleet_pb2.ListDevicesResponse:
-        if self._embedding:
-            await self._embedding.start(self._embedding.agents)
+        if self._embedded_host:
+            await self._embedded_host.start(self._embedded_host.agents)
         members = self._fleet.scheduler.members
         ids = sorted(name for name in members if name > request.page.token)[: paging.size(request.page)]
         rows = [(name, members[name].describe()) for name in ids]
@@ -100,7 +112,7 @@ def _read_report(report: fleet_pb2.Report) -> Report:
 
 
 def _write_lease(lease: Lease) -> fleet_pb2.Lease:
-    probe, moving = lease.works[0].peak_probe, lease.works[0].memory_probe
+    probe, memory_kernel = lease.works[0].peak_probe, lease.works[0].memory_probe
     return fleet_pb2.Lease(
         token=lease.token,
         workload_json=messages.write_workload(lease.queue.problem.workload),
@@ -111,9 +123,9 @@ def _write_lease(lease: Lease) -> fleet_pb2.Lease:
         ],
         run_limit_s=lease.queue.run_limit_s,
         best_ratio=lease.queue.best_ratio,
-        yardstick=messages.write_binary(lease.queue.yardstick) if lease.queue.yardstick else None,
+        yardstick=messages.write_binary(lease.queue.baseline) if lease.queue.baseline else None,
         peak_probe=messages.write_binary(probe) if probe else None,
-        memory_probe=messages.write_binary(moving) if moving else None,
+        memory_probe=messages.write_binary(memory_kernel) if memory_kernel else None,
         job=lease.queue.claim.job,
         final_round=lease.works[0].final,
     )

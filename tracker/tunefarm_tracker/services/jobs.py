@@ -6,7 +6,7 @@ from tunefarm.core.keys import digest_bytes
 from tunefarm.wire import messages
 from tunefarm_api.v1 import common_pb2, jobs_pb2
 from tunefarm_tracker.access.roles import caller, require_author
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import artifacts, jobs, trials
@@ -15,8 +15,8 @@ _MAX_WAIT_S = 60.0
 
 
 class JobsService:
-    def __init__(self, parts: Parts, running: Jobs) -> None:
-        self._database, self._jobs = parts.database, running
+    def __init__(self, context: TrackerContext, running: Jobs) -> None:
+        self._database, self._jobs = context.database, running
 
     async def SubmitJob(self, request: jobs_pb2.SubmitJobRequest) -> jobs_pb2.Job:
         if not (0 < len(request.request_id) <= 128 and request.request_id.isprintable()):

@@ -12,10 +12,10 @@ from tunefarm.core.recording import tied_to
 from tunefarm.core.reports import ModelInfo
 from tunefarm.core.target import IMPORTED, Problem
 from tunefarm.model.bundle import ModelBundle
-from tunefarm.search.pool import MIN_TRIALS
+from tunefarm.search.pool import MIN_TRIALS, TemplateId
 from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import models_pb2
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import models, pool
@@ -23,8 +23,8 @@ from tunefarm_tracker.workers import tasks
 
 
 class ModelsService:
-    def __init__(self, parts: Parts, jobs: Jobs) -> None:
-        self._database, self._learner, self._jobs = parts.database, parts.learner, jobs
+    def __init__(self, context: TrackerContext, jobs: Jobs) -> None:
+        self._database, self._learner, self._jobs = context.database, context.learner, jobs
 
     async def ListModels(self, request: models_pb2.ListModelsRequest) -> models_pb2.ListModelsResponse:
         rows = await self._database.read(models.page, paging.number(request.page), paging.size(request.page))
@@ -35,12 +35,12 @@ class ModelsService:
         return models_pb2.Bundle(files=ModelBundle.from_bytes(content).to_files())
 
     async def TrainModel(self, request: models_pb2.TrainModelRequest) -> models_pb2.TrainModelResponse:
-        known = await self._database.read(pool.families)
+        known = await self._database.read(pool.templates)
         if request.family and request.family not in known:
             choices = f"use one of {', '.join(known)}" if known else "tune a workload, or import a recording"
-            raise InputError(f"no trials of the family {request.family[:80]!r} are stored; {choices}")
-        families = [tasks.family_of(problem) for name, problem in known.items() if request.family in ("", name)]
-        trained = list(filter(None, [await self._learner.train(family) for family in families]))
+            raise InputError(f"no trials of the template {request.family[:80]!r} are stored; {choices}")
+        templates = [tasks.template_of(problem) for name, problem in known.items() if request.family in ("", name)]
+        trained = list(filter(None, [await self._learner.train(template) for template in templates]))
         if not trained:
             raise TunefarmError(f"a model needs {MIN_TRIALS} trials; tune a workload, or import a recording")
         return models_pb2.TrainModelResponse(items=map(model_messages.write_model, trained))
@@ -48,10 +48,12 @@ class ModelsService:
     async def EvaluateModel(self, request: models_pb2.EvaluateModelRequest) -> models_pb2.Model:
         if request.HasField("bundle"):
             bundle = ModelBundle.from_files(request.bundle.files)
-            report = await self._learner.evaluate((bundle.family, bundle.template_version), bundle.to_bytes())
+            report = await self._learner.evaluate(
+                TemplateId(bundle.template, bundle.template_version), bundle.to_bytes()
+            )
             info = ModelInfo(
                 id=None,
-                family=bundle.family,
+                family=bundle.template,
                 template_version=bundle.template_version,
                 state="unstored",
                 source="imported",
@@ -61,14 +63,14 @@ class ModelsService:
             )
             return model_messages.write_model(info)
         stored = await self._database.read(models.require, request.id)
-        family = stored.info.family, stored.info.template_version
-        report = await self._learner.evaluate(family, await self._learner.content_of(stored))
+        template = TemplateId(stored.info.family, stored.info.template_version)
+        report = await self._learner.evaluate(template, await self._learner.content_of(stored))
         return model_messages.write_model(replace(stored.info, report=report))
 
     async def ImportModel(self, request: models_pb2.ImportModelRequest) -> models_pb2.Model:
         bundle = ModelBundle.from_files(request.bundle.files)
-        family = bundle.family, bundle.template_version
-        return model_messages.write_model(await self._learner.adopt(family, bundle.to_bytes(), request.force))
+        template = TemplateId(bundle.template, bundle.template_version)
+        return model_messages.write_model(await self._learner.adopt(template, bundle.to_bytes(), request.force))
 
     async def RestoreModel(self, request: models_pb2.RestoreModelRequest) -> models_pb2.Model:
         return model_messages.write_model(await self._learner.restore(request.id))
@@ -84,8 +86,8 @@ class ModelsService:
 
         imports = await asyncio.to_thread(read)
         added = await self._database.write(pool.add_imports, imports)
-        for family in {(rows[0]["template"], rows[0]["version"]) for _, rows in imports if added}:
-            self._learner.catch_up(family)
+        for template in {TemplateId(rows[0]["template"], rows[0]["version"]) for _, rows in imports if added}:
+            self._learner.catch_up(template)
         return models_pb2.ImportTrialsResponse(added=added, targets=[problem.target.name for problem, _ in imports])
 
     async def _tied_problem(self, request: models_pb2.ImportTrialsRequest) -> Problem:

@@ -28,5 +28,5 @@ def listing(
     return {"items": [write(item) for _, item in rows], "next_page_token": token}
 
 
-def wait_s(seconds: float, most: float) -> float:
-    return min(seconds, most) if seconds > 0 else 0.0
+def wait_s(seconds: float, limit: float) -> float:
+    return min(seconds, limit) if seconds > 0 else 0.0

@@ -40,13 +40,13 @@ class Database:
     def __init__(self, location: Location) -> None:
         self._location, self._engine = location, location.engine()
         self._connection: Connection | None = None
-        self._anchor: Connection | None = None
+        self._idle_connection: Connection | None = None
         self.trouble = ""
         """This says why the last write failed, and is empty if it succeeded."""
         try:
             self._open()
         except BaseException:
-            self._let_go()
+            self._release()
             raise
         self._readers, self._slow_reader = ThreadPoolExecutor(2, "store-reader"), ThreadPoolExecutor(1, "store-slow")
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
@@ -86,12 +86,12 @@ class Database:
         self._writer.join()
         self._readers.shutdown()
         self._slow_reader.shutdown()
-        self._let_go()
+        self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._disconnect()
-        if self._anchor:
-            self._anchor.close()
+        if self._idle_connection:
+            self._idle_connection.close()
         self._engine.dispose()
 
     def _open(self) -> None:
@@ -101,9 +101,9 @@ class Database:
             if self._location.server is None:  # This changes the file for good, so it waits until the file is ours.
                 connection.connection.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
                 # SQLite drops its index of the log with the last connection, and on a full disk cannot make another.
-                self._anchor = self._engine.connect()
-                with self._anchor.begin():
-                    self._anchor.exec_driver_sql("PRAGMA schema_version").all()
+                self._idle_connection = self._engine.connect()
+                with self._idle_connection.begin():
+                    self._idle_connection.exec_driver_sql("PRAGMA schema_version").all()
         except DBAPIError as error:
             advice = "check the URL, and that the server runs"
             if self._location.server is None:

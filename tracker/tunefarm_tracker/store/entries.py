@@ -95,8 +95,8 @@ def relatives(connection: Connection, problem: Problem) -> list[Entry]:
     return [_read(row) for row in connection.execute(query.where(entries.c.problem != problem.key))]
 
 
-def latest(connection: Connection, target: str, most: int) -> list[Entry]:
-    query = _ENTRIES.where(problems.c.target == target).order_by(entries.c.updated_unix_s.desc()).limit(most)
+def latest(connection: Connection, target: str, limit: int) -> list[Entry]:
+    query = _ENTRIES.where(problems.c.target == target).order_by(entries.c.updated_unix_s.desc()).limit(limit)
     return list(map(_read, connection.execute(query)))
 
 
@@ -112,7 +112,7 @@ def fastest_of(connection: Connection, keys: Iterable[str] | Select[Any]) -> dic
     return {row.problem: _read(row) for row in sorted(rows, key=lambda row: -row.figures["latency_us"])}
 
 
-def mend(connection: Connection, entry: Entry, build: Build) -> None:
+def repair(connection: Connection, entry: Entry, build: Build) -> None:
     artifacts.save(connection, build.binary.content)
     source = artifacts.save(connection, build.source.encode())
     own = (entries.c.problem == entry.problem.key) & (entries.c.binary == build.binary.digest)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.schedule import Resources, Schedule
 from tunefarm.core.target import Problem, Target
-from tunefarm.core.trial import Observation, Outcome, steadied
+from tunefarm.core.trial import Observation, Outcome, drift_corrected
 from tunefarm_tracker.store.schema import jobs, targets, trials
 
 MAX_READ = 1000
@@ -46,14 +46,14 @@ def job_failures(connection: Connection, job: str, outcome: str) -> list[tuple[s
     return [(outcome, message or "") for message in connection.scalars(query)]
 
 
-def job_times(connection: Connection, job: str, most: int) -> list[tuple[float, float]]:
+def job_times(connection: Connection, job: str, limit: int) -> list[tuple[float, float]]:
     """Returns when a job's earliest and fastest trials ended, with their drift-corrected times."""
     columns = trials.c.id, trials.c.finished_unix_s, trials.c.latency_us, trials.c.yardstick_us
     query = select(*columns).where(trials.c.job == job, trials.c.set_aside.is_(None))
-    earliest = query.order_by(trials.c.id).limit(most)
-    fastest = query.where(trials.c.outcome == Outcome.OK).order_by(trials.c.latency_us).limit(most // 4)
+    earliest = query.order_by(trials.c.id).limit(limit)
+    fastest = query.where(trials.c.outcome == Outcome.OK).order_by(trials.c.latency_us).limit(limit // 4)
     rows = [row for row in {*connection.execute(earliest), *connection.execute(fastest)} if row.latency_us]
-    timed = steadied([Observation({}, row.latency_us, row.yardstick_us) for row in rows])
+    timed = drift_corrected([Observation({}, row.latency_us, row.yardstick_us) for row in rows])
     return sorted((row.finished_unix_s or 0, one.latency_us or 0) for row, one in zip(rows, timed, strict=True))
 
 

@@ -23,7 +23,7 @@ _OPEN = jobs.c.state.in_(("queued", "running"))
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """What a job is to do."""
 
     id: str
@@ -39,22 +39,22 @@ class Order:
         return Claim(self.id, self.submitter, self.budget.priority, self.precedence)
 
 
-def create(connection: Connection, request_id: str, order: Order) -> str:
+def create(connection: Connection, request_id: str, spec: JobSpec) -> str:
     """Stores a job and returns its id, which is an earlier job's if the request is a repeat."""
     if earlier := find_request(connection, request_id):
         return earlier
-    unfinished = select(func.count()).where(_OPEN, jobs.c.submitter == order.submitter)
+    unfinished = select(func.count()).where(_OPEN, jobs.c.submitter == spec.submitter)
     if connection.execute(unfinished).scalar_one() >= MAX_UNFINISHED:
         raise TunefarmError(
-            f"{order.submitter} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
+            f"{spec.submitter} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
         )
-    budget = {name: value for name, value in asdict(order.budget).items() if value is not None}
-    asked = {"request_id": request_id, "workload": order.workload.to_spec(), "target": order.target, "budget": budget}
+    budget = {name: value for name, value in asdict(spec.budget).items() if value is not None}
+    asked = {"request_id": request_id, "workload": spec.workload.to_spec(), "target": spec.target, "budget": budget}
     fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}
     connection.execute(
-        jobs.insert().values(id=order.id, submitter=order.submitter, precedence=order.precedence, **asked, **fresh)
+        jobs.insert().values(id=spec.id, submitter=spec.submitter, precedence=spec.precedence, **asked, **fresh)
     )
-    return order.id
+    return spec.id
 
 
 def find_request(connection: Connection, request_id: str) -> str | None:
@@ -66,13 +66,13 @@ def unfinished(connection: Connection) -> list[str]:
     return list(connection.scalars(select(jobs.c.id).where(_OPEN).order_by(jobs.c.number)))
 
 
-def order_of(connection: Connection, job: str) -> Order | None:
+def spec_of(connection: Connection, job: str) -> JobSpec | None:
     """Returns a job's spec, or None once the job has ended."""
     row = connection.execute(select(jobs).where(jobs.c.id == job, _OPEN)).first()
     return (
         None
         if row is None
-        else Order(
+        else JobSpec(
             row.id,
             workload_from_spec(row.workload),
             row.target,
@@ -84,8 +84,8 @@ def order_of(connection: Connection, job: str) -> Order | None:
     )
 
 
-def settle_on(connection: Connection, job: str, problem: Problem, family: str) -> None:
-    save_problem(connection, problem, family)
+def settle_on(connection: Connection, job: str, problem: Problem, template: str) -> None:
+    save_problem(connection, problem, template)
     update(connection, job, problem=problem.key, target=problem.target.name)
 
 

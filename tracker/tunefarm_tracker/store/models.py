@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, select
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ModelInfo, ModelReport
-from tunefarm.search.pool import Family
+from tunefarm.search.pool import TemplateId
 from tunefarm_tracker.store import artifacts
 from tunefarm_tracker.store.schema import artifacts as artifact_table
 from tunefarm_tracker.store.schema import models
@@ -26,15 +26,26 @@ class StoredModel:
 
 
 def add(
-    connection: Connection, /, family: Family, content: bytes, report: ModelReport, promote: bool, **origin: object
+    connection: Connection,
+    /,
+    template: TemplateId,
+    content: bytes,
+    report: ModelReport,
+    promote: bool,
+    **origin: object,
 ) -> StoredModel:
     """Stores a model, and trims the history. `origin` has its source, its trials and its last_trial."""
-    values = {"family": family[0], "version": family[1], "report": asdict(report), "created_unix_s": time.time()}
+    values = {
+        "family": template.name,
+        "version": template.version,
+        "report": asdict(report),
+        "created_unix_s": time.time(),
+    }
     insert = models.insert().values(artifact=artifacts.save(connection, content), state="rejected", **values, **origin)
     number = connection.execute(insert.returning(models.c.id)).scalar_one()
     stored = promote_model(connection, number, "retired") if promote else require(connection, number)
     for state, kept in _KEPT.items():
-        old = _of(family).where(models.c.state == state).order_by(models.c.id.desc()).offset(kept)
+        old = _of(template).where(models.c.state == state).order_by(models.c.id.desc()).offset(kept)
         for row in connection.execute(old).all():
             remove(connection, row.id)
     return stored
@@ -43,22 +54,26 @@ def add(
 def promote_model(connection: Connection, number: int, displaced: str) -> StoredModel:
     """Promotes a model. `displaced` is the state that the template's promoted model gets."""
     info = require(connection, number).info
-    if earlier := promoted(connection, (info.family, info.template_version)):
+    if earlier := promoted(connection, TemplateId(info.family, info.template_version)):
         connection.execute(models.update().where(models.c.id == earlier.id).values(state=displaced))
     connection.execute(models.update().where(models.c.id == number).values(state="promoted"))
     return require(connection, number)
 
 
-def withdraw_since(connection: Connection, family: Family, trial: int) -> None:
+def withdraw_since(connection: Connection, template: TemplateId, trial: int) -> None:
     """Withdraws the models that may have learned from this trial, and promotes the newest that is left."""
-    own = (models.c.family == family[0], models.c.version == family[1], models.c.state.in_(("promoted", "retired")))
+    own = (
+        models.c.family == template.name,
+        models.c.version == template.version,
+        models.c.state.in_(("promoted", "retired")),
+    )
     connection.execute(
         models.update()
         .where(*own, models.c.source == "trained", models.c.last_trial >= trial)
         .values(state="withdrawn")
     )
     newest = connection.scalar(select(models.c.id).where(*own).order_by(models.c.id.desc()).limit(1))
-    if newest and not promoted(connection, family):
+    if newest and not promoted(connection, template):
         promote_model(connection, newest, "retired")
 
 
@@ -68,13 +83,13 @@ def remove(connection: Connection, number: int) -> None:
         connection.execute(artifact_table.delete().where(artifact_table.c.digest == digest))
 
 
-def promoted(connection: Connection, family: Family) -> StoredModel | None:
-    row = connection.execute(_of(family).where(models.c.state == "promoted")).first()
+def promoted(connection: Connection, template: TemplateId) -> StoredModel | None:
+    row = connection.execute(_of(template).where(models.c.state == "promoted")).first()
     return _read(row) if row else None
 
 
-def latest(connection: Connection, family: Family) -> StoredModel | None:
-    row = connection.execute(_of(family).order_by(models.c.id.desc()).limit(1)).first()
+def latest(connection: Connection, template: TemplateId) -> StoredModel | None:
+    row = connection.execute(_of(template).order_by(models.c.id.desc()).limit(1)).first()
     return _read(row) if row else None
 
 
@@ -91,8 +106,8 @@ def page(connection: Connection, before: int | None, size: int) -> list[tuple[in
     return [(row.id, _read(row).info) for row in rows]
 
 
-def _of(family: Family) -> Any:
-    return select(models).where(models.c.family == family[0], models.c.version == family[1])
+def _of(template: TemplateId) -> Any:
+    return select(models).where(models.c.family == template.name, models.c.version == template.version)
 
 
 def _read(row: Row[Any]) -> StoredModel:

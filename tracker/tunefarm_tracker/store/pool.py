@@ -12,10 +12,10 @@ from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.kernels.backends import space_for
 from tunefarm.search import pool
-from tunefarm.search.pool import Family, RawSample
+from tunefarm.search.pool import RawSample, TemplateId
 from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem, save_problem
 from tunefarm_tracker.store.schema import entries, problems, trials
-from tunefarm_tracker.store.trials import TELLING
+from tunefarm_tracker.store.trials import USABLE
 
 _MAX_NEIGHBOURS_SEEN = 2000
 _ROWS_AT_ONCE = 5000
@@ -25,42 +25,42 @@ _COLUMNS = (
 )
 
 
-def families(connection: Connection) -> dict[str, Problem]:
+def templates(connection: Connection) -> dict[str, Problem]:
     """Returns each template that has trials, with one of its problems."""
     firsts = select(func.min(problems.c.key)).where(problems.c.family.is_not(None)).group_by(problems.c.family)
     query = select(problems.c.family, *PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key.in_(firsts))
     return {row.family: read_problem(row) for row in connection.execute(query.order_by(problems.c.family))}
 
 
-def sample(connection: Connection, family: Family) -> list[RawSample]:
+def sample(connection: Connection, template: TemplateId) -> list[RawSample]:
     """Samples a template's trials, from the problems that were used last."""
-    latest = _latest_problems(connection, family[0], pool.MAX_PROBLEMS)
+    latest = _latest_problems(connection, template.name, pool.MAX_PROBLEMS)
     half, samples = pool.half_share(len(latest)), []
     for problem in latest:
-        query = select(*_COLUMNS).where(trials.c.problem == problem.key, trials.c.version == family[1])
+        query = select(*_COLUMNS).where(trials.c.problem == problem.key, trials.c.version == template.version)
         rows = {row.id: tuple(row) for row in connection.execute(_fastest(query, half))}
-        others = connection.execute(query.where(TELLING).order_by(trials.c.schedule).limit(2 * half)).all()
+        others = connection.execute(query.where(USABLE).order_by(trials.c.schedule).limit(2 * half)).all()
         rows.update([(row.id, tuple(row)) for row in others if row.id not in rows][:half])
         if rows:
             samples.append(RawSample(problem, list(rows.values())))
     return samples
 
 
-def has_trials_after(connection: Connection, family: Family, number: int) -> bool:
-    query = select(trials.c.id).where(trials.c.id > number, trials.c.template == family[0], TELLING)
-    return connection.scalar(query.where(trials.c.version == family[1]).limit(1)) is not None
+def has_trials_after(connection: Connection, template: TemplateId, number: int) -> bool:
+    query = select(trials.c.id).where(trials.c.id > number, trials.c.template == template.name, USABLE)
+    return connection.scalar(query.where(trials.c.version == template.version).limit(1)) is not None
 
 
-def hints(connection: Connection, problem: Problem, family: Family) -> list[Config]:
+def hints(connection: Connection, problem: Problem, template: TemplateId) -> list[Config]:
     """Returns the nearest problems' best schedules. A cached one is surer than a single trial, so it comes first."""
     fastest = []
-    for near in pool.nearest(problem, _latest_problems(connection, family[0], _MAX_NEIGHBOURS_SEEN)):
+    for near in pool.nearest(problem, _latest_problems(connection, template.name, _MAX_NEIGHBOURS_SEEN)):
         cached, tried = (
-            select(table.c.config).where(table.c.problem == near.key, table.c.version == family[1])
+            select(table.c.config).where(table.c.problem == near.key, table.c.version == template.version)
             for table in (entries, trials)
         )
         fastest.append([*connection.scalars(cached), *connection.scalars(_fastest(tried, pool.HINTS_FROM_EACH))])
-    return pool.in_turns(fastest)
+    return pool.interleave(fastest)
 
 
 def import_rows(problem: Problem, recording: Recording) -> list[dict[str, Any]]:
@@ -103,6 +103,6 @@ def _fastest(query: Any, count: int) -> Any:
     )
 
 
-def _latest_problems(connection: Connection, family: str, most: int) -> list[Problem]:
-    query = select(*PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.family == family)
-    return list(map(read_problem, connection.execute(query.order_by(problems.c.used_unix_s.desc()).limit(most))))
+def _latest_problems(connection: Connection, template: str, limit: int) -> list[Problem]:
+    query = select(*PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.family == template)
+    return list(map(read_problem, connection.execute(query.order_by(problems.c.used_unix_s.desc()).limit(limit))))

@@ -34,9 +34,9 @@ def fleet_targets(connection: Connection) -> list[Target]:
     return [Target(**spec) for spec in connection.scalars(_TARGETS.where(own))]
 
 
-def save_problem(connection: Connection, problem: Problem, family: str | None) -> None:
+def save_problem(connection: Connection, problem: Problem, template: str | None) -> None:
     """Stores a problem. Given its template, it is marked as just used, which keeps it in that template's pool."""
-    used = {"family": family, "used_unix_s": time.time()} if family else {}
+    used = {"family": template, "used_unix_s": time.time()} if template else {}
     if connection.execute(
         problems.update().where(problems.c.key == problem.key).values(timing=problem.timing, **used)
     ).rowcount:

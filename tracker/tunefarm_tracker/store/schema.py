@@ -37,7 +37,7 @@ devices = Table(
     Column("cores", Integer, nullable=False),
     Column("memory_bytes", BigInteger, nullable=False),
     Column("driver", Text, nullable=False, server_default=""),
-    Column("standing", JSON(none_as_null=True)),
+    Column("standing", JSON(none_as_null=True)),  # A DeviceHealth.
 )
 
 tokens = Table(
@@ -102,7 +102,7 @@ trials = Table(
     Column("lease", Text),
     Column("outcome", Text),  # Null until there is a result.
     Column("latency_us", Double),
-    Column("yardstick_us", Double),
+    Column("yardstick_us", Double),  # The baseline's time, from samples interleaved with the trial's.
     Column("samples_us", JSON(none_as_null=True)),
     Column("message", Text),
     Column("origin", Text),

@@ -23,7 +23,7 @@ _UPDATE = trials.update().where(trials.c.id == bindparam("trial"), _PENDING)
 _RECORD = _UPDATE.where(trials.c.lease == bindparam("token"))
 # A lost trial says nothing of its schedule. Nor does a failure in a job that failed, where the compiler or the
 # time limit was likelier at fault. Later jobs may try such schedules again, and the model never sees them.
-TELLING = trials.c.set_aside.is_(None) & or_(
+USABLE = trials.c.set_aside.is_(None) & or_(
     trials.c.outcome == Outcome.OK,
     (trials.c.outcome != Outcome.LOST) & ~exists().where(jobs.c.id == trials.c.job, jobs.c.state == "failed"),
 )
@@ -45,7 +45,7 @@ def reopen(connection: Connection, job: str, problem: Problem, afresh: bool = Fa
     if problem.workload.judged_by_default:
         _drop_disputed(connection, job, problem)
     query = select(trials).where(
-        trials.c.problem == problem.key, trials.c.job == job if afresh else or_(trials.c.job == job, TELLING)
+        trials.c.problem == problem.key, trials.c.job == job if afresh else or_(trials.c.job == job, USABLE)
     )
     return [
         PastTrial(
@@ -119,7 +119,7 @@ def record(
         {"device": device, "lease": None, "finished_unix_s": time.time(), **({"token": token} if token else {})},
     )
     for trial, result in results.items():
-        timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.yardstick_us}
+        timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.baseline_us}
         values = {"trial": trial, "outcome": result.outcome.value, "message": result.message, **timing, **common}
         if connection.execute(_RECORD if token else _UPDATE, values).rowcount:
             stored.append(trial)

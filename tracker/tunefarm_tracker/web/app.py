@@ -14,23 +14,23 @@ from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableEr
 from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.channel import UnknownTokenError
 from tunefarm_tracker.access.roles import PAGES, Access
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.web import scraping
 from tunefarm_tracker.web.cache_pages import CachePages
 from tunefarm_tracker.web.farm_pages import FarmPages
 from tunefarm_tracker.web.rendering import compile_templates, render
-from tunefarm_tracker.web.visits import VISIT_S, Visits
+from tunefarm_tracker.web.sessions import SESSION_S, BrowserSessions
 
 Handler = Callable[[Request], Awaitable[Response]]
 _STATIC = Path(__file__).with_name("static")
 _MAX_FORM_BYTES = 8192
 
 
-def make_app(parts: Parts, jobs: Jobs, access: Access, visits: Visits) -> Starlette:
+def make_app(context: TrackerContext, jobs: Jobs, access: Access, sessions: BrowserSessions) -> Starlette:
     compile_templates()
-    farm, cache = FarmPages(parts, jobs), CachePages(parts)
-    auth, monitoring = _Authentication(access, visits), _Monitoring(parts, jobs, access)
+    farm, cache = FarmPages(context, jobs), CachePages(context)
+    auth, monitoring = _Authentication(access, sessions), _Monitoring(context, jobs, access)
     pages = {
         "/": farm.fleet,
         "/jobs": farm.jobs,
@@ -63,11 +63,11 @@ async def _not_found(_: Request, __: Exception) -> Response:
 
 
 class _Monitoring:
-    def __init__(self, parts: Parts, jobs: Jobs, access: Access) -> None:
-        self._parts, self._jobs, self._access = parts, jobs, access
+    def __init__(self, context: TrackerContext, jobs: Jobs, access: Access) -> None:
+        self._context, self._jobs, self._access = context, jobs, access
 
     async def health(self, _: Request) -> Response:
-        trouble = self._parts.database.trouble
+        trouble = self._context.database.trouble
         return PlainTextResponse("the store is down\n", 503) if trouble else PlainTextResponse("ok\n")
 
     async def metrics(self, request: Request) -> Response:
@@ -79,17 +79,17 @@ class _Monitoring:
             )
         except AccessDeniedError as error:
             return PlainTextResponse(f"{error}\n", 403)
-        return Response(scraping.scrape(self._parts, self._jobs), media_type=scraping.MEDIA_TYPE)
+        return Response(scraping.scrape(self._context, self._jobs), media_type=scraping.MEDIA_TYPE)
 
 
 class _Authentication:
-    def __init__(self, access: Access, visits: Visits) -> None:
-        self._access, self._visits = access, visits
+    def __init__(self, access: Access, sessions: BrowserSessions) -> None:
+        self._access, self._sessions = access, sessions
 
     def guarded(self, page: Handler) -> Handler:
         async def handle(request: Request) -> Response:
             try:
-                if not self._visits.holder("visit", request.cookies.get(_cookie(request), "")):
+                if not self._sessions.holder("session", request.cookies.get(_cookie(request), "")):
                     self._access.admit(request.headers.get("authorization", ""), PAGES)
                 return await page(request)
             except AccessDeniedError as error:
@@ -116,18 +116,18 @@ class _Authentication:
             return _sign_in_page(error if form or request.query_params else None, onward)
         response, secure = RedirectResponse(onward, 303), request.url.scheme == "https"
         response.set_cookie(
-            _cookie(request), self._visits.begin(token), VISIT_S, secure=secure, httponly=True, samesite="lax"
+            _cookie(request), self._sessions.begin(token), SESSION_S, secure=secure, httponly=True, samesite="lax"
         )
         return response
 
     async def sign_out(self, request: Request) -> Response:
-        self._visits.end(request.cookies.get(_cookie(request), ""))
+        self._sessions.end(request.cookies.get(_cookie(request), ""))
         return RedirectResponse("/login", 303)
 
     def _token(self, request: Request, secret: str) -> TokenInfo:
         if "ticket" not in request.query_params:
             return self._access.admit(f"Bearer {secret}", PAGES)
-        if token := self._visits.holder("ticket", request.query_params["ticket"]):
+        if token := self._sessions.holder("ticket", request.query_params["ticket"]):
             return token
         raise UnknownTokenError("this link has expired; `tunefarm dashboard` prints another")
 

@@ -15,18 +15,18 @@ from tunefarm.explaining.limits import roofline_of
 from tunefarm.formats.export import ExportedKernel, write_export
 from tunefarm.wire.messages import storable
 from tunefarm_tracker.cache.explainer import explain
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.store import entries
 from tunefarm_tracker.store.entries import Entry
 from tunefarm_tracker.web import charts
 from tunefarm_tracker.web.rendering import number_in, render
 
-_ROWS, _PLACED, _AT_ONCE = 50, 150, 500
+_ROWS, _ROOFLINE_POINTS, _AT_ONCE = 50, 150, 500
 
 
 class CachePages:
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._read = parts, parts.database.read
+    def __init__(self, context: TrackerContext) -> None:
+        self._context, self._read = context, context.database.read
         self._labels: dict[str, str] = {}
         """This caches each key's searchable text, which never changes and which SQL cannot compute."""
         self._labelling: asyncio.Future[None] | None = None
@@ -49,15 +49,15 @@ class CachePages:
 
     async def entry(self, request: Request) -> Response:
         entry = await self._entry(request)
-        facts = await explain(self._parts, entry.problem, entry.describe(), entry, may_compile=False)
-        placed = _placed([entry])
+        facts = await explain(self._context, entry.problem, entry.describe(), entry, may_compile=False)
+        points = _roofline_points([entry])
         return render(
-            "entry.html", key=entry.problem.key, facts=facts, chart=charts.roofline(placed)[0] if placed else None
+            "entry.html", key=entry.problem.key, facts=facts, chart=charts.roofline(points)[0] if points else None
         )
 
     async def download(self, request: Request) -> Response:
         entry = await self._entry(request)
-        build = None if entry.problem.workload.recorded else await self._parts.cache.build_of(entry, [])
+        build = None if entry.problem.workload.recorded else await self._context.cache.build_of(entry, [])
         if build is None:
             raise CacheMissError("This entry has no code to download.")
         kernel = ExportedKernel(entry.problem.workload, entry.describe(), build.binary, build.source, build.compiler)
@@ -68,10 +68,10 @@ class CachePages:
         counts = Counter(target for _, target in await self._read(entries.newest_first))
         targets = [name for name, _ in counts.most_common() if not name.startswith("recording-")]
         asked = request.query_params.get("target", "")
-        target, groups = asked if asked in targets else next(iter(targets), ""), dict[str, list[charts.Placed]]()
-        found = await self._read(entries.latest, target, _PLACED)
+        target, groups = asked if asked in targets else next(iter(targets), ""), dict[str, list[charts.RooflinePoint]]()
+        found = await self._read(entries.latest, target, _ROOFLINE_POINTS)
         problems = {entry.problem.key: entry.problem for entry in found}
-        for one in _placed(found):  # Each group has a peak of its own.
+        for one in _roofline_points(found):  # Each group has a peak of its own.
             threads = one.workload.threads
             on_gpu = problems[one.key].target.backend == "cuda"
             groups.setdefault(
@@ -93,7 +93,7 @@ class CachePages:
         keys = [key for key in keys if key not in self._labels]
         for start in range(0, len(keys), _AT_ONCE):
             for key, entry in (
-                await self._parts.database.read_much(entries.fastest_of, keys[start : start + _AT_ONCE])
+                await self._context.database.read_much(entries.fastest_of, keys[start : start + _AT_ONCE])
             ).items():
                 workload, target = entry.problem.workload, entry.problem.target
                 text = f"{workload} {target.name} {target.family} {entry.schedule.template}".lower()
@@ -102,9 +102,9 @@ class CachePages:
                 )
 
 
-def _placed(found: list[Entry]) -> list[charts.Placed]:
-    placed = (charts.Placed(entry.problem.key, entry.problem.workload, entry.describe()) for entry in found)
-    return [one for one in placed if one.info.gflops and one.info.peak_gflops and one.info.memory_floor_us]
+def _roofline_points(found: list[Entry]) -> list[charts.RooflinePoint]:
+    points = (charts.RooflinePoint(entry.problem.key, entry.problem.workload, entry.describe()) for entry in found)
+    return [one for one in points if one.info.gflops and one.info.peak_gflops and one.info.memory_floor_us]
 
 
 def _zipped(kernel: ExportedKernel) -> bytes:

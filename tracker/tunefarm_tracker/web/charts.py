@@ -109,7 +109,7 @@ def predicted_against_measured(predicted_us: Sequence[float], measured_us: Seque
 
 
 @dataclass(frozen=True)
-class Placed:
+class RooflinePoint:
     """A tuned kernel that has all that a roofline needs."""
 
     key: str
@@ -125,11 +125,13 @@ class Placed:
         return self.workload.moved_bytes / (self.info.memory_floor_us or math.inf) / 1e3
 
 
-def roofline(kernels: Sequence[Placed]) -> tuple[Chart, float, float]:
+def roofline(kernels: Sequence[RooflinePoint]) -> tuple[Chart, float, float]:
     """Returns the chart and its roof's GFLOP/s and GB/s, the highest that were measured beside any kernel."""
     peak, bandwidth = max(one.info.peak_gflops or 0 for one in kernels), max(one.bandwidth_gbs for one in kernels)
     ridge, intensities = peak / bandwidth, [one.intensity for one in kernels]
-    x = Axis("FLOP for each byte", [min(*intensities, ridge / 4), max(*intensities, ridge * 4)], "{:,g}".format)
+    x = Axis(
+        "Arithmetic intensity (FLOP/byte)", [min(*intensities, ridge / 4), max(*intensities, ridge * 4)], "{:,g}".format
+    )
     y = Axis("GFLOP/s", [*(one.info.gflops or 1 for one in kernels), peak, x.ends[0] * bandwidth], "{:,g}".format)
     chart = Chart(f"{len(kernels)} kernels under the device's roofline", x, y)
     chart.line([(x.ends[0], x.ends[0] * bandwidth), (ridge, peak), (x.ends[1], peak)], "roof")

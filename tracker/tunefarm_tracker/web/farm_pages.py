@@ -14,7 +14,7 @@ from tunefarm.core.reports import ENDED_STATES, JobInfo
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Outcome
 from tunefarm.explaining.trials import grouped_failures
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.store import entries, insights, jobs, models, trials
 from tunefarm_tracker.web import charts
@@ -25,15 +25,15 @@ _DEVICES, _JOBS, _TRIALS, _MODELS = 100, 20, 50, 400
 
 
 class FarmPages:
-    def __init__(self, parts: Parts, running: Jobs) -> None:
-        self._scheduler, self._read, self._jobs = parts.fleet.scheduler, parts.database.read, running
+    def __init__(self, context: TrackerContext, running: Jobs) -> None:
+        self._scheduler, self._read, self._jobs = context.fleet.scheduler, context.database.read, running
 
     async def fleet(self, request: Request) -> Response:
         members = sorted(
             self._scheduler.members.values(), key=lambda one: (not one.session, one.device.target.name, one.device.id)
         )
         uses, start = (
-            {one: self._scheduler.use_of(one) for one in members if one.session},
+            {one: self._scheduler.utilisation_of(one) for one in members if one.session},
             number_in(request, "from") or 0,
         )
         if start and not members[start:]:
@@ -78,16 +78,16 @@ class FarmPages:
 
     async def model(self, request: Request) -> Response:
         stored = [info for _, info in await self._read(models.page, None, _MODELS)]
-        # A family's promoted model, or else its latest.
-        families = {one.family: one for one in sorted(stored, key=lambda one: (one.state == "promoted", one.id))}
-        largest = max(families.values(), key=lambda one: one.trials, default=None)
-        shown = families.get(request.query_params.get("family", ""), largest)
+        # A template's promoted model, or else its latest.
+        templates = {one.family: one for one in sorted(stored, key=lambda one: (one.state == "promoted", one.id))}
+        largest = max(templates.values(), key=lambda one: one.trials, default=None)
+        shown = templates.get(request.query_params.get("family", ""), largest)
         chart = shown and charts.predicted_against_measured(shown.report.predicted_us, shown.report.measured_us)
-        return render("model.html", families=sorted(families), model=shown, chart=chart)
+        return render("model.html", templates=sorted(templates), model=shown, chart=chart)
 
-    async def _curve(self, info: JobInfo, most: int, dots: bool) -> charts.Chart | None:
+    async def _curve(self, info: JobInfo, limit: int, dots: bool) -> charts.Chart | None:
         return charts.best_so_far(
-            await self._read(insights.job_times, info.job or "", most), info.created_unix_s, info.spent_s, dots
+            await self._read(insights.job_times, info.job or "", limit), info.created_unix_s, info.spent_s, dots
         )
 
     async def _failures(self, info: JobInfo, outcome: str) -> list[Failures]:

@@ -8,15 +8,16 @@ from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.address import Address
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.access.roles import Access
-from tunefarm_tracker.context import Parts
+from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
-from tunefarm_tracker.web.visits import Visits
+from tunefarm_tracker.web.sessions import BrowserSessions
 
 
 class Site:
-    def __init__(self, parts: Parts, jobs: Jobs, access: Access, listeners: Listeners) -> None:
-        self._parts, self._jobs, self._access, self._listeners = parts, jobs, access, listeners
-        self._visits, self._serving, self._starting = Visits(access), contextlib.AsyncExitStack(), asyncio.Lock()
+    def __init__(self, context: TrackerContext, jobs: Jobs, access: Access, listeners: Listeners) -> None:
+        self._context, self._jobs, self._access, self._listeners = context, jobs, access, listeners
+        self._sessions = BrowserSessions(access)
+        self._serving, self._starting = contextlib.AsyncExitStack(), asyncio.Lock()
         self.url: str | None = None
 
     async def serve(self, listen: str, flag: str = "--http") -> None:
@@ -25,7 +26,7 @@ class Site:
 
         async with self._starting:
             if not self.url:
-                app = make_app(self._parts, self._jobs, self._access, self._visits)
+                app = make_app(self._context, self._jobs, self._access, self._sessions)
                 self.url = await self._serving.enter_async_context(
                     serve_http(app, listen, flag, self._listeners.identity)
                 )
@@ -34,7 +35,7 @@ class Site:
         scheme, _, place = (self.url or "").partition("://")
         bound = Address.parse(place)
         address = bound if bound.is_loopback else replace(self._listeners.for_others(bound), port=bound.port)
-        return f"{scheme}://{address.place}/login?ticket={self._visits.ticket_for(token)}"
+        return f"{scheme}://{address.place}/login?ticket={self._sessions.ticket_for(token)}"
 
     async def close(self) -> None:
         await self._serving.aclose()

@@ -15,7 +15,7 @@ from tunefarm.kernels import backends
 from tunefarm.kernels.space import Space
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.training_log import Scores
-from tunefarm.search.pool import Family, RawSample
+from tunefarm.search.pool import RawSample, TemplateId
 from tunefarm_tracker.learning.policy import Guidance, PackedModel
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ def space_of(problem: Problem) -> Space:
     return backends.space_for(problem)
 
 
-def family_of(problem: Problem) -> Family:
-    return space_of(problem).template, space_of(problem).version
+def template_of(problem: Problem) -> TemplateId:
+    return TemplateId(space_of(problem).template, space_of(problem).version)
 
 
 def build(problem: Problem, config: Config) -> Build | Measurement:
@@ -54,13 +54,13 @@ def propose(
     problem: Problem,
     guidance: Guidance,
     history: Sequence[Observation],
-    awaited: Sequence[Config],
+    pending: Sequence[Config],
     taken: Collection[str],
     count: int,
     seed: str,
 ) -> list[tuple[Config, Scores]]:
     with _searching:
-        return _search(problem, guidance).propose(history, awaited, taken, count, seed)
+        return _search(problem, guidance).propose(history, pending, taken, count, seed)
 
 
 def predict(problem: Problem, guidance: Guidance) -> Config:
@@ -78,22 +78,22 @@ def check_model(model: PackedModel) -> None:
 
 
 def train(
-    family: Family, samples: Sequence[RawSample], incumbent: PackedModel | None, last_trial: int
+    template: TemplateId, samples: Sequence[RawSample], incumbent: PackedModel | None, last_trial: int
 ) -> tuple[bytes, int, ModelReport]:
     """Returns a new bundle, its number of training trials, and its report. The new trials are scored first."""
-    from tunefarm.search.training import Lessons
+    from tunefarm.search.training import TrainingSet
 
-    lessons, old = Lessons([sample.parse() for sample in samples]), _load(incumbent) if incumbent else None
-    batch = lessons.score_batch(old, last_trial)
-    new = lessons.train()
-    return new.to_bundle(*family).to_bytes(), lessons.trials, lessons.judge(new, old, batch)
+    training_set, old = TrainingSet([sample.parse() for sample in samples]), _load(incumbent) if incumbent else None
+    batch = training_set.score_batch(old, last_trial)
+    new = training_set.train()
+    return new.to_bundle(*template).to_bytes(), training_set.trials, training_set.evaluate(new, old, batch)
 
 
-def judge(samples: Sequence[RawSample], model: PackedModel, incumbent: PackedModel | None) -> ModelReport:
-    from tunefarm.search.training import Lessons
+def evaluate(samples: Sequence[RawSample], model: PackedModel, incumbent: PackedModel | None) -> ModelReport:
+    from tunefarm.search.training import TrainingSet
 
     new = _load(model)
-    return Lessons([sample.parse() for sample in samples]).judge(new, _load(incumbent) if incumbent else None)
+    return TrainingSet([sample.parse() for sample in samples]).evaluate(new, _load(incumbent) if incumbent else None)
 
 
 def _search(problem: Problem, guidance: Guidance) -> "Search":

@@ -116,7 +116,7 @@ def timing() -> str:
         os.sched_setaffinity(0, allowed)
     low, middle, high = statistics.quantiles(samples * 2, n=4)
     spread, taken = (high - low) / middle, max(0, 1 - own_share)
-    found = f"on core {core}, equal work spreads by {spread:.1%}, and other work takes {taken:.0%}"
+    found = f"timing noise {spread:.1%} on core {core}, where other processes take {taken:.0%} of the time"
     if spread > _MAX_SPREAD or own_share < _MIN_OWN_SHARE:
         raise TunefarmError(f"{found}; stop other work, or give the agent cores of its own with --cores")
     return found

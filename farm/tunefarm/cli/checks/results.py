@@ -21,6 +21,6 @@ def attempt(name: str, check: Callable[..., str], *arguments: object, failure: s
         return Check(name, "ok", check(*arguments))
     except TunefarmError as error:
         cause, _, fix = str(error).partition("; ")
-        return Check(name, failure, cause, fix or "mend that, and run doctor again")
+        return Check(name, failure, cause, fix or "fix that, and run doctor again")
     except ImportError as error:
         return Check(name, failure, str(error), "install tunefarm again, with its dependencies")

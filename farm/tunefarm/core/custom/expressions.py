@@ -15,7 +15,7 @@ Names = Mapping[str, Any]
 _Compute = Callable[[Names], Any]
 
 MAX_ITEMS = 1 << 16
-_MAX_LETTERS, _MAX_LIST_LETTERS = 4000, 1 << 19
+_MAX_CHARACTERS, _MAX_LIST_CHARACTERS = 4000, 1 << 19
 _MAX_DEPTH = 100
 _MAX_BITS = 256
 _MAX_STEPS = 2_000_000
@@ -105,8 +105,8 @@ class Expression:
     def __init__(self, text: str, names: Collection[str], lists: bool = False) -> None:
         """With `lists` it may build lists, by `range` and comprehensions. That is for what is evaluated only once."""
         self.text, self._lists = text.strip(), lists
-        if len(self.text) > (most := _MAX_LIST_LETTERS if lists else _MAX_LETTERS):
-            raise InputError(f"{self.text[:40]!r}… has more than {most:,} characters; split it")
+        if len(self.text) > (limit := _MAX_LIST_CHARACTERS if lists else _MAX_CHARACTERS):
+            raise InputError(f"{self.text[:40]!r}… has more than {limit:,} characters; split it")
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.text.replace("\n", " "), mode="eval").body
@@ -124,7 +124,7 @@ class Expression:
         try:
             return self.compute({**names, _STEPS: [_MAX_STEPS]})
         except FAILURES as error:
-            raise InputError(f"{self._shown} cannot be worked out ({error}); change it") from None
+            raise InputError(f"{self._shown} cannot be evaluated ({error}); change it") from None
 
     def whole(self, names: Names, least: int = 1) -> int:
         value = self(names)
@@ -145,7 +145,7 @@ class Expression:
         compute = self._build(node, known, lambda part, more=(): self._compile(part, known | set(more), depth + 1))
         if self._lists:
             return _metered(compute)
-        if isinstance(node, ast.BinOp) and not _names_in(node):  # What can never be worked out is refused now.
+        if isinstance(node, ast.BinOp) and not _names_in(node):  # What can never be evaluated is refused now.
             try:
                 value = compute({})
             except FAILURES as error:

@@ -45,7 +45,7 @@ def describe_t1(document: object, folder: Path, given_sizes: Mapping[str, int]) 
     )
     sizes = with_sizes(problem, given_sizes)
     if (language := kernel.get("Language", str).lower()) not in ("cuda", "c", "c++"):
-        raise kernel.error("Language", f"{language[:20]} does not come along; tunefarm takes CUDA, C and C++")
+        raise kernel.error("Language", f"{language[:20]} is not supported; tunefarm takes CUDA, C and C++")
     file = kernel.get("KernelFile", str)
     source = next(
         (path for one in (folder, folder.absolute().parent) if (path := any_case(one / file)).is_file()), folder / file

@@ -8,30 +8,30 @@ from tunefarm.core.reports import TokenInfo
 from tunefarm_tracker.access.roles import Access
 
 TICKET_S = 15 * 60
-VISIT_S = 7 * 24 * 3600
-_MOST = 10_000
+SESSION_S = 7 * 24 * 3600
+_MAX_SESSIONS = 10_000
 
 
-class Visits:
+class BrowserSessions:
     def __init__(self, access: Access, clock: Callable[[], float] = time.monotonic) -> None:
         self._access, self._clock = access, clock
-        self._words: dict[tuple[str, str], tuple[TokenInfo, float]] = {}
+        self._sessions: dict[tuple[str, str], tuple[TokenInfo, float]] = {}
 
     def ticket_for(self, token: TokenInfo) -> str:
         return self._issue("ticket", token, TICKET_S)
 
     def begin(self, token: TokenInfo) -> str:
-        return self._issue("visit", token, VISIT_S)
+        return self._issue("session", token, SESSION_S)
 
-    def holder(self, kind: str, word: str) -> TokenInfo | None:
-        token, end = self._words.get((kind, word), (None, 0))
+    def holder(self, kind: str, session_id: str) -> TokenInfo | None:
+        token, end = self._sessions.get((kind, session_id), (None, 0))
         return token if token and self._clock() < end and token.id not in self._access.revoked() else None
 
-    def end(self, word: str) -> None:
-        self._words.pop(("visit", word), None)
+    def end(self, session_id: str) -> None:
+        self._sessions.pop(("session", session_id), None)
 
     def _issue(self, kind: str, token: TokenInfo, lasts_s: float) -> str:
-        if len(self._words) >= _MOST:
-            del self._words[next(iter(self._words))]
-        self._words[kind, word := secrets.token_urlsafe(24)] = token, self._clock() + lasts_s
-        return word
+        if len(self._sessions) >= _MAX_SESSIONS:
+            del self._sessions[next(iter(self._sessions))]
+        self._sessions[kind, session_id := secrets.token_urlsafe(24)] = token, self._clock() + lasts_s
+        return session_id
