@@ -170,7 +170,7 @@ def test_a_job_is_cancelled_only_by_its_submitter_or_an_admin_and_only_an_admins
     ada, bo = rig.connect_as("submitter", "ada"), rig.connect_as("submitter", "bo")
     jobs = [farm.submit(WORKLOAD, trials=1, priority=7) for farm in (ada, ada, rig.farm)]
     assert [(job.info().submitter, job.info().priority) for job in jobs] == [("ada", 7), ("ada", 7), ("owner", 7)]
-    assert [rig.tracker.jobs.running[job.id].order.claim.precedence for job in jobs] == [0, 0, 7]
+    assert [rig.tracker.jobs.running[job.id].spec.claim.precedence for job in jobs] == [0, 0, 7]
     with pytest.raises(tunefarm.AccessDeniedError, match="submitted by ada"):
         bo.job(jobs[0].id).cancel()
     assert rig.connect_as("submitter", "ada").job(jobs[0].id).cancel().state == "cancelled"
