@@ -21,6 +21,7 @@ from tunefarm_api.v1 import fleet_pb2
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.jobs import turns
 from tunefarm_tracker.web.app import make_app
+from tunefarm_tracker.web.sessions import BrowserSessions
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 READ = {"GetJob", "ListJobs", "ListTrials", "Query", "ListEntries", "ListDevices", "ListModels", "ExportModel"}
@@ -71,7 +72,8 @@ def every_call(rig, token):
             except grpc.RpcError as error:
                 assert error.code() not in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNIMPLEMENTED), name
                 let_in[name] = error.code() not in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
-    for route in (one for one in make_app(rig.tracker.site).routes if "POST" not in one.methods):
+    app = make_app(rig.tracker.context, rig.tracker.jobs, rig.tracker.access, BrowserSessions(rig.tracker.access))
+    for route in (one for one in app.routes if "POST" not in one.methods):
         try:
             let_in[route.path] = bool(fetch(rig.tracker.http + route.path, token))
         except urllib.error.HTTPError as error:
