@@ -53,7 +53,7 @@ def name_of(config):
 
 
 def slowdowns(workload):
-    """Each schedule's time over the best. The fastest tenth are timed again, in turns."""
+    """Returns each schedule's time over the best. The fastest tenth are timed again, interleaved."""
     space, bench = space_for(Problem(workload, cpu_target())), CpuBench(workload, Timer())
     configs = list(workload.points.walk(workload.points.values.get, 10**7))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
@@ -61,7 +61,7 @@ def slowdowns(workload):
     default, ratios = binaries[configs.index(workload.default)], []
     for binary in binaries:
         result = bench.measure(binary, default, min(ratios, default=None))
-        ratios.append(result.latency_us / result.yardstick_us)
+        ratios.append(result.latency_us / result.baseline_us)
     fastest = np.argsort(ratios)[: len(ratios) // 10]
     finalists = [binaries[row] for row in fastest]
     races = [
@@ -89,7 +89,7 @@ def run_kernel_tuner(strategy):
     workload = tunefarm.read_job(JOB)
     macros = "".join(f"#define {name} {size}\n" for name, size in workload.sizes.items())
     source = workload.spec["source"].replace("#pragma GCC unroll unroll_", "UNROLL(unroll_")
-    source = "\n".join(line + ")" * line.startswith("UNROLL(") for line in source.splitlines())
+    source = "\n".join(f"{line})" if line.startswith("UNROLL(") else line for line in source.splitlines())
     macros += "#define restrict __restrict__\n"  # It compiles C as C++.
     macros += "#define PRAGMA(text) _Pragma(#text)\n#define UNROLL(count) PRAGMA(GCC unroll count)\n"
     restrictions = [

@@ -21,6 +21,7 @@ from tunefarm_api.v1 import fleet_pb2
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.jobs import turns
 from tunefarm_tracker.web.app import make_app
+from tunefarm_tracker.web.sessions import BrowserSessions
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 READ = {"GetJob", "ListJobs", "ListTrials", "Query", "ListEntries", "ListDevices", "ListModels", "ExportModel"}
@@ -50,7 +51,7 @@ MAY = {
 
 def every_call(rig, token):
     """Each RPC in the .proto files, the standard services and each HTTP route, with whether it was let in."""
-    metadata, let_in = [("authorization", f"Bearer {token}")] * bool(token), {}
+    metadata, let_in = [("authorization", f"Bearer {token}")] if token else [], {}
     modules = (one.name for one in pkgutil.iter_modules(tunefarm_api.v1.__path__) if one.name.endswith("_pb2"))
     services = [
         one for name in modules for one in import_module(f"tunefarm_api.v1.{name}").DESCRIPTOR.services_by_name.values()
@@ -71,7 +72,8 @@ def every_call(rig, token):
             except grpc.RpcError as error:
                 assert error.code() not in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNIMPLEMENTED), name
                 let_in[name] = error.code() not in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
-    for route in (one for one in make_app(rig.tracker.site).routes if "POST" not in one.methods):
+    app = make_app(rig.tracker.context, rig.tracker.jobs, rig.tracker.access, BrowserSessions(rig.tracker.access))
+    for route in (one for one in app.routes if "POST" not in one.methods):
         try:
             let_in[route.path] = bool(fetch(rig.tracker.http + route.path, token))
         except urllib.error.HTTPError as error:
@@ -115,7 +117,7 @@ def test_revoking_ends_a_waiting_call_and_gives_the_lease_back_with_no_blame(rig
     lease = holder.take()
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(waiter.sync, wait_s=5)
-        until(lambda: any(rig.tracker.parts.fleet._idle.values()))
+        until(lambda: any(rig.tracker.context.fleet._idle.values()))
         rig.admin.revoke_token("hosts")
         assert isinstance(waiting.exception(), tunefarm.AccessDeniedError | SessionOverError)
     with pytest.raises(tunefarm.AccessDeniedError):
@@ -170,7 +172,7 @@ def test_a_job_is_cancelled_only_by_its_submitter_or_an_admin_and_only_an_admins
     ada, bo = rig.connect_as("submitter", "ada"), rig.connect_as("submitter", "bo")
     jobs = [farm.submit(WORKLOAD, trials=1, priority=7) for farm in (ada, ada, rig.farm)]
     assert [(job.info().submitter, job.info().priority) for job in jobs] == [("ada", 7), ("ada", 7), ("owner", 7)]
-    assert [rig.tracker.jobs.running[job.id].order.claim.precedence for job in jobs] == [0, 0, 7]
+    assert [rig.tracker.jobs.running[job.id].spec.claim.precedence for job in jobs] == [0, 0, 7]
     with pytest.raises(tunefarm.AccessDeniedError, match="submitted by ada"):
         bo.job(jobs[0].id).cancel()
     assert rig.connect_as("submitter", "ada").job(jobs[0].id).cancel().state == "cancelled"

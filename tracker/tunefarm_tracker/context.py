@@ -1,4 +1,4 @@
-"""The parts of a tracker that every job uses."""
+"""The components of a tracker that its jobs, services and pages share."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from tunefarm_tracker.workers.pool import Workers
 
 
 @dataclass(frozen=True)
-class Parts:
+class TrackerContext:
     database: Database
     workers: Workers
     fleet: Fleet

@@ -21,7 +21,7 @@ from tunefarm.core.host.ownership import try_lock
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
-from tunefarm_tracker.fleet.embedded_host import Embedding
+from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.workers.pool import Workers
@@ -32,7 +32,7 @@ _FEW_CORES, _HEAD_START_S = 4, 30
 
 
 class LocalAgent:
-    """Starts when a job or `devices` first needs it, so that a query pays for no self-test."""
+    """An agent that starts when a job or `devices` first needs it, so that a query pays for no self-test."""
 
     def __init__(self, device: LocalDevice, token: str) -> None:
         self.address, self._device, self._token = "", device, token
@@ -56,7 +56,7 @@ class LocalAgent:
 
 
 async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
-    """Returns holding the clients' lock, or on a signal."""
+    """Waits for a signal, or until the farm is idle, in which case it returns holding the clients' lock."""
     stop, used = asyncio.Event(), time.monotonic()
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -71,7 +71,7 @@ async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
 
 
 def _local_devices() -> tuple[list[LocalDevice], str]:
-    """The GPUs and then the CPU, and what is wrong with the GPUs if they cannot be used."""
+    """Returns the GPUs and then the CPU, and what is wrong with the GPUs if they cannot be used."""
     try:
         return [*find_gpus(), find_cpu()], ""
     except TunefarmError as error:
@@ -83,8 +83,8 @@ async def _run(workers: Workers) -> None:
     token, devices = ensure_token(folder), [device.taking_custom() for device in devices]
     with (folder / CLIENTS_LOCK).open("a") as clients:
         agents = {device.description: LocalAgent(device, token) for device in devices}
-        embedding = Embedding({device: agent.start for device, agent in agents.items()}, trouble)
-        async with serve(Settings(Location.default(), [token], embedding=embedding), workers) as tracker:
+        embedded_host = EmbeddedHost({device: agent.start for device, agent in agents.items()}, trouble)
+        async with serve(Settings(Location.default(), [token], embedded_host=embedded_host), workers) as tracker:
             for agent in agents.values():
                 agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -97,7 +97,7 @@ def main() -> None:
     prepare_daemon()
     try:
         small = len(os.sched_getaffinity(0)) <= _FEW_CORES
-        with contextlib.closing(Workers(head_start_s=_HEAD_START_S * small)) as workers:
+        with contextlib.closing(Workers(head_start_s=_HEAD_START_S if small else 0)) as workers:
             asyncio.run(_run(workers))
     except TunefarmError as error:
         print(error)

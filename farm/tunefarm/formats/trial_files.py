@@ -23,11 +23,11 @@ _OWN_NAMES = {
 
 
 def write_trials(form: str, job: JobInfo, trials: Sequence[TrialInfo]) -> str:
-    """A lost trial says nothing of its schedule, so it is left out."""
-    told = [trial for trial in trials if trial.outcome != Outcome.LOST]
-    if clashes := _OWN_NAMES[form] & {name.lower() for trial in told[:1] for name in trial.config}:
+    """Writes trials in the given format. A lost trial says nothing of its schedule, so it is left out."""
+    usable = [trial for trial in trials if trial.outcome != Outcome.LOST]
+    if clashes := _OWN_NAMES[form] & {name.lower() for trial in usable[:1] for name in trial.config}:
         raise InputError(f"this format keeps the name {min(clashes)} for its own use; use --format t4")
-    return {"csv": _csv, "t4": _t4, "kernel-tuner": _kernel_tuner}[form](job, told)
+    return {"csv": _csv, "t4": _t4, "kernel-tuner": _kernel_tuner}[form](job, usable)
 
 
 def _ms(latency_us: float | None) -> float | None:
@@ -59,7 +59,7 @@ def _csv(_: JobInfo, trials: Sequence[TrialInfo]) -> str:
 
 
 def _failure(outcome: str, words: dict[str, Outcome]) -> str:
-    """The format's first word for the outcome, or for the nearest that it has."""
+    """Returns the format's first word for the outcome, or for the nearest outcome that it has."""
     nearest = Outcome.COMPILE_ERROR if outcome == Outcome.COMPILE_TIMEOUT else Outcome.LAUNCH_ERROR
     return next(word for wanted in (outcome, nearest) for word, own in words.items() if own == wanted)
 
@@ -75,7 +75,7 @@ def _t4(job: JobInfo, trials: Sequence[TrialInfo]) -> str:
             "times": {"runtimes": list(map(_ms, one.samples_us))},
             "invalidity": "correct" if one.latency_us else _failure(one.outcome, T4_FAILURES),
             "correctness": int(one.outcome == Outcome.OK),
-            "measurements": [{"name": "time", "value": _ms(one.latency_us), "unit": "ms"}] * bool(one.latency_us),
+            "measurements": [{"name": "time", "value": _ms(one.latency_us), "unit": "ms"}] if one.latency_us else [],
             "objectives": ["time"],
         }
         for one in trials

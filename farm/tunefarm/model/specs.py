@@ -10,21 +10,21 @@ from tunefarm.core.errors import InputError
 Entry = TypeVar("Entry")
 
 OUTPUTS = ("speed", "failure")
-"""In the order of the model's columns. The first is the decision, and a model may lack the second."""
+"""These follow the order of the model's columns. The first is the decision, and a model may lack the second."""
 OWN_COLUMNS = ("analytic_score", "model_used", "calls_per_s")
-"""Of a training log."""
+"""A training log adds these columns, so no spec may use their names."""
 FORMATS = {
     "float": "f",
     "double": "d",
     **{f"int{8 << size}_t": code for size, code in enumerate("bhiq")},
     **{f"uint{8 << size}_t": code for size, code in enumerate("BHIQ")},
 }
-"""Each type's code in `struct`."""
+"""This maps each tensor type to its code in `struct`."""
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """One number."""
+    """The spec of a tensor that holds one number."""
 
     name: str
     type: str = "float"
@@ -63,7 +63,7 @@ def read_json(text: str, file: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON ({error}); mend it, or export the model again") from None
+        raise InputError(f"{file} is not valid JSON ({error}); fix it, or export the model again") from None
 
 
 def bad_entry(file: str, number: int, name: object, cause: str) -> InputError:
@@ -97,7 +97,8 @@ def _tensor(spec: dict[str, Any]) -> Tensor:
     if missing := [field for field in ("name", "port", "type", "shape") if field not in spec]:
         raise InputError(f"it has no {missing[0]}; a tensor spec needs name, port, type and shape")
     kind = str(spec["type"])[:40]
-    kind += "_t" * (f"{kind}_t" in FORMATS)  # Older files write int64.
+    if f"{kind}_t" in FORMATS:  # Older files write int64.
+        kind += "_t"
     if kind not in FORMATS:
         raise InputError(f"unknown type {kind!r}; use one of {', '.join(FORMATS)}")
     for field, wanted in (("port", 0), ("shape", [1])):

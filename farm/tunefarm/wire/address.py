@@ -29,7 +29,7 @@ class Address:
 
     @property
     def socket_host(self) -> str:
-        """Resolving "localhost" may ask a DNS server."""
+        """The host to give a socket. "localhost" becomes an IP address, since resolving it may ask a DNS server."""
         return "127.0.0.1" if self.host.lower() == "localhost" else self.host.strip("[]")
 
     @property
@@ -44,4 +44,5 @@ class Address:
         return f"{self.host}:{self.port}"
 
     def __str__(self) -> str:
-        return f"{'tls://' * self.tls}{self.place}{'/sha256:' * bool(self.pin)}{self.pin}"
+        scheme, pin = "tls://" if self.tls else "", f"/sha256:{self.pin}" if self.pin else ""
+        return f"{scheme}{self.place}{pin}"

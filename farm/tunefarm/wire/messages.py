@@ -34,7 +34,7 @@ def _read_object(text: str, what: str) -> dict[str, Any]:
 
 
 def storable(text: str) -> str:
-    """PostgreSQL takes any character but this one."""
+    """Replaces NUL, the one character that PostgreSQL cannot store."""
     return text.replace("\0", "\ufffd")
 
 
@@ -115,7 +115,12 @@ def read_binary(kernel: common_pb2.Kernel) -> Binary:
 
 
 def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
-    return fleet_pb2.Measurement(**vars(measurement))
+    return fleet_pb2.Measurement(
+        outcome=measurement.outcome,
+        samples_us=measurement.samples_us,
+        message=measurement.message,
+        yardstick_us=measurement.baseline_us,
+    )
 
 
 def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
@@ -123,9 +128,9 @@ def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
     if len(message.samples_us) > _MAX_SAMPLES:
         raise InputError(f"a measurement may have at most {_MAX_SAMPLES} samples")
-    yardstick_us = message.yardstick_us if message.HasField("yardstick_us") else None
+    baseline_us = message.yardstick_us if message.HasField("yardstick_us") else None
     text = storable(message.message[:_MAX_MESSAGE])
-    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, yardstick_us)
+    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, baseline_us)
 
 
 def write_schedule(info: ScheduleInfo) -> common_pb2.Schedule:
@@ -190,7 +195,7 @@ def read_token(message: admin_pb2.Token) -> TokenInfo:
 
 
 def _fields(message: Message, kind: type, **converted: object) -> dict[str, Any]:
-    """The dataclass's fields from the message's fields of the same names, with None for those that are unset."""
+    """Reads a dataclass's fields from the message's fields of the same names, with None for the unset."""
 
     def value(name: str) -> object:
         unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)

@@ -17,7 +17,7 @@ _TIMEOUT_S = 5.0
 class Trust:
     roots: bytes | None
     name: str
-    """That the tracker's certificate must bear."""
+    """The tracker's certificate must bear this name."""
     key: bytes | None
     certificate: bytes | None
 
@@ -34,7 +34,7 @@ def read_pem(path: Path, named_by: str) -> bytes:
 
 
 def establish_trust(address: Address) -> Trust:
-    """Shakes hands first, with no token sent, because gRPC can neither pin a certificate nor say why TLS failed."""
+    """Makes a TLS handshake first, with no token, since gRPC can neither pin a certificate nor say why TLS failed."""
     paths = {part: os.environ.get(f"TUNEFARM_TLS_{part}") for part in ("CA", "KEY", "CERT")}
     roots, key, own = (read_pem(Path(path), f"TUNEFARM_TLS_{part}") if path else None for part, path in paths.items())
     if bool(key) != bool(own):
@@ -49,11 +49,11 @@ def establish_trust(address: Address) -> Trust:
     except ssl.SSLError as error:
         raise InputError(f"cannot use the files in TUNEFARM_TLS_* ({error.reason or error}); check them") from None
     if not address.pin:
-        _shake_hands(address, context)
+        _handshake(address, context)
         system = ssl.get_default_verify_paths().cafile
         return Trust(roots or (Path(system).read_bytes() if system else None), address.host.strip("[]"), key, own)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    certificate, _ = _shake_hands(address, context)
+    certificate, _ = _handshake(address, context)
     if digest_bytes(certificate) != address.pin:
         raise AccessDeniedError(
             f"the certificate at {address.place} is not the one that the address pins, so nothing was sent; "
@@ -62,12 +62,12 @@ def establish_trust(address: Address) -> Trust:
     context.verify_mode = ssl.CERT_REQUIRED  # Only a verified certificate shows its names.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.load_verify_locations(cadata=certificate)
-    name = next(iter(_shake_hands(address, context)[1]), address.host)
+    name = next(iter(_handshake(address, context)[1]), address.host)
     return Trust(ssl.DER_cert_to_PEM_cert(certificate).encode(), name, key, own)
 
 
-def _shake_hands(address: Address, context: ssl.SSLContext) -> tuple[bytes, list[str]]:
-    """The tracker's certificate, and the names in it."""
+def _handshake(address: Address, context: ssl.SSLContext) -> tuple[bytes, list[str]]:
+    """Returns the tracker's certificate, and the names in it."""
     place = f"the tracker at {address.place}"
     try:
         plain = socket.create_connection((address.socket_host, address.port), _TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""The things that the scheduler deals in: work, a job's queue of it, leases, and the devices that hold them."""
+"""The scheduler's records: work, a job's queue of it, leases, and the devices that hold them."""
 
 import asyncio
 from collections import deque
@@ -9,7 +9,7 @@ from typing import Any
 from tunefarm.core.reports import DeviceInfo
 from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Device, Problem
-from tunefarm_tracker.fleet.health import Standing
+from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.shares import Claim
 
 MAX_FAILURES = 3
@@ -41,14 +41,14 @@ class Queue:
     run_limit_s: float
     claim: Claim = field(default_factory=Claim)
     checks: "Member | None" = None
-    yardstick: Binary | None = None
+    baseline: Binary | None = None
     best_ratio: float | None = None
     waiting: deque[Work] = field(default_factory=deque)
     withdrawn: bool = False
     _fits: dict[tuple[int, int, bool], bool] = field(default_factory=dict)
 
     def fits(self, device: Device) -> bool:
-        """For a device of the problem's target."""
+        """Says whether a device of the problem's target can run the workload."""
         size = device.cores, device.memory_bytes, device.takes_custom
         if size not in self._fits:
             self._fits[size] = not device.refusal(self.problem.workload)
@@ -71,34 +71,34 @@ class Lease:
 @dataclass(eq=False)
 class Member:
     device: Device
-    standing: Standing = field(default_factory=Standing)
+    health: DeviceHealth = field(default_factory=DeviceHealth)
     session: str = ""
-    """Empty while the device is out of the fleet."""
+    """The session is empty while the device is out of the fleet."""
     seen: float = 0.0
     lease: Lease | None = None
     check: Queue | None = None
     absence: str = "offline"
     busy: str = ""
-    """Why its last lease could not be timed."""
+    """This says why the device's last lease could not be timed."""
     failures: int = 0
-    """Leases in a row that it could not run."""
+    """This counts the leases in a row that the device could not run."""
     failure: str = ""
     failed: float = 0.0
     storing: asyncio.Future[Any] | None = None
-    """Its last report's write."""
+    """This is the database write of the device's last report."""
     joined: float = 0.0
     busy_s: float = 0.0
-    """On leases that have ended, since it joined."""
+    """This is the time spent on leases that have ended, since the device joined."""
 
     @property
     def token(self) -> str:
-        return self.standing.token
+        return self.health.token
 
     @property
     def state(self) -> str:
-        if self.standing.quarantine:
+        if self.health.quarantine:
             return "quarantined"
-        if self.standing.drained:
+        if self.health.drained:
             return "draining" if self.lease else "drained"
         if self.session and self.failures >= MAX_FAILURES:
             return "unhealthy"
@@ -106,10 +106,10 @@ class Member:
 
     @property
     def available(self) -> bool:
-        return bool(self.session) and self.standing.takes_work
+        return bool(self.session) and self.health.takes_work
 
     def describe(self) -> DeviceInfo:
-        device, note = self.device, self.standing.note or self.busy or self.failure * bool(self.failures)
+        device, note = self.device, self.health.note or self.busy or (self.failure if self.failures else "")
         return DeviceInfo(
             id=device.id,
             target=device.target.name,

@@ -9,7 +9,7 @@ from tunefarm.core.target import Device, Target
 from tunefarm.core.trial import setup_limit_s
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.fleet.health import Standing
+from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.leases import MAX_FAILURES, Lease, Member, Queue, Work
 from tunefarm_tracker.fleet.shares import Shares
 
@@ -17,7 +17,7 @@ HEARTBEAT_S = 2.0
 SILENCE_S = 12.0
 MAX_ATTEMPTS = 3
 _MAX_IN_A_LEASE = 4
-_SHUNNED_S = 60.0
+_BACKOFF_S = 60.0
 
 
 @dataclass
@@ -31,18 +31,18 @@ class Lane:
 
 class Scheduler:
     def __init__(
-        self, known: Mapping[Device, Standing], clock: Callable[[], float], drop: Callable[[Queue, Work], None]
+        self, known: Mapping[Device, DeviceHealth], clock: Callable[[], float], drop: Callable[[Queue, Work], None]
     ) -> None:
         """`drop` is told of work that will never be leased again: it is withdrawn, or has used up its attempts."""
-        self.members = {device.id: Member(device, standing) for device, standing in known.items()}
+        self.members = {device.id: Member(device, health) for device, health in known.items()}
         self._clock, self._drop = clock, drop
         self.sessions: dict[str, Member] = {}
         self.lanes: dict[str, Lane] = {}
 
-    def register(self, device: Device, standing: Standing | None = None) -> Member:
+    def register(self, device: Device, health: DeviceHealth | None = None) -> Member:
         if earlier := self.members.get(device.id):
             self.dismiss(earlier, "offline", "its agent started again while holding the lease")
-        member = Member(device, standing or Standing(), secrets.token_hex(16), self._clock(), joined=self._clock())
+        member = Member(device, health or DeviceHealth(), secrets.token_hex(16), self._clock(), joined=self._clock())
         self.members[device.id] = self.sessions[member.session] = member
         self._lane(device.target).members.add(member)
         return member
@@ -64,7 +64,7 @@ class Scheduler:
         member.session, member.absence = "", absence
 
     def expire(self) -> list[tuple[Member, str]]:
-        """Dismisses those that have fallen silent or overrun a lease, and says which and why."""
+        """Dismisses the devices that have fallen silent or overrun a lease, and says which and why."""
         now, dismissed = self._clock(), []
         for member in list(self.sessions.values()):
             silent = now - member.seen > SILENCE_S
@@ -74,14 +74,14 @@ class Scheduler:
                 dismissed.append((member, why))
         return dismissed
 
-    def forgive(self, seconds: float) -> None:
-        """For a time in which the tracker itself could not hear."""
+    def extend_deadlines(self, seconds: float) -> None:
+        """Extends every deadline by a time in which the tracker itself was stalled."""
         for member in self.sessions.values():
             member.seen += seconds
             member.lease = member.lease and replace(member.lease, deadline=member.lease.deadline + seconds)
 
-    def use_of(self, member: Member) -> float:
-        """The share of its time in the fleet that it has spent on leases."""
+    def utilisation_of(self, member: Member) -> float:
+        """Returns a device's utilisation: the fraction of its time in the fleet that it has spent on leases."""
         now = self._clock()
         return (member.busy_s + (now - member.lease.started if member.lease else 0)) / max(now - member.joined, 1e-3)
 
@@ -117,22 +117,22 @@ class Scheduler:
             else:
                 self.add(queue, work)
 
-    def takers(self, queue: Queue) -> list[Member]:
+    def eligible(self, queue: Queue) -> list[Member]:
         members = self._lane(queue.problem.target).members
-        return [member for member in members if member.standing.takes_work and queue.fits(member.device)]
+        return [member for member in members if member.health.takes_work and queue.fits(member.device)]
 
     def fair_devices(self, queue: Queue) -> int:
-        """How many devices the queue can expect, which is what its job should keep work ready for."""
+        """Returns the queue's fair share of the devices, which is what its job should keep work ready for."""
         ours = queue.claim
         rivals = [
             one.claim for one in self._lane(queue.problem.target).queues if one.claim.precedence >= ours.precedence
         ]
         submitters = {claim.submitter for claim in rivals} | {ours.submitter}
         own = sum(claim.submitter == ours.submitter and claim.priority >= ours.priority for claim in rivals)
-        return math.ceil(sum(not member.busy for member in self.takers(queue)) / len(submitters) / max(1, own))
+        return math.ceil(sum(not member.busy for member in self.eligible(queue)) / len(submitters) / max(1, own))
 
     def lease(self, member: Member) -> Lease | None:
-        """The next lease for a member that holds none."""
+        """Returns the next lease for a member that holds none."""
         lane, queue = self._lane(member.device.target), member.check
         if member.available and not (queue and queue.waiting):
             queue = lane.shares.choose(
@@ -153,7 +153,7 @@ class Scheduler:
         return member.lease
 
     def blame(self, member: Member, works: Iterable[Work], failure: str) -> None:
-        """For a lease that the device gave back as failed. Whether it or the work is at fault shows on another."""
+        """Records a lease that the device gave back as failed. Another device then shows if the work is at fault."""
         member.failures, member.failure, member.failed = member.failures + 1, failure, self._clock()
         for work in works:
             work.failed_on.add(member.device.id)
@@ -169,15 +169,15 @@ class Scheduler:
     def _bring_forward(self, queue: Queue, member: Member) -> bool:
         """Puts first the work that the member may take. It may not take what another device has better odds with."""
 
-        def doubted(one: Member, work: Work) -> bool:
-            shunned = one.failures >= MAX_FAILURES and self._clock() < one.failed + _SHUNNED_S
-            return shunned or one.device.id in work.failed_on
+        def avoids(one: Member, work: Work) -> bool:
+            backing_off = one.failures >= MAX_FAILURES and self._clock() < one.failed + _BACKOFF_S
+            return backing_off or one.device.id in work.failed_on
 
-        if not queue.waiting or not doubted(member, queue.waiting[0]):
+        if not queue.waiting or not avoids(member, queue.waiting[0]):
             return bool(queue.waiting)
-        others = self.takers(queue)
+        others = self.eligible(queue)
         for position, work in enumerate(queue.waiting):
-            if not doubted(member, work) or all(doubted(other, work) for other in others):
+            if not avoids(member, work) or all(avoids(other, work) for other in others):
                 queue.waiting.rotate(-position)
                 return True
         return False
@@ -187,6 +187,6 @@ class Scheduler:
 
 
 def _allowance_s(queue: Queue, works: list[Work]) -> float:
-    """More than the agent's own limits add up to, so that only a stuck agent passes it."""
+    """Returns a lease's time limit. It exceeds the sum of the agent's own, so only a stuck agent passes it."""
     once_s = setup_limit_s(queue.problem.workload) + 2 * queue.run_limit_s * sum(len(work.binaries) for work in works)
     return once_s * (2 if works[0].final else 1)

@@ -11,21 +11,21 @@ from tunefarm_tracker.fleet.leases import Member
 
 
 def matching(asked: str, known: Collection[Target]) -> list[Target]:
-    """The known targets that a name or a family allows, which for a family may be none yet."""
-    families = sorted({target.family for target in known})
-    if not asked and len(families) > 1:
-        raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(families)}")
+    """Returns the known targets that a name or a device class allows. A class may have none yet."""
+    classes = sorted({target.family for target in known})
+    if not asked and len(classes) > 1:
+        raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(classes)}")
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
     if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
         choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
         # Most near names, such as a100 and gpu, are other hardware and no typing error.
-        typo = suggestion(asked, (family for family in FAMILIES if family[0] == asked[0].lower()))
+        typo = suggestion(asked, (name for name in FAMILIES if name[0] == asked[0].lower()))
         raise InputError(f"unknown target {asked[:80]!r}; {typo or f'use one of {choices}'}")
     return found
 
 
 def recordings(asked: str, known: Collection[Target]) -> list[Target]:
-    """Those of a recorded workload's targets that the name allows. One that is not known yet may still come."""
+    """Returns the targets of a recorded workload that the name allows. One that is not known yet may still come."""
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
     if asked and not found and asked.lower().partition(":")[0] != RECORDING:
         choices = ", ".join([f"{RECORDING}:DEVICE", *sorted(target.name for target in known)[:8]])
@@ -41,8 +41,8 @@ def able_devices(workload: Workload, asked: str, online: Iterable[Member]) -> Co
     return able
 
 
-def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str:
-    """Why none of the online devices can take the workload now, if none can."""
+def wait_reason(workload: Workload, asked: str, online: Collection[Member]) -> str:
+    """Says why none of the online devices can take the workload now, or nothing if one can."""
     if able_devices(workload, asked, (member for member in online if not member.busy)):
         return ""
     named = [
@@ -56,13 +56,14 @@ def hindrance(workload: Workload, asked: str, online: Collection[Member]) -> str
     if named:
         return named[0].device.refusal(workload) or ""
     counts = Counter(member.device.target.name for member in online)
-    fleet = "; the fleet has " * bool(counts) + ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
-    command = "tunefarm agent" + " --device replay:FILE" * workload.recorded
+    listed = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+    fleet = f"; the fleet has {listed}" if counts else ""
+    command = "tunefarm agent --device replay:FILE" if workload.recorded else "tunefarm agent"
     return f"no {asked + ' ' if asked else ''}device is online{fleet}; `{command}` adds one"
 
 
 def _kinds(members: Iterable[Member]) -> list[tuple[Device, int]]:
-    """A large fleet has few kinds of device."""
+    """Returns one device of each kind with its count, since a large fleet has few kinds."""
     kinds: dict[tuple[str, int, int, bool], list[Device]] = {}
     for device in (member.device for member in members):
         kinds.setdefault((device.target.name, device.cores, device.memory_bytes, device.takes_custom), []).append(

@@ -20,7 +20,7 @@ _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:[\w"' -]++\.){32}""", re.MULTILINE)  # TO
 def read_job(
     path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None, *, threads: int | None = None
 ) -> CustomKernel:
-    """`sizes` replace those in the file."""
+    """Reads a job file. `sizes` replace those in the file."""
     path, sizes = Path(path), sizes or {}
     text = read_text(path, _MAX_BYTES)
     is_t1 = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
@@ -50,8 +50,10 @@ def _parse_toml(path: Path, text: str) -> object:
 def _line_of(error: InputError, text: str) -> str:
     """Parsers keep no positions, so a line is named only if the word at fault is on no other."""
     word = re.escape(error.word) if isinstance(error, FieldError) else ""
-    lines = [re.sub(r"\s#.*|^#.*", "", line) for line in text.splitlines()] if word else []
-    for pattern in (rf"""(^|[\s{{,"'\[]){word}["']?\s*[=:\]]""", rf"""["']{word}["']""")[: 2 * bool(word)]:
+    if not word:
+        return ""
+    lines = [re.sub(r"\s#.*|^#.*", "", line) for line in text.splitlines()]
+    for pattern in (rf"""(^|[\s{{,"'\[]){word}["']?\s*[=:\]]""", rf"""["']{word}["']"""):
         if len(found := [number for number, line in enumerate(lines, 1) if re.search(pattern, line)]) == 1:
             return f", line {found[0]}"
     return ""
