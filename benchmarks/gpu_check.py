@@ -56,13 +56,13 @@ def build_all(space, target, configs):
         return list(threads.map(lambda config: compile_for(target, space.render(config)), configs))
 
 
-def verify(station, samples, guard_bytes):
+def verify(session, samples, guard_bytes):
     """The number of faults among so many schedules, taken in turn from each template and workload."""
-    rng, target, faults = random.Random(0), station.gpu.target, 0
+    rng, target, faults = random.Random(0), session.gpu.target, 0
     products = [functools.partial(tunefarm.einsum, *case[:2], epilogue=case[2]) for case in VERIFIED]
     cases = [make(dtype=dtype) for make in (*products, *OPERATORS) for dtype in STORAGE][:samples]
     for number, workload in enumerate(cases):
-        space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), station, guard_bytes)
+        space, bench = space_for(Problem(workload, target)), GpuBench(workload, Timer(), session, guard_bytes)
         configs = [space.sample(rng) for _ in range(number, samples, len(cases))]
         for config, build in zip(configs, build_all(space, target, configs), strict=True):
             try:
@@ -100,8 +100,8 @@ def search(space, target, bench, trials, give_up):
     rng, tried, configs = random.Random(0), [], [space.default()]
     while True:
         for config, build in zip(configs, build_all(space, target, configs), strict=True):
-            yardstick = (tried[0][1] if tried else build).binary
-            tried.append((config, build, bench.measure(build.binary, yardstick) if isinstance(build, Build) else build))
+            baseline = (tried[0][1] if tried else build).binary
+            tried.append((config, build, bench.measure(build.binary, baseline) if isinstance(build, Build) else build))
             if not tried[0][2].latency_us or tried[-1][2].outcome == "crashed":
                 raise tunefarm.TunefarmError(f"{bench.workload} {config}: {tried[-1][2].message}")
         fastest = sorted(
@@ -116,9 +116,9 @@ def search(space, target, bench, trials, give_up):
             return tried, fastest
 
 
-def time_workload(station, workload, trials, give_up, folder):
-    problem = Problem(workload, station.gpu.target)
-    space, bench = space_for(problem), GpuBench(workload, Timer(), station)
+def time_workload(session, workload, trials, give_up, folder):
+    problem = Problem(workload, session.gpu.target)
+    space, bench = space_for(problem), GpuBench(workload, Timer(), session)
     tried, fastest = search(space, problem.target, bench, trials, give_up)
     record(folder / re.sub(r"\W+", "_", str(workload)).strip("_"), problem.target, tried)
     probe, probe_flops = peak_probe(problem)
@@ -151,9 +151,9 @@ def record(folder, target, tried):
 
 
 def check(options, report):
-    give_up, station = time.monotonic() + options.seconds, GpuSession(options.device)
-    report(f"# {station.gpu.target.properties['name']}\n")
-    faults = verify(station, options.samples, 0 if options.no_guard_bands else GUARD_BYTES)
+    give_up, session = time.monotonic() + options.seconds, GpuSession(options.device)
+    report(f"# {session.gpu.target.properties['name']}\n")
+    faults = verify(session, options.samples, 0 if options.no_guard_bands else GUARD_BYTES)
     report(f"- {options.samples} sampled schedules, {faults} wrong")
     if options.verify_only:
         return faults
@@ -168,7 +168,7 @@ def check(options, report):
     )
     report(f"- The PyTorch backend: {backend.stdout.strip() or 'FAULT'}")
     faults += bool(backend.returncode)
-    report(f"- Times are in µs, with a warm L2, beside {station.cublas.name if station.cublas else 'no cuBLAS'}\n")
+    report(f"- Times are in µs, with a warm L2, beside {session.cublas.name if session.cublas else 'no cuBLAS'}\n")
     report("| B M N K | In, out | Trials | Default | Tuned | cuBLAS | Speed over cuBLAS | Share of peak |")
     report("|---|---" + "|--:" * 6 + "|")
     workloads = workloads_for(options.shape, dtype="float16", out_dtype="float32")
@@ -177,7 +177,7 @@ def check(options, report):
         share_s = (give_up - time.monotonic()) / (len(workloads) - number)
         try:
             line, failed = time_workload(
-                station, workload, options.trials, time.monotonic() + share_s - 6, options.output
+                session, workload, options.trials, time.monotonic() + share_s - 6, options.output
             )
         except BusyError as error:
             line, failed = f"| {label(workload)} | {workload.dtype}, {workload.out_dtype} | not timed: {error} |", 0

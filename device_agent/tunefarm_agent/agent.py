@@ -55,7 +55,7 @@ class Agent:
         heartbeat = threading.Thread(target=self._send_heartbeats, args=(ended,), name="heartbeat", daemon=True)
         heartbeat.start()
         try:
-            with about(device=self.device.description.id), contextlib.closing(Sandbox(self.device.ordinal)) as sandbox:
+            with about(device=self.device.description.id), contextlib.closing(self._sandbox()) as sandbox:
                 while not self._stopping.is_set():
                     with contextlib.suppress(SessionOverError, AbandonedError):
                         self._serve(self._join(sandbox))
@@ -64,6 +64,9 @@ class Agent:
             ended.set()
             heartbeat.join()
             self._channel.close()
+
+    def _sandbox(self) -> Sandbox:
+        return Sandbox(self.device.description.target.kind, self.device.ordinal or 0)
 
     def stop(self) -> None:
         """Stops the agent, from any thread. Finished trials are reported, and the rest of the lease goes back."""

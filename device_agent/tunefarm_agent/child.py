@@ -5,7 +5,6 @@ A lease with no candidate only prepares its workload, and one with a peak probe 
 
 import contextlib
 import ctypes
-import functools
 import resource
 import select
 import signal
@@ -14,11 +13,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from tunefarm.core.backends import Backend, backend_named
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
-from tunefarm_agent.cpu import CpuBench
-from tunefarm_agent.gpu import GpuBench, GpuSession
+from tunefarm_agent.bench import Bench
 from tunefarm_agent.monitor import BusyError
 from tunefarm_agent.timing import Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
@@ -31,15 +30,11 @@ _MAX_KEPT_BYTES = 1 << 30
 class Benches:
     """Keeps the latest workloads ready, since jobs take turns on a device and a reference is slow to compute."""
 
-    def __init__(self, ordinal: int | None) -> None:
-        self._timer, self._ordinal = Timer(), ordinal
-        self._ready: dict[str, CpuBench | GpuBench] = {}
+    def __init__(self, backend: Backend, ordinal: int) -> None:
+        self._timer, self._backend, self._ordinal = Timer(), backend, ordinal
+        self._ready: dict[str, Bench] = {}
 
-    @functools.cached_property
-    def _station(self) -> GpuSession | None:
-        return None if self._ordinal is None else GpuSession(self._ordinal)
-
-    def get(self, workload_json: str, chunks: Mapping[str, bytes]) -> CpuBench | GpuBench | None:
+    def get(self, workload_json: str, chunks: Mapping[str, bytes]) -> Bench | None:
         """None if the workload has data that must first be sent."""
         bench = self._ready.pop(workload_json, None)
         if bench is None:
@@ -56,7 +51,7 @@ class Benches:
                 > _MAX_KEPT_BYTES
             ):
                 del self._ready[next(iter(self._ready))]
-            bench = GpuBench(workload, self._timer, self._station) if self._station else CpuBench(workload, self._timer)
+            bench = self._backend.part("bench")(workload, self._timer, self._ordinal)
         self._ready[workload_json] = bench
         return bench
 
@@ -82,7 +77,7 @@ def answer(lease: Lease, benches: Benches) -> Report:
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A hung kernel must not outlive a killed agent.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    parent, benches = Connection(int(sys.argv[1])), Benches(int(sys.argv[2]) if sys.argv[2:] else None)
+    parent, benches = Connection(int(sys.argv[1])), Benches(backend_named(sys.argv[2]), int(sys.argv[3]))
     hung_up = select.poll()
     hung_up.register(parent, select.POLLHUP)
     if not hung_up.poll(0):  # The agent may have died before the signal was asked for, and left a lease behind.

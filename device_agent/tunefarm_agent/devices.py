@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tunefarm.core.backends import CPU, CUDA
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.gpus import OLDEST_SM
 from tunefarm.core.keys import digest_json
@@ -45,11 +46,11 @@ def find_devices(asked: str | None, name: str | None, cores: Sequence[int], isa:
     """What `agent --device` means. With none asked for: every GPU, else the CPU."""
     if asked is not None and not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", asked.lower()):
         raise InputError(f"unknown device {asked!r}; use cpu, cuda, cuda:N for one GPU, or replay:FILE")
-    kind, _, number = (asked or ("cpu" if cores or isa else "")).lower().partition(":")
-    if kind == "cuda" and (cores or isa):
+    kind, _, number = (asked or (CPU.name if cores or isa else "")).lower().partition(":")
+    if kind == CUDA.name and (cores or isa):
         raise InputError("--cores and --isa are for --device cpu; leave them out")
-    gpus = [] if kind == "cpu" else find_gpus(name, expected=bool(kind) or has_gpu_hardware())
-    if not gpus and kind != "cuda":
+    gpus = [] if kind == CPU.name else find_gpus(name, expected=bool(kind) or has_gpu_hardware())
+    if not gpus and kind != CUDA.name:
         return [find_cpu(name, cores, isa)]
     chosen = [gpu for gpu in gpus if not number or gpu.ordinal == int(number)]
     if not chosen:

@@ -11,6 +11,7 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, driver
 from tunefarm.runtime.cuda.gpu import Allocation, Gpu, Program, visible_gpus
+from tunefarm_agent.bench import Bench
 from tunefarm_agent.cublas import Cublas, find_cublas
 from tunefarm_agent.custom_verifying import verifier_for
 from tunefarm_agent.monitor import BaselineTracker, Monitor, Nvml
@@ -201,3 +202,10 @@ class GpuBench:
         if fault:
             logging.getLogger(__name__).warning("cuBLAS is no baseline for %s: %s", self.workload, fault)
         return None if fault else call
+
+
+_session_on = functools.cache(GpuSession)
+
+
+def bench_on(workload: Workload, timer: Timer, ordinal: int) -> Bench:
+    return GpuBench(workload, timer, _session_on(ordinal))

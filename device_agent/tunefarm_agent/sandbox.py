@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
+from tunefarm.core.backends import CPU, Backend
 from tunefarm.core.host.environment import clean_environment
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
@@ -41,8 +42,8 @@ class AbandonedError(Exception):
 class Sandbox:
     """Owns the child process. Use it from one thread, since the child dies with the thread that started it."""
 
-    def __init__(self, gpu: int | None = None) -> None:
-        self._arguments = [] if gpu is None else [str(gpu)]
+    def __init__(self, backend: Backend = CPU, ordinal: int = 0) -> None:
+        self._backend, self._arguments = backend, [backend.name, str(ordinal)]
         self._custom: Workload | None = None
         self._folder = ""
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -100,7 +101,7 @@ class Sandbox:
                 process_group=0,  # Ctrl-C is for the agent.
             )
         if self._custom:
-            memory_bytes = self._custom.check_bytes + _SPARE_BYTES * (2 if self._arguments else 1)
+            memory_bytes = self._custom.check_bytes + _SPARE_BYTES * (2 if self._backend.accelerator else 1)
             for kind, limit in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)):
                 with contextlib.suppress(PermissionError, ValueError):  # A lower limit is in force.
                     resource.prlimit(process.pid, kind, (limit, limit))

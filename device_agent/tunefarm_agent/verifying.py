@@ -30,7 +30,7 @@ class Guarded:
 
 
 class Verifier:
-    """For a built-in operator, whose reference and tolerance are its own."""
+    """Checks a built-in operator, whose reference and tolerance are its own."""
 
     _blank = POISON
     """The byte that outputs start as."""

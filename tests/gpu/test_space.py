@@ -7,7 +7,7 @@ from tests.gpu.interpreted import space_on
 from tests.support.einsums import random_gpu_contraction
 from tunefarm.core.gpus import catalogued, gpu_target
 from tunefarm.core.schedule import Build
-from tunefarm.core.target import FAMILIES, Problem
+from tunefarm.core.target import DEVICE_CLASSES, Problem
 from tunefarm.kernels.backends import compile_for, peak_probe
 from tunefarm.kernels.cuda import nvrtc
 from tunefarm.kernels.cuda.compiler import broken_limit
@@ -18,7 +18,7 @@ BERT = tunefarm.bmm(16, 384, 384, 64, dtype="float16", out_dtype="float32")
 @pytest.mark.parametrize("seed", range(30))
 def test_sampled_mutated_and_adapted_schedules_are_settled_and_within_limits(seed):
     rng = random.Random(seed)
-    target = rng.choice(FAMILIES[1:])
+    target = rng.choice(DEVICE_CLASSES[1:])
     space = space_on(
         target, random_gpu_contraction(rng) if seed % 2 else tunefarm.matmul(4096, 999, 5000, dtype="float16")
     )
@@ -53,7 +53,7 @@ def test_what_ptxas_reports_reaches_the_features():
     assert worse["estimate"] < features["estimate"]
 
 
-@pytest.mark.parametrize("target", FAMILIES[4:])
+@pytest.mark.parametrize("target", DEVICE_CLASSES[4:])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_peak_probe_compiles(target, dtype):
     source, _ = peak_probe(Problem(tunefarm.matmul(8, 8, 8, dtype=dtype), catalogued(target)))
@@ -71,7 +71,7 @@ def test_volta_with_only_nvrtc_13_says_what_to_install(only_nvrtc):
 
 
 @pytest.mark.parametrize(
-    ("name", "sm", "family"),
+    ("name", "sm", "device_class"),
     [
         ("Tesla V100S-PCIE-32GB", 70, "v100"),
         ("Tesla T4", 75, "t4"),
@@ -79,10 +79,10 @@ def test_volta_with_only_nvrtc_13_says_what_to_install(only_nvrtc):
         ("NVIDIA TITAN V", 70, "sm_70"),
     ],
 )
-def test_a_gpu_answers_to_its_family_and_its_sm(name, sm, family):
+def test_a_gpu_answers_to_its_device_class_and_its_sm(name, sm, device_class):
     target = gpu_target(name, sm, 40)
-    assert target.family == family
-    assert all(map(target.answers_to, (family.upper(), f"SM_{sm}", target.name)))
+    assert target.device_class == device_class
+    assert all(map(target.answers_to, (device_class.upper(), f"SM_{sm}", target.name)))
     assert not target.answers_to("cpu")
 
 

@@ -7,6 +7,7 @@ from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import planted
 from tests.support.programs import until
 from tunefarm.client.models import Models
+from tunefarm.core.backends import backend_named
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
@@ -39,7 +40,9 @@ def check_until(rig, condition):
 def checks(*times_us, backend="cuda", setting="a", start=None):
     found = start or DeviceHealth()
     for moment, time_us in enumerate(times_us):
-        found = after_check(found, Measurement(Outcome.OK, (time_us, 9 * time_us)), setting, backend, moment)
+        found = after_check(
+            found, Measurement(Outcome.OK, (time_us, 9 * time_us)), setting, backend_named(backend), moment
+        )
     return found
 
 

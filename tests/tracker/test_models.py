@@ -269,7 +269,7 @@ def test_a_model_that_no_job_would_use_is_refused_and_training_on_nothing_new_ad
     pooled(rig, models, recording := made_up(tmp_path))
     bundle = bundle_of(recording)
     for wrong, message in (
-        (replace(bundle, template="recordng.a"), "no family"),
+        (replace(bundle, template="recordng.a"), "no template"),
         (replace(bundle, template_version=7), "version 7"),
     ):
         write_bundle(wrong, folder := tmp_path / message)

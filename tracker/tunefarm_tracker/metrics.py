@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tunefarm.core.target import FAMILIES, RECORDING, Target
+from tunefarm.core.target import DEVICE_CLASSES, RECORDING, Target
 from tunefarm.core.trial import Outcome
 from tunefarm.kernels.backends import TEMPLATES
 
@@ -49,7 +49,7 @@ COMMIT_SECONDS = _histogram("store_commit_seconds", "Time to commit one group of
 
 
 def device_class(target: Target) -> str:
-    return name if (name := target.family) in (*FAMILIES, RECORDING) else "other"
+    return name if (name := target.device_class) in (*DEVICE_CLASSES, RECORDING) else "other"
 
 
 def template(name: str) -> str:

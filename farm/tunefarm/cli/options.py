@@ -14,9 +14,9 @@ JobId = Annotated[str, Argument(metavar="JOB", help="A job's id, as `tunefarm jo
 
 
 def _device_classes() -> list[str]:
-    from tunefarm.core.target import FAMILIES
+    from tunefarm.core.target import DEVICE_CLASSES
 
-    return list(FAMILIES)
+    return list(DEVICE_CLASSES)
 
 
 TargetName = Annotated[

@@ -8,6 +8,7 @@ from typing import Self, TypedDict, Unpack
 from tunefarm.client.jobs import Job, Progress
 from tunefarm.client.networks import NetworkTuning
 from tunefarm.client.session import Session
+from tunefarm.core.backends import CPU
 from tunefarm.core.budget import Budget
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import CacheMissError, TunefarmError
@@ -181,7 +182,7 @@ def _query_request(
 
 def _own_gpu(target: str | None) -> str:
     with contextlib.suppress(TunefarmError):
-        if isinstance(target, str) and target and target.lower() != "cpu":
+        if isinstance(target, str) and target and target.lower() not in CPU.device_classes:
             return next((gpu.target.name for gpu in visible_gpus() if gpu.target.answers_to(target)), "")
     return ""
 

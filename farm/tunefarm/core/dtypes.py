@@ -38,14 +38,14 @@ class DType(str):
 
     bits: int
     c_type: str
-    """As header-free source spells it. A float that C lacks is an unsigned integer of its bits."""
+    """Its spelling in header-free source. A float that C lacks is an unsigned integer of its bits."""
     mantissa_bits: int
     conversion: Conversion | None
-    """To float32 and back, for a float that C lacks."""
+    """How a float that C lacks becomes a float32, and how it is made from one."""
     tensor_cores: bool
     """Whether a GPU multiplies it as it is stored. Tensor cores round less well, which tolerances allow for."""
     package: str
-    """The one that has its numpy type."""
+    """The Python package that has its numpy type."""
 
     def __new__(
         cls,
@@ -76,12 +76,12 @@ class DType(str):
 
     @property
     def short_name(self) -> str:
-        """As in `f16`, for the names in generated source."""
+        """Its name in generated source, such as `f16`."""
         return self.replace("float", "f").replace("uint", "u").replace("int", "i")
 
     @property
     def header_type(self) -> str:
-        """As a C header that includes stdint.h spells it."""
+        """Its spelling in a C header that includes stdint.h."""
         if self.conversion:
             return f"uint{self.bits}_t"
         return self.c_type if self.is_float else f"{self}_t"
@@ -123,7 +123,7 @@ _UPPER_HALF = BitArithmetic("u << 16", "(u + ((0x7fff + (u >> 16 & 1)) & (nan - 
 BFLOAT16 = DType("bfloat16", 16, "unsigned short", 7, _UPPER_HALF, package="ml_dtypes")
 
 STORAGE: Mapping[str, DType] = {dtype: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
-"""Those that the built-in operators take."""
+"""The types that the built-in operators take."""
 INTEGERS = tuple(
     DType(f"{prefix}int{bits}", bits, f"{sign} {kind}")
     for prefix, sign in (("", "signed"), ("u", "unsigned"))
@@ -138,7 +138,7 @@ def dtype_named(name: str) -> DType:
 
 
 def storage_dtype(given: object) -> DType:
-    """For a dtype given as text, or as numpy's or PyTorch's object."""
+    """Reads a dtype that is given as text, or as numpy's or PyTorch's object."""
     name = str(getattr(given, "__name__", given)).lower().removeprefix("torch.")
     if name not in STORAGE:
         raise InputError(f"unknown dtype {name!r}; use {', '.join(STORAGE)}")

@@ -100,7 +100,7 @@ def _terms(index: Index) -> tuple[Index, ...]:
 
 
 def _factored(index: Index) -> tuple[Index, int]:
-    """As something times a constant."""
+    """Writes it as something times a constant."""
     if isinstance(index, int):
         return 1, index
     if isinstance(index, Operation) and index.symbol == "*" and isinstance(factor := index.operands[1], int):
@@ -126,7 +126,7 @@ def _product(one: Index, other: Index) -> Index:
 
 
 def _split(index: Index, divisor: Index) -> tuple[Index, Index]:
-    """As a whole number of divisors and a rest, as far as the terms show that and the rest cannot be negative."""
+    """Splits off the terms that the divisor divides, unless the rest might be negative."""
     if not isinstance(divisor, int):
         return 0, index
     terms = [_factored(term) for term in _terms(index)]

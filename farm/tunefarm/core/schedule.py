@@ -62,7 +62,7 @@ class Entrypoint:
     """Processor features, or one sm."""
     steps: tuple[Launch, ...] = ()
     alignments: tuple[int, ...] = ()
-    """In bytes, for each argument. Empty if their dtypes' will do."""
+    """Each argument's alignment in bytes. It is empty if their dtypes' will do."""
     packing: Packing | None = None
 
     @classmethod

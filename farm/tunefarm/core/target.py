@@ -11,7 +11,7 @@ from tunefarm.core.keys import digest_json
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 
-FAMILIES = tuple(name for backend in BACKENDS.values() for name in backend.device_classes)
+DEVICE_CLASSES = tuple(name for backend in BACKENDS.values() for name in backend.device_classes)
 KEY_VERSION = 1
 IMPORTED = "imported"
 """The timing method of another tool."""
@@ -30,8 +30,9 @@ ISA_FEATURES = {
 class Target:
     backend: str
     properties: Mapping[str, Any]
-    """All that sets this target apart. A CPU has vendor, family, model, isa, l1_bytes, l2_bytes and l3_bytes.
-    A GPU has name, sm, sms (their count) and its limits. A recording has kernel, shape, device and content."""
+    """All that sets this target apart. A CPU has CPUID's vendor, family and model, then isa, l1_bytes, l2_bytes and
+    l3_bytes. A GPU has name, sm, sms (their count) and its limits. A recording has kernel, shape, device and
+    content."""
 
     def to_spec(self) -> dict[str, Any]:
         return {"backend": self.backend, "properties": dict(self.properties)}
@@ -66,11 +67,11 @@ class Target:
         return not self.recorded and workload.backend in ("", self.backend)
 
     @property
-    def family(self) -> str:
+    def device_class(self) -> str:
         return self.kind.device_class(self.properties)
 
     def answers_to(self, name: str) -> bool:
-        return name.lower() in (self.name, self.family, *self.kind.aliases(self.properties))
+        return name.lower() in (self.name, self.device_class, *self.kind.aliases(self.properties))
 
     def __hash__(self) -> int:
         return hash(self.name)

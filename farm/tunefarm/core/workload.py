@@ -46,9 +46,9 @@ class Argument:
     shape: tuple[int, ...]
     role: Literal["in", "out", "inout"] = "in"
     pack_order: tuple[int, ...] | None = None
-    """For a constant, which is packed once: its axes in the order in which the packing reads them."""
+    """A constant's axes, in the order in which the packing reads them."""
     value: int | float | None = None
-    """For a scalar, which is part of the workload and not given in a call."""
+    """A scalar's value, which is part of the workload and not given in a call."""
     zeroed: bool = False
     """Whether each call starts by filling it with zeros."""
     symbol: bool = False

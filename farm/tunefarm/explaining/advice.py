@@ -52,7 +52,7 @@ def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str
         f"tunefarm tune {problem.workload}",
     )
     if problem.target.kind.accelerator:
-        command += f" --target {problem.target.family}"
+        command += f" --target {problem.target.device_class}"
     if _all_failed(facts):
         also = "" if problem.workload.custom else ", and with `tunefarm doctor`"
         yield f"Every trial has failed. Start with the first message{also}."

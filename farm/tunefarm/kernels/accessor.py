@@ -53,11 +53,11 @@ class Accessor:
     origin: Index = 0
     """The offset where every position is 0."""
     valid: Predicate = Predicate()  # noqa: RUF009  It is frozen.
-    """In terms of the axes' variables. An element for which it fails is not touched, and counts as a stored 0."""
+    """Where this predicate on the axes' variables fails, an element is not touched, and counts as a stored 0."""
     decode: Node = X
     """What a stored element means, once it is a float32."""
     operands: Sequence["Accessor"] = ()
-    """Those that `decode` reads, at the same place."""
+    """The tensors that `decode` reads, at the same place."""
     writable: bool = False
 
     @property
@@ -87,7 +87,7 @@ class Accessor:
         return substitute(self.index_map.get(axis, 0), {axis: position})
 
     def address(self, place: Place) -> Index:
-        """As C, where the tensor's pointer has its name."""
+        """The element's address, in source where the tensor's pointer has its name."""
         return Variable(self.name) + self.offset(place)
 
     def inside(self, place: Place) -> Predicate:

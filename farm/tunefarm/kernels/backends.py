@@ -22,12 +22,12 @@ TEMPLATES: dict[str, int] = {
 }
 
 
-def check_family(template: str, version: int) -> None:
+def check_template(template: str, version: int) -> None:
     """Refuses a model that no job would ever use."""
     current = OpaqueSpace.version if template.startswith((f"{RECORDING}.", f"{CUSTOM}.")) else TEMPLATES.get(template)
     if current is None:
         raise InputError(
-            f"there is no family {template!r}; bundle.json may name {', '.join(TEMPLATES)} or {RECORDING}.KERNEL"
+            f"there is no template {template!r}; bundle.json may name {', '.join(TEMPLATES)} or {RECORDING}.KERNEL"
         )
     if version != current:
         raise InputError(

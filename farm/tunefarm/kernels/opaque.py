@@ -33,7 +33,7 @@ class OpaqueSpace(Space):
         return self.repair({knob.name: knob.nearest(values.get(knob.name.lower())) for knob in self.knobs})
 
     def estimate(self, config: Config) -> float:
-        """With nothing known of the kernel: hardware likes powers of two."""
+        """Nothing is known of the kernel, but hardware likes powers of two."""
         return 1 - _ODD_PENALTY * sum(is_odd_size(value) for value in config.values()) / len(config)
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:

@@ -81,7 +81,7 @@ def _levels(indices: Indices, term: str, group: str) -> list[tuple[int, int]]:
 
 
 def row_tensors(workload: RowOperator) -> dict[str, Accessor]:
-    """On the axes row and column. Reading `x` gives what the row holds, with any residual added."""
+    """The axes are row and column. Reading `x` gives what the row holds, with any residual added."""
     extents, tensors = {"row": workload.rows, "column": workload.columns}, {}
     for argument in workload.arguments:
         row = Variable("row") * (workload.columns if argument.shape[1:] else 0)
@@ -91,7 +91,7 @@ def row_tensors(workload: RowOperator) -> dict[str, Accessor]:
 
 
 def attention_tensors(workload: Attention) -> dict[str, Accessor]:
-    """On the axes head (of the whole batch), query or key, and depth. The mask has both query and key."""
+    """The axes are head (of the whole batch), query or key, and depth. The mask has both query and key."""
     extents = {"head": workload.batch * workload.heads, "depth": workload.depth}
     extents |= {"query": workload.queries, "key": workload.keys}
 

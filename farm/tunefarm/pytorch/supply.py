@@ -73,7 +73,7 @@ class Supply:
 
         found: dict[Workload, Kernel] = {}
         try:
-            target = "cpu" if device.type == "cpu" else visible_gpus()[device.index].target.family
+            target = "cpu" if device.type == "cpu" else visible_gpus()[device.index].target.device_class
             with connect() as farm:
                 for workload in workloads:
                     with contextlib.suppress(CacheMissError):

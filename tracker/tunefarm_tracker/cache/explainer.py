@@ -67,7 +67,7 @@ async def _occupancy(
     history: insights.History,
     may_compile: bool,
 ) -> Occupancy | None:
-    if problem.target.backend != "cuda":
+    if not problem.target.kind.accelerator:
         return None
     if entry and history.resources:
         return occupancy_of(problem.target, entry.entrypoint.steps[0], history.resources)

@@ -47,7 +47,7 @@ class Cache:
             if entry and (build or not with_build):
                 return Answer(entry.describe(workload), build)
         if exact:
-            aim = "" if targets[0].backend == "cpu" or workload.recorded else f" --target {targets[0].family}"
+            aim = f" --target {targets[0].device_class}" if targets[0].kind.accelerator else ""
             miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
         await asyncio.to_thread(tasks.check_space, problems[0])

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+from tunefarm.core.backends import backend_named
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.target import Device, Target
 from tunefarm.core.workload import Workload
@@ -20,7 +21,7 @@ class EmbeddedHost:
         return list(dict.fromkeys(device.target for device in self.agents))
 
     def default_target(self, workload: Workload) -> str:
-        if self.gpu_trouble and workload.backend != "cpu":
+        if self.gpu_trouble and (not workload.backend or backend_named(workload.backend).accelerator):
             raise TunefarmError(self.gpu_trouble + ("" if workload.backend else " (or pass --target cpu)"))
         for target in self.targets:
             if target.suits(workload):

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from tunefarm.core.backends import Backend
 from tunefarm.core.trial import Measurement
 
 MAX_STRIKES = 3
-# A CPU shares its caches and memory with whatever else its host runs, so its times wander more.
-_TOLERANCE = {"cuda": 1.15, "cpu": 1.6}
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,12 @@ class DeviceHealth:
 
 
 def after_check(
-    before: DeviceHealth, result: Measurement, setting: str, backend: str, now_unix_s: float
+    before: DeviceHealth, result: Measurement, setting: str, backend: Backend, now_unix_s: float
 ) -> DeviceHealth:
     """Applies a check. `setting` names the driver and binary. The fastest sample counts, as noise only adds time."""
     if not result.samples_us:
         return replace(before, quarantine=f"a known-good kernel gave {result.outcome}: {result.message[:200]}")
-    latency_us, tolerance = min(result.samples_us), _TOLERANCE[backend]
+    latency_us, tolerance = min(result.samples_us), backend.drift_tolerance
     passed = replace(before, strikes=0, sound_unix_s=now_unix_s)
     afresh = replace(passed, baseline_us=latency_us, baseline_for=setting)
     if before.baseline_us is None or before.baseline_for != setting:

@@ -114,7 +114,7 @@ class HealthChecker:
             finished = await self._context.fleet.run(queue, Work({0: binary})) if member.session else None
             if finished:
                 setting, before = f"{device.driver}/{binary.digest[:16]}", member.health
-                health = after_check(before, finished.report.results[0], setting, device.target.backend, time.time())
+                health = after_check(before, finished.report.results[0], setting, device.target.kind, time.time())
                 if health.quarantine:
                     await self.quarantine(member, health.quarantine)
                     return

@@ -5,21 +5,21 @@ from collections.abc import Collection, Iterable
 
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.gpus import catalogued
-from tunefarm.core.target import FAMILIES, RECORDING, Device, Target
+from tunefarm.core.target import DEVICE_CLASSES, RECORDING, Device, Target
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.fleet.leases import Member
 
 
 def matching(asked: str, known: Collection[Target]) -> list[Target]:
     """Returns the known targets that a name or a device class allows. A class may have none yet."""
-    classes = sorted({target.family for target in known})
+    classes = sorted({target.device_class for target in known})
     if not asked and len(classes) > 1:
         raise InputError(f"the fleet has several kinds of device; choose one with --target: {', '.join(classes)}")
     found = sorted((target for target in known if not asked or target.answers_to(asked)), key=lambda one: one.name)
-    if asked and not found and asked.lower() not in FAMILIES and not catalogued(asked):
-        choices = ", ".join([*sorted(target.name for target in known)[:8], *FAMILIES])
+    if asked and not found and asked.lower() not in DEVICE_CLASSES and not catalogued(asked):
+        choices = ", ".join([*sorted(target.name for target in known)[:8], *DEVICE_CLASSES])
         # Most near names, such as a100 and gpu, are other hardware and no typing error.
-        typo = suggestion(asked, (name for name in FAMILIES if name[0] == asked[0].lower()))
+        typo = suggestion(asked, (name for name in DEVICE_CLASSES if name[0] == asked[0].lower()))
         raise InputError(f"unknown target {asked[:80]!r}; {typo or f'use one of {choices}'}")
     return found
 

@@ -6,8 +6,10 @@ import secrets
 import time
 from dataclasses import replace
 
+from tunefarm.core.backends import backend_named
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import AccessDeniedError, InputError, TunefarmError
+from tunefarm.core.gpus import catalogued
 from tunefarm.core.reports import ENDED_STATES, JobInfo, TokenInfo
 from tunefarm.core.target import Device, Problem, Target
 from tunefarm.core.workload import Workload
@@ -41,9 +43,7 @@ class Jobs:
             stored = await self._database.read(problems.all_targets)
             return targets.recordings(asked, [target for target in stored if target.suits(workload)])
         known, first = self._context.fleet.real_targets, {own}
-        if asked and workload.backend and (workload.backend == "cpu") != self._means_cpu(asked):
-            kind = "CPU" if workload.backend == "cpu" else "GPU"
-            raise InputError(f"this kernel's source is for a {kind}; choose another --target")
+        self._check_backend(workload, asked)
         if self._embedded_host:
             known, asked = (
                 known | set(self._embedded_host.targets),
@@ -55,9 +55,13 @@ class Jobs:
             key=lambda target: target.name not in first,
         )
 
-    def _means_cpu(self, asked: str) -> bool:
-        known = [*self._context.fleet.real_targets, *(self._embedded_host.targets if self._embedded_host else ())]
-        return asked.lower() == "cpu" or any(one.backend == "cpu" and one.answers_to(asked) for one in known)
+    def _check_backend(self, workload: Workload, asked: str) -> None:
+        if asked and workload.backend:
+            own, embedded = backend_named(workload.backend), self._embedded_host
+            known = [*self._context.fleet.real_targets, *(embedded.targets if embedded else ())]
+            named = targets.matching(asked, known) or filter(None, [catalogued(asked)])
+            if asked.lower() not in own.device_classes and all(one.kind is not own for one in named):
+                raise InputError(f"this kernel's source is for a {own.device_word}; choose another --target")
 
     async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget, by: TokenInfo) -> JobInfo:
         if earlier := await self._database.read(jobs.find_request, request_id):
@@ -69,7 +73,7 @@ class Jobs:
                 return _cache_hit(entry, workload)
         await self._check(workload, asked, allowed)
         await self.resume()
-        target_name = asked or (allowed[0].family if allowed else "")
+        target_name = asked or (allowed[0].device_class if allowed else "")
         precedence = max(0, budget.priority) if by.role == "admin" else 0
         spec = JobSpec(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
         # Shielded, so that a job that is stored also starts if its caller has hung up.

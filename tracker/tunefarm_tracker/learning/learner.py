@@ -9,7 +9,7 @@ from contextvars import Context
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ModelInfo, ModelReport
 from tunefarm.core.target import Problem
-from tunefarm.kernels.backends import check_family
+from tunefarm.kernels.backends import check_template
 from tunefarm.model.quality import deserves_promotion
 from tunefarm.search.pool import MIN_TRIALS, RawSample, TemplateId
 from tunefarm_tracker import metrics
@@ -91,7 +91,7 @@ class Learner:
             return await self._store(template, content, report, deserves_promotion(report), origin)
 
     async def evaluate(self, template: TemplateId, content: bytes) -> ModelReport:
-        check_family(*template)
+        check_template(*template)
         samples, incumbent = await self._database.read_much(pool.sample, template), await self._current(template, [])
         await self._workers.start()  # A model from outside may crash XGBoost, so it is never first read here.
         return await self._workers.run_aside(tasks.evaluate, samples, PackedModel.of(content), incumbent)

@@ -9,7 +9,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.schedule import Config
 from tunefarm.formats.model_folder import read_bundle
-from tunefarm.kernels.backends import check_family
+from tunefarm.kernels.backends import check_template
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.specs import Output, Tensor
 from tunefarm.model.training_log import TrainingLog
@@ -56,7 +56,7 @@ class Policy:
         if bundle:
             from tunefarm.model.shared import SharedModel
 
-            check_family(bundle.template, bundle.template_version)
+            check_template(bundle.template, bundle.template_version)
             SharedModel.from_bundle(bundle)
             logging.getLogger(__name__).info(
                 "%s decides for the template %s, and for no other", folder, bundle.template

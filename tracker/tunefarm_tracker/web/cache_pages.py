@@ -73,7 +73,7 @@ class CachePages:
         problems = {entry.problem.key: entry.problem for entry in found}
         for one in _roofline_points(found):  # Each group has a peak of its own.
             threads = one.workload.threads
-            on_gpu = problems[one.key].target.backend == "cuda"
+            on_gpu = problems[one.key].target.kind.accelerator
             groups.setdefault(
                 one.workload.arguments[0].dtype if on_gpu else f"{threads} thread{'s' if threads > 1 else ''}", []
             ).append(one)
@@ -96,7 +96,7 @@ class CachePages:
                 await self._context.database.read_much(entries.fastest_of, keys[start : start + _AT_ONCE])
             ).items():
                 workload, target = entry.problem.workload, entry.problem.target
-                text = f"{workload} {target.name} {target.family} {entry.schedule.template}".lower()
+                text = f"{workload} {target.name} {target.device_class} {entry.schedule.template}".lower()
                 self._labels[key] = (
                     f" {text.replace('=', ' ')} {text} {' '.join(one.dtype for one in workload.arguments)} "
                 )

@@ -36,7 +36,7 @@ class Contents:
 @dataclass(frozen=True, eq=False, repr=False)
 class CustomKernel(Workload):
     spec: Mapping[str, Any]
-    """In its one spelling, as `custom_from_spec` gives it."""
+    """The description in its one spelling, as `custom_from_spec` gives it."""
     listed: tuple[Argument, ...]
     contents: tuple[Contents, ...]
     chunks: Mapping[str, bytes] = field(default_factory=dict)
@@ -53,10 +53,12 @@ class CustomKernel(Workload):
 
     @property
     def variant(self) -> str:
-        return digest_json([self.family, *(self.spec.get(name) for name in ("source", "flags", "defines", "threads"))])
+        return digest_json(
+            [self.template, *(self.spec.get(name) for name in ("source", "flags", "defines", "threads"))]
+        )
 
     @property
-    def family(self) -> str:
+    def template(self) -> str:
         """An edited source still learns from the old one's trials, though it never takes them for its own."""
         return f"{CUSTOM}.{self.kernel}.{digest_json([self.backend, sorted(self.spec['parameters'])])[:8]}"
 
@@ -147,7 +149,7 @@ class CustomKernel(Workload):
         return hash(self._text)
 
     def __getstate__(self) -> dict[str, object]:
-        """For Ray. Compiled expressions cannot travel."""
+        """Leaves out the compiled expressions, which Ray cannot send."""
         return {name: value for name, value in vars(self).items() if name != "points"}
 
     def __str__(self) -> str:

@@ -1,1 +1,1 @@
-"""The built-in operators. Each folder holds a family's words, its meaning and its pattern in a model's graph."""
+"""The built-in operators. `catalogue` has each one's words, and names the folder with its meaning and its pattern."""

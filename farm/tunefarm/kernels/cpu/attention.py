@@ -50,7 +50,7 @@ class CpuAttention(Space):
         return {**fixed, "block_keys": next(most for most in _KEY_BLOCKS if ceil_div(workload.keys, most) == blocks)}
 
     def estimate(self, config: Config) -> float:
-        """For one vector of queries, the cycles of its FMAs over all its cycles."""
+        """The share of the cycles that go to FMAs, for one vector of queries."""
         source, depth = AttentionSource(self.workload, self.isa, config), self.workload.depth
         vectors, keys = int(config["tile_vectors"]), source.block_keys
 

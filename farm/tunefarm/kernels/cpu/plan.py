@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def prepacked_cuts(self) -> tuple[int, int]:
-        """Along the constant's own axis, the sizes of a task's part and of a block."""
+        """The sizes of a task's part and of a block, along the constant's own axis."""
         return (
             (self.part_columns, self.block_columns) if self.prepacked == "right" else (self.part_rows, self.block_rows)
         )

@@ -159,7 +159,7 @@ class CudaContraction(Space):
         return self._behaviour(self.plan(config), {})["estimate"]
 
     def _behaviour(self, plan: Plan, resources: Resources) -> dict[str, float]:
-        """From ptxas's report where the schedule has been compiled, and from a guess at it where it has not."""
+        """Uses ptxas's report where the schedule has been compiled, and a guess at it where it has not."""
         guess = guess_registers(plan)
         registers = int(resources.get("registers", min(guess, MAX_REGISTERS)))
         spill_bytes = resources.get("spill_bytes", 4 * max(0, guess - MAX_REGISTERS + 16))

@@ -80,7 +80,8 @@ def _stage(plan: Plan, operand: Operand) -> Lines:
     else:
         value = narrowed(operand.dtype, printer(tensor.decode, widened(tensor.dtype, f"stored[{V}]")))
         body = [
-            f"const {tensor.dtype.c_type} *stored = (const {tensor.dtype.c_type} *)held[pass].item;",
+            f"{tensor.dtype.c_type} stored[{operand.width}];",
+            "memcpy(stored, &held[pass], sizeof stored);",
             f"Vector<{item}, {operand.width}> decoded;",
             *unrolled(V.name, operand.width, [f"decoded.item[{V}] = {value};"]),
             f"{vector_at(item, operand.width, address, writable=True)} = decoded;",

@@ -30,9 +30,9 @@ class Instruction:
     engine: str
     min_sm: int
     opcode: str
-    """With a place for the layouts of a and b."""
+    """It has a place for the layouts of a and b."""
     shape: tuple[int, int, int]
-    """m, n and k."""
+    """The sizes m, n and k."""
     dtype: DType
     a: Fragment
     b: Fragment

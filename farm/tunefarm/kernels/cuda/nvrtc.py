@@ -9,7 +9,7 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.host.libraries import nvidia_libraries
 
 _COMPILATION_FAILED = 6
-_INSTALL = "install tunefarm's cuda extra, or run: pip install 'nvidia-cuda-nvrtc-cu12>=12.9'"
+_INSTALL = "install tunefarm's cuda extra, or run: pip install 'nvidia-cuda-nvrtc-cu12>=12.4'"
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _LEFTOVERS = 64
 
 class CustomSpace(OpaqueSpace):
     def __init__(self, workload: CustomKernel, target: Target) -> None:
-        super().__init__(workload.family, workload, workload.points.values)
+        super().__init__(workload.template, workload, workload.points.values)
         self._workload, self._target, self._points = workload, target, workload.points
         self._found: deque[Config] = deque(maxlen=_MAX_REMEMBERED)
 

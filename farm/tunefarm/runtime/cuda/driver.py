@@ -90,7 +90,7 @@ class Driver:
 
     def call(self, name: str, *arguments: object) -> None:
         if code := self._functions[name](*arguments):
-            hint = "; a cubin from NVRTC 13 needs driver 580 or newer" * (code in _WRONG_BINARY)
+            hint = "; a cubin from NVRTC 13 needs driver 580 or newer" if code in _WRONG_BINARY else ""
             raise CudaError(f"{name} failed with {self._name(code)}{hint}", code)
 
     def get(self, kind: Any, name: str, *arguments: object) -> Any:

@@ -132,7 +132,7 @@ def attention(
     threads: int = 1,
     mask_dtype: object = None,
 ) -> Attention:
-    """As PyTorch's `scaled_dot_product_attention`, so a query that may see no key gives zeros.
+    """Computes what PyTorch's `scaled_dot_product_attention` does, so a query that may see no key gives zeros.
 
     The mask is added to the scores, and has the shape `[batch, 1, queries, keys]`. Its type is `mask_dtype`, or else
     that of the other tensors.
