@@ -54,20 +54,20 @@ class Daemon:
         self._readers.append(threading.Thread(target=self._read, args=[self.process.stderr]))
         self._readers[-1].start()
 
-    def family(self):
+    def descendants(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self._lab.processes.update(found := self.process.children(recursive=True))
             return found
         return []
 
     def kill_and_start(self):
-        self.family()
+        self.descendants()
         self.process.kill()
         self.process.wait()
         self.start()
 
     def stop(self):
-        self.family()
+        self.descendants()
         for number in (signal.SIGCONT, signal.SIGTERM):
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.process.send_signal(number)
@@ -124,7 +124,7 @@ class Lab:
                     self.budgets[job.id] = trials
 
     def await_progress(self):
-        """So that the next fault meets a farm that is at work."""
+        """Waits for a new result, so that the next fault meets a farm that is at work."""
         before = len(self.acknowledged)
 
         def has_progressed():
@@ -146,13 +146,14 @@ class Lab:
         return True
 
     def kill_child(self):
-        return self._kill_one(self.agents[0].family())
+        return self._kill_one(self.agents[0].descendants())
 
     def kill_ray_worker(self):
         workers = []
-        for process in self.tracker.family():
+        for process in self.tracker.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
-                workers += [process] * "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE"))
+                if "".join(process.cmdline()).startswith(("ray::_call", "ray::IDLE")):
+                    workers.append(process)
         return self._kill_one(workers)
 
     def pause_agent(self):
@@ -182,7 +183,7 @@ class Lab:
         return True
 
     def fill_store(self):
-        """With a limit on the size of the tracker's own files, until it says that it cannot write."""
+        """Limits the size of the tracker's files, until it says that it cannot write."""
         if not self.tracker.has_ray:  # A Ray that is starting would inherit the limit, and keep it.
             return False
         limits = self.tracker.process.rlimit(resource.RLIMIT_FSIZE)
@@ -206,7 +207,7 @@ class Lab:
         return self._until(all_ended, 240)
 
     def close(self):
-        """The exit statuses."""
+        """Stops the farm, and returns its daemons' exit statuses."""
         for timer in self._timers:
             timer.join()
         self.farm.close()
@@ -241,7 +242,7 @@ def stored_trials(url):
 
 
 def run(folder, postgres, faults, seed):
-    """What was done, and what went wrong. Each kind of fault comes once before any comes again."""
+    """Returns what was done and what went wrong. Each kind of fault comes once before any comes again."""
     lab, done, due, missed = Lab(folder, postgres, seed), Counter(), [], 0
     try:
         while done.total() < faults:

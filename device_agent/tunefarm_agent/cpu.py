@@ -10,6 +10,7 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Computation, Workload
 from tunefarm.runtime.library import Library
+from tunefarm_agent.bench import Bench
 from tunefarm_agent.cold import cycling
 from tunefarm_agent.custom_verifying import verifier_for
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, await_quiet, on_host, restoring
@@ -27,7 +28,7 @@ class _Loaded:
         self.call = self._library.bind(self._arrays, self.own[0].bytes)
 
     def timed(self) -> Callable[[], object]:
-        """It works only while this object lives."""
+        """Returns the call to time, which works only while this object lives."""
         return cycling(lambda arrays: self._library.bind(arrays, self.own[0].bytes), self._arrays, self._constant)
 
 
@@ -37,19 +38,21 @@ class CpuBench:
     def __init__(self, workload: Workload, timer: Timer) -> None:
         self.workload, self._timer, self._verifier = workload, timer, verifier_for(workload)
 
-    def measure(self, binary: Binary, yardstick: Binary | None = None, best_ratio: float | None = None) -> Measurement:
+    def measure(self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None) -> Measurement:
         try:
             kernel = _Loaded(binary, self._verifier)
         except TunefarmError as error:
             return Measurement(Outcome.LAUNCH_ERROR, message=str(error))
-        if fault := self._verifier.learn_from(yardstick, lambda default: self._run(_Loaded(default, self._verifier))):
+        if fault := self._verifier.learn_from(baseline, lambda default: self._run(_Loaded(default, self._verifier))):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         if failure := self._run(kernel):
             return Measurement(Outcome.LAUNCH_ERROR, message=failure)
         if fault := self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        beside = _Loaded(yardstick, self._verifier) if yardstick else None
-        result = self._timer.measure(self._sampler(kernel), self._sampler(beside) if beside else None, best_ratio)
+        loaded_baseline = _Loaded(baseline, self._verifier) if baseline else None
+        result = self._timer.measure(
+            self._sampler(kernel), self._sampler(loaded_baseline) if loaded_baseline else None, best_ratio
+        )
         if fault := self._run(kernel) or self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         return result
@@ -80,7 +83,11 @@ class CpuBench:
         return self._verifier.fault() if all(one.intact() for one in kernel.own) else "it wrote outside its workspace"
 
 
+def bench_on(workload: Workload, timer: Timer, _: int) -> Bench:
+    return CpuBench(workload, timer)
+
+
 def _library_name() -> str:
-    """A forced kernel choice can halve numpy's speed, so a ratio to it must say so."""
+    """Names numpy with any forced OpenBLAS core type, since that can halve its speed."""
     forced = os.environ.get("OPENBLAS_CORETYPE")
     return f"numpy {np.__version__}" + (f" with OPENBLAS_CORETYPE={forced}" if forced else "")

@@ -19,7 +19,7 @@ def duration(latency_us: float | None) -> str | None:
 
 
 def spelt(value: object) -> str:
-    """A knob's value, as a job file has it."""
+    """Writes a knob's value as a job file does."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -38,7 +38,8 @@ def _scaled(count: int, unit: str) -> str:
 
 def roofline_words(roofline: "Roofline") -> list[str]:
     moved = _scaled(roofline.moved_bytes, "B")
-    work = f"{_scaled(roofline.flops, 'FLOP')} over {moved}, {roofline.flops / roofline.moved_bytes:.3g} for each byte"
+    intensity = roofline.flops / roofline.moved_bytes
+    work = f"arithmetic intensity {intensity:.3g} FLOP/byte ({_scaled(roofline.flops, 'FLOP')}, {moved} moved)"
     lines = [work if roofline.flops else f"it moves {moved}"]
     floors = {"arithmetic": roofline.arithmetic_floor_us, "memory": roofline.memory_floor_us}
     origins = {
@@ -47,10 +48,10 @@ def roofline_words(roofline: "Roofline") -> list[str]:
         "published": "from the data sheet",
     }
     if known := [f"{name} {duration(floor)}" for name, floor in floors.items() if floor]:
-        lines.append(f"floors, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
+        lines.append(f"lower bounds on time, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
     else:
         lines.append("the device's limits are not known until something is tuned on it")
-    verdict = [f"bound by {roofline.bound}"] * bool(roofline.bound)
+    verdict = [f"bound by {roofline.bound}"] if roofline.bound else []
     if roofline.share:
         verdict.append(f"it runs at {roofline.share:.0%} of {'that' if roofline.bound else 'the known'} limit")
     return [*lines, "; ".join(verdict)] if verdict else lines
@@ -58,17 +59,18 @@ def roofline_words(roofline: "Roofline") -> list[str]:
 
 def occupancy_words(own: "Occupancy") -> list[str]:
     return [
-        f"{own.registers} registers a thread, {own.spill_bytes} bytes spilled, {own.shared_bytes / 1024:.3g} KB shared",
+        f"{own.registers} registers per thread, {own.spill_bytes} bytes spilled, "
+        f"{own.shared_bytes / 1024:.3g} KB shared memory",
         f"{own.resident_blocks} blocks of {own.threads} threads fit an SM: {own.share:.0%} occupancy",
     ]
 
 
 def effect_words(effect: "KnobEffect") -> str:
     cost = f"{effect.worst} takes {effect.slowdown:.2f}× as long as {effect.best}"
-    return f"{effect.knob}: {cost}{', on average' * (effect.origin != 'predicted')} ({effect.origin})"
+    return f"{effect.knob}: {cost}{'' if effect.origin == 'predicted' else ', on average'} ({effect.origin})"
 
 
 def summary(message: str) -> str:
-    """The line of a compiler's or a device's message that says most."""
+    """Returns the most informative line of a compiler's or a device's message."""
     lines = message.strip().splitlines() or [""]
     return next((line for line in lines if "error" in line.lower()), lines[0]).strip()[:300]

@@ -35,29 +35,29 @@ class Table:
         return [row[position] for row in self.rows]
 
     def numbers(self, position: int) -> dict[str, float]:
-        """The value of each of the column's cells that is a number. All are read with one decimal mark."""
+        """Maps each of the column's numeric cells to its value. All are read with one decimal mark."""
         cells = set(self.column(position))
         point, comma = ({cell: value for cell in cells if (value := _number(cell, mark)) is not None} for mark in ".,")
         if len(point) != len(comma):
             return max(point, comma, key=len)
-        doubtful = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
-        if doubtful and self.separator != ";":
-            cause = f"{min(doubtful)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
-            raise self.error(self.column(position).index(min(doubtful)), cause)
+        ambiguous = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
+        if ambiguous and self.separator != ";":
+            cause = f"{min(ambiguous)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
+            raise self.error(self.column(position).index(min(ambiguous)), cause)
         dotted = [cell for cell in point if "." in cell and point[cell] != comma.get(cell)]
-        if dotted and self.separator == ";" and not doubtful and any(map(str.isdecimal, point)):
+        if dotted and self.separator == ";" and not ambiguous and any(map(str.isdecimal, point)):
             cause = f"{min(dotted)!r} may have a decimal point or a thousands point; write numbers without grouping"
             raise self.error(self.column(position).index(min(dotted)), cause)
-        return comma if doubtful else point
+        return comma if ambiguous else point
 
 
 def key(heading: str) -> str:
-    """A heading, whatever its letter case and punctuation: `Time (ms)` is `time_ms`."""
+    """Normalises a heading's letter case and punctuation: `Time (ms)` becomes `time_ms`."""
     return "_".join(re.findall(r"[^\W_]+", heading.lower()))
 
 
 def read_table(path: Path, text: str, needed: Collection[str]) -> Table:
-    """The rows under the first line that has all the needed headings."""
+    """Reads the rows under the first line that has all the needed headings."""
     for separator in ",;\t|":
         records = _records(path, text, separator)
         try:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tunefarm.core.errors import InputError
 from tunefarm.model.specs import FORMATS, OWN_COLUMNS, Output, Tensor
 
@@ -21,7 +23,7 @@ class Scores:
 
     analytic: float
     outputs: Mapping[str, float]
-    """The model's, by name. Empty if none took part."""
+    """These are the model's outputs by name. There are none if no model took part."""
 
 
 class TrainingLog:
@@ -48,10 +50,15 @@ class TrainingLog:
     ) -> None:
         """With no model the analytic policy decides, so its score is the decision too, and extra outputs are NaN."""
         decision, *extras = [Tensor(one.logging_name, one.tensor.type) for one in outputs]
-        said = [scores.outputs.get(one.tensor.name, math.nan) for one in outputs]
+        predictions = [scores.outputs.get(one.tensor.name, math.nan) for one in outputs]
         tensors = [*inputs, *extras, _MODEL_USED, _ANALYTIC, decision]
         values = [features.get(tensor.name, 0.0) for tensor in inputs]
-        values += [*said[1:], bool(scores.outputs), scores.analytic, said[0] if scores.outputs else scores.analytic]
+        values += [
+            *predictions[1:],
+            bool(scores.outputs),
+            scores.analytic,
+            predictions[0] if scores.outputs else scores.analytic,
+        ]
         path = self._file(_line(features=[tensor.to_json() for tensor in tensors], score=_SCORE.to_json()))
         counts = self._counts.setdefault(context, {})
         number = counts.get(path, 0)
@@ -100,5 +107,5 @@ def _raw(tensor: Tensor, value: float) -> bytes:
     code = FORMATS[tensor.type]
     if code in "fd":
         return struct.pack(f"<{code}", math.copysign(_LARGEST, value) if abs(value) > _LARGEST else value)
-    bits = 8 * struct.calcsize(f"<{code}") - code.islower()
-    return struct.pack(f"<{code}", min(max(round(value), -(1 << bits) * code.islower()), (1 << bits) - 1))
+    limits = np.iinfo(tensor.type.removesuffix("_t"))
+    return struct.pack(f"<{code}", min(max(round(value), limits.min), limits.max))

@@ -16,4 +16,4 @@ def gpu_ordinal(device: torch.device) -> int | None:
 
 def target_of(device: torch.device) -> str:
     ordinal = gpu_ordinal(device)
-    return CPU.name if ordinal is None else visible_gpus()[ordinal].target.family
+    return CPU.name if ordinal is None else visible_gpus()[ordinal].target.device_class

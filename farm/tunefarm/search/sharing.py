@@ -10,32 +10,32 @@ Key = TypeVar("Key")
 FIRST_TRIALS = 4
 _MIN_TRIALS = 4
 _HALF_WAY = 16
-"""Trials in which a search finds about half of what there is to gain."""
-_MIN_ROOM, _MAX_ROOM = 0.02, 0.5
+"""A search finds about half of the possible gain in this many trials."""
+_MIN_HEADROOM, _MAX_HEADROOM = 0.02, 0.5
 
 
 @dataclass(frozen=True)
-class Prospect:
+class TuningTask:
     total_us: float
-    """For all of its calls."""
+    """This is the workload's time, summed over all of its calls."""
     trials: int
     share_of_peak: float = 0.0
     last_gain: float = 0.0
-    """The share of its time that its latest job saved."""
+    """This is the fraction of the workload's time that its latest job saved."""
 
     def gain_us(self, more: int) -> float:
-        """Expected of the trial that follows so many more."""
-        room = min(max(1 - self.share_of_peak, _MIN_ROOM), _MAX_ROOM) + self.last_gain
-        return self.total_us * room * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
+        """Returns the time that one trial is expected to save, once `more` others have run."""
+        headroom = min(max(1 - self.share_of_peak, _MIN_HEADROOM), _MAX_HEADROOM) + self.last_gain
+        return self.total_us * headroom * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
 
 
-def share_trials(prospects: Mapping[Key, Prospect], trials: int) -> dict[Key, int]:
-    """A job has a cost of its own, so a workload gets a few trials or none."""
-    keys, shares = list(prospects), dict.fromkeys(prospects, 0)
-    best_first = [(-prospects[key].gain_us(0), place) for place, key in enumerate(keys)]
+def share_trials(tasks: Mapping[Key, TuningTask], trials: int) -> dict[Key, int]:
+    """Splits trials greedily among workloads. A job has a fixed cost, so each gets a few trials or none."""
+    keys, shares = list(tasks), dict.fromkeys(tasks, 0)
+    best_first = [(-tasks[key].gain_us(0), place) for place, key in enumerate(keys)]
     heapq.heapify(best_first)
     while trials > 0 and keys:
         key, count = keys[place := best_first[0][1]], min(trials, _MIN_TRIALS)
         shares[key], trials = shares[key] + count, trials - count
-        heapq.heapreplace(best_first, (-prospects[key].gain_us(shares[key]), place))
+        heapq.heapreplace(best_first, (-tasks[key].gain_us(shares[key]), place))
     return {key: count for key, count in shares.items() if count}

@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+from tunefarm.core.backends import backend_named
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.target import Device, Target
 from tunefarm.core.workload import Workload
 
 
 @dataclass(frozen=True)
-class Embedding:
+class EmbeddedHost:
     agents: Mapping[Device, Callable[[], None]]
-    """GPUs first. Each call returns once the device's agent has joined, or raises why it cannot."""
+    """GPUs come first. Each call returns once the device's agent has joined, or raises why it cannot."""
     gpu_trouble: str = ""
 
     @property
@@ -20,8 +21,8 @@ class Embedding:
         return list(dict.fromkeys(device.target for device in self.agents))
 
     def default_target(self, workload: Workload) -> str:
-        if self.gpu_trouble and workload.backend != "cpu":
-            raise TunefarmError(self.gpu_trouble + " (or pass --target cpu)" * (not workload.backend))
+        if self.gpu_trouble and (not workload.backend or backend_named(workload.backend).accelerator):
+            raise TunefarmError(self.gpu_trouble + ("" if workload.backend else " (or pass --target cpu)"))
         for target in self.targets:
             if target.suits(workload):
                 return target.name
@@ -37,7 +38,7 @@ class Embedding:
         )
 
     async def start(self, devices: Collection[Device]) -> None:
-        """Raises only if none of them can join."""
+        """Starts the devices' agents, and raises only if none of them can join."""
         starts = (asyncio.to_thread(self.agents[device]) for device in devices)
         failures = [result for result in await asyncio.gather(*starts, return_exceptions=True) if result]
         if len(failures) == len(devices):

@@ -9,7 +9,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.schedule import Config
 from tunefarm.formats.model_folder import read_bundle
-from tunefarm.kernels.backends import check_family
+from tunefarm.kernels.backends import check_template
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.specs import Output, Tensor
 from tunefarm.model.training_log import TrainingLog
@@ -42,7 +42,7 @@ class Guidance:
 @dataclass(frozen=True)
 class Policy:
     under_training: ModelBundle | None = None
-    """It stands in for its family's promoted model."""
+    """The model under training replaces its template's promoted model."""
     inference: bool = True
     log: TrainingLog | None = None
 
@@ -56,7 +56,9 @@ class Policy:
         if bundle:
             from tunefarm.model.shared import SharedModel
 
-            check_family(bundle.family, bundle.template_version)
+            check_template(bundle.template, bundle.template_version)
             SharedModel.from_bundle(bundle)
-            logging.getLogger(__name__).info("%s decides for the family %s, and for no other", folder, bundle.family)
+            logging.getLogger(__name__).info(
+                "%s decides for the template %s, and for no other", folder, bundle.template
+            )
         return cls(bundle, inference, TrainingLog(log) if log else None)

@@ -18,7 +18,7 @@ class Axis:
         self.title, self._words, self._scale = title, words, math.log10 if log else float
         low, high = (self._scale(pick(values)) for pick in (min, max))
         margin = _MARGIN * (high - low or 1)
-        self._low, self._high, self._log = low - margin * log, high + margin, log
+        self._low, self._high, self._log = low - margin if log else low, high + margin, log
 
     def __call__(self, value: float) -> float:
         return round(100 * (self._scale(value) - self._low) / (self._high - self._low), 2)
@@ -51,13 +51,13 @@ class Axis:
 @dataclass
 class Chart:
     summary: str
-    """For those who cannot see it."""
+    """The summary is the chart's alternative text, for screen readers."""
     x: Axis
     y: Axis
     lines: list[tuple[str, str]] = field(default_factory=list)
-    """Each with its style."""
+    """Each line has its points and its style."""
     dots: list[tuple[float, float, str, str]] = field(default_factory=list)
-    """Each with its title and its link."""
+    """Each dot has its position, its title and its link."""
 
     def line(self, points: Sequence[tuple[float, float]], style: str = "curve") -> None:
         self.lines.append((" ".join(f"{self.x(x)},{100 - self.y(y):.2f}" for x, y in points), style))
@@ -74,7 +74,7 @@ def _short(latency_us: float) -> str:
 def best_so_far(
     times: Sequence[tuple[float, float]], started_unix_s: float, spent_s: float, dots: bool
 ) -> Chart | None:
-    """From when each trial ended, and its time."""
+    """Draws the tuning curve, from when each trial ended and its time."""
     if not times:
         return None
     moments, latencies = [max(0, at - started_unix_s) for at, _ in times], [latency for _, latency in times]
@@ -87,7 +87,8 @@ def best_so_far(
     )
     steps = [(moments[0], bests[0])]
     for moment, best in zip(moments, bests, strict=True):
-        steps += [(moment, steps[-1][1]), (moment, best)] * (best < steps[-1][1])
+        if best < steps[-1][1]:
+            steps += [(moment, steps[-1][1]), (moment, best)]
     chart.line([*steps, (end, bests[-1])])
     for moment, latency in zip(moments, latencies, strict=True):
         if dots and latency <= ceiling:
@@ -108,7 +109,7 @@ def predicted_against_measured(predicted_us: Sequence[float], measured_us: Seque
 
 
 @dataclass(frozen=True)
-class Placed:
+class RooflinePoint:
     """A tuned kernel that has all that a roofline needs."""
 
     key: str
@@ -124,11 +125,13 @@ class Placed:
         return self.workload.moved_bytes / (self.info.memory_floor_us or math.inf) / 1e3
 
 
-def roofline(kernels: Sequence[Placed]) -> tuple[Chart, float, float]:
-    """Also the roof's GFLOP/s and GB/s, which are the highest measured beside any of the kernels."""
+def roofline(kernels: Sequence[RooflinePoint]) -> tuple[Chart, float, float]:
+    """Returns the chart and its roof's GFLOP/s and GB/s, the highest that were measured beside any kernel."""
     peak, bandwidth = max(one.info.peak_gflops or 0 for one in kernels), max(one.bandwidth_gbs for one in kernels)
     ridge, intensities = peak / bandwidth, [one.intensity for one in kernels]
-    x = Axis("FLOP for each byte", [min(*intensities, ridge / 4), max(*intensities, ridge * 4)], "{:,g}".format)
+    x = Axis(
+        "Arithmetic intensity (FLOP/byte)", [min(*intensities, ridge / 4), max(*intensities, ridge * 4)], "{:,g}".format
+    )
     y = Axis("GFLOP/s", [*(one.info.gflops or 1 for one in kernels), peak, x.ends[0] * bandwidth], "{:,g}".format)
     chart = Chart(f"{len(kernels)} kernels under the device's roofline", x, y)
     chart.line([(x.ends[0], x.ends[0] * bandwidth), (ridge, peak), (x.ends[1], peak)], "roof")

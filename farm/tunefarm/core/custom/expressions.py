@@ -15,12 +15,12 @@ Names = Mapping[str, Any]
 _Compute = Callable[[Names], Any]
 
 MAX_ITEMS = 1 << 16
-_MAX_LETTERS, _MAX_LIST_LETTERS = 4000, 1 << 19
+_MAX_CHARACTERS, _MAX_LIST_CHARACTERS = 4000, 1 << 19
 _MAX_DEPTH = 100
 _MAX_BITS = 256
 _MAX_STEPS = 2_000_000
 _STEPS = " steps"
-"""A key that no name can be."""
+"""The remaining step budget is kept under this key, which no name can equal."""
 FAILURES = (ArithmeticError, TypeError, ValueError, LookupError)
 
 
@@ -103,10 +103,10 @@ _LIST_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 class Expression:
     def __init__(self, text: str, names: Collection[str], lists: bool = False) -> None:
-        """With `lists` it may build them, with `range` and comprehensions. Those are for what is worked out once."""
+        """With `lists` it may build lists, by `range` and comprehensions. That is for what is evaluated only once."""
         self.text, self._lists = text.strip(), lists
-        if len(self.text) > (most := _MAX_LIST_LETTERS if lists else _MAX_LETTERS):
-            raise InputError(f"{self.text[:40]!r}… has more than {most:,} characters; split it")
+        if len(self.text) > (limit := _MAX_LIST_CHARACTERS if lists else _MAX_CHARACTERS):
+            raise InputError(f"{self.text[:40]!r}… has more than {limit:,} characters; split it")
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.text.replace("\n", " "), mode="eval").body
@@ -115,16 +115,16 @@ class Expression:
         except (ValueError, RecursionError, MemoryError):
             raise self._error(1, "it is too deeply nested, or is not text; simplify it") from None
         self.compute = self._compile(tree, frozenset(names), 0)
-        """Raises one of `FAILURES` where Python would."""
+        """This evaluates the expression, and raises one of `FAILURES` where Python would raise."""
         parts = tree.values if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And) else [tree]
         self.conditions = [(_names_in(part), self._compile(part, frozenset(names), 0)) for part in parts]
-        """What must all hold for it to be true, each with the names that it reads."""
+        """These are the terms of a top-level `and`, each with the names that it reads."""
 
     def __call__(self, names: Names) -> Any:
         try:
             return self.compute({**names, _STEPS: [_MAX_STEPS]})
         except FAILURES as error:
-            raise InputError(f"{self._shown} cannot be worked out ({error}); change it") from None
+            raise InputError(f"{self._shown} cannot be evaluated ({error}); change it") from None
 
     def whole(self, names: Names, least: int = 1) -> int:
         value = self(names)
@@ -145,7 +145,7 @@ class Expression:
         compute = self._build(node, known, lambda part, more=(): self._compile(part, known | set(more), depth + 1))
         if self._lists:
             return _metered(compute)
-        if isinstance(node, ast.BinOp) and not _names_in(node):  # What can never be worked out is refused now.
+        if isinstance(node, ast.BinOp) and not _names_in(node):  # What can never be evaluated is refused now.
             try:
                 value = compute({})
             except FAILURES as error:
@@ -243,7 +243,7 @@ def _flat(items: list[Any]) -> list[Any]:
 
 
 def _metered(compute: _Compute) -> _Compute:
-    """Each step is charged, and so is each item of a list that it gives."""
+    """Charges the step budget for each evaluation, and for each item of a list that it returns."""
 
     def metered(names: Names) -> Any:
         value, steps = compute(names), names[_STEPS]

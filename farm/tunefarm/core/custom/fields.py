@@ -46,7 +46,8 @@ class Fields:
         return self._data.get(key) is not None
 
     def error(self, key: str, cause: str, word: str = "") -> FieldError:
-        return FieldError(f"{self._where}{'.' * bool(self._where)}{key}: {cause}", word or key)
+        path = f"{self._where}.{key}" if self._where else key
+        return FieldError(f"{path}: {cause}", word or key)
 
     def get(self, key: str, *kinds: type, default: Any = _REQUIRED) -> Any:
         if key not in self:
@@ -56,7 +57,7 @@ class Fields:
         return self._checked(key, self._data[key], kinds)
 
     def each(self, key: str, *kinds: type, default: Any = _REQUIRED) -> list[Any]:
-        """A list, for which one item alone may stand."""
+        """Returns a list of values. A single item may stand for a list of one."""
         given = self.get(key, default=default)
         return [self._checked(key, one, kinds) for one in (given if isinstance(given, list | tuple) else [given])]
 

@@ -24,13 +24,15 @@ def read_source(path: Path) -> str:
 
 
 def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -> str:
-    """A header that is not found here is left for the compiler. `name` is the text's own in its messages."""
+    """Inlines local headers, and leaves the others to the compiler. `name` names the text in diagnostics."""
     count, size = 0, len(text)
 
     def expand(text: str, name: str, folder: Path, within: tuple[Path, ...]) -> str:
         def replace(found: re.Match[str]) -> str:
             nonlocal count, size
-            folders = [*[folder] * (found[1] == '"'), *searched] if found[2] else []
+            if not found[2]:
+                return found[0]
+            folders = [folder, *searched] if found[1] == '"' else searched
             path = next((own.resolve() for one in folders if (own := any_case(one / found[2])).is_file()), None)
             if path is None or path in within:
                 return "" if path else found[0]
