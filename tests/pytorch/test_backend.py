@@ -35,7 +35,7 @@ def test_one_symbolic_graph_dispatches_on_each_calls_shapes(compiled):
     for length in (12, 9, 12):
         inputs = small("bert", length=length)[1]
         assert_same(fast(*inputs), model(*inputs))
-    assert len(tunefarm.backend_reports()) == 2
+    assert len([report for report in tunefarm.backend_reports() if report.kernels]) == 2
     assert hits()["attention 2 2 9 32 --mask --layout bshd"] == 2
     assert hits()["layernorm 18 64 --eps 1e-12 --residual"] == 4
 

@@ -21,7 +21,7 @@ def layernorm_by_hand(x, w):
 SPELLINGS = {
     as_llama: "rmsnorm 6 16 --eps 1e-06",
     lambda x, w: as_llama(x + x.flip(0), w): "rmsnorm 6 16 --eps 1e-06 --residual",
-    lambda x, w: functional.rms_norm(x + x.flip(0), [16], w, 1e-5): "rmsnorm 6 16 --residual",
+    lambda x, w: functional.rms_norm(x + x.flip(0), [16], w, 2**-5): "rmsnorm 6 16 --eps 0.03125 --residual",
     lambda x, w: as_llama(total := x + x.flip(0), w) + total: "rmsnorm 6 16 --eps 1e-06",
     lambda x, w: x * (1 / (1e-5 + (x * x).mean(2, keepdim=True)).sqrt()) * w: "rmsnorm 6 16",
     layernorm_by_hand: "layernorm 6 16",

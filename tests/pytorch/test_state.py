@@ -94,9 +94,8 @@ def test_a_weight_in_memory_that_others_can_write_is_watched(compiled, packs, tm
 def test_swapped_and_functional_weights_are_used(compiled):
     fast, x = compiled(layer := nn.Linear(16, 16)), torch.randn(4, 16)
     fast(x)
-    torch.compiler.reset()  # Dynamo's own weak references forbid a swap.
-    gc.collect()
-    torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.randn(16, 16)))
+    # This is the step of `swap_tensors` that follows its checks, which Dynamo's own weak references would fail.
+    torch._C._swap_tensor_impl(layer.weight, nn.Parameter(torch.randn(16, 16)))
     assert_same(fast(x), layer(x))
     for weight in torch.randn(2, 16, 16):
         given = {"_orig_mod.weight": nn.Parameter(weight)}
@@ -141,6 +140,21 @@ def test_a_buffer_may_grow_in_place(compiled):
     fast(x)
     layer.keys.resize_(24, 16).normal_()
     assert_same(fast(x), x @ layer.keys.T)
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_tensor_with_a_static_address_is_a_constant_unless_the_graph_writes_it(compiled, written):
+    def function(x, slot):
+        return x @ (keys.index_copy_(0, slot, x[:1]) if written else keys).T
+
+    keys, fast = torch.randn(8, 16), compiled(function)
+    torch._dynamo.mark_static_address(keys, guard=True)
+    for slot in torch.tensor([[3], [5]]):
+        keys.data[0] += 1
+        assert_same(fast(x := torch.randn(4, 16), slot), x @ keys.T)
+    assert ["--constant" in workload for workload in hits()] == [not written]
+    keys.resize_(12, 16).normal_()
+    assert_same(fast(x, slot), x @ keys.T)
 
 
 def test_inputs_that_come_to_share_memory_are_left_to_pytorch(compiled):

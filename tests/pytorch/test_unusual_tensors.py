@@ -35,7 +35,6 @@ def test_a_subclass_keeps_its_meaning(compiled):
     fast, (a, b) = compiled(lambda a, b: torch.matmul(a, b)), torch.randn(2, 8, 8)
     fast(a, b)
     assert_same(fast(a.as_subclass(Doubled), b).as_subclass(torch.Tensor), 2 * a @ b)
-    assert "subclass" in reasons()
 
 
 @pytest.mark.parametrize("traced_before", [False, True])

@@ -1,5 +1,6 @@
 """Small transformers with random weights, their ONNX files, and what the backend made of a model."""
 
+import inspect
 import warnings
 
 import pytest
@@ -14,11 +15,18 @@ from tunefarm.pytorch.known import KnownValues
 from tunefarm.pytorch.planning import sites_of
 from tunefarm.pytorch.sizes import Symbols
 
+# PyTorch 2.6 cannot trace the decorators of transformers 5, nor its failure to find this function.
+_OLD_DYNAMO = not hasattr(torch.compiler, "is_exporting")
+if _OLD_DYNAMO:
+    torch.compiler.is_exporting = lambda: False
+
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
 
 
 def hits():
-    return {use.workload: use.count for use in tunefarm.backend_reports()[-1].kernels if use.status == "hit"}
+    """Those of the last graph that has any arithmetic."""
+    report = [one for one in tunefarm.backend_reports() if one.flops][-1]
+    return {use.workload: use.count for use in report.kernels if use.status == "hit"}
 
 
 def reasons():
@@ -35,7 +43,8 @@ class Outputs(torch.nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=False)))[0]
+        result = self.model(**dict(zip(self.names, inputs, strict=False)))
+        return result.logits if hasattr(self.model, "lm_head") else result.last_hidden_state
 
 
 def small(kind, attention="sdpa", batch=2, length=12):
@@ -65,6 +74,8 @@ def small(kind, attention="sdpa", batch=2, length=12):
         )
     for parameter in model.parameters():  # A new model's biases are 0, which would hide a missing one.
         parameter.data += 0.05 * torch.randn_like(parameter)
+    for module in model.modules() if _OLD_DYNAMO else ():
+        module.forward = inspect.unwrap(type(module).forward).__get__(module)
     return Outputs(model, *inputs).eval(), tuple(inputs.values())
 
 
@@ -88,8 +99,8 @@ def traced(model, inputs):
 
     with torch.no_grad():
         torch.compiler.reset()
-        torch.compile(model, backend=look, dynamic=False, fullgraph=True)(*inputs)
-    return found[0]
+        torch.compile(model, backend=look, dynamic=False, fullgraph=not _OLD_DYNAMO)(*inputs)
+    return max(found, key=lambda network: len(network.workloads))
 
 
 @pytest.fixture

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import NotTakenError
-from tunefarm.pytorch.capture import HAS_TANGENTS, NEEDS_GRADIENT, SHARES_MEMORY, Capture
+from tunefarm.pytorch.capture import NEEDS_GRADIENT, Capture
 from tunefarm.pytorch.frozen import with_frozen_start
 from tunefarm.pytorch.planning import plan, report_refusal
 from tunefarm.pytorch.provider import KernelProvider
@@ -54,7 +53,8 @@ class CompiledGraph:
             )
 
     def run(self, *arguments: Any) -> Any:
-        obstacle, values = self._obstacle(arguments), self._symbols.read(arguments)
+        obstacle = self._capture.obstacle(arguments) if self._capture else self._refusal
+        values = self._symbols.read(arguments)
         key = STATE.generation, torch.get_num_threads(), obstacle, values
         if (call := self._plans.get(key)) is None:
             with STATE.planning:
@@ -62,14 +62,6 @@ class CompiledGraph:
                     self._plans.clear()
                 call = self._plans[key] = self._plans.get(key) or self._plan(obstacle, values, arguments)
         return call(*arguments)
-
-    def _obstacle(self, arguments: Sequence[Any]) -> str:
-        """Why this call can use no kernel. Dynamo's guards tell neither of these cases from the traced one."""
-        if self._capture is None:
-            return self._refusal
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-            return HAS_TANGENTS
-        return SHARES_MEMORY if self._capture.writes_shared_memory(arguments) else ""
 
     def _plan(self, obstacle: str, values: Sequence[Any], arguments: Sequence[Any]) -> Callable[..., Any]:
         sizes = self._symbols.bind(values)

@@ -9,6 +9,7 @@ from torch import fx
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from tunefarm.core.graph.nodes import NotTakenError
@@ -17,8 +18,10 @@ from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.torch_tensors import is_dense, is_lazy
 
 NEEDS_GRADIENT = "it needs a gradient (for inference, use torch.no_grad())"
-HAS_TANGENTS = "forward-mode differentiation or a torch.func transform is under way"
-SHARES_MEMORY = "the graph writes to an input that shares memory with another"
+_HAS_TANGENTS = "forward-mode differentiation or a torch.func transform is under way"
+_SHARES_MEMORY = "the graph writes to an input that shares memory with another"
+_RESHAPES_INPUT = "the graph changes an input's shape or storage in place"
+_GUARDS_EVERY_WEIGHT = torch.__version__ >= "2.13"  # Earlier, a module's tensor may be known by its identity alone.
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 _storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
@@ -36,18 +39,29 @@ class Capture:
         _drop_idle_dropouts(original)
         self._current = threading.local()
         self._wrapper = self._trace(original, example_inputs)
-        self.inputs = self.module.graph.find_nodes(op="placeholder")
-        given = original.graph.find_nodes(op="placeholder")
-        if len(self.inputs) != len(given):
-            raise NotTakenError(SHARES_MEMORY if len(self.inputs) < len(given) else "the graph has side effects")
+        # AOTAutograd passes the tensors that Dynamo's graph holds as attributes first, and then its arguments.
+        named = original.named_parameters(remove_duplicate=False), original.named_buffers(remove_duplicate=False)
+        self._held = tuple(tensor for kind in named for _, tensor in kind)
+        inputs, given = (one.graph.find_nodes(op="placeholder") for one in (self.module, original))
+        if extra := len(inputs) - len(self._held) - len(given):
+            raise NotTakenError("the graph has side effects" if extra > 0 else _SHARES_MEMORY)
         if len(_outputs(self.module)) != len(_outputs(original)):
-            raise NotTakenError("the graph changes an input's shape or storage in place")
+            raise NotTakenError(_RESHAPES_INPUT)
         self._outputs = list(zip(_outputs(original), _outputs(self.module), strict=True))
+        self.inputs = inputs[len(self._held) :]
+        """A placeholder for each of the original's."""
         written = {one.args[0] for one in self.module.graph.nodes if name_of(one) == "copy_"}
-        self._written = [place for place, one in enumerate(self.inputs) if one in written]
-        self._tensors = [place for place, one in enumerate(example_inputs) if isinstance(one, torch.Tensor)]
-        self.weights = {ours for ours, theirs in zip(self.inputs, given, strict=True) if _is_static(theirs)} - written
+        static = [ours for ours, theirs in zip(self.inputs, given, strict=True) if _is_static(theirs)]
+        self.weights = {*inputs[: len(self._held)], *static} - written
         """The parameters and buffers that the graph never writes."""
+        self._written = [place for place, one in enumerate(inputs) if one in written]
+        self._tensors = [place for place, one in enumerate(inputs) if _is_tensor(one)]
+        unguarded = {*inputs[: len(self._held)], *(() if _GUARDS_EVERY_WEIGHT else static)}
+        self._forms = {
+            place: _form(example_of(one))
+            for place, one in enumerate(inputs)
+            if one in unguarded and not example_of(one)._has_symbolic_sizes_strides
+        }
 
     def _trace(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         def keep(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -69,7 +83,7 @@ class Capture:
             cause = str(error).strip().partition("\n")[0][:120] or type(error).__name__
             raise NotTakenError(f"PyTorch cannot functionalise the graph ({cause})") from error
         if any(name_of(one) in ("set_", "resize_storage_bytes_") for one in self.module.graph.nodes):
-            raise NotTakenError("the graph changes an input's shape or storage in place")
+            raise NotTakenError(_RESHAPES_INPUT)
         return wrapper
 
     def check_strides(self, sizes: Sizes) -> None:
@@ -86,13 +100,19 @@ class Capture:
             if _is_tensor(theirs) and not example_of(theirs)._is_view() and getattr(ours.target, "is_view", False)
         }
 
-    def writes_shared_memory(self, arguments: Sequence[Any]) -> bool:
-        """The graph was traced on inputs that lay apart, and Dynamo does not check that later ones do."""
-        if not self._written:
-            return False
-        addresses = [_storage_address(arguments[place]) for place in self._tensors]
-        written = (_storage_address(arguments[place]) for place in self._written)
-        return any(address and addresses.count(address) > 1 for address in written)
+    def obstacle(self, arguments: Sequence[Any]) -> str:
+        """Why the graph does not hold for this call, if it does not. Dynamo's guards miss these cases."""
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            return _HAS_TANGENTS
+        inputs = (*self._held, *arguments) if self._held else arguments
+        if self._forms and any(_form(inputs[place]) != form for place, form in self._forms.items()):
+            return "a weight's shape, strides or type changed in place after tracing"
+        if self._written:
+            addresses = [_storage_address(inputs[place]) for place in self._tensors]
+            written = (_storage_address(inputs[place]) for place in self._written)
+            if any(address and addresses.count(address) > 1 for address in written):
+                return _SHARES_MEMORY
+        return ""
 
     def call(self, body: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a rewritten `module` inside AOTAutograd's wrapper, which restores outputs that alias inputs."""
@@ -106,7 +126,7 @@ def needs_gradient(source: fx.Node) -> bool:
 
 def _check(graph: fx.Graph, example_inputs: Sequence[Any]) -> None:
     if any(name_of(one) == "_enter_dual_level" for one in graph.nodes):
-        raise NotTakenError(HAS_TANGENTS)
+        raise NotTakenError(_HAS_TANGENTS)
     given = [one for one in example_inputs if isinstance(one, torch.Tensor)]
     for tensor in (*given, *(tensor for source in graph.nodes for tensor in _examples(source))):
         if type(tensor) not in _PLAIN_TYPES and not _is_plain_parameter(tensor):
@@ -133,6 +153,10 @@ def _drop_idle_dropouts(module: fx.GraphModule) -> None:
 def _is_plain_parameter(tensor: torch.Tensor) -> bool:
     kind, usual = type(tensor), torch.nn.Parameter
     return kind.__torch_function__ is usual.__torch_function__ and kind.__torch_dispatch__ is usual.__torch_dispatch__
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
 
 
 def _is_static(source: fx.Node) -> bool:
