@@ -62,7 +62,8 @@ def small(kind, attention="sdpa", batch=2, length=12):
         model = transformers.GPT2LMHeadModel(
             transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, **tokens, **common)
         )
-        inputs = {"input_ids": ids}
+        # The head follows a graph break from which PyTorch 2.6 does not resume.
+        model, inputs = model.transformer if _OLD_DYNAMO else model, {"input_ids": ids}
     elif kind == "llama":
         config = transformers.LlamaConfig(**_SIZES, vocab_size=100, use_cache=False, **common)
         model, inputs = transformers.LlamaModel(config), {"input_ids": ids}
