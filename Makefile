@@ -2,13 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint protos bench gpu-check
+.PHONY: demo test test-floors lint protos bench gpu-check
 
 demo: .venv/installed-$(if $(wildcard /dev/nvidia[0-9]*),cuda,base)
 	$(BIN)/tunefarm tune bmm 16 384 384 64
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS)
+
+# The PyTorch backend and the CUDA compiler, with the oldest PyTorch and NVRTC that pyproject.toml allows.
+FLOORS := torch==2.6.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
+test-floors: .venv-floors/installed
+	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS) -k 'not nvrtc_13' \
+		tests/pytorch --ignore tests/pytorch/test_onnx.py tests/runtime tests/kernels/test_core.py \
+		$(addprefix tests/gpu/test_,$(addsuffix .py,contraction_results transformer_results space own_kernels))
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -32,4 +39,11 @@ gpu-check:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(filter-out [base],[$*])'
 	$(BIN)/python -m compileall -q farm protos tracker device_agent
+	touch $@
+
+.venv-floors/installed: pyproject.toml constraints.txt Makefile
+	test -x .venv-floors/bin/pip || $(PYTHON) -m venv .venv-floors
+	grep -v $(foreach floor,$(FLOORS),-e '^$(firstword $(subst ==, ,$(floor)))==') constraints.txt > .venv-floors/constraints.txt
+	.venv-floors/bin/pip install --quiet --constraint .venv-floors/constraints.txt --editable '.[cuda,onnx,postgres,torch]' \
+		$(FLOORS) psutil pytest pytest-xdist transformers
 	touch $@
