@@ -1,5 +1,6 @@
 """Weights, buffers and caches that change between calls are read as they are now."""
 
+import copy
 import gc
 
 import pytest
@@ -168,6 +169,13 @@ def test_inputs_that_come_to_share_memory_are_left_to_pytorch(compiled):
     ours, theirs = shared.clone(), shared.clone()
     assert_same(fast(ours[:8], ours[1:]), function(theirs[:8], theirs[1:]))
     assert "shares memory" in reasons()
+
+
+def test_a_model_whose_weights_are_watched_can_be_saved_and_copied(compiled, tmp_path):
+    compiled(layer := nn.Linear(WIDTH, WIDTH))(x := torch.randn(4, WIDTH))
+    torch.save(layer, tmp_path / "layer.pt")
+    for other in (copy.deepcopy(layer), torch.load(tmp_path / "layer.pt", weights_only=False)):
+        assert torch.equal(other(x), layer(x))
 
 
 def test_a_dead_weights_copy_is_freed(compiled, packs):

@@ -158,6 +158,7 @@ def _run(case, kind, compile_model):
             exec(change, globals() | {"model": model, "noise": noise, "kept": kept})
             x, y = (torch.randn(N, N).to(case.dtype) for _ in range(2))
             y = x.view(N, N) if (case.seed + step) % 7 == 0 else y
+            # Eager's cache of cast weights would not see a write within the call.
             with (
                 torch.autocast("cpu", case.autocast, cache_enabled=False) if case.autocast else contextlib.nullcontext()
             ):

@@ -93,7 +93,8 @@ class _Fingerprint:
 
     def matches(self) -> bool:
         """It reads the weight's memory, so the caller must know that the weight still lies there."""
-        return bool(self._saved == (self._watched.data if self._whole else self._watched.tobytes()))
+        now: object = self._watched.data if self._whole else self._watched.tobytes()
+        return self._saved == now
 
 
 def _version(weight: torch.Tensor) -> int:
