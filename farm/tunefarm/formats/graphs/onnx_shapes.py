@@ -72,8 +72,15 @@ def _stored(tensor: onnx.TensorProto, folder: Path) -> Tensor:
     like_weight = is_float and len(tensor.dims) != 4
     if count <= (_MAX_STORED if like_weight else _MAX_VALUES):
         with contextlib.suppress(OSError, onnx.checker.ValidationError):  # Its own file need not have come along.
-            values = _widened(numpy_helper.to_array(tensor, str(folder)), tensor.data_type)
+            values = _values(tensor, folder)
     return Tensor(tuple(tensor.dims), tensor.data_type, values, True)
+
+
+def _values(tensor: onnx.TensorProto, folder: Path) -> Array:
+    values = numpy_helper.to_array(tensor, str(folder))
+    if tensor.data_type == onnx.TensorProto.BFLOAT16 and tensor.raw_data:  # onnx 1.17 misreads these bytes.
+        values = np.frombuffer(tensor.raw_data, BFLOAT16.numpy).reshape(tensor.dims)
+    return _widened(values, tensor.data_type)
 
 
 def _widened(values: Array, kind: int) -> Array:
