@@ -34,7 +34,6 @@ CHANGES = {
     "in place": lambda layer: layer.weight.mul_(2),
     "one element of data": lambda layer: layer.weight.data[7, 9].add_(1),
     "data assigned": lambda layer: setattr(layer.weight, "data", torch.randn(WIDTH, WIDTH)),
-    "data transposed": lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(WIDTH, WIDTH))),
     "loaded": lambda layer: layer.load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict()),
     "assigned": lambda layer: layer.load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict(), assign=True),
@@ -60,6 +59,13 @@ def test_a_weight_is_packed_once_and_again_after_each_change(compiled, packs, mo
             assert_close_to_eager(fast, layer, x)
             assert_close_to_eager(fast, layer, x)
             assert len(packs) == count, name
+
+
+def test_a_weight_that_is_transposed_where_it_lies_is_read_that_way(compiled):
+    fast, x = compiled(layer := nn.Linear(16, 16)), torch.randn(4, 16)
+    fast(x)
+    layer.weight.data = layer.weight.data.t()
+    assert_same(fast(x), layer(x))
 
 
 def test_parameters_in_one_flat_buffer_follow_it_and_are_not_packed_needlessly(compiled, packs):
