@@ -40,7 +40,16 @@ def test_a_gpu_that_is_not_here_gets_a_prediction_that_is_plainly_marked(tmp_pat
         assert [argument["alignment"] for argument in kernel["arguments"]] == [16] * 3
 
 
-@pytest.mark.parametrize("workload", [SPLIT, tunefarm.matmul(300, 200, 100, epilogue="gelu,residual")], ids=str)
+@pytest.mark.parametrize(
+    "workload",
+    [
+        SPLIT,
+        tunefarm.matmul(300, 200, 100, epilogue="gelu,residual"),
+        tunefarm.matmul(64, 64, 64, dtype="bfloat16", out_dtype="float32", epilogue="silu"),
+        tunefarm.rmsnorm(8, 576, dtype="bfloat16", residual=True),
+    ],
+    ids=str,
+)
 def test_nvcc_builds_the_example_as_its_comment_says(rig, tmp_path, workload):
     need("nvcc")
     rig.farm.export(workload, tmp_path / "out", target="t4", allow_unverified=True)

@@ -10,14 +10,12 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefarm.core.dtypes import FLOAT32, STORAGE, DType, storage_dtype
+from tunefarm.core.dtypes import FLOAT32, DType
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config
 
 Array = NDArray[Any]
-
-ITEM_BYTES, dtype_name = STORAGE, storage_dtype
 
 
 def changed_options(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:

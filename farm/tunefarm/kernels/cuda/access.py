@@ -21,14 +21,16 @@ printer = c_printer(
 )
 
 
-def render_conversions(dtypes: Iterable[DType]) -> Lines:
-    lines = []
-    for dtype in dict.fromkeys(dtypes):
+def conversions(dtypes: Iterable[DType]) -> dict[str, Lines]:
+    """The functions that `widened` and `narrowed` call, by name."""
+    found = {}
+    for dtype in dtypes:
         if dtype.conversion:
-            widen, narrow = _conversion_bodies(dtype.conversion, dtype.c_type)
-            lines += device("", f"float widen_{dtype.short_name}({dtype.c_type} h)", widen)
-            lines += device("", f"{dtype.c_type} narrow_{dtype.short_name}(float x)", narrow)
-    return lines
+            widen, narrow = f"widen_{dtype.short_name}", f"narrow_{dtype.short_name}"
+            bodies = _conversion_bodies(dtype.conversion, dtype.c_type)
+            found[widen] = device("", f"float {widen}({dtype.c_type} h)", bodies[0])
+            found[narrow] = device("", f"{dtype.c_type} {narrow}(float x)", bodies[1])
+    return found
 
 
 def _conversion_bodies(conversion: Conversion, c_type: str) -> tuple[Lines, Lines]:

@@ -7,8 +7,8 @@ from tunefarm.core.gpus import OLDEST_SM, Limits, limits_of
 from tunefarm.core.schedule import Config, Entrypoint, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cuda.access import render_conversions
-from tunefarm.kernels.cuda.text import MINIMUM, VECTOR
+from tunefarm.kernels.cuda.access import conversions
+from tunefarm.kernels.cuda.text import MINIMUM, READ_FOUR, VECTOR
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, argument_words, function, heading, pointer_type
 
@@ -48,6 +48,9 @@ def assemble(
     # The margin is for positions past an edge, which are computed and not used.
     counts = [*(one.size_bytes // one.item_bytes for one in workload.arguments), entrypoint.workspace_bytes // 4]
     wide = max(*counts, workload.extents[-1]) >= 2**30
+    # nvcc warns of a function that is never called.
+    on_demand = {"read_four": READ_FOUR, "minimum": MINIMUM, **conversions(one.dtype for one in workload.arguments)}
+    body = "\n".join([*helpers, *kernels])
     lines = [
         *heading(workload, [*notes, f"Build with nvcc or NVRTC: -arch=sm_{entrypoint.sm}"], config),
         "namespace {",
@@ -55,8 +58,7 @@ def assemble(
         f"typedef {'long long' if wide else 'int'} Index;",
         "",
         *VECTOR,
-        *MINIMUM,
-        *render_conversions(one.dtype for one in workload.arguments),
+        *(line for name, own in on_demand.items() if f"{name}(" in body for line in own),
         *helpers,
         "}",
         "",

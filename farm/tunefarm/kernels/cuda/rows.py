@@ -113,8 +113,10 @@ class _Row:
         self.passes = ceil_div(workload.columns, self.threads * self.width)
 
     def reductions(self) -> Lines:
-        lines = []
-        for name, join in (("reduce_max", "fmaxf(x, {})"), ("reduce_sum", "x + {}")):
+        lines, joins = [], {"reduce_sum": "x + {}"}
+        if not isinstance(self._workload, Norm):
+            joins["reduce_max"] = "fmaxf(x, {})"
+        for name, join in joins.items():
             body = unrolled("step", 5, [f"x = {join.format('__shfl_xor_sync(0xffffffff, x, 1 << step)')};"])
             if self.threads > WARP:
                 body += [f"if (thread % {WARP} == 0) partials[thread / {WARP}] = x;", "__syncthreads();"]

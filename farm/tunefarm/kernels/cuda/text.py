@@ -10,6 +10,8 @@ VECTOR = [
     "/* Adjacent values that move in one instruction. */",
     "template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T item[N]; };",
     "",
+]
+READ_FOUR = [
     "/* In assembly, since the compiler may split a plain load from shared memory, and the parts would share banks. */",
     "__device__ __forceinline__ Vector<float, 4> read_four(const float *p) {",
     "    Vector<float, 4> v;",
