@@ -131,7 +131,7 @@ def test_a_killed_farm_leaves_no_process_and_watch_resumes_its_job_but_a_read_do
         ("tune bmm 16 0 384 64", 2, "size M is 0"),
         ("tune matmul 4 -4 4", 2, "size N is -4"),
         ("tune einsum mk,kn->mq m=1 n=1 k=1", 2, "q is in neither"),
-        ("tune matmul 4 4 4 --dtype int4", 2, "use float32 or float16"),
+        ("tune matmul 4 4 4 --dtype int4", 2, "use float32, float16, bfloat16"),
         ("tune matmul 4 4 4 --trails 4", 2, "no such option: --trails"),
         ("tune matmul 4 4 4 --trials many", 2, "--trials"),
         ("tune matmul 4 4 4 --trials 0", 2, "--trials is 0"),
