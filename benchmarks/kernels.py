@@ -49,18 +49,18 @@ def steady_times_us(results):
     return np.exp(np.median(rounds - rounds.mean(axis=0), axis=1) + np.median(rounds.mean(axis=0)))
 
 
-def random_search(space, workload, yardstick, trials):
+def random_search(space, workload, baseline, trials):
     """Uniform samples, measured by the agent's own code, with the same final round as a job has."""
     rng, bench, timed = random.Random(0), CpuBench(workload, Timer()), {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         sources = [space.render(space.sample(rng)) for _ in range(trials)]
         builds = list(threads.map(lambda source: compile_for(cpu_target(), source), sources))
     for build in builds:
-        result = bench.measure(build.binary, yardstick, min(timed.values(), default=None))
+        result = bench.measure(build.binary, baseline, min(timed.values(), default=None))
         timed[build.binary] = result.latency_us / result.baseline_us
     finalists = sorted(timed, key=timed.get)[:8]
     return finalists[
-        choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists, yardstick).kernels)))
+        choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists, baseline).kernels)))
     ]
 
 

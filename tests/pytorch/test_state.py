@@ -191,3 +191,21 @@ def test_a_dead_weights_copy_is_freed(compiled, packs):
     layer.weight.data = torch.randn(48, 32)
     gc.collect()
     assert packs[0]() is None
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda x: torch.rand(3) * 2, lambda x: nn.functional.dropout(x, 0.5), lambda x: x.clone().uniform_(), lambda x: x],
+)
+def test_the_random_stream_moves_as_in_eager(compiled, draw):
+    layer, x = nn.Linear(8, 8), torch.ones(8, 8)
+
+    def noisy(x):
+        draw(x)
+        return layer(x) + torch.rand(8, 8)
+
+    results = []
+    for function in (compiled(noisy), noisy):
+        torch.manual_seed(0)
+        results.append(function(x))
+    assert_same(*results)

@@ -37,6 +37,8 @@ class Capture:
     def __init__(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
         _check(original.graph, example_inputs)
         _drop_idle_dropouts(original)
+        if any(map(_is_random, _unused(original.graph))):
+            raise NotTakenError("the graph draws random numbers that it may not use, which tracing would skip")
         self._current = threading.local()
         self._wrapper = self._trace(original, example_inputs)
         # AOTAutograd passes the tensors that Dynamo's graph holds as attributes first, and then its arguments.
@@ -148,6 +150,22 @@ def _drop_idle_dropouts(module: fx.GraphModule) -> None:
                 source.replace_all_uses_with(given["input"])
                 module.graph.erase_node(source)
     module.recompile()
+
+
+def _unused(graph: fx.Graph) -> set[fx.Node]:
+    """The operators whose results reach no output, unless by a write in place."""
+    unused = set[fx.Node]()
+    for source in reversed(graph.nodes):
+        if source.op.startswith("call") and unused.issuperset(source.users):
+            unused.add(source)
+    return unused
+
+
+def _is_random(source: fx.Node) -> bool:
+    name = name_of(source)
+    operator: Any = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(operator, one) for one in operator.overloads()] if hasattr(operator, "overloads") else []
+    return "dropout" in name or any(torch.Tag.nondeterministic_seeded in one.tags for one in overloads)
 
 
 def _is_plain_parameter(tensor: torch.Tensor) -> bool:
