@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunefarm.core.custom.workload import CustomKernel
-from tunefarm.core.dtypes import FLOAT32
+from tunefarm.core.dtypes import FLOAT16, FLOAT32
 from tunefarm.core.explanation import Explanation
 from tunefarm.core.index import round_up
 from tunefarm.core.operators.attention.workload import Attention
@@ -77,7 +77,10 @@ def on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
     workload, occupancy = problem.workload, facts.occupancy
     bound, sms = facts.roofline and facts.roofline.bound, problem.target.properties["sms"]
     if isinstance(workload, Contraction | Attention) and not workload.dtype.tensor_cores:
-        yield "float16 would use this GPU's tensor cores, and sums stay float32: pass --dtype float16."
+        yield (
+            "float16 would use this GPU's tensor cores, and sums stay float32. "
+            f"If no value is above {FLOAT16.largest:,.0f}, pass --dtype float16."
+        )
     if isinstance(workload, Contraction):
         if bound == "memory" and workload.out_dtype.bits > workload.dtype.bits:
             yield f"Memory bounds it, so a {workload.dtype} output would help: leave out --out-dtype."

@@ -86,9 +86,7 @@ def _layout_step(operand: Operand, sizes: Sizes) -> _Step | None:
 
 
 def _fit_for_gpu(tensor: torch.Tensor) -> torch.Tensor:
-    """A bias may share a marked storage with weights, and handing out its memory would have them packed again."""
-    marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-    if marked or tensor.data_ptr() % _GPU_ALIGNMENT or not tensor.is_contiguous():
+    if tensor.data_ptr() % _GPU_ALIGNMENT or not tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from tunefarm.core.graph.nodes import NotTakenError
 from tunefarm.pytorch.arithmetic import name_of
+from tunefarm.pytorch.devices import KERNEL_DEVICES
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.torch_tensors import is_dense, is_lazy
 
@@ -22,6 +23,7 @@ _HAS_TANGENTS = "forward-mode differentiation or a torch.func transform is under
 _SHARES_MEMORY = "the graph writes to an input that shares memory with another"
 _RESHAPES_INPUT = "the graph changes an input's shape or storage in place"
 _GUARDS_EVERY_WEIGHT = torch.__version__ >= "2.13"  # Earlier, a module's tensor may be known by its identity alone.
+_TRACES_INFERENCE_MODE = torch.__version__ >= "2.13"
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 _storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
@@ -37,8 +39,8 @@ class Capture:
     def __init__(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
         _check(original.graph, example_inputs)
         _drop_idle_dropouts(original)
-        if any(map(_is_random, _unused(original.graph))):
-            raise NotTakenError("the graph draws random numbers that it may not use, which tracing would skip")
+        _check_effects(original.graph)
+        self._autocast = _autocast_dtypes()
         self._current = threading.local()
         self._wrapper = self._trace(original, example_inputs)
         # AOTAutograd passes the tensors that Dynamo's graph holds as attributes first, and then its arguments.
@@ -56,6 +58,11 @@ class Capture:
         static = [ours for ours, theirs in zip(self.inputs, given, strict=True) if _is_static(theirs)]
         self.weights = {*inputs[: len(self._held)], *static} - written
         """The parameters and buffers that the graph never writes."""
+        # A view that is made with gradients off could not later be changed in place with them on.
+        trained = any(one.users and getattr(example_of(one), "requires_grad", False) for one in given)
+        self._keeps_gradients_on = torch.is_grad_enabled() and not (
+            trained or any(one.requires_grad for one in self._held)
+        )
         self._written = [place for place, one in enumerate(inputs) if one in written]
         self._tensors = [place for place, one in enumerate(inputs) if _is_tensor(one)]
         unguarded = {*inputs[: len(self._held)], *(() if _GUARDS_EVERY_WEIGHT else static)}
@@ -68,7 +75,10 @@ class Capture:
     def _trace(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         def keep(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
             def run(arguments: list[Any]) -> Any:
-                return self._current.body(*arguments)
+                if not self._keeps_gradients_on:
+                    return self._current.body(*arguments)
+                with torch.enable_grad():
+                    return self._current.body(*arguments)
 
             self.module, run._boxed_call = module, True  # type: ignore[attr-defined]
             return run
@@ -106,14 +116,17 @@ class Capture:
         """Why the graph does not hold for this call, if it does not. Dynamo's guards miss these cases."""
         if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             return _HAS_TANGENTS
+        if self._autocast != _autocast_dtypes():
+            return "autocast's type changed after tracing"
         inputs = (*self._held, *arguments) if self._held else arguments
         if self._forms and any(_form(inputs[place]) != form for place, form in self._forms.items()):
             return "a weight's shape, strides or type changed in place after tracing"
         if self._written:
-            addresses = [_storage_address(inputs[place]) for place in self._tensors]
-            written = (_storage_address(inputs[place]) for place in self._written)
-            if any(address and addresses.count(address) > 1 for address in written):
-                return _SHARES_MEMORY
+            spans = {place: _storage_span(inputs[place]) for place in self._tensors}
+            for place in self._written:
+                start, end = spans[place]
+                if sum(first < end and start < last for first, last in spans.values()) > 1:
+                    return _SHARES_MEMORY
         return ""
 
     def call(self, body: Callable[..., Any], *arguments: Any) -> Any:
@@ -139,6 +152,34 @@ def _check(graph: fx.Graph, example_inputs: Sequence[Any]) -> None:
             raise NotTakenError("the graph has a tensor that is lazily negated, conjugated or zero")
     if any(map(needs_gradient, graph.nodes)):
         raise NotTakenError(NEEDS_GRADIENT)
+
+
+def _check_effects(graph: fx.Graph) -> None:
+    """Tracing drops what no output needs, and runs what is left with gradients and autocast off."""
+    unused, names = _unused(graph), set(map(name_of, graph.nodes))
+    if any(map(_is_random, unused)):
+        raise NotTakenError("the graph draws random numbers that it may not use, which tracing would skip")
+    if any(map(_is_custom, graph.nodes if _autocast_dtypes() or "_enter_autocast" in names else unused)):
+        raise NotTakenError("the graph calls a custom operator for its effect, or under autocast")
+    switches = (one.args[0] for one in graph.nodes if name_of(one) == "_set_grad_enabled")
+    if not torch.is_grad_enabled() and any(switches):
+        raise NotTakenError(NEEDS_GRADIENT)
+    if "_enter_inference_mode" in names and not _TRACES_INFERENCE_MODE:
+        raise NotTakenError("the graph enters inference mode, which this PyTorch cannot functionalise")
+
+
+def _is_custom(source: fx.Node) -> bool:
+    operator = getattr(source.target, "overloadpacket", source.target)
+    return not getattr(operator, "_qualified_op_name", "aten::").startswith(("aten::", "prims::"))
+
+
+def _autocast_dtypes() -> tuple[torch.dtype, ...]:
+    return tuple(map(torch.get_autocast_dtype, KERNEL_DEVICES)) if torch._C._is_any_autocast_enabled() else ()
+
+
+def _storage_span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = _storage_address(tensor)
+    return start, start + tensor.untyped_storage().nbytes()
 
 
 def _drop_idle_dropouts(module: fx.GraphModule) -> None:

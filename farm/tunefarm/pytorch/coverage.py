@@ -15,6 +15,8 @@ log = logging.getLogger("tunefarm")
 _MIN_SHARE = 0.5
 _MAX_NAMED = 8
 _TALLY = "__tunefarm_tally__"
+_counted: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+"""The arithmetic of each model's earlier plans, and the kernels' part. A later call may plan only one small graph."""
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -45,8 +47,15 @@ class _Tally:
 
     def conclude(self) -> None:
         uses = {use.workload: use.status for report in self.reports for use in report.kernels}
-        counts, flops = Counter(uses.values()), sum(report.flops for report in self.reports)
-        share = sum(report.kernel_flops for report in self.reports) / flops if flops else 0.0
+        counts, (flops, on_kernels) = (
+            Counter(uses.values()),
+            _counted.get(self._model, (0, 0)) if self._model else (0, 0),
+        )
+        flops += sum(report.flops for report in self.reports)
+        on_kernels += sum(report.kernel_flops for report in self.reports)
+        if self._model is not None:
+            _counted[self._model] = flops, on_kernels
+        share = on_kernels / flops if flops else 0.0
         message = (
             f"tunefarm runs {share:.0%} of this model's arithmetic on kernels "
             f"({counts['hit']} hits, {counts['miss']} misses, {counts['slower']} slower than PyTorch)"

@@ -21,7 +21,7 @@ def is_pure(source: fx.Node) -> bool:
     return own and torch.Tag.nondeterministic_seeded not in target.tags and "empty" not in name_of(source)
 
 
-def _may_alias(source: fx.Node) -> bool:
+def may_alias(source: fx.Node) -> bool:
     return bool(getattr(source.target, "is_view", True)) or "unsafe" in name_of(source)
 
 
@@ -56,7 +56,7 @@ class KnownValues:
         if source.op != "call_function" or source not in self._known or not isinstance(example, torch.Tensor):
             return None
         small = (count := self._sizes.of(example.numel())) is not None and count <= _MAX_FOLDED_ELEMENTS
-        if small and users and all(is_pure(user) and not _may_alias(user) for user in users):
+        if small and users and all(is_pure(user) and not may_alias(user) for user in users):
             tensor: torch.Tensor = self._evaluate(source)
             return tensor
         return None

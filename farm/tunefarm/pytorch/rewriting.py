@@ -9,6 +9,7 @@ from torch import fx
 from tunefarm.core.graph.nodes import Site
 from tunefarm.pytorch.calling import MASK_PLACE, has_mask, kernel_call, mask_call, sources_of
 from tunefarm.pytorch.capture import Capture
+from tunefarm.pytorch.in_place import writes_in_place
 from tunefarm.pytorch.known import KnownValues
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
@@ -17,6 +18,7 @@ from tunefarm.runtime.kernel import Kernel
 def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[Site, Kernel]) -> Callable[..., Any]:
     graph, copies, masks = fx.Graph(), dict[fx.Node, Any](), dict[object, fx.Node]()
     ending = {site.result.origin: site for site in chosen}
+    in_place = writes_in_place(capture.module.graph, chosen)
     stored = capture.module.graph.find_nodes(op="get_attr")
     attributes = {one.target: operator.attrgetter(one.target)(capture.module) for one in stored}
     for source in capture.module.graph.nodes:
@@ -29,7 +31,7 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
         elif (tensor := known.foldable(source)) is not None:
             attributes[source.name], copies[source] = tensor, graph.get_attr(source.name)
         else:
-            copies[source] = copy_node(graph, source, sizes, copies)
+            copies[source] = copy_node(graph, source, sizes, copies, in_place.get(source))
     for source in reversed(capture.module.graph.nodes):  # What never had a user is there for its effect, and stays.
         if (
             source.users
@@ -54,9 +56,15 @@ def _kernel_inputs(
     return tuple(inputs)
 
 
-def copy_node(graph: fx.Graph, source: fx.Node, sizes: Sizes, copies: Mapping[fx.Node, Any]) -> Any:
+def copy_node(
+    graph: fx.Graph,
+    source: fx.Node,
+    sizes: Sizes,
+    copies: Mapping[fx.Node, Any],
+    target: Callable[..., Any] | None = None,
+) -> Any:
     """Sizes become numbers, so that asking for a tensor's size does not keep it in the graph."""
     if source.op not in ("placeholder", "output") and (value := sizes.of(example_of(source))) is not None:
         return value
     args, kwargs = fx.map_arg(sizes.fixed((source.args, source.kwargs)), copies.__getitem__)
-    return graph.create_node(source.op, source.target, args, kwargs, source.name)
+    return graph.create_node(source.op, target or source.target, args, kwargs, source.name)

@@ -1,13 +1,14 @@
 """Keeps each weight's packed copies for as long as the weight is the same.
 
-A version counter misses writes through `.data`, through another tensor on the same storage, and in inference mode. So
-a storage is also marked copy-on-write, which PyTorch undoes before any write, and some of its bytes are compared.
+A version counter misses writes through `.data`, through another tensor on the same storage, and in inference mode, so
+the weight's own bytes are compared too. Marking its storage copy-on-write would show every write, but PyTorch aborts if
+that races with a write, and cannot grow such a storage.
 """
 
 import ctypes
 import threading
 import weakref
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -16,85 +17,86 @@ from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.signature import Packed
 from tunefarm.runtime.torch_tensors import address_reader
 
-_SAMPLES, _SAMPLES_IF_EXPOSED = 16, 256
+_SAMPLES = 256
 _MAX_WHOLE_BYTES = 256 << 10
+_OWN_USES = 2
+"""A storage is used by its tensor, and by the Python object through which it is asked."""
 
-_address_of, _is_marked = address_reader(written=False), torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_address_of = address_reader(written=False)
+
+
+@dataclass
+class _Copies:
+    version: int
+    watched: "_Snapshot"
+    by_kernel: dict[Kernel, Packed] = field(default_factory=dict)
 
 
 class PackedWeights:
     def __init__(self) -> None:
-        self._storages: dict[int, _Storage] = {}
+        self._storages: dict[int, tuple[object, dict[object, _Copies]]] = {}
         self._packing = threading.Lock()
 
     def packed(self, kernel: Kernel, weight: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Packed:
         """The weight as it is now, converted, reshaped and packed."""
-        storage = self._storages.get(id(weight.untyped_storage()))
+        views, version = self._views_of(storage := weight.untyped_storage()), _version(weight)
         view = _address_of(weight), weight.stride(), weight.shape, weight.dtype
-        if storage and (copies := storage.copies_if_unchanged(view, weight)) and (packed := copies.get(kernel)):
+        whole = version < 0 or _is_easily_written(weight, storage)
+        known = views.get(view)
+        unchanged = known and known.version == version and known.watched.matches(weight, whole)
+        if known and unchanged and (packed := known.by_kernel.get(kernel)):
             return packed
         with self._packing:
-            copies = self._storage_of(weight).copies(view, weight)
-            # From a copy, since handing out the weight's own memory would remove the mark.
-            copies[kernel] = packed = kernel.pack(weight.to(dtype, copy=True).reshape(shape))
+            if not (known and unchanged):
+                known = views[view] = _Copies(version, _Snapshot(weight, whole))
+            # From a copy, since PyTorch will not resize a storage that numpy has seen.
+            known.by_kernel[kernel] = packed = kernel.pack(weight.to(dtype, copy=True).reshape(shape))
             return packed
 
     def forget(self, weight: torch.Tensor) -> None:
         if self._storages and torch._C._has_storage(weight):
             self._storages.pop(id(weight.untyped_storage()), None)
 
-    def _storage_of(self, weight: torch.Tensor) -> "_Storage":
-        memory, storages = weight.untyped_storage(), self._storages
-        if (number := id(memory)) not in storages:
-            storages[number] = _Storage(weakref.ref(memory, lambda _: storages.pop(number, None)))
-        return storages[number]
+    def _views_of(self, storage: torch.UntypedStorage) -> dict[object, _Copies]:
+        number, storages = id(storage), self._storages
+        if (known := storages.get(number)) is None:
+            known = storages[number] = weakref.ref(storage, lambda _: storages.pop(number, None)), {}
+        return known[1]
 
 
-class _Storage:
-    """The weights that lie in one storage. They share its mark, so a write to any has them all packed again."""
+def _is_easily_written(weight: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+    """Whether another tensor, such as a flat buffer, is on its storage, or comparing it whole costs little.
 
-    def __init__(self, reference: object) -> None:
-        self._reference, self._marked = reference, False
-        self._views: dict[object, tuple[int, _Fingerprint, dict[Kernel, Packed]]] = {}
-
-    def copies_if_unchanged(self, view: object, weight: torch.Tensor) -> dict[Kernel, Packed] | None:
-        if (known := self._views.get(view)) is None or (self._marked and not _is_marked(weight)):
-            return None
-        version, fingerprint, copies = known
-        return copies if version == _version(weight) and fingerprint.matches() else None
-
-    def copies(self, view: tuple[Any, ...], weight: torch.Tensor) -> dict[Kernel, Packed]:
-        if (copies := self.copies_if_unchanged(view, weight)) is not None:
-            return copies
-        if view in self._views or (self._marked and not _is_marked(weight)):
-            self._views.clear()
-            self._marked = False
-        # Buffers grow in place, which PyTorch 2.13 cannot do to a marked storage. On a CPU they are compared whole.
-        is_parameter = isinstance(weight, torch.nn.Parameter)
-        if not self._marked and (is_parameter or not weight.is_cpu):
-            self._marked = _mark(weight)
-        exposed = not (self._marked and weight.untyped_storage().resizable())  # As it is once numpy has seen it.
-        whole = exposed and (not is_parameter or weight.nbytes <= _MAX_WHOLE_BYTES)
-        samples = None if whole else _SAMPLES_IF_EXPOSED if exposed else _SAMPLES
-        self._views[view] = _version(weight), _Fingerprint(weight, samples), (copies := {})
-        return copies
+    A checkpoint's weights often share one mapped file, which is no sign that anything writes to it.
+    """
+    if weight.is_cpu and (weight.nbytes <= _MAX_WHOLE_BYTES or not isinstance(weight, torch.nn.Parameter)):
+        return True
+    return bool(storage.resizable()) and torch._C._storage_Use_Count(storage._cdata) > _OWN_USES
 
 
-class _Fingerprint:
-    """Some of a weight's elements, or with None for `samples` all. A GPU's are not read, which would make it wait."""
+class _Snapshot:
+    """All of a weight's elements, or some. A GPU's are not sampled, since reading them makes the host wait."""
 
-    def __init__(self, weight: torch.Tensor, samples: int | None) -> None:
+    def __init__(self, weight: torch.Tensor, whole: bool) -> None:
         span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
         size_bytes = span * weight.itemsize if weight.is_cpu else 0
         raw = memoryview((ctypes.c_char * size_bytes).from_address(_address_of(weight)))
         memory = np.frombuffer(raw, f"u{weight.itemsize}")
-        self._watched = memory if samples is None else memory[:: span // samples | 1]  # An odd step varies the column.
-        self._whole, self._saved = samples is None, bytearray(self._watched.tobytes())
+        self._watched = memory if whole else memory[:: span // _SAMPLES | 1]  # An odd step varies the column.
+        self._whole, self._saved = whole, bytearray(self._watched.tobytes())
+        self._on_device = _bits(weight).clone() if whole and not weight.is_cpu else None
 
-    def matches(self) -> bool:
-        """It reads the weight's memory, so the caller must know that the weight still lies there."""
-        now: object = self._watched.data if self._whole else self._watched.tobytes()
-        return self._saved == now
+    def matches(self, weight: torch.Tensor, whole: bool) -> bool:
+        """The weight must still lie where it did. A sample cannot answer for the whole."""
+        if self._on_device is not None:
+            return torch.equal(self._on_device, _bits(weight))
+        if self._whole:
+            return bool(self._saved == self._watched.data)
+        return not whole and self._saved == self._watched.tobytes()
+
+
+def _bits(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().view(getattr(torch, f"int{8 * weight.itemsize}"))
 
 
 def _version(weight: torch.Tensor) -> int:
@@ -102,22 +104,3 @@ def _version(weight: torch.Tensor) -> int:
         return weight._version
     except RuntimeError:  # A tensor that was made in inference mode has no counter.
         return -1
-
-
-def _mark(weight: torch.Tensor) -> bool:
-    """Only memory that PyTorch allocated can be marked. The clone goes at once, so a write never copies anything."""
-    try:
-        torch._lazy_clone(weight)
-    except RuntimeError:
-        return False
-    memory = weight.untyped_storage()
-    reference = weakref.ref(memory)
-
-    def resize_(size_bytes: int) -> Any:
-        """Offloading frees a parameter like this, which breaks a marked storage in PyTorch 2.13."""
-        storage: Any = reference()
-        storage.data_ptr()  # Removes the mark.
-        return torch.UntypedStorage.resize_(storage, size_bytes)
-
-    memory.resize_ = resize_  # type: ignore[method-assign, assignment]
-    return True

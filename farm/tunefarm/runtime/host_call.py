@@ -83,7 +83,7 @@ def example_in(inputs: Sequence[Any]) -> Any:
 
 
 def like(example: object, result: Any) -> Any:
-    if type(example) is type(result) or torch_tensors.is_tensor(result):
+    if type(example) is type(result) or isinstance(example, np.ndarray) or torch_tensors.is_tensor(result):
         return result
     framework = sys.modules.get(type(example).__module__.partition(".")[0])
     return framework.from_dlpack(result) if framework and hasattr(framework, "from_dlpack") else result

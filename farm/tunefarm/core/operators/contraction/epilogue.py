@@ -17,7 +17,7 @@ _MAX_STEPS = 16
 _SCALE = "scale"
 _SMALLEST_NORMAL = 2.0**-126
 _APPROXIMATION_ERROR = 1e-6
-"""Of a kernel's transcendental functions, relative to the step's input."""
+"""The error of a kernel's transcendental functions, relative to the step's input."""
 
 
 @dataclass(frozen=True)
