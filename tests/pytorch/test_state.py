@@ -9,6 +9,7 @@ from torch import nn
 
 import tunefarm
 from tests.support.models import assert_same, hits, reasons
+from tunefarm.pytorch import weights
 
 WIDTH = 320  # Too large for a weight to be compared whole.
 
@@ -210,3 +211,14 @@ def test_the_random_stream_moves_as_in_eager(compiled, draw):
         torch.manual_seed(0)
         results.append(function(x))
     assert_same(*results)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_usual_large_weight_is_only_sampled_in_the_race_and_in_use(compiled, monkeypatch, mode):
+    wholes, snapshot = [], weights._Snapshot
+    monkeypatch.setattr(weights, "_Snapshot", lambda weight, whole: wholes.append(whole) or snapshot(weight, whole))
+    layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(4, WIDTH)
+    with mode():
+        for compare in (True, False):
+            compiled(layer, compare=compare)(x)
+    assert wholes == [False, False]

@@ -30,7 +30,8 @@ def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
     if has_mask(site):
         inputs[MASK_PLACE] = mask_call(site)(inputs[MASK_PLACE])
     if (place := site.workload.constant_place) is not None:
-        inputs[place] = torch.nn.Parameter(inputs[place], requires_grad=False)
+        with torch.inference_mode(False):  # Like a usual weight, it has a version counter and a storage of its own.
+            inputs[place] = torch.nn.Parameter(_made_up(sources_of(site)[place], sizes), requires_grad=False)
     theirs = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
     ours, on_gpu = functools.partial(kernel_call(site, kernel, sizes), *inputs), not inputs[0].is_cpu
     wait = functools.partial(torch.cuda.synchronize, inputs[0].device) if on_gpu else lambda: None
@@ -80,4 +81,4 @@ def _made_up(source: fx.Node, sizes: Sizes) -> torch.Tensor:
     shape, strides = sizes.of(example.shape), sizes.strides(source) or ()
     count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     values = torch.rand(count, generator=torch.Generator(HOST).manual_seed(0), device=HOST, dtype=torch.float)
-    return (values + 0.01).to(example.device, example.dtype).as_strided(shape, strides)
+    return (values + 0.01).to(example.device, example.dtype).as_strided_(shape, strides)
