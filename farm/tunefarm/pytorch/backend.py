@@ -75,7 +75,7 @@ class CompiledGraph:
 
 
 def _forget_stepped_weights(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused optimiser moves no version counter, and not every weight's storage can be marked."""
+    """A fused optimiser moves no version counter, and its step may change no element that is sampled."""
     for group in optimiser.param_groups:
         for weight in group["params"]:
             STATE.weights.forget(weight)
