@@ -15,6 +15,7 @@ from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.entry import MINIMUM, RUN_TASKS, argument_pointers, cpu_heading, render_entry, symbol_of
 from tunefarm.kernels.cpu.functions import exp_negative, lane_numbers, larger, select
 from tunefarm.kernels.cpu.isa import Isa
+from tunefarm.kernels.cpu.task import declare_task, scratch_fields
 from tunefarm.kernels.cpu.transposing import transposer
 from tunefarm.kernels.cpu.vectors import NARROWEST, Piece, Vectors
 from tunefarm.kernels.space import Source
@@ -52,7 +53,7 @@ class AttentionSource:
         for count in sorted({last, self.width // self._lanes}):
             functions += self._attend(count, cursors)
         functions += [*self._run_tasks(last, cursors), *render_entry(workload, tasks, threads, workspace_bytes)]
-        task = struct("task", [f"float *{name};" for name in self._scratch])
+        task = struct("task", scratch_fields(self._scratch))
         lines = [*cpu_heading(workload, isa, threads, self._config), *self._vectors.definitions(), *MINIMUM, *task]
         entrypoint = Entrypoint(symbol_of(workload), workspace_bytes, isa.requires)
         return Source("\n".join([*lines, *functions]), entrypoint, threads)
@@ -207,10 +208,7 @@ class AttentionSource:
         return [*functions, *self._softmax(count), *function(f"For up to {count * lanes} queries.", signature, body)]
 
     def _run_tasks(self, last: int, cursors: dict[str, Cursor]) -> Lines:
-        workload, parts, setup, offset = self._workload, self._parts, ["struct task task, *t = &task;"], 0
-        for name, size in self._scratch.items():
-            setup.append(f"t->{name} = (float *)({Variable('scratch') + offset});")
-            offset += size
+        workload, parts, setup = self._workload, self._parts, declare_task(self._scratch)
         starts = ", ".join(str(cursor.start) for cursor in _by_query(cursors))
         call = f"(t, {starts}, query0, {minimum(self.width, workload.queries - _QUERY0)});"
         full, index = self.width // self._lanes, Variable("index")

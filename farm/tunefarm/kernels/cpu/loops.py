@@ -8,6 +8,7 @@ from tunefarm.kernels.cpu.packing import line_lister, packers
 from tunefarm.kernels.cpu.plan import Plan
 from tunefarm.kernels.cpu.task import (
     COLUMNS,
+    DEPTH,
     K0,
     M0,
     M_BEGIN,
@@ -16,10 +17,10 @@ from tunefarm.kernels.cpu.task import (
     N_BEGIN,
     N_END,
     ROWS,
+    declare_task,
     field,
     pointer_to,
     render_task,
-    scratch_type,
 )
 from tunefarm.kernels.cpu.tile import M, N, Tile
 from tunefarm.kernels.cpu.vectors import Vectors
@@ -95,7 +96,7 @@ def _over_columns(plan: Plan, body: Lines) -> Lines:
 
 
 def _over_depth(plan: Plan, body: Lines) -> Lines:
-    return _over_blocks(K0, 0, plan.depth, plan.block_depth, field("depth"), body)
+    return _over_blocks(K0, 0, plan.depth, plan.block_depth, DEPTH, body)
 
 
 def _blocks(plan: Plan) -> Lines:
@@ -131,10 +132,7 @@ def _matrix(vectors: Vectors, tensor: Accessor, place: int, batch: Index) -> Ind
 
 
 def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
-    setup, offset = ["struct task task, *t = &task;"], 0
-    for name, size in plan.scratch_bytes.items():
-        setup.append(f"t->{name} = ({scratch_type(name)})({Variable('scratch') + offset});")
-        offset += size
+    setup = declare_task(plan.scratch_bytes)
     index, batch, places = Variable("index"), Variable("batch"), list(plan.view.tensors)
     own_batch = index // (plan.row_parts * plan.column_parts)
     task = [f"const long batch = {own_batch};"] if plan.batch > 1 else []

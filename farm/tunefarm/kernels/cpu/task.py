@@ -1,4 +1,6 @@
-"""A contraction's `struct task`: one thread's pointers, its share of a matrix, and the block that it is on."""
+"""A thread's `struct task`: its scratch buffers and, for a contraction, its share of a matrix and its current block."""
+
+from collections.abc import Iterable, Mapping
 
 from tunefarm.core.index import Variable
 from tunefarm.kernels.accessor import Accessor
@@ -21,13 +23,26 @@ def pointer_to(tensor: Accessor) -> Variable:
     return field(tensor.name)
 
 
-def scratch_type(name: str) -> str:
+def _scratch_type(name: str) -> str:
     return "const char **" if name == "lines" else "float *"
+
+
+def scratch_fields(names: Iterable[str]) -> Lines:
+    return [f"{_scratch_type(name)}{name};" for name in names]
+
+
+def declare_task(scratch_bytes: Mapping[str, int]) -> Lines:
+    """Declares `t`, with its buffers one after another in the thread's `scratch`."""
+    lines, offset = ["struct task task, *t = &task;"], 0
+    for name, size in scratch_bytes.items():
+        lines.append(f"{field(name)} = ({_scratch_type(name)})({Variable('scratch') + offset});")
+        offset += size
+    return lines
 
 
 def render_task(plan: Plan) -> Lines:
     fields = [f"{tensor.pointer_type}{name};" for name, tensor in plan.view.tensors.items()]
-    fields += [f"{scratch_type(name)}{name};" for name in plan.scratch_bytes]
+    fields += scratch_fields(plan.scratch_bytes)
     fields += [f"float *packed_{plan.prepacked};", "long batch;"] if plan.prepacked else []
     fields += [f"{plan.line_type}next_line;", f"{plan.line_type}last_line;"] if plan.config["prefetch_block"] else []
     fields += [
