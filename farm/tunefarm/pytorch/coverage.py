@@ -4,6 +4,7 @@ import inspect
 import logging
 import weakref
 from collections import Counter
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -15,9 +16,18 @@ log = logging.getLogger("tunefarm")
 _MIN_SHARE = 0.5
 _MAX_NAMED = 8
 _TALLY = "__tunefarm_tally__"
-_counted: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
-"""The arithmetic of each model's earlier plans, and the kernels' part. A later call may plan only one small graph."""
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@dataclass
+class _Totals:
+    """One model's arithmetic over all its plans, since a later call may plan only one small graph."""
+
+    flops: int = 0
+    kernel_flops: int = 0
+    warned: bool = False
+
+
+_totals: weakref.WeakKeyDictionary[Any, _Totals] = weakref.WeakKeyDictionary()
 
 
 def note(report: GraphReport, reasons: Counter[str], miss_reason: str) -> None:
@@ -47,25 +57,20 @@ class _Tally:
 
     def conclude(self) -> None:
         uses = {use.workload: use.status for report in self.reports for use in report.kernels}
-        counts, (flops, on_kernels) = (
-            Counter(uses.values()),
-            _counted.get(self._model, (0, 0)) if self._model else (0, 0),
-        )
-        flops += sum(report.flops for report in self.reports)
-        on_kernels += sum(report.kernel_flops for report in self.reports)
-        if self._model is not None:
-            _counted[self._model] = flops, on_kernels
-        share = on_kernels / flops if flops else 0.0
+        counts = Counter(uses.values())
+        totals = _Totals() if self._model is None else _totals.setdefault(self._model, _Totals())
+        totals.flops += sum(report.flops for report in self.reports)
+        totals.kernel_flops += sum(report.kernel_flops for report in self.reports)
+        share = totals.kernel_flops / totals.flops if totals.flops else 0.0
         message = (
             f"tunefarm runs {share:.0%} of this model's arithmetic on kernels "
             f"({counts['hit']} hits, {counts['miss']} misses, {counts['slower']} slower than PyTorch)"
         )
         missed = [workload for workload, status in uses.items() if status == "miss"]
-        if (share >= _MIN_SHARE and not missed) or self._model in _warned:
+        if (share >= _MIN_SHARE and not missed) or totals.warned:
             log.info("%s", message)
             return
-        if self._model is not None:
-            _warned.add(self._model)
+        totals.warned = True
         main_reason = max(self.reasons, key=self.reasons.__getitem__, default="it has no operator that has a kernel")
         message += f". Main reason: {main_reason}"
         if missed:
