@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from tunefarm.core.dtypes import FLOAT32
-from tunefarm.core.graph.nodes import VIEWS, Node
+from tunefarm.core.graph.nodes import NOT_LAST_AXIS, VIEWS, Node
 from tunefarm.pytorch.arithmetic import flops_of, name_of
 from tunefarm.pytorch.devices import KERNEL_DEVICES
 from tunefarm.pytorch.known import KnownValues
@@ -31,7 +31,6 @@ _ATTENTIONS = tuple(
     for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 )
 _NORMS = {"native_layer_norm": "layernorm", "_fused_rms_norm": "rmsnorm"}
-_NOT_LAST = "it is not along the last axis"
 
 
 class Lowering:
@@ -164,7 +163,7 @@ class Lowering:
     def _softmax(self, node: Node, arguments: Arguments) -> None:
         self._become(node, "softmax", arguments["self"], safe=node.label == "_safe_softmax")
         if arguments["dim"] not in (-1, len(node.sizes) - 1):
-            node.refusal = _NOT_LAST
+            node.refusal = NOT_LAST_AXIS
 
     def _mean(self, node: Node, arguments: Arguments) -> None:
         last = arguments.get("keepdim") and list(arguments["dim"] or ()) in ([-1], [len(node.sizes) - 1])
@@ -176,7 +175,7 @@ class Lowering:
         eps = FLOAT32.epsilon if arguments["eps"] is None else arguments["eps"]
         self._become(node, _NORMS[node.label], arguments["input"], *vectors, eps=eps)
         if len(arguments["normalized_shape"]) != 1 or isinstance(arguments["eps"], fx.Node):
-            node.refusal = _NOT_LAST
+            node.refusal = NOT_LAST_AXIS
 
     def _attention(self, node: Node, arguments: Arguments) -> None:
         names = ("query", "key", "value", "attn_mask", "attn_bias")

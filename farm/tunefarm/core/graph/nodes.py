@@ -24,6 +24,8 @@ from typing import Any
 from tunefarm.core.workload import Array, Workload
 
 VIEWS = ("identity", "reshape", "transpose")
+CONVERSIONS = ("identity", "cast")
+NOT_LAST_AXIS = "it is not along the last axis"
 
 
 @dataclass(eq=False, repr=False)

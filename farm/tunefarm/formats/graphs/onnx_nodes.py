@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tunefarm.core.graph.nodes import Node
+from tunefarm.core.graph.nodes import NOT_LAST_AXIS, Node
 from tunefarm.formats.graphs.onnx_shapes import Tensor
 
 _SAME = (
@@ -103,7 +103,7 @@ def _lower(node: Node, attributes: Mapping[str, Any], version: int, extra: bool)
         axis = attributes.get("axis", 1 if kind == "Softmax" and version < 13 else -1)
         node.op, node.attributes = _ROW_OPERATORS[kind], {"eps": attributes.get("epsilon", 1e-5)}
         if axis not in (-1, rank - 1):
-            node.refusal = "it is not along the last axis"
+            node.refusal = NOT_LAST_AXIS
         elif extra:
             node.refusal = "it has several outputs"
     elif kind == "Attention":

@@ -9,10 +9,9 @@ import numpy as np
 
 from tunefarm.core.dtypes import FLOAT32, STORAGE
 from tunefarm.core.graph.layouts import Fold, fold_input, fold_output, lies_as, unfolded
-from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
+from tunefarm.core.graph.nodes import CONVERSIONS, Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.attention.workload import LAYOUTS, attention
 
-_PASSED = ("identity", "cast")
 _HIDES = -1e9
 """A score that is this or less has no weight beside any other."""
 _SWALLOWS = -1e30
@@ -60,17 +59,17 @@ def _spelt_out_parts(softmax: Node) -> Parts | None:
         if where.inputs[1].number != 0:
             return None
         covered += [guards[0], node := where]
-    while (user := node.only_user) and user.op in _PASSED:
+    while (user := node.only_user) and user.op in CONVERSIONS:
         covered.append(node := user)
     if not (user and user.op == "matmul" and user.inputs[0] is node):
         return None
     scores = softmax.inputs[0]
-    while scores.op in _PASSED and scores.only_user:
+    while scores.op in CONVERSIONS and scores.only_user:
         covered.append(scores)
         scores = scores.inputs[0]
     for start, mask, masking in _maskings(scores):
         path, scale = [start], 1.0
-        while path[-1].only_user and (path[-1].op in _PASSED or path[-1].scaling()):
+        while path[-1].only_user and (path[-1].op in CONVERSIONS or path[-1].scaling()):
             before, factor = path[-1].scaling() or (path[-1].inputs[0], 1.0)
             path, scale = [*path, before], scale * factor
         if (product := path[-1]).op == "matmul" and product.only_user and product.shape == softmax.shape:
@@ -175,10 +174,8 @@ def _mask(parts: Parts, shape: tuple[int, ...]) -> tuple[list[Operand], bool]:
         raise NotTakenError("its mask differs from head to head")
     if (values := parts.mask.known()) is not None:
         added = np.broadcast_to(np.where(values, *parts.masking) if parts.masking else values, shape)
-        lower, hiding = (
-            np.tri(shape[2], shape[3]) > 0,
-            max(_HIDES, -0.9 * STORAGE.get(parts.mask_dtype, FLOAT32).largest),
-        )
+        lower = np.tri(shape[2], shape[3]) > 0
+        hiding = max(_HIDES, -0.9 * STORAGE.get(parts.mask_dtype, FLOAT32).largest)
         if not added.any():
             return [], parts.causal
         if np.where(lower, added == 0, added <= hiding).all():

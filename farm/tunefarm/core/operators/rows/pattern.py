@@ -3,11 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from tunefarm.core.dtypes import FLOAT32
-from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
+from tunefarm.core.graph.nodes import CONVERSIONS, Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
 
 _NORMS = {"layernorm": (layernorm, ("weight", "bias")), "rmsnorm": (rmsnorm, ("weight",))}
-_PASSED = ("identity", "cast")
 
 
 def softmax_at(node: Node, _: Collection[Node], options: Options) -> Site:
@@ -115,7 +114,7 @@ def _either_way(node: Node, op: str) -> list[tuple[Node, Node]]:
 
 def _uncast(node: Node, dtypes: Collection[str]) -> Node:
     """Goes back through casts among these types."""
-    while node.op in _PASSED and node.dtype in dtypes and node.inputs[0].dtype in dtypes:
+    while node.op in CONVERSIONS and node.dtype in dtypes and node.inputs[0].dtype in dtypes:
         node = node.inputs[0]
     return node
 
