@@ -38,7 +38,7 @@ class KnownValues:
             if source.op == "get_attr" and all(name_of(user) == "lift_fresh_copy" for user in source.users):
                 self._values[source] = getattr(module, str(source.target))  # A literal in the model's code.
                 self._known.add(source)
-            elif is_pure(source) and all(one in self._known for one in self._tensors_read(source)):
+            elif is_pure(source) and all(one in self._known for one in sizes.tensors_read(source)):
                 self._known.add(source)
 
     def of(self, source: fx.Node) -> Array | None:
@@ -61,15 +61,12 @@ class KnownValues:
             return tensor
         return None
 
-    def _tensors_read(self, source: fx.Node) -> list[fx.Node]:
-        return [one for one in source.all_input_nodes if self._sizes.of(example_of(one)) is None]
-
     def _evaluate(self, source: fx.Node) -> Any:
         needed, waiting = set(), [source]
         while waiting:
             if (one := waiting.pop()) not in needed and one not in self._values:
                 needed.add(one)
-                waiting += self._tensors_read(one)
+                waiting += self._sizes.tensors_read(one)
         with torch._C._DisableAutocast():  # The graph's casts are explicit.
             for one in sorted(needed):
                 args, kwargs = fx.map_arg(self._sizes.fixed((one.args, one.kwargs)), self._values.__getitem__)

@@ -11,7 +11,7 @@ from tunefarm.core.graph.nodes import Site
 from tunefarm.pytorch.calling import MASK_PLACE, has_mask, kernel_call, mask_call, sources_of
 from tunefarm.pytorch.devices import HOST
 from tunefarm.pytorch.rewriting import copy_node
-from tunefarm.pytorch.sizes import Sizes, example_of
+from tunefarm.pytorch.sizes import Sizes, example_of, span_of
 from tunefarm.runtime.kernel import Kernel
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
@@ -53,7 +53,7 @@ def _replaced(site: Site, sizes: Sizes) -> tuple[list[fx.Node], set[fx.Node]]:
             read.add(one)
         elif one not in replaced:
             replaced.add(one)
-            waiting += [before for before in one.all_input_nodes if sizes.of(example_of(before)) is None]
+            waiting += sizes.tensors_read(one)
     return sorted(replaced), read
 
 
@@ -79,6 +79,6 @@ def _made_up(source: fx.Node, sizes: Sizes) -> torch.Tensor:
     """It leaves the user's random numbers alone."""
     example = example_of(source)
     shape, strides = sizes.of(example.shape), sizes.strides(source) or ()
-    count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    count = span_of(shape, strides)
     values = torch.rand(count, generator=torch.Generator(HOST).manual_seed(0), device=HOST, dtype=torch.float)
     return (values + 0.01).to(example.device, example.dtype).as_strided_(shape, strides)

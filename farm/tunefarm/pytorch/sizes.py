@@ -15,6 +15,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of its storage lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 class Symbols:
     """Where in a call's arguments each of a graph's symbols can be read."""
 
@@ -81,6 +86,10 @@ class Sizes:
         example = example_of(node)
         found: tuple[int, ...] | None = self.of(example.stride()) if example.dim() else ()
         return found
+
+    def tensors_read(self, node: fx.Node) -> list[fx.Node]:
+        """Its inputs, without those that only work out sizes."""
+        return [one for one in node.all_input_nodes if self.of(example_of(one)) is None]
 
     def fixed(self, arguments: Any) -> Any:
         """With numbers in the place of the nodes that only work out sizes."""

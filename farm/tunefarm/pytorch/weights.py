@@ -13,16 +13,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from tunefarm.pytorch.sizes import span_of
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.signature import Packed
-from tunefarm.runtime.torch_tensors import address_reader
 
 _SAMPLES = 256
 _MAX_WHOLE_BYTES = 256 << 10
 _OWN_USES = 2
 """A storage is used by its tensor, and by the Python object through which it is asked."""
-
-_address_of = address_reader(written=False)
 
 
 @dataclass
@@ -40,7 +38,7 @@ class PackedWeights:
     def packed(self, kernel: Kernel, weight: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Packed:
         """The weight as it is now, converted, reshaped and packed."""
         views, version = self._views_of(storage := weight.untyped_storage()), _version(weight)
-        view = _address_of(weight), weight.stride(), weight.shape, weight.dtype
+        view = weight.data_ptr(), weight.stride(), weight.shape, weight.dtype
         whole = version < 0 or _is_easily_written(weight, storage)
         known = views.get(view)
         unchanged = known and known.version == version and known.watched.matches(weight, whole)
@@ -78,9 +76,9 @@ class _Snapshot:
     """All of a weight's elements, or some. A GPU's are not sampled, since reading them makes the host wait."""
 
     def __init__(self, weight: torch.Tensor, whole: bool) -> None:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+        span = span_of(weight.shape, weight.stride())
         size_bytes = span * weight.itemsize if weight.is_cpu else 0
-        raw = memoryview((ctypes.c_char * size_bytes).from_address(_address_of(weight)))
+        raw = memoryview((ctypes.c_char * size_bytes).from_address(weight.data_ptr()))
         memory = np.frombuffer(raw, f"u{weight.itemsize}")
         self._watched = memory if whole else memory[:: span // _SAMPLES | 1]  # An odd step varies the column.
         self._whole, self._saved = whole, bytearray(self._watched.tobytes())

@@ -1,7 +1,6 @@
 """PyTorch's tensors, which may mean more than their bytes say. PyTorch is never imported here, only found."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,16 +60,6 @@ def note_written(tensor: Any) -> None:
     sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
-def address_reader(written: bool) -> Callable[[Any], int]:
-    """Reading `data_ptr` counts as a write to copy-on-write memory, so for what is only read there is another way."""
-    torch = sys.modules["torch"]
-    if written:
-        return torch.Tensor.data_ptr  # type: ignore[no-any-return]
-    return getattr(torch.Tensor, "const_data_ptr", None) or (
-        lambda tensor: torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
-    )
-
-
 class DirectTensors:
     """Finds the memory of one argument's tensors on the CPU, several times faster than DLPack does."""
 
@@ -78,7 +67,7 @@ class DirectTensors:
         torch = sys.modules["torch"]
         self._types, self._forward_ad = (torch.Tensor, torch.nn.Parameter), torch.autograd.forward_ad
         self._dtype, self._shape = getattr(torch, argument.dtype), argument.shape
-        self._is_grad_enabled, self._address = torch.is_grad_enabled, address_reader(argument.role != "in")
+        self._is_grad_enabled = torch.is_grad_enabled
 
     def address(self, tensor: Any) -> int:
         """The address of its first element, or 0 unless the tensor is plainly what the kernel takes."""
@@ -93,7 +82,7 @@ class DirectTensors:
                 and not (tensor.requires_grad and self._is_grad_enabled())
                 and self._forward_ad._current_level < 0
             ):
-                address = self._address(tensor)
+                address: int = tensor.data_ptr()
                 # Zero tensors and functional wrappers have no memory, so their address is their offset alone.
                 return address if address >> 32 or address > tensor.storage_offset() * tensor.itemsize else 0
         except RuntimeError:  # Wrapped, sparse and nested tensors have no answer to some of these questions.
