@@ -1,5 +1,6 @@
 """Compiles CUDA source with the real NVRTC, and runs what it emits in the interpreter."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ def space_on(target, workload):
     return space_for(Problem(workload, catalogued(target)))
 
 
+@functools.lru_cache(maxsize=2)
 def entries_of(text, sm, nvrtc=None):
     compiled = (nvrtc or find_nvrtc(sm)).compile(text, sm)
     assert compiled.cubin, compiled.log
@@ -31,12 +33,12 @@ def placed(values, alignment):
     return copy
 
 
-def run_on(source, arrays, nvrtc=None, **options):
+def run_on(source, arrays, nvrtc=None, sizes=(), **options):
     entrypoint = source.entrypoint
     entries = entries_of(source.text, entrypoint.sm, nvrtc)
-    arrays = [*arrays, placed(np.full(entrypoint.workspace_bytes // 4, np.nan, np.float32), 64)]
-    addresses = [array.ctypes.data for array in arrays]
-    for step in entrypoint.steps:
+    arrays = [*arrays, placed(np.full(entrypoint.workspace_at(sizes) // 4, np.nan, np.float32), 64)]
+    addresses = [*(array.ctypes.data for array in arrays[:-1]), *sizes, arrays[-1].ctypes.data]
+    for step in entrypoint.steps_at(sizes):
         launch(entries[step.symbol], step.grid, step.block, step.shared_bytes, addresses, arrays, **options)
 
 
@@ -45,7 +47,8 @@ def interpret(source, workload, inputs, **options):
     arrays = list(map(placed, (*inputs, out), source.entrypoint.alignments))
     if (place := workload.constant_place) is not None:
         given = inputs[place].transpose(workload.arguments[place].pack_order)
-        packing = replace(source.entrypoint, steps=(source.entrypoint.packing.launch,))
+        packing = replace(source.entrypoint, steps=(source.entrypoint.packing.launch,), dispatch=None)
+        packing = replace(packing, workspace_bytes=0)
         arrays[place].fill(np.nan)
         run_on(replace(source, entrypoint=packing), [placed(given, given.itemsize), arrays[place]])
     run_on(source, arrays, **options)

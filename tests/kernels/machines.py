@@ -31,7 +31,7 @@ _CONVERSIONS = {
 class Machine:
     def __init__(self, isa, folder, lowered=False):
         """qemu has no AVX-512, so on a host without it that code is lowered: its few builtins become plain C."""
-        self.isa, self._folder = ISAS[isa], folder
+        self.isa, self._folder, self._built = ISAS[isa], folder, None
         native = cpu_features().issuperset(self.isa.requires)
         self._lowered = lowered or (isa == "avx512" and not native)
         machine = platform.machine() if self._lowered else self.isa.machine
@@ -41,22 +41,24 @@ class Machine:
         compiler = need(f"{machine}-linux-gnu-gcc" if foreign else "cc")
         subprocess.run([compiler, Path(__file__).with_name("driver.c"), "-o", folder / "driver", "-ldl"], check=True)
 
-    def run(self, source, workload, inputs):
+    def run(self, source, workload, inputs, sizes=()):
         library, out = self._folder / "kernel.so", workload.arguments[-1]
-        self._build(source, library)
+        if source is not self._built:
+            self._build(source, library)
+            self._built = source
         entrypoint, inputs = source.entrypoint, list(inputs)
         if (place := workload.constant_place) is not None:
             given = inputs[place].transpose(workload.arguments[place].pack_order)
             room = np.full(entrypoint.packing.packed_bytes, 0xFF, np.uint8)
-            inputs[place] = self._call(library, entrypoint.packing.symbol, 0, [given, room])
+            inputs[place] = self._call(library, entrypoint.packing.symbol, 0, (), [given, room])
         arrays = [*inputs, np.full(out.shape, np.nan, out.dtype)]
-        return self._call(library, entrypoint.symbol, entrypoint.workspace_bytes, arrays)
+        return self._call(library, entrypoint.symbol, entrypoint.workspace_at(sizes), sizes, arrays)
 
-    def _call(self, library, symbol, workspace_bytes, arrays):
+    def _call(self, library, symbol, workspace_bytes, sizes, arrays):
         files = [self._folder / f"argument{number}" for number in range(len(arrays))]
         for file, values in zip(files, arrays, strict=True):
             file.write_bytes(values.tobytes())
-        words = [self._folder / "driver", library, symbol, str(workspace_bytes), *files]
+        words = [self._folder / "driver", library, symbol, str(workspace_bytes), " ".join(map(str, sizes)), *files]
         subprocess.run([*self._launcher, *words], check=True, timeout=120)
         return np.fromfile(files[-1], arrays[-1].dtype).reshape(arrays[-1].shape)
 

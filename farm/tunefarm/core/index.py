@@ -4,9 +4,10 @@ A constant is a plain `int`, and whatever can be folded is. So the same code ser
 Only values that are never negative may be divided, since C rounds toward zero and Python down.
 """
 
+import ast
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -195,6 +196,10 @@ def bounds(index: Index) -> tuple[int, int]:
     return min(lows), min(highs)
 
 
+def largest(index: Index) -> int:
+    return bounds(index)[1]
+
+
 def divisor_of(index: Index) -> int:
     """A number that divides each of its values. That is 0 for 0 itself, which every number divides."""
     if isinstance(index, int):
@@ -229,6 +234,51 @@ def substitute(index: Index, values: Mapping[str, Index]) -> Index:
     if isinstance(index, Operation):
         return _BUILDERS[index.symbol](*(substitute(one, values) for one in index.operands))
     return values.get(index.name, index) if isinstance(index, Variable) else index
+
+
+_ON_NUMBERS: Mapping[str, Callable[[int, int], int]] = {**_BUILDERS, "+": operator.add, "minimum": min}
+
+
+def evaluator(index: Index, among: Sequence[Variable]) -> Callable[[Sequence[int]], int]:
+    """A function of these variables' values, in order. It is many times faster than `substitute`."""
+    if isinstance(index, int):
+        return lambda _: index
+    if isinstance(index, Variable):
+        return operator.itemgetter([one.name for one in among].index(index.name))
+    assert isinstance(index, Operation)
+    *first, last = index.operands
+    join, left = _ON_NUMBERS[index.symbol], evaluator(total(*first), among)
+    if isinstance(last, int):
+        return lambda values: join(left(values), last)
+    right = evaluator(last, among)
+    return lambda values: join(left(values), right(values))
+
+
+_SYMBOLS = {ast.Add: "+", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
+
+
+def parse_index(text: str, among: Sequence[Variable]) -> Index:
+    """The inverse of `str`. Raises `ValueError` for any other text."""
+    named = {one.name: one for one in among}
+
+    def read(node: ast.expr) -> Index:
+        match node:
+            case ast.Constant(int(value)):
+                return value
+            case ast.Name(name) if name in named:
+                return named[name]
+            case ast.BinOp(left, ast.Sub(), right):
+                return read(left) - read(right)
+            case ast.BinOp(left, symbol, right) if type(symbol) in _SYMBOLS:
+                return _BUILDERS[_SYMBOLS[type(symbol)]](read(left), read(right))
+            case ast.Call(ast.Name("minimum"), [left, right], []):
+                return minimum(read(left), read(right))
+        raise SyntaxError
+
+    try:
+        return read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ArithmeticError, RecursionError, MemoryError):
+        raise ValueError(f"{text[:80]!r} is no formula of {', '.join(named)}") from None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """A schedule, and the kernel that is built from it."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from tunefarm.core.backends import Backend, backend_requiring
+from tunefarm.core.dispatch import Dispatch
 from tunefarm.core.keys import digest_bytes, digest_json
 
 Value = int | float | bool | str
@@ -31,7 +32,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Launch:
-    """One CUDA kernel's launch. Its parameters are the arguments' addresses, then the workspace's if there is one."""
+    """One CUDA kernel's launch. Its parameters are the arguments' addresses, any sizes, and any workspace's address."""
 
     symbol: str
     grid: tuple[int, ...]
@@ -64,6 +65,8 @@ class Entrypoint:
     alignments: tuple[int, ...] = ()
     """Each argument's alignment in bytes. It is empty if their dtypes' will do."""
     packing: Packing | None = None
+    dispatch: Dispatch | None = None
+    """For a range, `workspace_bytes` and the steps' grids are the largest, and this gives them at any sizes."""
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Entrypoint":
@@ -73,7 +76,18 @@ class Entrypoint:
             launch = packing["launch"] and Launch.from_data(packing["launch"])
             packing = Packing(packing["symbol"], packing["packed_bytes"], launch)
         requires, alignments = tuple(data["requires"]), tuple(data.get("alignments", ()))
-        return cls(data["symbol"], data["workspace_bytes"], requires, steps, alignments, packing)
+        dispatch = Dispatch.from_data(data["dispatch"]) if data.get("dispatch") else None
+        return cls(data["symbol"], data["workspace_bytes"], requires, steps, alignments, packing, dispatch)
+
+    def steps_at(self, sizes: Sequence[int]) -> tuple[Launch, ...]:
+        if not (dispatch := self.dispatch):
+            return self.steps
+        named = {step.symbol: step for step in self.steps}
+        grids = dispatch.variants[dispatch.variant_for(sizes)].grids
+        return tuple(replace(named[one.launch], grid=(dispatch.formula(one.blocks)(sizes), 1, 1)) for one in grids)
+
+    def workspace_at(self, sizes: Sequence[int]) -> int:
+        return self.dispatch.workspace_bytes(sizes) if self.dispatch else self.workspace_bytes
 
     @property
     def backend(self) -> Backend:

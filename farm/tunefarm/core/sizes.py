@@ -1,17 +1,22 @@
-"""Reads and checks the numbers that users give."""
+"""Reads and checks the numbers that users give. A size that has a range is a `Variable` with those bounds."""
 
 import math
 import numbers
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tunefarm.core.errors import InputError
+from tunefarm.core.index import Index, Variable, bounds, largest
 
+BATCH, ROWS, QUERIES, KEYS = "batch_size", "num_rows", "num_queries", "num_keys"
+"""The sizes that may have a range, as generated source and manifests name them."""
 _MAX_PRODUCTS = 2**60
+_MAX_RANGE_END = 2**31 - 1
+_WHOLE = "[-+]?[0-9]{1,40}"
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -31,11 +36,45 @@ def positive_float(name: str, value: Any) -> float:
     return float(str(np.float32(float(value))))
 
 
-def checked_sizes(**sizes: Any) -> list[int]:
-    checked = [positive_int(f"size {name}", size) for name, size in sizes.items()]
-    if math.prod(checked) > _MAX_PRODUCTS:
+def checked_sizes(sizes: Mapping[str, Any], ranged: Mapping[str, str]) -> list[Index]:
+    """`ranged` has those that may have a range, each with its variable's name."""
+    if wrong := [name for name, size in sizes.items() if name not in ranged and is_range(size)]:
+        allowed = f"only {' and '.join(ranged)} can" if ranged else "no size of this workload can"
+        raise InputError(f"size {wrong[0]} cannot have a range: {allowed}; give it one number")
+    checked = [size_or_range(name, size, ranged.get(name, "")) for name, size in sizes.items()]
+    if math.prod(map(largest, checked)) > _MAX_PRODUCTS:
         raise InputError("the problem is larger than any device's memory; use smaller sizes")
     return checked
+
+
+def is_range(size: object) -> bool:
+    return isinstance(size, range) or (isinstance(size, str) and ".." in size)
+
+
+def size_or_range(name: str, size: Any, variable: str) -> Index:
+    """A range is Python's, or the text LO..HI. One that holds a single size is that size."""
+    if not is_range(size):
+        return positive_int(f"size {name}", size)
+    if isinstance(size, range):
+        if size.step != 1:
+            raise InputError(f"size {name} is {size!r}; a range holds every size between its ends, so give no step")
+        low, high, given = size.start, size.stop - 1, repr(size)
+    elif ends := re.fullmatch(rf"\s*({_WHOLE})\s*\.\.\s*({_WHOLE})\s*", size):
+        low, high, given = int(ends[1]), int(ends[2]), size
+    else:
+        raise InputError(f"size {name} is {size[:80]!r}; write a range as LO..HI, with both ends, as in 1..512")
+    if low < 1:
+        raise InputError(f"size {name} is {given}, which starts below 1; start it at 1 or more")
+    if high < low:
+        raise InputError(f"size {name} is {given}, which holds no size; give the smaller end first")
+    if high > _MAX_RANGE_END:
+        raise InputError(f"size {name} is {given}; a range may end at {_MAX_RANGE_END:,} at most")
+    return low if low == high else Variable(variable, low, high)
+
+
+def spelt_size(size: Index) -> int | str:
+    """As a stored spec and the command line have it."""
+    return size if isinstance(size, int) else "{}..{}".format(*bounds(size))
 
 
 def named_sizes(words: Sequence[str]) -> dict[str, int]:
@@ -55,6 +94,13 @@ def named_texts(words: Sequence[str]) -> dict[str, str]:
 
 
 def read_size(name: str, text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,40}", text):
+    if not re.fullmatch(_WHOLE, text):
         raise InputError(f"size {name} is {text!r}; give a whole number of 1 or more")
     return int(text)
+
+
+def read_size_or_range(name: str, text: str) -> int | str:
+    """A range stays text, for its operator to check."""
+    if re.fullmatch(r"[0-9]+\s*(-|:|\N{EN DASH}|\N{HORIZONTAL ELLIPSIS})\s*[0-9]+", text):
+        raise InputError(f"size {name} is {text!r}; write a range as LO..HI, with two dots, as in 1..512")
+    return text if is_range(text) else read_size(name, text)

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from tunefarm.core.dtypes import FLOAT32, DType
 from tunefarm.core.errors import InputError
+from tunefarm.core.index import Index, Variable, largest, substitute
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config
 
 Array = NDArray[Any]
+_COPIES_OF_A_RANGE = 4
 
 
 def changed_options(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
@@ -42,6 +44,7 @@ class Argument:
     name: str
     dtype: DType
     shape: tuple[int, ...]
+    """Where a size has a range, this has its upper end."""
     role: Literal["in", "out", "inout"] = "in"
     pack_order: tuple[int, ...] | None = None
     """A constant's axes, in the order in which the packing reads them."""
@@ -52,6 +55,15 @@ class Argument:
     symbol: bool = False
     """Whether it is copied to the CUDA constant of its name."""
     passed: bool = True
+    ranged_shape: tuple[Index, ...] = ()
+    """The shape in terms of the workload's ranges. It is empty if the shape is fixed."""
+
+    @classmethod
+    def shaped(cls, name: str, dtype: DType, shape: Sequence[Index], pack_order: tuple[int, ...] | None = None) -> Self:
+        """One of a built-in operator's, whose output is named `out`."""
+        most = tuple(map(largest, shape))
+        ranged = () if most == tuple(shape) else tuple(shape)
+        return cls(name, dtype, most, "out" if name == "out" else "in", pack_order, ranged_shape=ranged)
 
     def __post_init__(self) -> None:
         self.dtype.numpy  # noqa: B018  Callers hand the dtype to numpy, which must then know its name.
@@ -78,7 +90,10 @@ class Argument:
 
 
 class Workload(ABC):
-    """What to compute. Frozen; `str()` gives the words that the command line takes."""
+    """What to compute. Frozen; `str()` gives the words that the command line takes.
+
+    If some sizes have ranges, then shapes, extents and counts are those at the ranges' upper ends.
+    """
 
     threads: int
     recorded = False
@@ -114,6 +129,25 @@ class Workload(ABC):
         """The sizes by which two workloads of one operator are near or far."""
 
     @property
+    def ranges(self) -> tuple[Variable, ...]:
+        """The sizes that a kernel takes at run time, in the order in which it takes them."""
+        return tuple(dict.fromkeys(one for one in self.rangeable.values() if isinstance(one, Variable)))
+
+    @property
+    def rangeable(self) -> Mapping[str, Index]:
+        """The extents that may have a range, by the names in `core.sizes`."""
+        return {}
+
+    def over(self, extents: Mapping[str, Index]) -> Self:
+        """The same workload with other values, or with ranges, for some of `rangeable`."""
+        return self
+
+    def at(self, sizes: Sequence[int]) -> Self:
+        """The workload with a value for each of its ranges."""
+        values = {one.name: size for one, size in zip(self.ranges, sizes, strict=True)}
+        return self.over({name: substitute(extent, values) for name, extent in self.rangeable.items()})
+
+    @property
     def judged_by_default(self) -> bool:
         """Whether the default schedule's output is the reference."""
         return False
@@ -136,8 +170,13 @@ class Workload(ABC):
 
     @property
     def variant(self) -> str:
-        """Equal for workloads that differ in their sizes alone."""
-        return digest_json({**self.simplified().to_spec(), "sizes": None})
+        """Equal for fixed workloads that differ in their sizes alone. A range has its `range_variant`."""
+        return self.range_variant if self.ranges else digest_json({**self.simplified().to_spec(), "sizes": None})
+
+    @cached_property
+    def range_variant(self) -> str:
+        """Equal for a range and for all that it might hold."""
+        return digest_json(["range", self.over(dict.fromkeys(self.rangeable, 1)).digest])
 
     @cached_property
     def digest(self) -> str:
@@ -151,6 +190,8 @@ class Workload(ABC):
     @property
     def check_bytes(self) -> int:
         """Memory needed to verify a kernel: the buffers, their copies, the float64 reference and its temporaries."""
+        if self.ranges:  # Its reference repeats along the batch and the rows, and so stays small.
+            return _COPIES_OF_A_RANGE * sum(argument.size_bytes for argument in self.arguments)
         return sum(math.prod(argument.shape) * (48 if argument.role == "out" else 24) for argument in self.arguments)
 
 

@@ -17,6 +17,7 @@ from tunefarm.core.index import (
     Variable,
     all_of,
     divisor_of,
+    largest,
     less,
     substitute,
     total,
@@ -32,11 +33,16 @@ Place = Mapping[str, Index]
 class Stride:
     """How an offset grows along one axis."""
 
-    step: int
+    distance: Index
     run: int
-    """How many positions in a row lie `step` apart, from any multiple of this."""
+    """How many positions in a row lie `distance` apart, from any multiple of this."""
     linear: bool
     """Whether all of them do."""
+
+    @property
+    def step(self) -> int:
+        """The distance or, where it follows from a range, its largest value. Addresses need the distance."""
+        return largest(self.distance)
 
     def even(self, span: int) -> bool:
         """Whether `span` positions lie `step` apart, wherever they start at a multiple of `span`."""
@@ -90,6 +96,10 @@ class Accessor:
         """The element's address, in source where the tensor's pointer has its name."""
         return Variable(self.name) + self.offset(place)
 
+    def sizes_in(self, axis: str) -> list[str]:
+        """The run-time sizes that the axis's share depends on."""
+        return sorted(variables(self.index_map.get(axis, 0)) - {axis})
+
     def inside(self, place: Place) -> Predicate:
         return all_of(*(less(position, self.extents[axis]) for axis, position in place.items()))
 
@@ -121,7 +131,7 @@ class Accessor:
         return runs
 
 
-def _step_and_run(index: Index, axis: str) -> tuple[int, int]:
+def _step_and_run(index: Index, axis: str) -> tuple[Index, int]:
     """A run of 0 has no end. Where nothing can be shown, the run is 1."""
     if axis not in variables(index):
         return 0, 0
@@ -129,10 +139,10 @@ def _step_and_run(index: Index, axis: str) -> tuple[int, int]:
         return 1, 0
     steps, runs = zip(*(_step_and_run(one, axis) for one in index.operands), strict=True)
     if index.symbol == "+":
-        return sum(steps), math.gcd(*runs)
+        return total(*steps), math.gcd(*runs)
+    if index.symbol == "*" and axis not in variables(index.operands[1]):
+        return steps[0] * index.operands[1], runs[0]
     if isinstance(number := index.operands[1], int):
-        if index.symbol == "*":
-            return steps[0] * number, runs[0]
         if steps[0] == 0:
             return 0, runs[0]
         if index.symbol in ("/", "%") and isinstance(index.operands[0], Variable):
@@ -140,9 +150,10 @@ def _step_and_run(index: Index, axis: str) -> tuple[int, int]:
     return 0, 1
 
 
-def nested(axis: str, levels: Sequence[tuple[int, int]]) -> Index:
+def nested(axis: str, levels: Sequence[tuple[Index, Index]]) -> Index:
     """The share of an axis that counts through several dimensions, given as sizes and strides, innermost first."""
-    terms, position, below = [], Variable(axis), 1
+    terms, position = [], Variable(axis)
+    below: Index = 1
     for level, (size, stride) in enumerate(levels, 1):
         terms.append((position // below if level == len(levels) else position // below % size) * stride)
         below *= size

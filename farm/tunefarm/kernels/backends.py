@@ -9,6 +9,7 @@ from tunefarm.core.target import RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.wording import summary
 from tunefarm.kernels.opaque import OpaqueSpace
+from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.kernels.space import Source, Space
 from tunefarm.kernels.toolchain import Toolchain
 
@@ -46,7 +47,8 @@ def _toolchain(target: Target) -> Toolchain:
 
 
 def space_for(problem: Problem) -> Space:
-    return _toolchain(problem.target).space(problem)
+    toolchain = _toolchain(problem.target)
+    return RangeSpace(problem, toolchain) if problem.workload.ranges else toolchain.space(problem)
 
 
 def check_toolchain(target: Target) -> None:

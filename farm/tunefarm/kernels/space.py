@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.dispatch import RangeVariant
 from tunefarm.core.schedule import Config, Entrypoint, Resources, Schedule, Value
 from tunefarm.core.wording import spelt
 
@@ -57,6 +58,10 @@ class Source:
     entrypoint: Entrypoint
     threads: int = 1
     custom: CustomKernel | None = None
+    variant: RangeVariant | None = None
+    """Set if the text is only one variant of a range's kernel, which its toolchain must join to any others."""
+    packer: str = ""
+    """A variant's code for packing the constant, which is the same for all, and so is kept apart from its text."""
 
 
 def knob_features(config: Config) -> dict[str, float]:
@@ -102,6 +107,10 @@ class Space(ABC):
 
     @abstractmethod
     def render(self, config: Config) -> Source: ...
+
+    def serves(self, config: Config, sizes: Sequence[int]) -> bool:
+        """Whether a range's variant may be used at these sizes. If so, it may at all smaller ones."""
+        return True
 
     def describe(self, config: Config) -> list[str]:
         """The schedule in a few sentences."""

@@ -1,11 +1,12 @@
 """What a backend needs in order to build kernels: its spaces, its compiler and its probes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from tunefarm.core.dispatch import TableRow
 from tunefarm.core.errors import InputError
-from tunefarm.core.schedule import Build
+from tunefarm.core.schedule import Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
@@ -33,6 +34,10 @@ class Toolchain(ABC):
     @abstractmethod
     def compile(self, source: Source) -> Build | Measurement:
         """The binary, or the outcome that says why there is none."""
+
+    def join(self, workload: Workload, variants: Sequence[tuple[Config, Source]], table: Sequence[TableRow]) -> Source:
+        """A range's kernel, from its variants' sources."""
+        raise InputError(f"{self.target.name} takes no ranges")
 
     def peak_probe(self, workload: Workload) -> tuple[Source, int]:
         """A kernel that runs at the arithmetic peak that bounds this workload, and its operations in one call."""

@@ -3,12 +3,12 @@
 A contraction is seen as a batch of matrix products. Its indices fall into four axes: batch, row, column and depth.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tunefarm.core.elementwise import operands_of
-from tunefarm.core.index import Index, Variable
+from tunefarm.core.index import Index, Variable, largest
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.indices import Indices
 from tunefarm.core.operators.contraction.workload import Contraction
@@ -20,19 +20,25 @@ AXES = ("batch", "row", "column", "depth")
 
 @dataclass(frozen=True)
 class View:
-    extents: Mapping[str, int]
+    sizes: Mapping[str, Index]
     left: Accessor
     """The operand that varies by row."""
     right: Accessor
     tensors: Mapping[str, Accessor]
     """Every argument by name, in calling order."""
+    ranges: Sequence[Variable] = ()
+
+    @cached_property
+    def extents(self) -> Mapping[str, int]:
+        """The sizes, with each range at its upper end."""
+        return {axis: largest(size) for axis, size in self.sizes.items()}
 
     @property
     def out(self) -> Accessor:
         return self.tensors["out"]
 
     def __str__(self) -> str:
-        batch, rows, columns, depth = self.extents.values()
+        batch, rows, columns, depth = self.sizes.values()
         return (
             f"as {batch} products of {rows} x {depth} (left: {self.left.name})"
             f" by {depth} x {columns} (right: {self.right.name})."
@@ -43,11 +49,12 @@ def matrix_view(workload: Contraction, *, swapped: bool = False, batch_as_column
     """Columns are the side that holds the output's last unshared index, or with `swapped` the other side.
 
     With `batch_as_columns`, the batch indices take the columns' place, so that both operands vary along them.
+    A range is always on the batch or the rows, so the left operand of a ranged workload is `a`.
     """
     indices = workload.indices
     unshared = [letter for letter in indices.out if letter not in indices.batch]
     left, right, rows, columns = "a", "b", indices.rows, indices.columns
-    if (bool(unshared) and unshared[-1] in rows) != swapped:
+    if not workload.ranges and (bool(unshared) and unshared[-1] in rows) != swapped:
         left, right, rows, columns = right, left, columns, rows
     batch = indices.batch
     if batch_as_columns:
@@ -55,34 +62,33 @@ def matrix_view(workload: Contraction, *, swapped: bool = False, batch_as_column
     larger = max(indices.a, indices.b, key=indices.count)
     depth = "".join(sorted(indices.summed, key=larger.rfind))
     groups = dict(zip(AXES, (batch, rows, columns, depth), strict=True))
-    extents = {axis: indices.count(group) for axis, group in groups.items()}
+    extents = {axis: indices.ranged_count(group) for axis, group in groups.items()}
     tensors = {
         argument.name: accessor_of(
             argument, {axis: nested(axis, _levels(indices, term, group)) for axis, group in groups.items()}, extents
         )
         for argument, term in zip(workload.arguments, workload.terms.values(), strict=True)
     }
-    return View(extents, tensors[left], tensors[right], tensors)
+    return View(extents, tensors[left], tensors[right], tensors, workload.ranges)
 
 
-def _levels(indices: Indices, term: str, group: str) -> list[tuple[int, int]]:
+def _levels(indices: Indices, term: str, group: str) -> list[tuple[Index, Index]]:
     """The group's sizes and strides in one tensor, innermost first. Levels that continue each other are joined."""
-    shape = indices.shape(term)
-    levels: list[tuple[int, int]] = []
+    levels: list[tuple[Index, Index]] = []
     for letter in reversed(group):
-        size = indices.sizes[letter]
+        size = indices.ranged_sizes[letter]
         # A letter that is missing has stride 0, and one that is repeated walks a diagonal.
-        stride = sum(math.prod(shape[place + 1 :]) for place, own in enumerate(term) if own == letter)
+        stride = sum(indices.ranged_count(term[place + 1 :]) for place, own in enumerate(term) if own == letter)
         if levels and stride == levels[-1][0] * levels[-1][1]:
             levels[-1] = (levels[-1][0] * size, levels[-1][1])
-        elif size > 1:
+        elif size != 1:
             levels.append((size, stride))
     return levels
 
 
 def row_tensors(workload: RowOperator) -> dict[str, Accessor]:
     """The axes are row and column. Reading `x` gives what the row holds, with any residual added."""
-    extents, tensors = {"row": workload.rows, "column": workload.columns}, {}
+    extents, tensors = {"row": workload.num_rows, "column": workload.columns}, {}
     for argument in workload.arguments:
         row = Variable("row") * (workload.columns if argument.shape[1:] else 0)
         tensors[argument.name] = accessor_of(argument, {"row": row, "column": Variable("column")}, extents)
@@ -92,17 +98,17 @@ def row_tensors(workload: RowOperator) -> dict[str, Accessor]:
 
 def attention_tensors(workload: Attention) -> dict[str, Accessor]:
     """The axes are head (of the whole batch), query or key, and depth. The mask has both query and key."""
-    extents = {"head": workload.batch * workload.heads, "depth": workload.depth}
-    extents |= {"query": workload.queries, "key": workload.keys}
+    extents = {"head": workload.batch_size * workload.heads, "depth": workload.depth}
+    extents |= {"query": workload.num_queries, "key": workload.num_keys}
 
-    def heads(batch_stride: int, head_stride: int) -> Index:
-        return nested("head", [(workload.heads, head_stride), (workload.batch, batch_stride)])
+    def heads(batch_stride: Index, head_stride: Index) -> Index:
+        return nested("head", [(workload.heads, head_stride), (workload.batch_size, batch_stride)])
 
     def by_position(axis: str) -> dict[str, Index]:
         batch, head, position = workload.strides(extents[axis])
         return {"head": heads(batch, head), axis: Variable(axis) * position, "depth": Variable("depth")}
 
     queries, keys = by_position("query"), by_position("key")
-    mask = {"head": heads(workload.queries * workload.keys, 0), "query": Variable("query") * workload.keys}
+    mask = {"head": heads(workload.num_queries * workload.num_keys, 0), "query": Variable("query") * workload.num_keys}
     maps = {"q": queries, "k": keys, "v": keys, "mask": {**mask, "key": Variable("key")}, "out": queries}
     return {one.name: accessor_of(one, maps[one.name], extents) for one in workload.arguments}

@@ -11,7 +11,7 @@ from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.operators.catalogue import EINSUM, OPERATOR_WORDS, OPERATORS
 from tunefarm.core.recording import Recorded
-from tunefarm.core.sizes import named_sizes, read_size
+from tunefarm.core.sizes import named_texts, read_size_or_range
 from tunefarm.core.target import RECORDING
 from tunefarm.core.workload import Workload
 
@@ -64,13 +64,13 @@ def workload_from_words(words: Sequence[str], **options: Any) -> Workload:
 def _read_equation(words: Sequence[str]) -> Sequence[object]:
     if not words:
         raise InputError("einsum needs an equation and sizes, as in einsum 'mk,kn->mn' m=64 n=64 k=64")
-    return words[0], named_sizes(words[1:])
+    return words[0], {name: read_size_or_range(name, text) for name, text in named_texts(words[1:]).items()}
 
 
 def _read_sizes(name: str, sizes: str, words: Sequence[str]) -> Sequence[object]:
     if len(words) != len(letters := sizes.split()):
         raise InputError(f"{name} takes {len(letters)} sizes, not {len(words)}; write {name} {sizes}")
-    return list(map(read_size, letters, words))
+    return list(map(read_size_or_range, letters, words))
 
 
 def only_options(what: str, options: Mapping[str, Any], allowed: Collection[str]) -> dict[str, Any]:

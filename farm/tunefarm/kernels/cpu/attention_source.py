@@ -4,22 +4,24 @@ Vectors run along the queries throughout. So the online softmax needs no sum acr
 micro-kernel, and only the queries, the mask and the output are transposed.
 """
 
+import math
 from dataclasses import replace
 
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.elementwise import X
-from tunefarm.core.index import Index, Variable, ceil_div, minimum, round_up
+from tunefarm.core.index import Index, Variable, ceil_div, largest, minimum, round_up, total, variables
 from tunefarm.core.operators.attention.workload import Attention
-from tunefarm.core.schedule import Config, Entrypoint
+from tunefarm.core.schedule import Config
+from tunefarm.core.sizes import KEYS, QUERIES
 from tunefarm.kernels.cpu.cursor import Cursor
-from tunefarm.kernels.cpu.entry import MINIMUM, RUN_TASKS, argument_pointers, cpu_heading, render_entry, symbol_of
+from tunefarm.kernels.cpu.entry import MINIMUM, argument_pointers, cpu_heading, cpu_source, render_entry, run_tasks
 from tunefarm.kernels.cpu.functions import exp_negative, lane_numbers, larger, select
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.task import declare_task, scratch_fields
 from tunefarm.kernels.cpu.transposing import transposer
 from tunefarm.kernels.cpu.vectors import NARROWEST, Piece, Vectors
 from tunefarm.kernels.space import Source
-from tunefarm.kernels.text import Lines, block, function, struct
+from tunefarm.kernels.text import Lines, block, function, size_parameters, struct
 from tunefarm.kernels.view import attention_tensors
 
 _HEAD, _QUERY0, _KEY0, _KEY, _ROWS = map(Variable, ("head", "query0", "key0", "key", "rows"))
@@ -35,28 +37,34 @@ class AttentionSource:
         self.block_keys = round_up(ceil_div(workload.keys, blocks), self._tile_keys)
         self._stride = (ceil_div(workload.depth, 16) | 1) * 16  # An odd number of lines, to spread over cache sets.
         self._whole = Piece(0, isa.lanes, isa.lanes)
-        self._vector, self._parts = self._vectors.type(isa.lanes), ceil_div(workload.queries, self.width)
-        head, scores = (workload.keys + self._tile_keys) * self._stride, self.block_keys * self.width
+        self._vector, self._parts = self._vectors.type(isa.lanes), ceil_div(workload.num_queries, self.width)
+        self._declared, self._passed = size_parameters(variables(workload.num_keys))
+        head, scores = (workload.num_keys + self._tile_keys) * self._stride, self.block_keys * self.width
         floats = {"keys": head, "values": head, "scores": scores, **({"masks": scores} if workload.mask else {})}
         floats |= dict.fromkeys(("queries", "sums"), workload.depth * self.width)
-        self._scratch = {name: round_up(4 * count, 64) for name, count in floats.items()}
+        self._scratch = {name: 4 * round_up(count, 16) for name, count in floats.items()}
 
     def render(self) -> Source:
         workload, isa, cursors = self._workload, self._vectors.isa, self._cursors()
-        tasks = workload.batch * workload.heads * self._parts
-        threads = min(workload.threads, tasks)
-        workspace_bytes = threads * sum(self._scratch.values())
-        last = ceil_div(workload.queries - (self._parts - 1) * self.width, self._lanes)
+        tasks = workload.batch_size * workload.heads * self._parts
+        threads, scratch_bytes = min(workload.threads, largest(tasks)), total(*self._scratch.values())
         functions = [*self._pack(cursors["k"]), *self._pack(cursors["v"]), *self._load_lanes(cursors["q"], "depth")]
         functions += self._load_lanes(cursors["mask"], "key") if workload.mask else []
         functions += self._store_rows(cursors["out"])
-        for count in sorted({last, self.width // self._lanes}):
+        for count in self._vector_counts():
             functions += self._attend(count, cursors)
-        functions += [*self._run_tasks(last, cursors), *render_entry(workload, tasks, threads, workspace_bytes)]
+        functions += [*self._run_tasks(cursors), *render_entry(workload, tasks, threads, scratch_bytes)]
         task = struct("task", scratch_fields(self._scratch))
         lines = [*cpu_heading(workload, isa, threads, self._config), *self._vectors.definitions(), *MINIMUM, *task]
-        entrypoint = Entrypoint(symbol_of(workload), workspace_bytes, isa.requires)
-        return Source("\n".join([*lines, *functions]), entrypoint, threads)
+        tiles = {QUERIES: (self.width, self.block_keys), KEYS: (math.lcm(self._lanes, self._tile_keys), self.block_keys)}
+        return cpu_source(workload, isa, [*lines, *functions], threads, scratch_bytes, tiles)
+
+    def _vector_counts(self) -> list[int]:
+        """How many vectors of queries a task may have."""
+        full = self.width // self._lanes
+        if isinstance(queries := self._workload.num_queries, int):
+            return sorted({ceil_div((queries - 1) % self.width + 1, self._lanes), full})
+        return list(range(1, full + 1))
 
     def _cursors(self) -> dict[str, Cursor]:
         """Each is at the task's head and first query, and is passed to functions under its tensor's name."""
@@ -85,12 +93,12 @@ class AttentionSource:
         for start in range(0, workload.depth, lanes):
             value = source.load("depth", Piece(start, lanes, min(lanes, workload.depth - start)), {"key": _KEY})
             row.append(self._store(value, _TO + _KEY * self._stride + start))
-        first, end = (self._stride * keys for keys in (workload.keys, workload.keys + self._tile_keys))
+        first, end = (self._stride * keys for keys in (workload.num_keys, workload.num_keys + self._tile_keys))
         zero = self._store(f"({self._vector}){{0}}", _TO + Variable("i"))
-        body = block(f"for (long key = 0; key < {workload.keys}; key++)", row)
+        body = block(f"for (long key = 0; key < {workload.num_keys}; key++)", row)
         body.append(f"for (long i = {first}; i < {end}; i += {lanes}) {zero}")
         comment = f"Copies one head of {source.name}, and adds zeros for the last tile."
-        return function(comment, f"static void pack_{source.name}(float *to, {source.parameter})", body)
+        return function(comment, f"static void pack_{source.name}(float *to, {source.parameter}{self._declared})", body)
 
     def _load_lanes(self, source: Cursor, axis: str) -> Lines:
         lanes, place = self._lanes, {"query": minimum(_R + _L, _ROWS - 1), axis: _C}
@@ -104,7 +112,8 @@ class AttentionSource:
             f"{each} {self._store('square[l]', _TO + (_C + _L) * self.width + _R)}",
         ]
         single = [f"{each} to[{_C * self.width + _R + _L}] = {source.scalar(place)};"]
-        signature = f"static void transpose_{source.name}(float *to, {source.parameter}, long rows, long columns)"
+        sizes = f"long rows, long columns{self._declared if axis == 'key' else ''}"
+        signature = f"static void transpose_{source.name}(float *to, {source.parameter}, {sizes})"
         comment = "Transposes rows into lanes. Lanes past the last row repeat it."
         return function(comment, signature, self._over_squares(Variable("columns"), square, single))
 
@@ -189,7 +198,8 @@ class AttentionSource:
         one_block = [f"const long keys = {minimum(self.block_keys, Variable('end') - _KEY0)};"]
         one_block += block(f"for (long key = 0; key < keys; key += {self._tile_keys})", [score])
         if workload.mask:
-            one_block.append(f"transpose_mask(t->masks, {cursors['mask'].address({'key': _KEY0})}, rows, keys);")
+            masks = cursors["mask"].address({"key": _KEY0})
+            one_block.append(f"transpose_mask(t->masks, {masks}, rows, keys{self._passed});")
         one_block += [f"softmax{count}(t, keys, key0 - query0, row_max, row_sum, rescale);", *adding]
         each, zero = f"for (int j = 0; j < {count}; j++)", f"({self._vector}){{0}}"
         clear = self._store(zero, Variable("t->sums") + Variable("i"))
@@ -198,31 +208,36 @@ class AttentionSource:
             f"{each} row_max[j] = {vectors.splat(lanes, '-__FLT_MAX__')}, row_sum[j] = {zero};",
             f"for (long i = 0; i < {depth * width}; i += {lanes}) {clear}",
             f"transpose_q(t->queries, q, rows, {depth});",
-            f"const long end = {minimum(workload.keys, _QUERY0 + _ROWS) if workload.causal else workload.keys};",
+            f"const long end = {minimum(workload.num_keys, _QUERY0 + _ROWS) if workload.causal else workload.num_keys};",
             *block(f"for (long key0 = 0; key0 < end; key0 += {self.block_keys})", one_block),
             f"{each} row_sum[j] = {select(vectors, lanes)}(row_sum[j] == 0.0f, {zero}, 1.0f / row_sum[j]);",
             "store_rows(out, t->sums, row_sum, rows);",
         ]
         tensors = ", ".join(cursor.parameter for cursor in _by_query(cursors))
-        signature = f"static void attend{count}(struct task *t, {tensors}, long query0, long rows)"
+        signature = f"static void attend{count}(struct task *t, {tensors}, long query0, long rows{self._declared})"
         return [*functions, *self._softmax(count), *function(f"For up to {count * lanes} queries.", signature, body)]
 
-    def _run_tasks(self, last: int, cursors: dict[str, Cursor]) -> Lines:
+    def _run_tasks(self, cursors: dict[str, Cursor]) -> Lines:
         workload, parts, setup = self._workload, self._parts, declare_task(self._scratch)
         starts = ", ".join(str(cursor.start) for cursor in _by_query(cursors))
-        call = f"(t, {starts}, query0, {minimum(self.width, workload.queries - _QUERY0)});"
-        full, index = self.width // self._lanes, Variable("index")
-        packs = [f"pack_k(t->keys, {cursors['k'].start});", f"pack_v(t->values, {cursors['v'].start});"]
+        left, index = workload.num_queries - _QUERY0, Variable("index")
+        call = f"(t, {starts}, query0, {minimum(self.width, left)}{self._passed});"
+        packs = [
+            f"pack_{name}(t->{to}, {cursors[name].start}{self._passed});" for name, to in (("k", "keys"), ("v", "values"))
+        ]
         task = [
             f"const long head = {index // parts}, query0 = {index % parts * self.width};",
             *block("if (index == first || query0 == 0)", packs),
         ]
-        if last == full:
-            task.append(f"attend{full}{call}")
-        else:
-            task += [f"if ({index % parts} == {parts - 1}) attend{last}{call}", f"else attend{full}{call}"]
+        *fewer, full = self._vector_counts()
+        for number, count in enumerate(fewer):
+            fits = f"{left} <= {count * self._lanes}"
+            if isinstance(workload.num_queries, int):
+                fits = f"{index % parts} == {parts - 1}"
+            task.append(f"{'else ' if number else ''}if ({fits}) attend{count}{call}")
+        task.append(f"{'else ' if fewer else ''}attend{full}{call}")
         body = [*argument_pointers(workload), *setup, *block("for (long index = first; index < last; index++)", task)]
-        return function("", RUN_TASKS, body)
+        return run_tasks(workload, body)
 
 
 def _by_query(cursors: dict[str, Cursor]) -> list[Cursor]:

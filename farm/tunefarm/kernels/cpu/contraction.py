@@ -27,7 +27,7 @@ class CpuContraction(Space):
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.workload, self.isa = workload.simplified(), isa_of(target)
         self.caches = caches_of(target)
-        self.views = self._useful_views()
+        self.views = self._ranged_views() if workload.ranges else self._useful_views()
         threads = workload.threads
         splits = tuple(count for count in range(1, threads + 1) if threads % count == 0)
         self.knobs = (
@@ -68,6 +68,15 @@ class CpuContraction(Space):
         ):
             views["batch"] = matrix_view(self.workload, batch_as_columns=True)
         return views
+
+    def _ranged_views(self) -> dict[str, View]:
+        """Vectors never run along a range. With a constant there is one choice, since it decides the packed layout."""
+        view = matrix_view(self.workload)
+        columns, depth = view.extents["column"], view.extents["depth"]
+        axes = ["columns", "depth"] if columns < 4 * self.isa.lanes and depth > 1 else ["columns"]
+        if self.workload.constant:
+            axes = ["depth" if 2 * columns <= self.isa.lanes <= depth else "columns"]
+        return dict.fromkeys(axes, view)
 
     def plan(self, config: Config) -> Plan:
         return Plan(self.workload, self.views[str(config["vectorise"])], self.isa, config)

@@ -54,8 +54,8 @@ class Cursor:
         return f"{self.parameter} = {self.start};"
 
     def advance(self, axis: str, count: int) -> Lines:
-        step = self.tensor.strides[axis].step
-        return [f"{self.name} += {step * count};"] if self.even(axis) and step else []
+        stride = self.tensor.strides[axis]
+        return [f"{self.name} += {stride.distance * count};"] if self.even(axis) and stride.step else []
 
     def address(self, place: Place) -> Index:
         return Variable(self.name) + self._offset(place)
@@ -107,7 +107,7 @@ class Cursor:
 
     def _offset(self, place: Place, without: str = "") -> Index:
         shares = (
-            place.get(axis, 0) * self.tensor.strides[axis].step
+            place.get(axis, 0) * self.tensor.strides[axis].distance
             if self.even(axis)
             else self.vectors.offset(self.tensor, axis, position)
             for axis, position in self._position(place).items()

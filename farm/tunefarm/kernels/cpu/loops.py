@@ -1,11 +1,14 @@
 """A contraction kernel's source: threads take tasks, tasks are cut into cache blocks, and blocks into tiles."""
 
+from dataclasses import replace
+
 from tunefarm.core.index import Index, Predicate, Variable, ceil_div, less, minimum
-from tunefarm.core.schedule import Entrypoint, Packing
+from tunefarm.core.schedule import Packing
+from tunefarm.core.sizes import ROWS as NUM_ROWS
 from tunefarm.kernels.accessor import Accessor
-from tunefarm.kernels.cpu.entry import MINIMUM, RUN_TASKS, cpu_heading, render_entry, symbol_of
-from tunefarm.kernels.cpu.packing import line_lister, packers
-from tunefarm.kernels.cpu.plan import Plan
+from tunefarm.kernels.cpu.entry import MINIMUM, cpu_heading, cpu_source, render_entry, run_tasks, symbol_of
+from tunefarm.kernels.cpu.packing import line_lister, packers, panel_packer
+from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
 from tunefarm.kernels.cpu.task import (
     COLUMNS,
     DEPTH,
@@ -31,9 +34,10 @@ from tunefarm.kernels.text import Lines, block, function
 def render_contraction(plan: Plan) -> Source:
     vectors = Vectors(plan.isa)
     symbol = symbol_of(plan.workload)
+    heights = range(plan.tile_rows, 0, -1) if plan.ranged_rows else _tile_sizes(plan.rows, plan.tile_rows)
     tiles = [
         Tile(plan, vectors, rows, columns)
-        for rows in _tile_sizes(plan.rows, plan.tile_rows)
+        for rows in heights
         for columns in _tile_sizes(plan.columns, plan.tile_columns)
     ]
     packing = [
@@ -46,12 +50,22 @@ def render_contraction(plan: Plan) -> Source:
     if plan.lists_lines:
         functions += line_lister(plan, vectors)
     functions += [*_multiply_block(plan, tiles, packing), *_run_tasks(plan, vectors)]
-    functions += render_entry(plan.workload, plan.tasks, plan.threads, plan.workspace_bytes)
+    tasks, scratch_bytes = plan.view.sizes["batch"] * plan.own_row_parts * plan.column_parts, sum(plan.scratch_bytes.values())
+    functions += render_entry(plan.workload, tasks, plan.threads, scratch_bytes)
     constant = Packing(f"{symbol}_pack", plan.packed_bytes) if plan.prepacked else None
-    functions += _pack_constant(plan, vectors, constant.symbol) if constant else []
+    functions += _pack_constant(plan, vectors, constant.symbol) if constant and not plan.panelled else []
     heading = cpu_heading(plan.workload, plan.isa, plan.threads, plan.config, [str(plan.view)])
-    text = "\n".join([*heading, *vectors.definitions(), *render_task(plan), *MINIMUM, *functions])
-    return Source(text, Entrypoint(symbol, plan.workspace_bytes, plan.isa.requires, packing=constant), plan.threads)
+    lines = [*heading, *vectors.definitions(), *render_task(plan), *MINIMUM, *functions]
+    splits = int(plan.config["split_rows"])
+    cuts = {NUM_ROWS: (plan.tile_rows * splits, plan.block_rows * splits, plan.part_rows * splits)}
+    source = cpu_source(plan.workload, plan.isa, lines, plan.threads, scratch_bytes, cuts, constant)
+    return replace(source, packer=_render_packer(plan, constant.symbol)) if constant and plan.panelled else source
+
+
+def _render_packer(plan: Plan, symbol: str) -> str:
+    vectors = Vectors(plan.isa)
+    functions = [*panel_packer(plan, vectors).render(), *_pack_constant(plan, vectors, symbol)]
+    return "\n".join([*vectors.definitions(), *render_task(plan), *MINIMUM, *functions])
 
 
 def _tile_sizes(extent: int, tile: int) -> list[int]:
@@ -59,11 +73,13 @@ def _tile_sizes(extent: int, tile: int) -> list[int]:
 
 
 def _choose_tile(plan: Plan, tiles: list[Tile]) -> Lines:
-    """A tile that is larger than the last is taken if its far corner lies inside the output."""
+    """A tile that is larger than the last is taken if its far corner lies inside the output, or the range's block."""
     choice = []
     for number, tile in enumerate(tiles):
         fits = Predicate()
-        if tile.rows > tiles[-1].rows:
+        if tile.rows > tiles[-1].rows and plan.ranged_rows:
+            fits &= less(tile.rows - 1, Variable("height"))
+        elif tile.rows > tiles[-1].rows:
             fits &= plan.view.out.inside({"row": M + (tile.rows - 1)})
         if tile.columns > tiles[-1].columns:
             fits &= plan.view.out.inside({"column": N + (tile.columns - 1)})
@@ -77,18 +93,25 @@ def _multiply_block(plan: Plan, tiles: list[Tile], packing: list[Tile]) -> Lines
         first = M_BEGIN if plan.columns_outermost else M0
         choice = [*block(f"if (m == {first})", _choose_tile(plan, packing))[:-1], *block("} else", choice)]
     down = f"for (long m = {M0}; m < {M0 + ROWS}; m += {plan.tile_rows})"
-    across = f"for (long n = {N0}; n < {N0 + COLUMNS}; n += {plan.tile_columns})"
+    across, heights = f"for (long n = {N0}; n < {N0 + COLUMNS}; n += {plan.tile_columns})", []
+    if plan.ranged_rows and plan.tile_rows > 1:
+        heights = [
+            "/* Tiles share the rows out evenly, so that none is left with too few to keep the FMAs busy. */",
+            f"const long tiles = {ceil_div(ROWS, plan.tile_rows)}, shorter = {ROWS} / tiles;",
+            f"const long taller_end = {M0} + {ROWS} % tiles * (shorter + 1);",
+        ]
+        down = f"for (long m = {M0}, height; height = shorter + (m < taller_end), m < {M0 + ROWS}; m += height)"
     outer, inner = (across, down) if plan.config["sweep"] == "down" else (down, across)
-    return function("", "static void multiply_block(struct task *t)", block(outer, block(inner, choice)))
+    return function("", "static void multiply_block(struct task *t)", [*heights, *block(outer, block(inner, choice))])
 
 
-def _over_blocks(at: Variable, begin: Index, end: Index, size: int, count: Variable, body: Lines) -> Lines:
+def _over_blocks(at: Variable, begin: Index, end: Index, size: Index, count: Variable, body: Lines) -> Lines:
     head = f"for ({at} = {begin}; {less(at, end)}; {at} += {size})"
     return block(head, [f"{count} = {minimum(size, end - at)};", *body])
 
 
 def _over_rows(plan: Plan, body: Lines) -> Lines:
-    return _over_blocks(M0, M_BEGIN, M_END, plan.block_rows, ROWS, body)
+    return _over_blocks(M0, M_BEGIN, M_END, Variable("block_rows") if plan.ranged_rows else plan.block_rows, ROWS, body)
 
 
 def _over_columns(plan: Plan, body: Lines) -> Lines:
@@ -102,7 +125,7 @@ def _over_depth(plan: Plan, body: Lines) -> Lines:
 def _blocks(plan: Plan) -> Lines:
     def ready(side: str, packs: bool) -> Lines:
         if side == plan.prepacked:
-            return _packed_block(plan, f"arguments[{plan.workload.constant_place}]")
+            return [] if plan.panelled else _packed_block(plan, f"arguments[{plan.workload.constant_place}]")
         return [f"pack_{side}(t);"] if packs else []
 
     left = ready("left", plan.pack_left)
@@ -115,6 +138,8 @@ def _blocks(plan: Plan) -> Lines:
 def _list_next_block(plan: Plan) -> Lines:
     if not plan.config["prefetch_block"]:
         return []
+    if plan.panelled:
+        return _aim_at_next_panels(plan)
     if plan.prepacked == "right":
         size = plan.prepacked_block_bytes
         return [f"t->next_line = (const char *)t->packed_right + {size};", f"t->last_line = t->next_line + {size};"]
@@ -127,6 +152,18 @@ def _list_next_block(plan: Plan) -> Lines:
     return [lines[0], *(f"else {line}" for line in lines[1:]), f"else list_lines(t, next_matrix, {N_BEGIN}, 0);"]
 
 
+def _aim_at_next_panels(plan: Plan) -> Lines:
+    step, column = 4 * plan.panel_width, 4 * plan.panel_floats // plan.panel_width
+    if plan.columns_outermost:
+        stays, onward = less(K0 + plan.block_depth, plan.depth), plan.block_depth * step
+        back, rows = plan.block_columns * column - K0 * step, M_END - M_BEGIN
+    else:
+        stays, onward = less(N0 + plan.block_columns, N_END), plan.block_columns * column
+        back, rows = plan.block_depth * step - (N0 - N_BEGIN) * column, ROWS
+    lines = 256 * plan.block_depth * step // LINE_BYTES
+    return [f"t->next_block = {stays} ? {onward} : {back};", f"t->lines_a_row = {lines // rows};"]
+
+
 def _matrix(vectors: Vectors, tensor: Accessor, place: int, batch: Index) -> Index:
     return Variable(f"({tensor.pointer_type})arguments[{place}]") + vectors.offset(tensor, "batch", batch)
 
@@ -134,25 +171,40 @@ def _matrix(vectors: Vectors, tensor: Accessor, place: int, batch: Index) -> Ind
 def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
     setup = declare_task(plan.scratch_bytes)
     index, batch, places = Variable("index"), Variable("batch"), list(plan.view.tensors)
-    own_batch = index // (plan.row_parts * plan.column_parts)
+    row_parts, rows, part_rows = plan.own_row_parts, plan.view.sizes["row"], Variable("part_rows")
+    setup += ["t->sizes = sizes;"] if plan.workload.ranges else []
+    if plan.ranged_rows:
+        row_parts = Variable("row_parts")
+        setup += [
+            f"const long row_parts = {plan.own_row_parts}, part_rows = {ceil_div(rows, row_parts)};",
+            f"const long block_rows = {ceil_div(part_rows, ceil_div(part_rows, plan.block_rows))};",
+        ]
+    own_batch = index // (row_parts * plan.column_parts)
     task = [f"const long batch = {own_batch};"] if plan.batch > 1 else []
     for place, tensor in enumerate(plan.view.tensors.values()):
         if tensor.name != plan.workload.constant:
             task.append(f"{pointer_to(tensor)} = {_matrix(vectors, tensor, place, batch)};")
     task += [f"t->batch = {own_batch};"] if plan.prepacked else []
+    task += [_own_panels(plan, f"arguments[{plan.workload.constant_place}]")] if plan.panelled else []
+    part = part_rows if plan.ranged_rows else plan.part_rows
     task += [
-        f"{M_BEGIN} = {index // plan.column_parts % plan.row_parts * plan.part_rows};",
-        f"{M_END} = {minimum(M_BEGIN + plan.part_rows, plan.rows)};",
+        f"{M_BEGIN} = {index // plan.column_parts % row_parts * part};",
+        f"{M_END} = {minimum(M_BEGIN + part, rows)};",
+        *([f"if ({M_BEGIN} >= {M_END}) continue;"] if plan.ranged_rows else []),
         f"{N_BEGIN} = {index % plan.column_parts * plan.part_columns};",
         f"{N_END} = {minimum(N_BEGIN + plan.part_columns, plan.columns)};",
     ]
     if plan.lists_lines:
-        right, following = plan.view.right, minimum(batch + 1, plan.batch - 1)
+        right, following = plan.view.right, minimum(batch + 1, plan.view.sizes["batch"] - 1)
         task.append(
             f"{right.pointer_type}next_matrix = {_matrix(vectors, right, places.index(right.name), following)};"
         )
     body = [*setup, *block("for (long index = first; index < last; index++)", [*task, *_blocks(plan)])]
-    return function("", RUN_TASKS, body)
+    return run_tasks(plan.workload, body)
+
+
+def _own_panels(plan: Plan, constant: str) -> str:
+    return f"t->packed_right = (float *){constant} + {field('batch') * plan.panelled_matrix_floats};"
 
 
 def _packed_block(plan: Plan, constant: str) -> Lines:
@@ -176,6 +228,9 @@ def _pack_constant(plan: Plan, vectors: Vectors, symbol: str) -> Lines:
         f"for ({begin} = 0; {begin} < {extent}; {begin} += {part})",
         [f"{end} = {minimum(begin + part, extent)};", *blocks],
     )
+    if plan.panelled:
+        whole = f"{N0} = {K0} = 0, {COLUMNS} = {plan.columns}, {DEPTH} = {plan.depth};"
+        parts = [whole, _own_panels(plan, "arguments[1]"), "pack_right(t);"]
     start = f"{pointer_to(tensor)} = {_matrix(vectors, tensor, 0, field('batch'))};"
     each = block(f"for (t->batch = 0; t->batch < {plan.batch}; t->batch++)", [start, *parts])
     comment = f"Arguments: {tensor.name}, and {plan.packed_bytes} bytes for its packed copy, aligned to 64."

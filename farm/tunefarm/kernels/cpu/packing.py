@@ -7,7 +7,7 @@ from tunefarm.core.index import Index, Variable, minimum
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan, contiguous_axis
-from tunefarm.kernels.cpu.task import COLUMNS, DEPTH, K0, M0, N0, N_END, ROWS, SCOPE, pointer_to
+from tunefarm.kernels.cpu.task import COLUMNS, DEPTH, K0, M0, N0, N_END, ROWS, SCOPE, pointer_to, sized
 from tunefarm.kernels.cpu.transposing import transposer
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
 from tunefarm.kernels.text import Lines, block, function
@@ -44,7 +44,7 @@ class Packer:
         transposed = across.step == 1 and across.run >= self.plan.isa.lanes
         body += self._transpose() if transposed else self._copy()
         comment = f"Packs this block of {self.tensor.name} so that its {self.inner} axis is contiguous."
-        return function(comment, f"static void pack_{self.side}(const struct task *t)", body)
+        return function(comment, f"static void pack_{self.side}(const struct task *t)", sized(self.plan, body))
 
     def _source(self, inner: Index, spans: dict[str, int]) -> Cursor:
         corner = {self.outer: _OUTER0 + _O, self.inner: _INNER0 + inner}
@@ -95,12 +95,21 @@ def packers(plan: Plan, vectors: Vectors) -> list[Packer]:
     found = []
     if plan.pack_left:
         found.append(Packer(plan, vectors, "left", plan.view.left, "row", *along_depth))
+    if plan.panelled:
+        return found
     if plan.pack_right and plan.dot:
         found.append(Packer(plan, vectors, "right", plan.view.right, "column", *along_depth))
     elif plan.pack_right and not plan.fused_packing:
         panels = (plan.tile_columns, plan.tile_columns, plan.block_depth)
         found.append(Packer(plan, vectors, "right", plan.view.right, "depth", "column", *panels))
     return found
+
+
+def panel_packer(plan: Plan, vectors: Vectors) -> Packer:
+    """Packs the whole of one of the constant's matrices, as one block."""
+    axes, lanes = ("column", "depth") if plan.dot else ("depth", "column"), plan.isa.lanes
+    strides = (plan.panel_floats, 1) if plan.dot else (lanes, plan.panel_floats // lanes)
+    return Packer(plan, vectors, "right", plan.view.right, *axes, lanes, *strides)
 
 
 def line_lister(plan: Plan, vectors: Vectors) -> Lines:
@@ -124,4 +133,4 @@ def line_lister(plan: Plan, vectors: Vectors) -> Lines:
         f"for (long i = 0; i < {plan.ahead_rate * (plan.block_depth // STRETCH)}; i++) *line++ = (const char *)t;",
     ]
     signature = f"static void list_lines(struct task *t, {right.pointer_type}source, long n0, long k0)"
-    return function(f"Lists the cache lines of the block of {right.name} at n0, k0, to be prefetched.", signature, body)
+    return function(f"Lists the cache lines of the block of {right.name} at n0, k0, to be prefetched.", signature, sized(plan, body))

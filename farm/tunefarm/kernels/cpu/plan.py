@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefarm.core.index import ceil_div, round_up
+from tunefarm.core.index import Index, ceil_div, largest, round_up
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
@@ -13,6 +13,8 @@ from tunefarm.kernels.view import View
 LINE_BYTES = 64
 STRETCH = 16
 """Reduction steps between a tile's prefetches: one cache line of a row of floats."""
+_MAX_RANGED_PART = 1024
+"""More rows of a range than this are taken in several parts, so that its largest sizes run as those that were timed."""
 
 
 def even_block(extent: int, most: int, multiple: int) -> int:
@@ -22,6 +24,8 @@ def even_block(extent: int, most: int, multiple: int) -> int:
 
 @dataclass
 class Plan:
+    """Where the batch or the rows have a range, the numbers here are upper bounds."""
+
     workload: Contraction
     view: View
     isa: Isa
@@ -39,9 +43,16 @@ class Plan:
         """The first tile to use a panel of the right operand also packs it, so the copy hides behind arithmetic."""
         self.tile_rows, self.tile_vectors = int(config["tile_rows"]), int(config["tile_vectors"])
         self.tile_columns = self.tile_vectors * (1 if self.dot else self.isa.lanes)
-        self.part_rows = round_up(ceil_div(self.rows, int(config["split_rows"])), self.tile_rows)
+        self.ranged_rows = not isinstance(rows := self.view.sizes["row"], int)
+        splits = int(config["split_rows"])
+        self.part_rows = round_up(ceil_div(self.rows, splits), self.tile_rows)
+        self.own_row_parts: Index = ceil_div(self.rows, self.part_rows)
+        """How many parts the rows are cut into at the sizes of a call."""
+        if self.ranged_rows:
+            self.part_rows = min(self.part_rows, round_up(_MAX_RANGED_PART, self.tile_rows))
+            self.own_row_parts = ceil_div(rows, splits * self.part_rows) * splits
         self.part_columns = round_up(ceil_div(self.columns, int(config["split_columns"])), self.tile_columns)
-        self.row_parts = ceil_div(self.rows, self.part_rows)
+        self.row_parts = largest(self.own_row_parts)
         self.column_parts = ceil_div(self.columns, self.part_columns)
         self.tasks = self.batch * self.row_parts * self.column_parts
         self.threads = min(self.workload.threads, self.tasks)
@@ -53,6 +64,11 @@ class Plan:
         self.columns_outermost = config["order"] == "nkm"
         self.prepacked = {self.view.left.name: "left", self.view.right.name: "right"}.get(self.workload.constant, "")
         """The side whose blocks were all packed before the call."""
+        self.panelled = bool(self.prepacked and self.workload.ranges)
+        """Whether the constant lies in panels of the whole depth, each one vector wide, or for dot products one column.
+
+        No knob but `vectorise` changes that layout, so all of a range's variants read the same packed copy.
+        """
         self.lists_lines = bool(config["prefetch_block"]) and self.prepacked != "right"
         """Whether the next block's cache lines must be listed to be prefetched. A packed constant's lie in a row."""
         self.line_type = "const char **" if self.lists_lines else "const char *"
@@ -73,7 +89,21 @@ class Plan:
         return self._block_bytes(self.prepacked)
 
     @property
+    def panel_width(self) -> int:
+        return 1 if self.dot else self.isa.lanes
+
+    @property
+    def panel_floats(self) -> int:
+        return _odd_lines(self.depth * self.panel_width)
+
+    @property
+    def panelled_matrix_floats(self) -> int:
+        return ceil_div(self.columns, self.panel_width) * self.panel_floats
+
+    @property
     def packed_bytes(self) -> int:
+        if self.panelled:
+            return 4 * self.batch * self.panelled_matrix_floats
         blocks = self.batch * self.prepacked_parts * ceil_div(*self.prepacked_cuts) * self.depth_blocks
         return blocks * self.prepacked_block_bytes
 
@@ -86,12 +116,12 @@ class Plan:
     def edge_row_packs(self) -> bool:
         """Whether the short tile at the last rows is ever the first to use a panel."""
         in_part = (self.rows - self.rows % self.tile_rows) % self.part_rows
-        return in_part == 0 or (not self.columns_outermost and in_part % self.block_rows == 0)
+        return self.ranged_rows or in_part == 0 or (not self.columns_outermost and in_part % self.block_rows == 0)
 
     @property
     def packed_stride(self) -> int:
-        """Floats in a packed row that runs along the depth: an odd number of lines, to spread over cache sets."""
-        return (ceil_div(self.block_depth, 16) | 1) * 16
+        """Floats in a packed row that runs along the depth."""
+        return _odd_lines(self.block_depth)
 
     @cached_property
     def sums_in_output(self) -> bool:
@@ -133,9 +163,10 @@ class Plan:
             sizes["lines"] = 8 * (self.ahead_lines + self.ahead_rate * (self.block_depth // STRETCH))
         return {name: round_up(size, LINE_BYTES) for name, size in sizes.items()}
 
-    @property
-    def workspace_bytes(self) -> int:
-        return self.threads * sum(self.scratch_bytes.values())
+
+def _odd_lines(floats: int) -> int:
+    """Rows that lie an odd number of cache lines apart spread over the cache's sets."""
+    return (ceil_div(floats, 16) | 1) * 16
 
 
 def contiguous_axis(tensor: Accessor, axes: tuple[str, ...]) -> str | None:

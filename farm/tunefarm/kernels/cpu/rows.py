@@ -7,16 +7,16 @@ from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.elementwise import operands_of
 from tunefarm.core.index import Index, Variable, round_up
 from tunefarm.core.operators.rows.workload import Norm, RowOperator
-from tunefarm.core.schedule import Config, Entrypoint, Resources
+from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.cursor import Cursor
-from tunefarm.kernels.cpu.entry import RUN_TASKS, argument_pointers, cpu_heading, render_entry, symbol_of
+from tunefarm.kernels.cpu.entry import argument_pointers, cpu_heading, cpu_source, render_entry, run_tasks
 from tunefarm.kernels.cpu.estimate import THREAD_START
 from tunefarm.kernels.cpu.functions import exp_negative, lane_numbers, larger, select, square_root, vector_printer
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
-from tunefarm.kernels.text import Lines, block, float_literal, function
+from tunefarm.kernels.text import Lines, block, float_literal
 from tunefarm.kernels.view import row_tensors
 
 _NEGATIVE_INFINITY = "-__builtin_inff()"
@@ -71,13 +71,13 @@ class CpuRows(Space):
 
     def render(self, config: Config) -> Source:
         workload, vectors, threads = self.workload, Vectors(self.isa), self._threads(config)
-        row, workspace_bytes = _Row(workload, vectors, config), threads * round_up(4 * workload.columns, 64)
+        row, scratch_bytes = _Row(workload, vectors, config), round_up(4 * workload.columns, 64)
         passes = row.normalise(workload) if isinstance(workload, Norm) else row.softmax()
         body = [*argument_pointers(workload), "float *const kept = (float *)scratch;"]
         body += block("for (long row = first; row < last; row++)", passes)
         lines = [*cpu_heading(workload, self.isa, threads, config), *vectors.definitions()]
-        lines += [*function("", RUN_TASKS, body), *render_entry(workload, workload.rows, threads, workspace_bytes)]
-        return Source("\n".join(lines), Entrypoint(symbol_of(workload), workspace_bytes, self.isa.requires), threads)
+        lines += [*run_tasks(workload, body), *render_entry(workload, workload.num_rows, threads, scratch_bytes)]
+        return cpu_source(workload, self.isa, lines, threads, scratch_bytes, {})
 
     def _threads(self, config: Config) -> int:
         return min(self.workload.threads, self.workload.rows) if config["parallel"] else 1

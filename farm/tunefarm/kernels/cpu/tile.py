@@ -7,7 +7,7 @@ from tunefarm.kernels.accessor import Accessor, Place, strided
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.functions import vector_printer
 from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
-from tunefarm.kernels.cpu.task import COLUMNS, K0, M0, M_BEGIN, N0, N_BEGIN, ROWS, SCOPE, field, pointer_to
+from tunefarm.kernels.cpu.task import COLUMNS, K0, M0, M_BEGIN, N0, N_BEGIN, ROWS, SCOPE, field, pointer_to, sized
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
 from tunefarm.kernels.text import Lines, bare, block, function
 
@@ -32,6 +32,8 @@ class Tile:
         minor = (rows < plan.tile_rows and plan.rows > 8 * rows) or (
             columns < plan.tile_columns and plan.columns > 8 * columns
         )
+        if plan.ranged_rows:  # Tiles of about equal height share out the rows, so the two tallest do most of the work.
+            minor = rows < plan.tile_rows - 1 or (columns < plan.tile_columns and plan.columns > 8 * columns)
         self.unroll = 1 if minor or packs else int(plan.config["unroll"])
 
     def render(self) -> Lines:
@@ -43,7 +45,7 @@ class Tile:
         body += self._dot_products() if plan.dot else self._outer_products()
         body += [*self._carry_sums(), *self._finish()]
         signature = f"static __attribute__((noinline)) void {self.name}(struct task *t, long m, long n)"
-        return function(f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, body)
+        return function(f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, sized(plan, body))
 
     def _left(self) -> Cursor:
         plan = self.plan
@@ -55,6 +57,11 @@ class Tile:
         plan = self.plan
         if self.packs or not plan.pack_right:
             return self._cursor("right", plan.view.right, {"column": N, "depth": K0 + _K})
+        if plan.panelled and plan.dot:
+            return self._scratch("right", field("packed_right"), column=(N, plan.panel_floats), depth=(K0, 1))
+        if plan.panelled:
+            start = field("packed_right") + N * (plan.panel_floats // plan.panel_width)
+            return self._scratch("right", start, column=(0, 1), depth=(K0, plan.panel_width))
         if plan.dot:
             return self._scratch("right", field("packed_right"), column=(N - N0, plan.packed_stride), depth=(0, 1))
         return self._panel("right")
@@ -67,7 +74,7 @@ class Tile:
         return self._cursor(tensor.name, tensor, {"row": M, "column": N})
 
     def _cursor(self, name: str, tensor: Accessor, corner: Place) -> Cursor:
-        spans = {"row": self.plan.tile_rows, "column": self.plan.tile_columns}
+        spans = {"column": self.plan.tile_columns} | ({} if self.plan.ranged_rows else {"row": self.plan.tile_rows})
         return Cursor(self.vectors, name, tensor, pointer_to(tensor), corner, spans, _K.name, SCOPE)
 
     def _scratch(self, name: str, base: Index, writable: bool = False, **axes: tuple[Index, int]) -> Cursor:
@@ -86,20 +93,36 @@ class Tile:
         unroll = f"#pragma GCC unroll {self.unroll}"
         if not prefetches:
             return [*lines, unroll, *block("for (long k = 0; k < depth; k++)", step)]
-        lines += [f"{plan.line_type}line = t->next_line;"] if plan.config["prefetch_block"] else []
+        lines += self._first_line_ahead() if plan.config["prefetch_block"] else []
         stretch = [*prefetches, unroll, *block(f"for (int step = 0; step < {STRETCH}; step++, k++)", step)]
         # Inside a `while`, gcc 12 drops the inner loop's pragma.
         lines += ["long k = 0;", *block(f"for (long stretch = 0; stretch < depth / {STRETCH}; stretch++)", stretch)]
         if plan.block_depth % STRETCH or plan.depth % STRETCH:
             lines += ["#pragma GCC unroll 1", *block("for (; k < depth; k++)", step)]
-        if plan.config["prefetch_block"]:
+        if plan.config["prefetch_block"] and not plan.panelled:
             lines.append("t->next_line = line < t->last_line ? line : t->last_line;")
         return lines
+
+    def _first_line_ahead(self) -> Lines:
+        """Tiles that read the same panels share out the next block's lines by their rows."""
+        plan = self.plan
+        if not plan.panelled:
+            return [f"{plan.line_type}line = t->next_line;"]
+        above, share = M - (M_BEGIN if plan.columns_outermost else M0), field("lines_a_row")
+        return [
+            f"const char *line = (const char *)right + t->next_block + {above * share // 256 * LINE_BYTES};",
+            f"const long rate = {ceil_div(share * self.rows, 256 * (plan.block_depth // STRETCH))};",
+        ]
+
+    def _in_right(self, start: int) -> int:
+        """Where a column that starts a vector lies in the right operand's cursor."""
+        plan = self.plan
+        return start // plan.panel_width * plan.panel_floats if plan.panelled else start
 
     def _outer_step(self) -> Lines:
         plan, lines = self.plan, self._prefetch_right()
         for j, piece in enumerate(self.pieces):
-            padded = Piece(piece.start, piece.lanes, piece.lanes)
+            padded = Piece(self._in_right(piece.start), piece.lanes, piece.lanes)
             loaded = self.right.load("column", padded if plan.pack_right and not self.packs else piece, {})
             lines.append(f"{self.vectors.type(piece.lanes)} r{j} = {loaded};")
             lines += [self.copy.store("column", padded, {}, f"r{j}")] if self.packs else []
@@ -164,8 +187,8 @@ class Tile:
         if choice == "none" or (self.plan.fused_packing and not self.packs):
             return []
         down, across = {"near": (6, 0), "far": (16, 0), "across": (0, self.plan.tile_columns)}[str(choice)]
-        item_bytes = self.right.tensor.item_bytes
-        places = [{"depth": down, "column": across + start} for start in range(0, self.columns, 64 // item_bytes)]
+        apart = self.plan.panel_width if self.plan.panelled else LINE_BYTES // self.right.tensor.item_bytes
+        places = [{"depth": down, "column": self._in_right(across + start)} for start in range(0, self.columns, apart)]
         return [f"__builtin_prefetch({self.right.address(place)});" for place in places]
 
     def _prefetch_stretch(self) -> Lines:
@@ -174,14 +197,17 @@ class Tile:
         if plan.config["prefetch_left"]:
             addresses = [self.left.address({"row": plan.tile_rows + i}) for i in range(self.rows)]
             lines += [f"__builtin_prefetch({address}, 0, 2);" for address in addresses]
-        if plan.config["prefetch_block"]:
+        if plan.config["prefetch_block"] and plan.panelled:
+            each = [f"__builtin_prefetch(line + {4 * self._in_right(one.start)}, 0, 2);" for one in self.pieces]
+            lines += ["#pragma GCC unroll 1", *block(f"for (long i = 0; i < rate; i++, line += {LINE_BYTES})", each)]
+        elif plan.config["prefetch_block"]:
             form, step = ("line[{}]", 1) if plan.lists_lines else ("line + {}", LINE_BYTES)
             lines += [f"__builtin_prefetch({form.format(index * step)}, 0, 2);" for index in range(plan.ahead_rate)]
             lines.append(f"line += {plan.ahead_rate * step};")
         if plan.config["prefetch_out"] == "next":
-            each = ceil_div(plan.tile_rows, plan.block_depth // STRETCH)
-            first = _K // STRETCH * each
-            head = f"for (long i = {first}; i < {minimum(first + each, plan.tile_rows)}; i++)"
+            count = ceil_div(plan.tile_rows, plan.block_depth // STRETCH)
+            first = _K // STRETCH * count
+            head = f"for (long i = {first}; i < {minimum(first + count, plan.tile_rows)}; i++)"
             lines += block(head, self._prefetch_row(self.next_out, plan.tile_columns))
         return lines
 

@@ -1,18 +1,21 @@
 """The CPU backend's templates, compiler and probes."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.operators.rows.workload import RowOperator
-from tunefarm.core.schedule import Build
+from tunefarm.core.schedule import Build, Config
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu.attention import CpuAttention
 from tunefarm.kernels.cpu.compiler import compile_source, find_compiler
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cpu.joining import join_variants
 from tunefarm.kernels.cpu.probes import render_memory_probe, render_peak_probe
 from tunefarm.kernels.cpu.rows import CpuRows
 from tunefarm.kernels.custom.space import CpuCustom
@@ -34,6 +37,9 @@ class CpuToolchain(Toolchain):
 
     def compile(self, source: Source) -> Build | Measurement:
         return compile_source(source, isa_of(self.target))
+
+    def join(self, workload: Workload, variants: Sequence[tuple[Config, Source]], table: Sequence[TableRow]) -> Source:
+        return join_variants(workload, isa_of(self.target), variants, table)
 
     def peak_probe(self, workload: Workload) -> tuple[Source, int]:
         return render_peak_probe(isa_of(self.target), workload.threads)

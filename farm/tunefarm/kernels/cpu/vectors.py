@@ -6,7 +6,7 @@ from tunefarm.core.dtypes import FLOAT32, INT32, UINT32, DType, Instructions
 from tunefarm.core.index import Index, Variable
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.text import Lines, bare, block, function
+from tunefarm.kernels.text import Lines, bare, block, function, size_parameters
 
 NARROWEST = 4
 """The lanes of the smallest vector."""
@@ -59,7 +59,9 @@ class Vectors:
         if tensor.strides[axis].linear:
             return tensor.share(axis, position)
         body = [f"return {tensor.share(axis, Variable('i'))};"]
-        return Variable(f"{self.inline('long', f'{tensor.name}_{axis}', 'unsigned long i', body)}({position})")
+        declared, passed = size_parameters(tensor.sizes_in(axis))
+        name = self.inline("long", f"{tensor.name}_{axis}", f"unsigned long i{declared}", body)
+        return Variable(f"{name}({position}{passed})")
 
     def scalar(self, dtype: DType, element: str) -> str:
         """A stored element as a float."""
@@ -105,7 +107,9 @@ class Vectors:
             "return v;",
         ]
         name = self._name(f"gather_{tensor.name}_{axis}", tensor.dtype, piece)
-        return f"{self.inline(vector, name, f'const {tensor.dtype.c_type} *p, long first', body)}({base}, {first})"
+        declared, passed = size_parameters(tensor.sizes_in(axis))
+        parameters = f"const {tensor.dtype.c_type} *p, long first{declared}"
+        return f"{self.inline(vector, name, parameters, body)}({base}, {first}{passed})"
 
     def scatter(self, tensor: Accessor, axis: str, base: Index, first: Index, piece: Piece, value: str) -> str:
         body, dtype = [], tensor.dtype
@@ -116,8 +120,9 @@ class Vectors:
         body.append(f"{self.type(piece.lanes, dtype)} v = {self._narrowed(dtype, piece.lanes, 'wide')};")
         body.append(f"for (long lane = 0; lane < {piece.count}; lane++) {element} = v[lane];")
         name = self._name(f"scatter_{tensor.name}_{axis}", dtype, piece)
-        parameters = f"{dtype.c_type} *p, long first, {self.type(piece.lanes)} wide"
-        return f"{self.inline('void', name, parameters, body)}({base}, {first}, {bare(value)});"
+        declared, passed = size_parameters(tensor.sizes_in(axis))
+        parameters = f"{dtype.c_type} *p, long first{declared}, {self.type(piece.lanes)} wide"
+        return f"{self.inline('void', name, parameters, body)}({base}, {first}{passed}, {bare(value)});"
 
     def shuffle(self, lanes: int, low: str, high: str, order: list[int]) -> str:
         macro = [

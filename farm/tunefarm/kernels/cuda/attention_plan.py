@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import replace
 
-from tunefarm.core.index import next_power_of_two
+from tunefarm.core.index import Index, largest, next_power_of_two
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import matmul
 from tunefarm.core.schedule import Config
@@ -40,8 +40,8 @@ class AttentionPlan:
         weights = strided(
             "weights", workload.dtype.arithmetic, {"row": (workload.queries, self.keys), "depth": (self.keys, 1)}
         )
-        self.scores = self._plan([q, k], workload.keys, workload.depth, self.keys, self.chunk)
-        self.values = self._plan([weights, v, out], workload.depth, workload.keys, self.chunk, self.keys)
+        self.scores = self._plan([q, k], workload.num_keys, workload.depth, self.keys, self.chunk)
+        self.values = self._plan([weights, v, out], workload.depth, workload.num_keys, self.chunk, self.keys)
         self.values.engine = replace(self.values.engine, left_in_registers=True)
         self.chunks, self.warps, self.threads = self.scores.steps, self.scores.warps, self.scores.threads
         self.blocks = workload.batch * workload.heads * self.scores.row_tiles
@@ -54,10 +54,10 @@ class AttentionPlan:
             4 * self.values.strip_size,
         )
 
-    def _plan(self, tensors: list[Accessor], columns: int, depth: int, block_columns: int, block_depth: int) -> Plan:
+    def _plan(self, tensors: list[Accessor], columns: Index, depth: Index, block_columns: int, block_depth: int) -> Plan:
         workload, config = self.workload, self.config
-        extents = dict(zip(AXES, (workload.batch * workload.heads, workload.queries, columns, depth), strict=True))
-        view = View(extents, tensors[0], tensors[1], {tensor.name: tensor for tensor in tensors})
+        extents = dict(zip(AXES, (workload.batch_size * workload.heads, workload.num_queries, columns, depth), strict=True))
+        view = View(extents, tensors[0], tensors[1], {tensor.name: tensor for tensor in tensors}, workload.ranges)
         # Padding needs no register for each turn of a swizzle. But its stores share banks where lines are ragged.
         ragged = self.chunk < next_power_of_two(self.chunk)
         tiling = {
@@ -70,7 +70,7 @@ class AttentionPlan:
             **dict.fromkeys(("block_batch", "depth_warps", "buffers", "group_rows", "split_depth"), 1),
             **dict.fromkeys(("load_bytes", "store_bytes"), 16),
         }
-        return Plan(matmul(workload.queries, columns, depth), view, self.sm, tiling)
+        return Plan(matmul(workload.queries, largest(columns), largest(depth)), view, self.sm, tiling)
 
     def mask_width(self, mask: Accessor) -> int:
         return math.gcd(self.scores.engine.adjacent, mask.widest_access("column", 16))

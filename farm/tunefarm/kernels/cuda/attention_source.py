@@ -3,11 +3,12 @@
 Tiles of keys and of values take turns in two buffers. While one is multiplied, the next waits in registers.
 """
 
-from tunefarm.core.index import Index, Variable, minimum
+from tunefarm.core.index import Index, Variable, divisor_of, minimum
 from tunefarm.core.schedule import Entrypoint, Launch
+from tunefarm.core.sizes import KEYS, QUERIES
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
 from tunefarm.kernels.cuda.copying import held, render_copying
-from tunefarm.kernels.cuda.entry import argument_pointers, assemble, kernel, symbol_of
+from tunefarm.kernels.cuda.entry import assemble, kernel, kernel_parameters, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import render_finishing, store_outputs
 from tunefarm.kernels.cuda.online_softmax import EXP2, OnlineSoftmax
 from tunefarm.kernels.cuda.plan import Plan
@@ -23,6 +24,7 @@ _KEY0, _C, _K = map(Variable, ("key0", "c", "k"))
 class AttentionSource:
     def __init__(self, plan: AttentionPlan) -> None:
         self._plan, self._workload, self._softmax = plan, plan.workload, OnlineSoftmax(plan)
+        self._sizes = plan.scores.size_parameters[1]
         self._engine, self._item, self._item_bytes = (
             plan.scores.engine,
             plan.scores.dtype.c_type,
@@ -47,7 +49,10 @@ class AttentionSource:
         ]
         entrypoint = Entrypoint(symbol, 0, (f"sm_{plan.sm}",), (launch,), plan.alignments)
         body = [*self._place(), "", *self._load_queries(), "", *self._steps(), "", *self._finish()]
-        return assemble(workload, plan.config, entrypoint, helpers, kernel(launch, argument_pointers(workload), body))
+        blocks = scores.view.sizes["batch"] * scores.own_row_tiles
+        tiles = {QUERIES: (max(scores.block_rows, plan.keys), plan.keys), KEYS: (plan.keys,)}
+        kernels = kernel(launch, kernel_parameters(workload), body)
+        return assemble(workload, plan.config, entrypoint, helpers, kernels, variant_of(workload, [launch], [blocks], tiles))
 
     def _render_product(self, product: Plan) -> Lines:
         load = ["Slice slice;", "load_right(slice.right, tile, 0, 0, k, lane);", "return slice;"]
@@ -61,11 +66,11 @@ class AttentionSource:
     def _place(self) -> Lines:
         """With a causal mask the longest blocks start first, among as many heads as L2 can serve."""
         workload, scores, number = self._workload, self._plan.scores, Variable("blockIdx.x")
-        tiles = scores.row_tiles
+        tiles, heads = scores.own_row_tiles, divisor_of(scores.view.sizes["batch"])
         head, tile = number // tiles, number % tiles
         if workload.causal:
             most = max(1, _SHARED_KEYS_BYTES // (2 * workload.keys * workload.depth * workload.dtype.item_bytes))
-            group = max(count for count in range(1, min(most, scores.batch) + 1) if scores.batch % count == 0)
+            group = max(count for count in range(1, min(most, heads) + 1) if heads % count == 0)
             head, tile = number // (tiles * group) * group + number % group, tiles - 1 - number // group % tiles
         return [
             "extern __shared__ __align__(128) char shared[];",
@@ -81,7 +86,7 @@ class AttentionSource:
         plan, engine = self._plan, self._engine
         lines = [
             f"{held(plan.scores.left, f'own_queries[{plan.chunks}]')};",
-            *unrolled("c", plan.chunks, [f"scoring::fetch_left(own_queries[c], q, head, m0, c * {plan.chunk});"]),
+            *unrolled("c", plan.chunks, [f"scoring::fetch_left(own_queries[c], q, head, m0, c * {plan.chunk}{self._sizes});"]),
             self._fetch(0),
         ]
         if not plan.queries_in_registers:
@@ -99,7 +104,7 @@ class AttentionSource:
     def _steps(self) -> Lines:
         """Steps before `whole` hide no key, and have a next one. The rest are the edge."""
         plan, workload, m0 = self._plan, self._workload, Variable("m0")
-        end, whole = workload.keys, (workload.keys - 1) // plan.keys * plan.keys
+        end, whole = workload.num_keys, (workload.num_keys - 1) // plan.keys * plan.keys
         step = [
             *self._softmax.fetch_mask(),
             f"float scores{self._engine.sums_shape} = {{}};",
@@ -152,8 +157,8 @@ class AttentionSource:
     def _fetch(self, tile: int, key0: Index = 0) -> str:
         first = tile % self._plan.chunks * self._plan.chunk
         if self._is_keys(tile):
-            return f"scoring::fetch_right(next_keys, k, head, {key0}, {first});"
-        return f"summing::fetch_right(next_values, v, head, {first}, {key0});"
+            return f"scoring::fetch_right(next_keys, k, head, {key0}, {first}{self._sizes});"
+        return f"summing::fetch_right(next_values, v, head, {first}, {key0}{self._sizes});"
 
     def _stage(self, tile: int) -> str:
         space, name = ("scoring", "next_keys") if self._is_keys(tile) else ("summing", "next_values")

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tunefarm.core.index import next_power_of_two
+from tunefarm.core.index import bounds, evaluator, next_power_of_two
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
@@ -54,6 +54,10 @@ class CudaContraction(Space):
         engines = engines_for(workload.dtype, self.sm)
         self._engine = ENGINES[engines[0]]
         columns = tuple(size for size in (16, 32, 64, 128, 256) if size >= self._engine.piece_columns)
+        layouts: tuple[Value, ...] = ("outputs", "depth")
+        if workload.ranges and workload.constant:  # All its variants read one packed copy.
+            largest = CudaContraction(workload.at([size.high for size in workload.ranges]), target)
+            layouts = (largest.default()["pack_along"],)
         self.knobs = (
             Knob("engine", engines),
             Knob("block_rows", (16, 32, 64, 128, 256)),
@@ -69,7 +73,7 @@ class CudaContraction(Space):
             Knob("store_bytes", (4, 8, 16)),
             Knob("group_rows", (1, 2, 4, 8)),  # The order of the blocks.
             Knob("split_depth", _SPLITS),
-            *([Knob("pack_along", ("outputs", "depth"))] if workload.constant else []),  # Which way its lines run.
+            *([Knob("pack_along", layouts)] if workload.constant else []),  # Which way its lines run.
         )
         self.words = word_features(self.knobs) | {"pack_along=outputs", "pack_along=depth"}
         self.words |= {"engine=m8n8k4", "engine=mma", "layout=padded"} if tensor_cores else set()
@@ -117,7 +121,8 @@ class CudaContraction(Space):
             pass
         plan = self.plan(fixed)
         fixed["split_depth"] = next(most for most in _SPLITS if most >= plan.splits)
-        fixed["group_rows"] = math.gcd(plan.group, plan.row_tiles) if plan.column_tiles > 1 else 1
+        group = math.gcd(plan.group, plan.row_tiles) if isinstance(plan.own_row_tiles, int) else plan.group
+        fixed["group_rows"] = group if plan.column_tiles > 1 else 1
         if not (plan.left.unaligned or plan.right.unaligned):
             fixed["load_bytes"] = max(4, *(one.width * one.tensor.item_bytes for one in (plan.left, plan.right)))
         if not plan.out_unaligned:
@@ -156,7 +161,10 @@ class CudaContraction(Space):
             return self.lower(config, "buffers", "block_depth", *blocks)
         if plan.left.passes + plan.right.passes > _MAX_PASSES or guess_registers(plan) > MAX_REGISTERS + 16:
             return self.lower(config, "block_depth", "warp_rows", "warp_columns")
-        return plan.workspace_bytes > _MAX_WORKSPACE_BYTES and self.lower(config, "split_depth")
+        return bounds(plan.own_workspace_bytes)[0] > _MAX_WORKSPACE_BYTES and self.lower(config, "split_depth")
+
+    def serves(self, config: Config, sizes: Sequence[int]) -> bool:
+        return evaluator(self.plan(config).own_workspace_bytes, self.workload.ranges)(sizes) <= _MAX_WORKSPACE_BYTES
 
     def default(self) -> Config:
         return self._default

@@ -43,25 +43,26 @@ def _each_copy(tile: Tile, body: Lines) -> Lines:
 
 def _fetch(plan: Plan, tile: Tile) -> Lines:
     tensor, extent, slot = tile.tensor, plan.view.extents[tile.axis], tile.size // plan.block_batch
+    sizes = plan.view.sizes
     line, at = Variable("line", high=tile.lines - 1), Variable("at", high=tile.length - 1, multiple=tile.width)
     across, down = (line, at) if tile.along_depth else (at, line)
     first = Variable("first", high=(ceil_div(extent, slot) - 1) * slot)
-    last = extent - (1 if tile.unaligned else across.multiple)
+    last = sizes[tile.axis] - (1 if tile.unaligned else across.multiple)
     depth = Variable("d", high=plan.splits * plan.steps * plan.block_depth - 1)
     place: dict[str, Index] = {"batch": Variable("batch"), tile.axis: Variable("i"), "depth": depth}
     body = [f"const Index i = {minimum(first + across % slot, last)}, d = k0 + {down};"]
     if plan.block_batch > 1:
-        body.append(f"const Index matrix = {minimum(place['batch'] + across // slot, plan.batch - 1)};")
+        body.append(f"const Index matrix = {minimum(place['batch'] + across // slot, sizes['batch'] - 1)};")
         place["batch"] = Variable("matrix")
     inside = tensor.inside({"depth": depth})
     if tile.unaligned:
-        count = minimum(plan.depth - depth, tile.width) if tile.along_depth else tile.width
+        count = minimum(sizes["depth"] - depth, tile.width) if tile.along_depth else tile.width
         body += [] if inside.always else ["held[pass] = {};"]
         body += guarded(inside, [f"held[pass] = {fetch_unaligned(tensor, tile.width, place, count)};"])
     else:
         body += load_into("held[pass]", _register_type(tile), tensor, place, inside)
     comment = "Past the reduction's end it takes zeros. Past the other edge it repeats values, whose sums are dropped."
-    parameters = f"{held(tile, 'held')}, {pointer(tensor)}, Index batch, Index first, Index k0"
+    parameters = f"{held(tile, 'held')}, {pointer(tensor)}, Index batch, Index first, Index k0{plan.size_parameters[0]}"
     return device(comment, f"void fetch_{tile.name}({parameters})", _each_copy(tile, body))
 
 

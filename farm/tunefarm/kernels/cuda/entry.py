@@ -1,9 +1,11 @@
 """What surrounds every CUDA kernel's own code: its heading, its signatures, and the launchers that nvcc builds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from tunefarm.core.dispatch import Grid, RangeVariant
 from tunefarm.core.errors import InputError
 from tunefarm.core.gpus import OLDEST_SM, Limits, limits_of
+from tunefarm.core.index import Index
 from tunefarm.core.schedule import Config, Entrypoint, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Workload
@@ -29,8 +31,25 @@ def symbol_of(workload: Workload) -> str:
     return f"tunefarm_{workload.digest[:12]}_gpu"
 
 
-def argument_pointers(workload: Workload) -> list[str]:
-    return [pointer_type(one) + one.name for one in workload.arguments]
+def kernel_parameters(workload: Workload) -> list[str]:
+    return [*(pointer_type(one) + one.name for one in workload.arguments), *size_arguments(workload)]
+
+
+def size_arguments(workload: Workload) -> list[str]:
+    return [f"Index {size}" for size in workload.ranges]
+
+
+def variant_of(
+    workload: Workload,
+    steps: Sequence[Launch],
+    grids: Sequence[Index],
+    tiles: Mapping[str, tuple[int, ...]],
+    workspace_bytes: Index = 0,
+) -> RangeVariant | None:
+    """`grids` has each step's blocks, and `tiles` has `RangeVariant.tiles` by each size's name."""
+    own = tuple(Grid(step.symbol, str(blocks)) for step, blocks in zip(steps, grids, strict=True))
+    by_size = tuple(tiles.get(size.name, (1,)) for size in workload.ranges)
+    return RangeVariant(str(workspace_bytes), by_size, own) if workload.ranges else None
 
 
 def kernel(launch: Launch, parameters: Iterable[str], body: Lines) -> Lines:
@@ -44,7 +63,9 @@ def assemble(
     entrypoint: Entrypoint,
     helpers: Lines,
     kernels: Lines,
+    variant: RangeVariant | None,
     notes: Iterable[str] = (),
+    packer: Sequence[str] = (),
 ) -> Source:
     # The margin is for positions past an edge, which are computed and not used.
     counts = [*(one.size_bytes // one.item_bytes for one in workload.arguments), entrypoint.workspace_bytes // 4]
@@ -55,7 +76,6 @@ def assemble(
     on_demand |= {f"{name}(": own for name, own in conversions(one.dtype for one in workload.arguments).items()}
     body = "\n".join([*helpers, *kernels])
     lines = [
-        *heading(workload, [*notes, f"Build with nvcc or NVRTC: -arch=sm_{entrypoint.sm}"], config),
         "namespace {",
         "",
         f"typedef {'long long' if wide else 'int'} Index;",
@@ -67,27 +87,45 @@ def assemble(
         "",
         *kernels,
     ]
-    return Source("\n".join([*lines, *launchers(workload, entrypoint)]), entrypoint)
+    if variant:
+        return Source("\n".join(lines), entrypoint, variant=variant, packer="\n".join(packer))
+    first = heading(workload, [*notes, build_note(entrypoint)], config)
+    return Source("\n".join([*first, *lines, *packer, *launchers(workload, entrypoint)]), entrypoint)
+
+
+def build_note(entrypoint: Entrypoint) -> str:
+    return f"Build with nvcc or NVRTC: -arch=sm_{entrypoint.sm}"
 
 
 def launchers(workload: Workload, entrypoint: Entrypoint) -> Lines:
     names = list(map(argument_words, workload.arguments))
-    lines = _launcher(entrypoint.symbol, names, entrypoint.steps, entrypoint.workspace_bytes)
-    if entrypoint.packing and entrypoint.packing.launch:
-        lines += _launcher(entrypoint.packing.symbol, ["the constant", "its copy"], [entrypoint.packing.launch], 0)
-    return ["#ifndef __CUDACC_RTC__", *lines[:-1], "#endif", ""]
+    return for_nvcc(entrypoint, _launcher(entrypoint.symbol, names, entrypoint.steps, entrypoint.workspace_bytes))
+
+
+def for_nvcc(entrypoint: Entrypoint, functions: Lines) -> Lines:
+    """The host's functions, with the one that packs the constant."""
+    if (packing := entrypoint.packing) and packing.launch:
+        functions = [*functions, *_launcher(packing.symbol, ["the constant", "its copy"], [packing.launch], 0)]
+    return ["#ifndef __CUDACC_RTC__", *functions[:-1], "#endif", ""]
+
+
+def declared_parameters(arguments: int, sizes: int = 0) -> Lines:
+    places = [f"(void *)&arguments[{place}]" for place in range(arguments)]
+    places += [f"(void *)&sizes[{place}]" for place in range(sizes)]
+    return [f"void *parameters[] = {{{', '.join([*places, '&workspace'])}}};", "cudaError_t error = cudaSuccess;"]
+
+
+def launching(step: Launch, blocks: object) -> Lines:
+    entry, lines = f"(const void *){step.symbol}", []
+    if step.shared_bytes > _SHARED_WITHOUT_ASKING:
+        attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
+        lines.append(f"if (!error) error = cudaFuncSetAttribute({entry}, {attribute}, {step.shared_bytes});")
+    sizes = f"dim3({blocks}), dim3({step.block[0]}), parameters, {step.shared_bytes}"
+    return [*lines, f"if (!error) error = cudaLaunchKernel({entry}, {sizes}, stream);"]
 
 
 def _launcher(symbol: str, names: Sequence[str], steps: Iterable[Launch], workspace_bytes: int) -> Lines:
-    places = "".join(f"(void *)&arguments[{place}], " for place in range(len(names)))
-    body = [f"void *parameters[] = {{{places}&workspace}};", "cudaError_t error = cudaSuccess;"]
-    for step in steps:
-        entry = f"(const void *){step.symbol}"
-        if step.shared_bytes > _SHARED_WITHOUT_ASKING:
-            attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
-            body.append(f"if (!error) error = cudaFuncSetAttribute({entry}, {attribute}, {step.shared_bytes});")
-        sizes = f"dim3({step.grid[0]}), dim3({step.block[0]}), parameters, {step.shared_bytes}"
-        body.append(f"if (!error) error = cudaLaunchKernel({entry}, {sizes}, stream);")
+    body = [*declared_parameters(len(names)), *(line for step in steps for line in launching(step, step.grid[0]))]
     comment = f"Arguments: {', '.join(names)}. Workspace: {workspace_bytes} bytes. A graph can capture it."
     signature = f'extern "C" int {symbol}(void *const *arguments, void *workspace, cudaStream_t stream)'
     return function(comment, signature, [*body, "return error;"])

@@ -16,7 +16,7 @@ _MAX_UNROLLED_PASSES = 8
 
 
 def _call_finish(plan: Plan, name: str = "finish") -> str:
-    return f"{name}(values, {', '.join(tensor.name for tensor in plan.finished)}, batch, m, n);"
+    return f"{name}(values, {', '.join(tensor.name for tensor in plan.finished)}, batch, m, n{plan.size_parameters[1]});"
 
 
 def render_finishing(plan: Plan) -> Lines:
@@ -32,6 +32,7 @@ def _render_finish(plan: Plan, name: str, width: int) -> Lines:
     body = [line for tensor in added for line in reader(tensor, width, _PLACE)]
     body += write(out, width, _PLACE, [f"float x = values[{V}];", *steps], "x")
     parameters = f"const float *values, {', '.join(map(pointer, plan.finished))}, Index batch, Index m, Index n"
+    parameters += plan.size_parameters[0]
     what = "one output" if width == 1 else f"{width} adjacent outputs"
     return device(f"Finishes and stores {what}.", f"void {name}({parameters})", body)
 
@@ -109,8 +110,8 @@ def _store_unaligned_rows(plan: Plan) -> Lines:
 
 def _partial(plan: Plan, writable: bool = False) -> str:
     """Partial sums lie by split, then by each half of a group of eight, so that a warp uses adjacent chunks."""
-    width, groups = min(4, plan.out_width), plan.outputs // plan.out_width
-    axes = {"split": (plan.splits, plan.outputs), "half": (plan.out_width // width, groups * width)}
+    width, groups = min(4, plan.out_width), plan.own_outputs // plan.out_width
+    axes = {"split": (plan.splits, plan.own_outputs), "half": (plan.out_width // width, groups * width)}
     partials = strided("workspace", FLOAT32, {**axes, "group": (groups, width)})
     place = {axis: Variable(axis) for axis in partials.extents}
     return vector_at("float", width, partials.address(place), writable=writable)
@@ -120,7 +121,7 @@ def _store_partial(plan: Plan) -> Lines:
     width = min(4, plan.out_width)
     values = ", ".join(f"values[{Variable('half') * width + v}]" for v in range(width))
     return [
-        f"const Index group = {((_BATCH * plan.rows + _M) * plan.columns + _N) // plan.out_width};",
+        f"const Index group = {((_BATCH * plan.view.sizes['row'] + _M) * plan.columns + _N) // plan.out_width};",
         *unrolled("half", plan.out_width // width, [f"{_partial(plan, writable=True)} = {{{{{values}}}}};"]),
     ]
 
@@ -128,17 +129,18 @@ def _store_partial(plan: Plan) -> Lines:
 def add_partials(plan: Plan, threads: int) -> Lines:
     """The second kernel's body. Splits are added in order, so the result is the same on every run."""
     width, per_row, line = min(4, plan.out_width), plan.columns // plan.out_width, Variable("line")
+    rows = plan.view.sizes["row"]
     add = [f"const Vector<float, {width}> part = {_partial(plan)};"]
     add += unrolled("v", width, [f"values[half * {width} + v] += part.item[v];"])
     return [
         f"const Index group = (Index)blockIdx.x * {threads} + threadIdx.x;",
-        f"if (group >= {plan.outputs // plan.out_width}) return;",
+        f"if (group >= {plan.own_outputs // plan.out_width}) return;",
         f"float values[{plan.out_width}] = {{}};",
         "#pragma unroll 4",
         *block(
             f"for (Index split = 0; split < {plan.splits}; split++)", unrolled("half", plan.out_width // width, add)
         ),
-        f"const Index line = {_GROUP // per_row}, batch = {line // plan.rows}, m = {line % plan.rows};",
+        f"const Index line = {_GROUP // per_row}, batch = {line // rows}, m = {line % rows};",
         f"const Index n = {_GROUP % per_row * plan.out_width};",
         _call_finish(plan),
     ]

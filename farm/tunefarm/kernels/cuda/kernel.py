@@ -2,11 +2,12 @@
 
 import math
 
-from tunefarm.core.index import Index, Variable, ceil_div, less, total
+from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum, total
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
+from tunefarm.core.sizes import BATCH, ROWS
 from tunefarm.core.workload import Argument
 from tunefarm.kernels.cuda.copying import held, render_copying
-from tunefarm.kernels.cuda.entry import assemble, kernel, symbol_of
+from tunefarm.kernels.cuda.entry import assemble, kernel, size_arguments, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import add_partials, render_finishing, store_outputs
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.text import WARP, device, pointer, thread_number, unrolled
@@ -19,22 +20,24 @@ _ADDING_THREADS = 128
 def render_contraction(plan: Plan) -> Source:
     symbol = symbol_of(plan.workload)
     steps = [Launch(f"{symbol}_multiply", (plan.blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)]
-    kernels = _kernel(plan, steps[0], _multiply(plan))
+    kernels, grids = _kernel(plan, steps[0], _multiply(plan)), [plan.own_blocks]
     if plan.splits > 1:
-        blocks = ceil_div(plan.outputs // plan.out_width, _ADDING_THREADS)
-        steps.append(Launch(f"{symbol}_add", (blocks, 1, 1), (_ADDING_THREADS, 1, 1), 0))
+        grids.append(ceil_div(plan.own_outputs // plan.out_width, _ADDING_THREADS))
+        steps.append(Launch(f"{symbol}_add", (largest(grids[1]), 1, 1), (_ADDING_THREADS, 1, 1), 0))
         kernels += _kernel(plan, steps[1], add_partials(plan, _ADDING_THREADS))
-    packing = None
+    packing, packer = None, []
     if name := plan.workload.constant:
         constant = plan.workload.arguments["ab".index(name)]
         blocks = ceil_div(math.prod(constant.shape), _ADDING_THREADS)
         launch = Launch(f"{symbol}_copy", (blocks, 1, 1), (_ADDING_THREADS, 1, 1), 0)
         packing, item = Packing(f"{symbol}_pack", constant.size_bytes, launch), constant.dtype.c_type
-        kernels += kernel(launch, [f"const {item} *{name}", f"{item} *packed"], _pack(constant))
+        packer = kernel(launch, [f"const {item} *{name}", f"{item} *packed"], _pack(constant))
     entrypoint = Entrypoint(symbol, plan.workspace_bytes, (f"sm_{plan.sm}",), tuple(steps), plan.alignments, packing)
     helpers = [*render_copying(plan, plan.left), *render_copying(plan, plan.right)]
     helpers += [*plan.engine.render(), *_render_fragments(plan), *render_finishing(plan)]
-    return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, [str(plan.view)])
+    tiles = {BATCH: (plan.block_batch,), ROWS: (plan.slot_rows, plan.slot_rows * plan.group)}
+    variant = variant_of(plan.workload, steps, grids, tiles, plan.own_workspace_bytes)
+    return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, variant, [str(plan.view)], packer)
 
 
 def _kernel(plan: Plan, launch: Launch, body: Lines) -> Lines:
@@ -42,6 +45,7 @@ def _kernel(plan: Plan, launch: Launch, body: Lines) -> Lines:
     parameters = [
         pointer(one, "" if name in ("a", "b") else "__restrict__ ") for name, one in plan.view.tensors.items()
     ]
+    parameters += size_arguments(plan.workload)
     return kernel(launch, [*parameters, *(["float *__restrict__ workspace"] if plan.workspace_bytes else [])], body)
 
 
@@ -63,16 +67,23 @@ def _pack(constant: Argument) -> Lines:
 
 def _place(plan: Plan) -> Lines:
     """Blocks that run together cover `group_rows` rows of tiles, and so share operands in L2."""
-    tiles, group = plan.row_tiles * plan.column_tiles, plan.group * plan.column_tiles
+    tiles, group = plan.own_row_tiles * plan.column_tiles, plan.group * plan.column_tiles
     number, tile, warp = Variable("blockIdx.x"), Variable("tile"), Variable("warp", high=plan.warps - 1)
     split = Variable("split") if plan.splits > 1 else 0
     column = (warp % plan.across if plan.block_batch == 1 else Variable("band")) * plan.warp_columns
+    first, rows, last_group = tile // group * plan.group, Variable("group_rows"), []
+    if plan.group == 1 or isinstance(plan.own_row_tiles, int):
+        down, across = tile % plan.group, tile % group // plan.group
+    else:  # A range's last group may be short.
+        last_group = [f"const unsigned group_rows = {minimum(plan.own_row_tiles - first, plan.group)};"]
+        down, across = tile % group % rows, tile % group // rows
     return [
         f"const unsigned tile = {number % tiles};",
         f"const Index batch0 = {number // (tiles * plan.splits) * plan.block_batch};",
         *([f"const Index split = {number // tiles % plan.splits};"] if plan.splits > 1 else []),
-        f"const Index m0 = (Index)({tile // group * plan.group + tile % plan.group}) * {plan.block_rows};",
-        f"const Index n0 = (Index)({tile % group // plan.group}) * {plan.block_columns};",
+        *last_group,
+        f"const Index m0 = (Index)({first + down}) * {plan.block_rows};",
+        f"const Index n0 = (Index)({across}) * {plan.block_columns};",
         f"const Index k0 = {split * (plan.steps * plan.block_depth)};",
         thread_number(plan.threads),
         f"const int lane = thread % {WARP}, warp = thread / {WARP};",
@@ -101,7 +112,7 @@ def _multiply(plan: Plan) -> Lines:
     def fetch(step: Index) -> Lines:
         depth = Variable("k0") + step * plan.block_depth
         return [
-            f"fetch_{one.name}(next_{one.name}, {one.tensor.name}, batch0, {first}, {depth});"
+            f"fetch_{one.name}(next_{one.name}, {one.tensor.name}, batch0, {first}, {depth}{plan.size_parameters[1]});"
             for one, first in ((plan.left, "m0"), (plan.right, "n0"))
         ]
 

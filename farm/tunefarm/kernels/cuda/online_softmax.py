@@ -54,8 +54,8 @@ class OnlineSoftmax:
         vector, key = (mask.dtype.c_type, width), Variable("key0") + self._engine.column(self._j, LANE, e)
         place = {"batch": Variable("head"), "row": Variable("query"), "column": Variable("key")}
         load = [
-            f"const Index query = {minimum(self._query(e), self._workload.queries - 1)};",
-            f"const Index key = edge ? {minimum(key, self._workload.keys - width)} : {key};",
+            f"const Index query = {minimum(self._query(e), self._workload.num_queries - 1)};",
+            f"const Index key = edge ? {minimum(key, self._workload.num_keys - width)} : {key};",
             *load_into(f"masks[i][j][{e // width}]", vector, mask, place, Predicate()),
         ]
         engine = self._engine
@@ -129,9 +129,9 @@ class OnlineSoftmax:
 
     def _hide(self) -> Lines:
         workload, e = self._workload, Variable("e")
-        if not workload.causal and workload.keys % self._plan.keys == 0:
+        if not workload.causal and workload.num_keys % self._plan.keys == 0:
             return []
-        last = minimum(self._query(e), workload.keys - 1) if workload.causal else workload.keys - 1
+        last = minimum(self._query(e), workload.num_keys - 1) if workload.causal else workload.num_keys - 1
         key = self._engine.column(self._j, LANE, e)
         hide = f"if ({key} > {last - Variable('key0')}) scores[i][j][e] = {NEGATIVE_INFINITY};"
         return block("if (edge)", self._each_score([hide]))

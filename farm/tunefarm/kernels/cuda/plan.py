@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefarm.core.index import ceil_div
+from tunefarm.core.index import Index, ceil_div
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
@@ -12,6 +12,7 @@ from tunefarm.kernels.cuda.engines.base import PIECE_ROWS
 from tunefarm.kernels.cuda.text import WARP
 from tunefarm.kernels.cuda.tiles import CHUNK_BYTES, Tile
 from tunefarm.kernels.cuda.unaligned import worth_shifting
+from tunefarm.kernels.text import size_parameters
 from tunefarm.kernels.view import View
 
 
@@ -20,7 +21,8 @@ class Plan:
     """A block's warps form `bands` rows, each `across` wide, and `depth_warps` such grids share out each step.
 
     Where `block_batch` matrices share a tile, each has a slot of its rows and a slot of its columns. Only the
-    diagonal of that tile is wanted, so a band has one warp.
+    diagonal of that tile is wanted, so a band has one warp. Where a size has a range, the numbers here are upper
+    bounds, and the `own_` properties are in terms of a call's sizes.
     """
 
     workload: Contraction
@@ -62,6 +64,26 @@ class Plan:
         self.shared_bytes = max(self.buffers * self.stage_bytes, 4 * self.depth_warps * self.strip_size)
         self.outputs = self.batch * self.rows * self.columns
         self.workspace_bytes = 4 * self.splits * self.outputs if self.splits > 1 else 0
+
+    @property
+    def own_row_tiles(self) -> Index:
+        return ceil_div(self.view.sizes["row"], self.slot_rows)
+
+    @property
+    def own_blocks(self) -> Index:
+        return ceil_div(self.view.sizes["batch"], self.block_batch) * self.own_row_tiles * (self.splits * self.column_tiles)
+
+    @property
+    def own_outputs(self) -> Index:
+        return self.view.sizes["batch"] * self.view.sizes["row"] * self.columns
+
+    @property
+    def own_workspace_bytes(self) -> Index:
+        return 4 * self.splits * self.own_outputs if self.splits > 1 else 0
+
+    @property
+    def size_parameters(self) -> tuple[str, str]:
+        return size_parameters(map(str, self.view.ranges), "Index")
 
     @cached_property
     def finished(self) -> list[Accessor]:

@@ -8,10 +8,11 @@ from tunefarm.core.elementwise import operands_of
 from tunefarm.core.index import Variable, ceil_div, less, minimum
 from tunefarm.core.operators.rows.workload import Norm, RowOperator
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Resources
+from tunefarm.core.sizes import ROWS
 from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.access import element, printer, read, write
-from tunefarm.kernels.cuda.entry import argument_pointers, assemble, checked_limits, kernel, symbol_of
+from tunefarm.kernels.cuda.entry import assemble, checked_limits, kernel, kernel_parameters, symbol_of, variant_of
 from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, WARP, device, unrolled
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import Lines, bare, block, float_literal, guarded
@@ -91,15 +92,15 @@ class CudaRows(Space):
             "extern __shared__ float shared[];",
             f"const int thread = threadIdx.x % {row.threads};",
             f"const Index own = (Index)blockIdx.x * {rows} + threadIdx.x / {row.threads};",
-            f"const Index row = {minimum(Variable('own'), workload.rows - 1)};",
+            f"const Index row = {minimum(Variable('own'), workload.num_rows - 1)};",
             f"float *partials = shared + threadIdx.x / {row.threads} * {2 * row.threads // WARP};",
             *(row.normalise(workload) if isinstance(workload, Norm) else row.softmax()),
         ]
         alignments = tuple(row.width * one.item_bytes for one in workload.arguments)
         entrypoint = Entrypoint(symbol, 0, (f"sm_{self.sm}",), (launch,), alignments)
-        return assemble(
-            workload, config, entrypoint, row.reductions(), kernel(launch, argument_pointers(workload), body)
-        )
+        variant = variant_of(workload, [launch], [ceil_div(workload.num_rows, rows)], {ROWS: (rows,)})
+        kernels = kernel(launch, kernel_parameters(workload), body)
+        return assemble(workload, config, entrypoint, row.reductions(), kernels, variant)
 
 
 class _Row:
@@ -163,7 +164,7 @@ class _Row:
         loads, start = self._values(reads=not self._keeps)
         body = [*(line for one in vectors for line in read(one, self.width, _PLACE)), *loads]
         body += write(self._tensors["out"], self.width, _PLACE, start, result)
-        return [f"if (own >= {self._workload.rows}) return;", *self._each(body)]
+        return [f"if (own >= {self._workload.num_rows}) return;", *self._each(body)]
 
     def _values(self, reads: bool) -> tuple[Lines, Lines]:
         """What loads a thread's next vector, and what declares each `value` of it."""

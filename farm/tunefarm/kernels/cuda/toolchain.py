@@ -1,18 +1,21 @@
 """The CUDA backend's templates, compiler and probes."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.operators.rows.workload import RowOperator
-from tunefarm.core.schedule import Build
+from tunefarm.core.schedule import Build, Config
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cuda.attention import CudaAttention
 from tunefarm.kernels.cuda.compiler import compile_source
 from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
+from tunefarm.kernels.cuda.joining import join_variants
 from tunefarm.kernels.cuda.probes import render_memory_probe, render_peak_probe
 from tunefarm.kernels.cuda.rows import CudaRows
 from tunefarm.kernels.custom.cuda_compiler import compile_custom
@@ -40,6 +43,9 @@ class CudaToolchain(Toolchain):
         if source.custom:
             return compile_custom(source, source.custom, self.target)
         return compile_source(source, self.target)
+
+    def join(self, workload: Workload, variants: Sequence[tuple[Config, Source]], table: Sequence[TableRow]) -> Source:
+        return join_variants(workload, variants, table)
 
     def peak_probe(self, workload: Workload) -> tuple[Source, int]:
         return render_peak_probe(self.target, workload.arguments[0].dtype)

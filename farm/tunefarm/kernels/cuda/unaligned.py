@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunefarm.core.index import Index, Variable, bounds
+from tunefarm.core.index import Index, largest
 from tunefarm.kernels.accessor import Accessor, Place
 
 _MIN_ALIGNED_BYTES = 8
@@ -67,10 +67,9 @@ def worth_shifting(tensors: Sequence[Accessor], axis: str, width: int) -> bool:
     first = tensors[0]
     narrow = first.widest_access(axis, _MIN_ALIGNED_BYTES) * first.item_bytes < _MIN_ALIGNED_BYTES
     unbroken = all(one.strides[axis].step == 1 and one.strides[axis].linear and one.valid.always for one in tensors)
-    return narrow and unbroken and bounds(first.extents[axis])[0] >= width
+    return narrow and unbroken and largest(first.extents[axis]) >= width
 
 
 def fetch_unaligned(tensor: Accessor, width: int, place: Place, count: Index) -> str:
-    everywhere = {axis: Variable(axis, high=bounds(extent)[1] - 1) for axis, extent in tensor.extents.items()}
-    size = bounds(tensor.offset(everywhere))[1] + 1
+    size = tensor.offset({axis: extent - 1 for axis, extent in tensor.extents.items()}) + 1
     return f"fetch_unaligned<{width}>({tensor.name}, {size}, {tensor.offset(place)}, {count})"

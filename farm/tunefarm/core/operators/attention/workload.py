@@ -1,7 +1,7 @@
 """The fused attention workload: softmax(scale × q kᵀ + mask) v."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from tunefarm.core.dtypes import FLOAT32, DType, storage_dtype
 from tunefarm.core.errors import InputError
-from tunefarm.core.sizes import checked_sizes, positive_float, positive_int
+from tunefarm.core.index import Index, largest
+from tunefarm.core.sizes import BATCH, KEYS, QUERIES, checked_sizes, positive_float, positive_int, spelt_size
 from tunefarm.core.workload import Argument, Array, Computation, changed_options, option_words
 
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}
@@ -19,11 +20,12 @@ _SCORES_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True, repr=False)
 class Attention(Computation):
-    batch: int
+    batch_size: Index
     heads: int
-    queries: int
+    num_queries: Index
     depth: int
-    keys: int
+    num_keys: Index
+    """Where there are always as many keys as queries, it is the same variable."""
     scale: float
     mask: bool
     causal: bool
@@ -33,25 +35,46 @@ class Attention(Computation):
     mask_dtype: DType
 
     def to_spec(self) -> dict[str, Any]:
-        return {"operator": "attention", "sizes": list(self.extents[:4]), **self._options()}
+        sizes = map(spelt_size, (self.batch_size, self.heads, self.num_queries, self.depth))
+        return {"operator": "attention", "sizes": list(sizes), **self._options()}
+
+    @property
+    def batch(self) -> int:
+        return largest(self.batch_size)
+
+    @property
+    def queries(self) -> int:
+        return largest(self.num_queries)
+
+    @property
+    def keys(self) -> int:
+        return largest(self.num_keys)
+
+    @property
+    def rangeable(self) -> Mapping[str, Index]:
+        return {BATCH: self.batch_size, QUERIES: self.num_queries, KEYS: self.num_keys}
+
+    def over(self, extents: Mapping[str, Index]) -> Self:
+        own = {**self.rangeable, **extents}
+        return replace(self, batch_size=own[BATCH], num_queries=own[QUERIES], num_keys=own[KEYS])
 
     def simplified(self) -> Self:
         return replace(self, layout="bhsd") if self.heads == 1 or self.queries == self.keys == 1 else self
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        def shape(positions: int) -> tuple[int, ...]:
-            return tuple((self.batch, self.heads, positions, self.depth)[axis] for axis in LAYOUTS[self.layout])
+        def shape(positions: Index) -> list[Index]:
+            return [(self.batch_size, self.heads, positions, self.depth)[axis] for axis in LAYOUTS[self.layout]]
 
-        mask = Argument("mask", self.mask_dtype, (self.batch, 1, self.queries, self.keys))
+        mask = Argument.shaped("mask", self.mask_dtype, (self.batch_size, 1, self.num_queries, self.num_keys))
         return (
-            Argument("q", self.dtype, shape(self.queries)),
-            *(Argument(name, self.dtype, shape(self.keys)) for name in "kv"),
+            Argument.shaped("q", self.dtype, shape(self.num_queries)),
+            *(Argument.shaped(name, self.dtype, shape(self.num_keys)) for name in "kv"),
             *([mask] if self.mask else []),
-            Argument("out", self.dtype, shape(self.queries), "out"),
+            Argument.shaped("out", self.dtype, shape(self.num_queries)),
         )
 
-    def strides(self, positions: int) -> tuple[int, int, int]:
+    def strides(self, positions: Index) -> tuple[Index, Index, Index]:
         """The distances in elements between batches, heads and positions, in a tensor of so many positions."""
         inner = (positions * self.depth, self.depth) if self.layout == "bhsd" else (self.depth, self.heads * self.depth)
         return self.heads * positions * self.depth, *inner
@@ -111,12 +134,13 @@ class Attention(Computation):
                     self._by_head(norms)[batch, :, rows] = np.linalg.norm(weights, axis=-1, keepdims=True) / total
 
     def _options(self) -> dict[str, Any]:
-        usual = {"keys": self.queries, "scale": _usual_scale(self.depth), "mask": False, "causal": False}
+        keys = {} if self.num_keys == self.num_queries else {"keys": spelt_size(self.num_keys)}
+        usual = {"scale": _usual_scale(self.depth), "mask": False, "causal": False}
         given = {name: getattr(self, name) for name in (*usual, "layout", "dtype", "mask_dtype", "threads")}
-        return changed_options(given, **usual, layout="bhsd", mask_dtype=self.dtype)
+        return keys | changed_options(given, **usual, layout="bhsd", mask_dtype=self.dtype)
 
     def __str__(self) -> str:
-        return " ".join(["attention", *map(str, self.extents[:4]), *option_words(self._options())])
+        return " ".join(["attention", *map(str, self.to_spec()["sizes"]), *option_words(self._options())])
 
 
 def _usual_scale(depth: int) -> float:
@@ -124,14 +148,14 @@ def _usual_scale(depth: int) -> float:
 
 
 def attention(
-    batch: int,
+    batch: int | range,
     heads: int,
-    queries: int,
+    queries: int | range,
     depth: int,
     *,
     mask: bool = False,
     causal: bool = False,
-    keys: int | None = None,
+    keys: int | range | None = None,
     scale: float | None = None,
     layout: str = "bhsd",
     dtype: object = FLOAT32,
@@ -141,16 +165,18 @@ def attention(
     """Computes what PyTorch's `scaled_dot_product_attention` does, so a query that may see no key gives zeros.
 
     The mask is added to the scores, and has the shape `[batch, 1, queries, keys]`. Its type is `mask_dtype`, or else
-    that of the other tensors.
+    that of the other tensors. Unless `keys` is given, there are as many keys as queries.
     """
-    sizes = checked_sizes(B=batch, H=heads, S=queries, D=depth, keys=queries if keys is None else keys)
+    given = {"B": batch, "H": heads, "S": queries, "D": depth, "keys": queries if keys is None else keys}
+    sizes = checked_sizes(given, {"B": BATCH, "S": QUERIES, "keys": QUERIES if keys is None else KEYS})
     if (order := str(layout).lower()) not in LAYOUTS:
         raise InputError(f"unknown layout {layout!r}; use {' or '.join(LAYOUTS)}")
-    usual, (batch, heads, queries, depth, keys) = _usual_scale(sizes[3]), sizes
+    shape = sizes[0], largest(sizes[1]), sizes[2], largest(sizes[3]), sizes[4]
+    usual = _usual_scale(shape[3])
     if scale is None or math.isclose(scale := positive_float("scale", scale), usual, rel_tol=1e-6):
         scale = usual
     own, of_mask = storage_dtype(dtype), storage_dtype(dtype if mask_dtype is None else mask_dtype)
     if of_mask != own and not mask:
         raise InputError("a mask's dtype is given, but no mask; add --mask, or leave --mask-dtype out")
     common = own, positive_int("threads", threads), of_mask
-    return Attention(batch, heads, queries, depth, keys, scale, bool(mask), bool(causal), order, *common)
+    return Attention(*shape, scale, bool(mask), bool(causal), order, *common)

@@ -10,6 +10,7 @@ from tunefarm.core.dtypes import FLOAT32, DType, storage_dtype
 from tunefarm.core.elementwise import is_transcendental, operands_of
 from tunefarm.core.elementwise_numpy import update
 from tunefarm.core.errors import InputError
+from tunefarm.core.index import Index, Variable
 from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly, parse_epilogue
 from tunefarm.core.operators.contraction.indices import Indices
 from tunefarm.core.sizes import positive_int
@@ -28,11 +29,40 @@ class Contraction(Computation):
 
     def to_spec(self) -> dict[str, Any]:
         indices = self.indices
-        return {"operator": "einsum", "equation": indices.equation, "sizes": dict(indices.sizes), **self._options()}
+        return {"operator": "einsum", "equation": indices.equation, "sizes": indices.spelt_sizes, **self._options()}
 
     def simplified(self) -> "Contraction":
         biased = self.indices.out[-1:] if Step("bias") in self.epilogue else ""
         return replace(self, indices=self.as_packed().indices.simplified(keep=biased))
+
+    @property
+    def ranges(self) -> tuple[Variable, ...]:
+        sizes = self.indices.ranged_shape(self.indices.batch + self.indices.rows)
+        return tuple(size for size in sizes if isinstance(size, Variable))
+
+    @property
+    def rangeable(self) -> Mapping[str, Index]:
+        return {name: self.indices.ranged_count(group) for name, group in self.indices.groups.items()}
+
+    def over(self, extents: Mapping[str, Index]) -> "Contraction":
+        indices = self.simplified().indices
+        for name, size in extents.items():
+            indices = indices.with_group(name, size)
+        return replace(self, indices=indices).checked()
+
+    def at(self, sizes: Sequence[int]) -> "Contraction":
+        letters = [letter for letter in self.indices.batch + self.indices.rows if letter in self.indices.lows]
+        return replace(self, indices=self.indices.resized(dict(zip(letters, sizes, strict=True))))
+
+    def checked(self) -> "Contraction":
+        if self.indices.lows:
+            if ranged := [letter for letter in self.terms.get(self.constant, "") if letter in self.indices.lows]:
+                raise InputError(
+                    f"size {ranged[0]} cannot have a range, since the constant {self.constant} has it; "
+                    "give it one number, or make the other operand the constant"
+                )
+            self.simplified().indices.check_ranges()
+        return self
 
     def as_packed(self) -> "Contraction":
         if not self.constant:
@@ -63,11 +93,10 @@ class Contraction(Computation):
     @property
     def arguments(self) -> tuple[Argument, ...]:
         return tuple(
-            Argument(
+            Argument.shaped(
                 name,
                 self.dtype if name in ("a", "b") else self.out_dtype,
-                self.indices.shape(letters),
-                "out" if name == "out" else "in",
+                self.indices.ranged_shape(letters),
                 tuple(map(letters.index, self._packed_term)) if name == self.constant else None,
             )
             for name, letters in self.terms.items()
@@ -153,12 +182,12 @@ class Contraction(Computation):
         return hash(self._identity())
 
     def __str__(self) -> str:
-        indices = self.indices
+        indices, sizes = self.indices, self.indices.spelt_sizes
         spelling = {"ab,bc->ac": "matmul", "abc,acd->abd": "bmm"}.get(indices.renamed().equation)
         if spelling:
-            words = [spelling, *map(str, indices.shape(indices.out + indices.summed))]
+            words = [spelling, *(str(sizes[letter]) for letter in indices.out + indices.summed)]
         else:
-            words = ["einsum", f"'{indices.equation}'", *(f"{name}={size}" for name, size in indices.sizes.items())]
+            words = ["einsum", f"'{indices.equation}'", *(f"{name}={size}" for name, size in sizes.items())]
         return " ".join([*words, *option_words(self._options())])
 
 
@@ -187,7 +216,7 @@ class Options(TypedDict, total=False):
 
 def einsum(
     equation: str,
-    sizes: Mapping[str, int] | None = None,
+    sizes: Mapping[str, int | range] | None = None,
     /,
     *,
     dtype: object = FLOAT32,
@@ -195,12 +224,13 @@ def einsum(
     epilogue: str | Iterable[str] = (),
     threads: int = 1,
     constant: str | None = None,
-    **named_sizes: int,
+    **named_sizes: int | range,
 ) -> Contraction:
     """Any contraction of two operands, as in `einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64)`.
 
     Sums are float32 whatever the dtypes. A bias and a residual have the output's dtype.
     `constant` names the operand, `a` or `b`, that is a weight and may be packed once.
+    An index that is in both `a` and the output may have a range.
     """
     if unknown := [name for name in named_sizes if len(name) > 1]:
         raise InputError(f"unknown option {unknown[0]!r}; use dtype, out_dtype, epilogue, threads or constant")
@@ -216,14 +246,14 @@ def einsum(
         parse_epilogue(epilogue),
         positive_int("threads", threads),
         weight,
-    )
+    ).checked()
 
 
-def matmul(m: int, n: int, k: int, **options: Unpack[Options]) -> Contraction:
+def matmul(m: int | range, n: int, k: int, **options: Unpack[Options]) -> Contraction:
     """`[m, k] × [k, n] → [m, n]`, with the options of `einsum`."""
     return einsum("MK,KN->MN", {"M": m, "N": n, "K": k}, **options)
 
 
-def bmm(b: int, m: int, n: int, k: int, **options: Unpack[Options]) -> Contraction:
+def bmm(b: int | range, m: int | range, n: int, k: int, **options: Unpack[Options]) -> Contraction:
     """`[b, m, k] × [b, k, n] → [b, m, n]`, with the options of `einsum`."""
     return einsum("BMK,BKN->BMN", {"B": b, "M": m, "N": n, "K": k}, **options)

@@ -1,8 +1,8 @@
 """The operators that work along each row of a matrix: softmax and the normalisations."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from tunefarm.core.dtypes import FLOAT32, DType, storage_dtype
 from tunefarm.core.elementwise import Input, Node, X, operands_of
 from tunefarm.core.elementwise_numpy import exactly
-from tunefarm.core.sizes import checked_sizes, positive_float, positive_int
+from tunefarm.core.index import Index, largest
+from tunefarm.core.sizes import ROWS, checked_sizes, positive_float, positive_int, spelt_size
 from tunefarm.core.workload import Argument, Array, Computation, changed_options, option_words
 
 _EPS = 1e-5
@@ -19,16 +20,27 @@ _EPS = 1e-5
 @dataclass(frozen=True, repr=False)
 class RowOperator(Computation):
     operator: ClassVar[str]
-    rows: int
+    num_rows: Index
     columns: int
     dtype: DType
     threads: int
 
     def to_spec(self) -> dict[str, Any]:
-        return {"operator": self.operator, "sizes": [self.rows, self.columns], **self._options()}
+        return {"operator": self.operator, "sizes": [spelt_size(self.num_rows), self.columns], **self._options()}
 
     def simplified(self) -> Self:
         return self
+
+    @property
+    def rows(self) -> int:
+        return largest(self.num_rows)
+
+    @property
+    def rangeable(self) -> Mapping[str, Index]:
+        return {ROWS: self.num_rows}
+
+    def over(self, extents: Mapping[str, Index]) -> Self:
+        return replace(self, num_rows=extents.get(ROWS, self.num_rows))
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -46,13 +58,13 @@ class RowOperator(Computation):
     def _compute(self, *inputs: Array) -> Array: ...
 
     def _matrix(self, name: str) -> Argument:
-        return Argument(name, self.dtype, (self.rows, self.columns), "out" if name == "out" else "in")
+        return Argument.shaped(name, self.dtype, (self.num_rows, self.columns))
 
     def _options(self) -> dict[str, Any]:
         return changed_options({"dtype": self.dtype, "threads": self.threads})
 
     def __str__(self) -> str:
-        return " ".join([self.operator, *map(str, self.extents), *option_words(self._options())])
+        return " ".join([self.operator, *map(str, self.to_spec()["sizes"]), *option_words(self._options())])
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,10 +107,9 @@ class Norm(RowOperator):
     """Whether a second matrix is added before the rows are normalised."""
 
     @classmethod
-    def checked(cls, rows: int, columns: int, dtype: object, threads: int, eps: float, residual: bool) -> Self:
-        rows, columns = checked_sizes(ROWS=rows, COLS=columns)
+    def checked(cls, rows: int | range, columns: int, dtype: object, threads: int, eps: float, residual: bool) -> Self:
         common = storage_dtype(dtype), positive_int("threads", threads)
-        return cls(rows, columns, *common, positive_float("eps", eps), bool(residual))
+        return cls(*_checked_shape(rows, columns), *common, positive_float("eps", eps), bool(residual))
 
     @property
     def prologue(self) -> Node:
@@ -155,21 +166,25 @@ class RmsNorm(Norm):
     operator, centred, affine = "rmsnorm", False, X * Input("weight")
 
 
-def softmax(rows: int, columns: int, *, dtype: object = FLOAT32, threads: int = 1) -> Softmax:
+def _checked_shape(rows: int | range, columns: int) -> tuple[Index, int]:
+    num_rows, width = checked_sizes({"ROWS": rows, "COLS": columns}, {"ROWS": ROWS})
+    return num_rows, largest(width)
+
+
+def softmax(rows: int | range, columns: int, *, dtype: object = FLOAT32, threads: int = 1) -> Softmax:
     """The softmax along each row. A row of nothing but -inf gives NaN, as in PyTorch."""
-    rows, columns = checked_sizes(ROWS=rows, COLS=columns)
-    return Softmax(rows, columns, storage_dtype(dtype), positive_int("threads", threads))
+    return Softmax(*_checked_shape(rows, columns), storage_dtype(dtype), positive_int("threads", threads))
 
 
 def layernorm(
-    rows: int, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
+    rows: int | range, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
 ) -> LayerNorm:
     """Normalises each row of `x`, or of `x + residual`, then applies a weight and a bias."""
     return LayerNorm.checked(rows, columns, dtype, threads, eps, residual)
 
 
 def rmsnorm(
-    rows: int, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
+    rows: int | range, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
 ) -> RmsNorm:
     """Divides each row of `x`, or of `x + residual`, by its root mean square, then applies a weight."""
     return RmsNorm.checked(rows, columns, dtype, threads, eps, residual)

@@ -1,0 +1,94 @@
+"""Which workloads a range holds, and at which of its sizes it is timed and verified."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+
+from tunefarm.core.dispatch import Dispatch
+from tunefarm.core.index import Index, Variable, bounds, divisor_of, evaluator, round_up
+from tunefarm.core.sizes import BATCH
+from tunefarm.core.workload import Workload
+
+Sizes = tuple[int, ...]
+"""A value for each of a workload's ranges."""
+
+_MAX_FLOPS = {False: 3e9, True: 2e11}
+_MAX_BYTES = {False: 32 << 20, True: 128 << 20}
+"""Past these, on a thread of a CPU and on a GPU, time only grows in step with the work, and trials would be long."""
+_STEPS = {1: (11,), 2: (2, 6), 3: (2, 3, 3)}
+"""How many values each range is timed at, by the number of ranges."""
+_ALIGNED = 16
+_COMPANIONS = 3
+"""While one size goes through its remainders, each other goes round so many values."""
+
+
+def corners(workload: Workload) -> list[Sizes]:
+    return list(itertools.product(*map(bounds, workload.ranges)))
+
+
+def sizes_within(tuned: Workload, asked: Workload) -> tuple[Index, ...] | None:
+    """The sizes to give a simplified range's kernel, in terms of `asked`'s own, if the range holds all of that."""
+    if not tuned.ranges or tuned.range_variant != asked.range_variant:
+        return None
+    ours, theirs = tuned.rangeable, asked.rangeable
+    sizes = tuple(theirs[one.name] // divisor_of(ours[one.name]) for one in tuned.ranges)
+    for corner in corners(asked):
+        values = [evaluator(size, asked.ranges)(corner) for size in sizes]
+        inside = all(one.low <= value <= one.high for one, value in zip(tuned.ranges, values, strict=True))
+        if not inside or tuned.at(values).digest != asked.at(corner).digest:
+            return None
+    return sizes
+
+
+def load_of(workload: Workload, sizes: Sequence[int], accelerator: bool) -> float:
+    """A call's work, as a share of the most that a trial times."""
+    own = workload.at(sizes)
+    pairs = zip(own.arguments, workload.arguments, strict=True)
+    varying_bytes = sum(one.size_bytes for one, ranged in pairs if ranged.ranged_shape)
+    return max(own.flops / _MAX_FLOPS[accelerator] / own.threads, varying_bytes / _MAX_BYTES[accelerator])
+
+
+def timed_sizes(workload: Workload, accelerator: bool) -> list[Sizes]:
+    """The sizes at which a range's trials are timed: a geometric grid with ragged values, the least work first."""
+    ranges, smallest = workload.ranges, corners(workload)[0]
+
+    def top(place: int) -> int:
+        def load(value: int) -> float:
+            return load_of(workload, [*smallest[:place], value, *smallest[place + 1 :]], accelerator)
+
+        values = range(ranges[place].low, ranges[place].high + 1)
+        return values[max(0, bisect.bisect_right(values, 1, key=load) - 1)]
+
+    counts = _STEPS[len(ranges)] if ranges[0].name == BATCH or not ranges[1:] else (4, 4)
+    axes = [_spread(one, top(place), counts[place]) for place, one in enumerate(ranges)]
+    grid = [one for one in itertools.product(*axes) if one == smallest or load_of(workload, one, accelerator) <= 1]
+    return sorted(grid, key=lambda sizes: (workload.at(sizes).flops, sizes))
+
+
+def _spread(size: Variable, top: int, count: int) -> list[int]:
+    """From the lower end to `top`, at steps of equal ratio. Two of every three between the ends are made odd."""
+    count = min(count, 2 + math.floor(2 * math.log2(top / size.low)))
+    values = {size.low, top}
+    for step in range(1, count - 1):
+        value = round(size.low * (top / size.low) ** (step / (count - 1)))
+        values.add(value | 1 if step % 3 or value < 2 * _ALIGNED else round(value / _ALIGNED) * _ALIGNED)
+    return sorted(value for value in values if size.low <= value <= top)
+
+
+def edge_sizes(dispatch: Dispatch) -> list[Sizes]:
+    """The sizes that reach both ends of each row of the table, and each remainder and block edge of each variant."""
+    found: dict[Sizes, None] = {}
+    seen: set[tuple[int, int, int]] = set()
+    for row in dispatch.table:
+        lows, tiles = dispatch.lower_ends(row), dispatch.variants[row.variant].tiles
+        found |= dict.fromkeys([lows, row.up_to])
+        for axis, (low, high, (tile, *blocks)) in enumerate(zip(lows, row.up_to, tiles, strict=True)):
+            period = tile * (2 if tile <= _ALIGNED else 1)  # Small tiles also share out rows two at a time.
+            values = [one for one in range(low, min(high, low + period) + 1) if (row.variant, axis, one % period) not in seen]
+            seen.update((row.variant, axis, one % period) for one in values)
+            edges = (round_up(low, block) + step for block in blocks for step in (-1, 0, 1))
+            for turn, value in enumerate([*values, *(one for one in edges if low <= one <= high)]):
+                others = [min(start + turn % _COMPANIONS, end) for start, end in zip(lows, row.up_to, strict=True)]
+                found[(*others[:axis], value, *others[axis + 1 :])] = None
+    return list(found)

@@ -1,0 +1,109 @@
+"""The schedules of a range. Each is one variant: a template's config, rendered with its sizes left to run time."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from tunefarm.core.dispatch import TableRow
+from tunefarm.core.ranges import Sizes, corners, timed_sizes
+from tunefarm.core.schedule import Config, Resources
+from tunefarm.core.target import Problem
+from tunefarm.kernels.space import Source, Space
+from tunefarm.kernels.toolchain import Toolchain
+
+_BANDS = 3
+
+
+class RangeSpace(Space):
+    """The template's own space for the range says what is legal. How fast that is depends on the size."""
+
+    def __init__(self, problem: Problem, toolchain: Toolchain) -> None:
+        self.workload, self._target, self._toolchain = problem.workload.simplified(), problem.target, toolchain
+        self._whole = whole = toolchain.space(Problem(self.workload, self._target))
+        self.template, self.version, self.knobs, self.words = whole.template, whole.version, whole.knobs, whole.words
+        self.timed = timed_sizes(self.workload, self._target.kind.accelerator)
+        cuts = sorted({round(len(self.timed) * band / _BANDS) for band in range(_BANDS + 1)})
+        self.bands = [self.timed[first:end] for first, end in itertools.pairwise(cuts)]
+        """The timed sizes in a few groups of like work, for each of which the search looks for the best variant."""
+        self._sized: dict[Sizes, SizedSpace] = {}
+
+    def at(self, sizes: Sizes) -> "SizedSpace":
+        if sizes not in self._sized:
+            self._sized[sizes] = SizedSpace(self, self._toolchain.space(Problem(self.workload.at(sizes), self._target)))
+        return self._sized[sizes]
+
+    def of_band(self, band: Sequence[Sizes]) -> "SizedSpace":
+        return self.at(band[len(band) // 2])
+
+    def default(self) -> Config:
+        return self._default
+
+    @functools.cached_property
+    def _default(self) -> Config:
+        """It alone must serve the whole range."""
+        config, top = self.of_band(self.bands[-1]).default(), corners(self.workload)[-1]
+        return config if self.serves(config, top) else self.at(top).default()
+
+    def repair(self, config: Config) -> Config:
+        return self._whole.repair(config)
+
+    def serves(self, config: Config, sizes: Sequence[int]) -> bool:
+        return self._whole.serves(config, sizes)
+
+    def estimate(self, config: Config) -> float:
+        return self.of_band(self.bands[-1]).estimate(config)
+
+    def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
+        return self.of_band(self.bands[-1]).features(config, resources)
+
+    def describe(self, config: Config) -> list[str]:
+        return self.of_band(self.bands[-1]).describe(config)
+
+    def render(self, config: Config) -> Source:
+        """A kernel of this variant alone, for as much of the range as it serves."""
+        return self.join([config], [TableRow(self._reach(config, corners(self.workload)[-1]), 0)])
+
+    def render_trial(self, config: Config) -> Source:
+        """The same code, with a table that ends at the largest sizes that are timed."""
+        return self.join([config], [TableRow(self._reach(config, tuple(map(max, *self.timed, self.timed[0]))), 0)])
+
+    def join(self, variants: Sequence[Config], table: Sequence[TableRow]) -> Source:
+        return self._toolchain.join(self.workload, [(one, self._whole.render(one)) for one in variants], table)
+
+    def _reach(self, config: Config, top: Sizes) -> Sizes:
+        """Halves the sizes that are furthest above their lower ends until the variant serves them."""
+        sizes, lows = list(top), corners(self.workload)[0]
+        while not self.serves(config, sizes) and tuple(sizes) != lows:
+            place = max(range(len(sizes)), key=lambda one: sizes[one] / lows[one])
+            sizes[place] = max(lows[place], sizes[place] // 2)
+        return tuple(sizes)
+
+
+class SizedSpace(Space):
+    """A range's variants, judged at one size as that size's own schedules are. So the pool's trials speak of them."""
+
+    def __init__(self, whole: RangeSpace, fixed: Space) -> None:
+        self._whole, self.fixed = whole, fixed
+        self.template, self.version, self.knobs, self.words = whole.template, whole.version, whole.knobs, whole.words
+
+    def default(self) -> Config:
+        return self._default
+
+    @functools.cached_property
+    def _default(self) -> Config:
+        return self.adapt(self.fixed.default())
+
+    def repair(self, config: Config) -> Config:
+        return self._whole.repair(config)
+
+    def estimate(self, config: Config) -> float:
+        return self.fixed.estimate(self.fixed.adapt(config))
+
+    def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
+        return self.fixed.features(self.fixed.adapt(config), resources)
+
+    def describe(self, config: Config) -> list[str]:
+        return self.fixed.describe(self.fixed.adapt(config))
+
+    def render(self, config: Config) -> Source:
+        return self._whole.render(config)
