@@ -16,11 +16,15 @@ from multiprocessing.connection import Connection
 from tunefarm.core.backends import Backend, backend_named
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Binary
 from tunefarm.core.target import FLUSHED, WARM
+from tunefarm.core.trial import Measurement
+from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.gpu import LockedOutError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.bench import Bench, Setup
 from tunefarm_agent.monitor import BusyError, IfBusy
+from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
@@ -34,9 +38,9 @@ class Benches:
 
     def __init__(self, backend: Backend, setup: Setup) -> None:
         self._timer, self._backend, self._setup = Timer(), backend, setup
-        self._ready: dict[tuple[str, str], Bench] = {}
+        self._ready: dict[tuple[str, str], Bench | RangeBench] = {}
 
-    def get(self, workload_json: str, timing: str, chunks: Mapping[str, bytes]) -> Bench | None:
+    def get(self, workload_json: str, timing: str, chunks: Mapping[str, bytes]) -> Bench | RangeBench | None:
         """None if the workload has data that must first be sent."""
         bench = self._ready.pop((workload_json, timing), None)
         if bench is None:
@@ -51,7 +55,7 @@ class Benches:
                 raise TunefarmError(f"{workload} is for a replay device")
             while self._ready and (
                 len(self._ready) >= _MAX_BENCHES
-                or workload.check_bytes + sum(kept.workload.check_bytes for kept in self._ready.values())
+                or sum(map(_kept_bytes, (workload, *(kept.workload for kept in self._ready.values()))))
                 > _MAX_KEPT_BYTES
             ):
                 del self._ready[next(iter(self._ready))]
@@ -60,15 +64,36 @@ class Benches:
         return bench
 
 
+def _kept_bytes(workload: Workload) -> int:
+    """A range keeps only the buffers of the sizes that it is timed at."""
+    return min(workload.check_bytes, _MAX_KEPT_BYTES // _MAX_BENCHES) if workload.ranges else workload.check_bytes
+
+
 def answer(lease: Lease, benches: Benches) -> Report:
     if (bench := benches.get(lease.workload_json, lease.timing or WARM, lease.chunks)) is None:
         return Report(lacks_chunks=True)
     binaries = {candidate.id: read_binary(candidate.kernel) for candidate in lease.candidates}
+    best_ratios = {tuple(one.sizes): one.best_ratio or None for one in lease.timed_sizes}
+    if isinstance(bench, RangeBench):
+        bench.prepare(list(best_ratios))
     if not lease.HasField("peak_probe"):
-        beside = read_binary(lease.yardstick) if lease.HasField("yardstick") else None, lease.best_ratio or None
-        return Report(results={key: write_measurement(bench.measure(one, *beside)) for key, one in binaries.items()})
+        baseline = read_binary(lease.yardstick) if lease.HasField("yardstick") else None
+
+        def measure(binary: Binary) -> Measurement:
+            if not isinstance(bench, RangeBench):
+                return bench.measure(binary, baseline, lease.best_ratio or None)
+            return (
+                bench.verify(binary, list(best_ratios))
+                if lease.final_round
+                else bench.measure(binary, baseline, best_ratios)
+            )
+
+        return Report(results={key: write_measurement(measure(one)) for key, one in binaries.items()})
     probes = [read_binary(probe) for probe in (lease.peak_probe, lease.memory_probe) if probe.sha256]
-    race = bench.race(list(binaries.values()), *probes)
+    if isinstance(bench, RangeBench):
+        race = bench.race(list(binaries.values()), probes[0], list(best_ratios))
+    else:
+        race = bench.race(list(binaries.values()), *probes)
     return Report(
         results=dict(zip(binaries, map(write_measurement, race.kernels), strict=True)),
         peak_probe=write_measurement(race.probes[0]),

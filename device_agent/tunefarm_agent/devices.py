@@ -71,7 +71,8 @@ def find_cpu(name: str | None = None, cores: Sequence[int] = (), isa: str | None
     # One of each physical core first. Compiles take the lowest free core, so timing starts from the highest.
     order = sorted(cores or allowed, key=lambda core: (max(siblings(core)) != core, -core))
     device_id = f"cpu-{digest_json([machine_id(), host, order, target.name])[:10]}"
-    return LocalDevice(Device(device_id, host, target, len(order), memory_bytes(), os.uname().release), tuple(order))
+    device = Device(device_id, host, target, len(order), memory_bytes(), os.uname().release, takes_ranges=True)
+    return LocalDevice(device, tuple(order))
 
 
 def replay_device(replayed: Replayed, name: str | None = None) -> LocalDevice:
@@ -96,7 +97,14 @@ def find_gpus(name: str | None = None, *, expected: bool = False) -> list[LocalD
     gpus = [
         LocalDevice(
             Device(
-                gpu["id"], _host(name), Target(**gpu["target"]), 1, gpu["memory_bytes"], gpu["driver"], flushes_l2=True
+                gpu["id"],
+                _host(name),
+                Target(**gpu["target"]),
+                1,
+                gpu["memory_bytes"],
+                gpu["driver"],
+                flushes_l2=True,
+                takes_ranges=True,
             ),
             ordinal=ordinal,
             bus_id=gpu["bus_id"],

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunefarm.core.errors import TunefarmError
+from tunefarm.core.ranges import Sizes
 from tunefarm.core.schedule import Binary
 from tunefarm.core.target import WARM
 from tunefarm.core.trial import Measurement, Outcome
@@ -13,10 +14,11 @@ from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.driver import OUT_OF_MEMORY, STICKY, CudaError, driver
 from tunefarm.runtime.cuda.gpu import Gpu
 from tunefarm.runtime.cuda.program import Allocation, Program
-from tunefarm_agent.bench import Bench, Setup
+from tunefarm_agent.bench import Bench, Setup, Within
 from tunefarm_agent.custom_verifying import verifier_for
 from tunefarm_agent.gpu_session import Enqueue, GpuSession
 from tunefarm_agent.monitor import BaselineTracker
+from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, restoring
 from tunefarm_agent.verifying import GUARD_BYTES, Guarded
 
@@ -39,30 +41,49 @@ class _DeviceBuffer:
         self._allocation.download(self.buffer.whole)
 
 
-class _Loaded:
+class _Program:
+    """A loaded cubin, with its packed constant. A probe has no workload."""
+
     def __init__(
         self, session: GpuSession, binary: Binary, addresses: Sequence[int], workload: Workload | None
     ) -> None:
-        self.own = [_DeviceBuffer(session.gpu, Guarded(binary.entrypoint.workspace_bytes))]
-        program, addresses = Program(session.gpu, binary, workload.arguments if workload else ()), list(addresses)
+        program = Program(session.gpu, binary, workload.arguments if workload else ())
         program.fill_symbols(addresses, session.stream)
+        self.launch, self.packed = program.launch, dict[int, _DeviceBuffer]()
         if binary.entrypoint.packing and workload and (constant := workload.constant_place) is not None:
-            self.own.append(_DeviceBuffer(session.gpu, Guarded(binary.entrypoint.packing.packed_bytes)))
-            program.pack(addresses[constant], self.own[1].address, session.stream)
-            addresses[constant] = self.own[1].address
-        self.enqueue: Enqueue = functools.partial(program.launch, [*addresses, self.own[0].address], session.stream)
+            self.packed[constant] = _DeviceBuffer(session.gpu, Guarded(binary.entrypoint.packing.packed_bytes))
+            program.pack(addresses[constant], self.packed[constant].address, session.stream)
+
+
+class _Loaded:
+    def __init__(
+        self, session: GpuSession, program: _Program, binary: Binary, addresses: Sequence[int], sizes: Sizes = ()
+    ) -> None:
+        self.own = [
+            _DeviceBuffer(session.gpu, Guarded(binary.entrypoint.workspace_at(sizes))),
+            *program.packed.values(),
+        ]
+        own = [program.packed[place].address if place in program.packed else one for place, one in enumerate(addresses)]
+        self.enqueue: Enqueue = functools.partial(program.launch, [*own, *sizes, self.own[0].address], session.stream)
 
 
 class GpuBench:
     """Runs one workload's kernels in this process, whose context may not survive them."""
 
     def __init__(
-        self, workload: Workload, timer: Timer, session: GpuSession, timing: str = WARM, guard_bytes: int = GUARD_BYTES
+        self,
+        workload: Workload,
+        timer: Timer,
+        session: GpuSession,
+        timing: str = WARM,
+        guard_bytes: int = GUARD_BYTES,
+        within: Within | None = None,
     ) -> None:
         """With no guard bands, every buffer ends where its allocation does, which is what a sanitizer checks."""
         self._baseline_tracker = BaselineTracker()
         self.workload, self._timer, self._session, self._timing = workload, timer, session, timing
-        self._verifier = verifier_for(workload, 0, guard_bytes)
+        self._within = within or Within(verifier_for(workload, 0, guard_bytes))
+        self._verifier = self._within.verifier
         self._mirrors = [_DeviceBuffer(session.gpu, buffer) for buffer in self._verifier.buffers]
         self._addresses = [
             mirror.address if one.value is None else one.bits
@@ -73,9 +94,19 @@ class GpuBench:
         try:
             return self._measure(binary, baseline, best_ratio)
         except CudaError as error:
-            if error.code == OUT_OF_MEMORY:
-                raise
-            return Measurement(Outcome.CRASHED if error.code in STICKY else Outcome.LAUNCH_ERROR, message=str(error))
+            return _outcome_of(error)
+
+    def failure(self, binary: Binary) -> Measurement | None:
+        try:
+            return Measurement(Outcome.WRONG_RESULT, message=fault) if (fault := self.check(binary)) else None
+        except CudaError as error:
+            return _outcome_of(error)
+
+    def time(self, binary: Binary, baseline: Binary | None, best_ratio: float | None, share: float) -> Measurement:
+        try:
+            return self._time(self._load(binary), baseline, best_ratio, share)
+        except CudaError as error:
+            return _outcome_of(error)
 
     def check(self, binary: Binary) -> str | None:
         """Returns what is wrong with a kernel's result, or None."""
@@ -83,17 +114,22 @@ class GpuBench:
         return self._fault(kernel.enqueue, kernel.own)
 
     def race(
-        self, binaries: Sequence[Binary], peak_probe: Binary, *memory_probe: Binary, library: Library | None = None
+        self,
+        binaries: Sequence[Binary],
+        *probes: Binary,
+        library: Library | None = None,
+        seconds: float = FINAL_ROUND_S,
     ) -> Race:
         """Times verified kernels in turns, with the probes and a library, which is cuBLAS unless one is given."""
         session, monitor = self._session, self._session.monitor
-        kernels = [*map(self._load, binaries), _Loaded(session, peak_probe, [], None)]
-        kernels += [_Loaded(session, probe, self._addresses, None) for probe in memory_probe]
+        kernels = list(map(self._load, binaries))
+        for probe, addresses in zip(probes, ([], self._addresses), strict=False):  # The peak's, and then the memory's.
+            kernels.append(_Loaded(session, _Program(session, probe, addresses, None), probe, addresses))
         samplers = [self._sampler(kernel.enqueue) for kernel in kernels]
         if library := library or self._cublas():
             samplers.append(monitor.unthrottled(library[1]))
         monitor.require_exclusive()
-        results = self._timer.race(samplers, FINAL_ROUND_S)
+        results = self._timer.race(samplers, seconds)
         monitor.require_exclusive()
         conditions = monitor.take_conditions()
         results = [replace(result, message=conditions) for result in results]
@@ -101,27 +137,29 @@ class GpuBench:
         return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library_result)
 
     def _measure(self, binary: Binary, baseline: Binary | None, best_ratio: float | None) -> Measurement:
-        session, kernel = self._session, self._load(binary)
+        kernel = self._load(binary)
         if fault := self._verifier.learn_from(
             baseline, lambda default: self._run((own := self._load(default)).enqueue, own.own)
         ):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        loaded_baseline = self._load(baseline) if baseline else None
-        result = self._timer.measure(
-            self._sampler(kernel.enqueue),
-            self._sampler(loaded_baseline.enqueue) if loaded_baseline else None,
-            best_ratio,
-        )
+        result = self._time(kernel, baseline, best_ratio, 1.0)
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
+        return result
+
+    def _time(self, kernel: _Loaded, baseline: Binary | None, best_ratio: float | None, share: float) -> Measurement:
+        session, beside = self._session, self._load(baseline) if baseline else None
+        samplers = self._sampler(kernel.enqueue), self._sampler(beside.enqueue) if beside else None
+        result = self._timer.measure(*samplers, best_ratio, share)
         session.monitor.require_exclusive(suspect=self._baseline_tracker.has_slowed(result.baseline_us))
         self._baseline_tracker.note(result.baseline_us)
         return replace(result, message=session.monitor.take_conditions())
 
     def _load(self, binary: Binary) -> _Loaded:
-        return _Loaded(self._session, binary, self._addresses, self.workload)
+        program = self._within.program(binary, lambda: _Program(self._session, binary, self._addresses, self.workload))
+        return _Loaded(self._session, program, binary, self._addresses, self._within.sizes)
 
     def _sampler(self, enqueue: Enqueue) -> Sampler:
         sampler = self._session.monitor.unthrottled(self._session.sampler(enqueue, self._timing))
@@ -160,11 +198,23 @@ class GpuBench:
         return None
 
 
+def _outcome_of(error: CudaError) -> Measurement:
+    if error.code == OUT_OF_MEMORY:
+        raise error
+    return Measurement(Outcome.CRASHED if error.code in STICKY else Outcome.LAUNCH_ERROR, message=str(error))
+
+
 _session_on = functools.cache(GpuSession)
 
 
-def bench_on(workload: Workload, timer: Timer, setup: Setup) -> Bench:
+def bench_on(workload: Workload, timer: Timer, setup: Setup) -> Bench | RangeBench:
     session = _session_on(setup.ordinal, setup.if_busy)
-    bench = GpuBench(workload, timer, session, setup.timing)
+
+    def sized(within: Within) -> GpuBench:
+        return GpuBench(within.verifier.workload, timer, session, setup.timing, within=within)
+
+    bench = (
+        RangeBench(workload, sized, 0, True) if workload.ranges else GpuBench(workload, timer, session, setup.timing)
+    )
     session.monitor.survey()
     return bench

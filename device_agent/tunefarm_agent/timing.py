@@ -80,13 +80,19 @@ class Timer:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._last_used = clock, -math.inf
 
-    def measure(self, kernel: Sampler, baseline: Sampler | None = None, best_ratio: float | None = None) -> Measurement:
-        """Times a kernel, interleaved with the baseline. The caller has made one call, which warmed the caches."""
+    def measure(
+        self, kernel: Sampler, baseline: Sampler | None = None, best_ratio: float | None = None, share: float = 1.0
+    ) -> Measurement:
+        """Times a kernel, interleaved with the baseline. The caller has made one call, which warmed the caches.
+
+        A range's trial gives each of its sizes a `share` of the usual time.
+        """
         self._warm_up(kernel)
         started, repeats = self._clock(), self._repeats(kernel, _SAMPLE_S)
         samples_us: list[float] = []
         ratios: list[float] = []
-        while not ratios or not has_enough_samples(ratios, self._clock() - started, best_ratio if baseline else None):
+        best = best_ratio if baseline else None
+        while not ratios or not has_enough_samples(ratios, (self._clock() - started) / share, best):
             samples_us.append(self._sample(kernel, repeats))
             ratios.append(samples_us[-1] / (self._sample(baseline, repeats) if baseline else 1))
         baseline_us = statistics.median(samples_us) / statistics.median(ratios) if baseline else None
@@ -97,7 +103,9 @@ class Timer:
     ) -> list[Measurement]:
         """Times the kernels interleaved, so that drift affects all alike. Each gets one sample in each round."""
         self._warm_up(kernels[0])
-        repeats = [self._repeats(kernel, _TURN_S) for kernel in kernels]
+        repeats = [
+            self._repeats(kernel, max(_SAMPLE_S, _TURN_S * min(1, seconds / FINAL_ROUND_S))) for kernel in kernels
+        ]
         samples: list[list[float]] = [[] for _ in kernels]
         started, order = self._clock(), list(range(len(kernels)))
         for rounds in range(1, _MAX_ROUNDS + 1):

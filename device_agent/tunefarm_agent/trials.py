@@ -149,9 +149,8 @@ class TrialRunner:
 
 
 def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:
-    part = Lease(
-        workload_json=lease.workload_json, best_ratio=lease.best_ratio, timing=lease.timing, candidates=candidates
-    )
+    kept = ("workload_json", "best_ratio", "timing", "timed_sizes", "final_round")
+    part = Lease(candidates=candidates, **{name: getattr(lease, name) for name in kept})
     if lease.HasField("yardstick"):
         part.yardstick.CopyFrom(lease.yardstick)
     return part

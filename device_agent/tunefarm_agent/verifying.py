@@ -10,10 +10,10 @@ from tunefarm.core.workload import Argument, Array, Computation, Workload
 from tunefarm.runtime.host import memory_bytes
 from tunefarm.runtime.library import aligned_bytes
 
-_SEED = 0
+SEED = 0
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type, so that a read past an edge or of stale memory shows in the output.
-_NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' data lies within a cache line.
+NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' data lies within a cache line.
 
 
 class Guarded:
@@ -35,14 +35,14 @@ class Verifier:
     _blank = POISON
     """The byte that outputs start as."""
 
-    def __init__(self, workload: Workload, offset: int = _NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(self, workload: Workload, offset: int = NUMPY_OFFSET, guard_bytes: int = GUARD_BYTES) -> None:
         if workload.check_bytes > memory_bytes():
             raise MemoryError
         self.workload = workload.as_packed()
         self.buffers = [Guarded(argument.size_bytes, offset, guard_bytes) for argument in workload.arguments]
-        self.arrays = list(map(_shaped, self.buffers, self.workload.arguments))
+        self.arrays = list(map(shaped, self.buffers, self.workload.arguments))
         self._bounds: dict[int, tuple[Array, Array]] = {}
-        self._originals = self._prepare(np.random.default_rng(_SEED))
+        self._originals = self._prepare(np.random.default_rng(SEED))
         for place, original in self._originals.items():
             self.arrays[place][...] = original
         self.written = [place for place, argument in enumerate(workload.arguments) if argument.role != "in"]
@@ -55,10 +55,7 @@ class Verifier:
         return dict(enumerate(inputs))
 
     def _expect(self, place: int, expected: Array, slack: Array) -> None:
-        """Rounding keeps order, so a right output lies between the rounded bounds."""
-        with np.errstate(over="ignore"):
-            low, high = (np.asarray(expected + side * slack, self.arrays[place].dtype) for side in (-1, 1))
-        self._bounds[place] = low, high
+        self._bounds[place] = rounded_bounds(expected, slack, self.workload.arguments[place])
 
     def learn_from(self, default: Binary | None, run: Callable[[Binary], str | None]) -> str | None:
         """A built-in operator's reference needs no kernel."""
@@ -79,7 +76,8 @@ class Verifier:
         for place, (argument, buffer) in enumerate(zip(self.workload.arguments, self.buffers, strict=True)):
             if not buffer.intact():
                 return f"it wrote outside {argument.name}"
-            if argument.role == "in" and not np.array_equal(_bits(self.arrays[place]), _bits(self._originals[place])):
+            original = self._originals.get(place) if argument.role == "in" else None
+            if original is not None and not np.array_equal(_bits(self.arrays[place]), _bits(original)):
                 return f"it changed its input {argument.name}"
         return None
 
@@ -99,7 +97,13 @@ def _bits(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
-def _shaped(buffer: Guarded, argument: Argument) -> Array:
+def rounded_bounds(expected: Array, slack: Array, output: Argument) -> tuple[Array, Array]:
+    """Rounding keeps order, so a right output lies between the rounded bounds."""
+    with np.errstate(over="ignore"):
+        return np.asarray(expected - slack, output.dtype), np.asarray(expected + slack, output.dtype)
+
+
+def shaped(buffer: Guarded, argument: Argument) -> Array:
     return buffer.bytes.view(argument.dtype).reshape(argument.shape)
 
 

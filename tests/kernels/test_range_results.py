@@ -54,4 +54,12 @@ def test_every_variant_packs_a_constant_in_the_same_way(isa, columns):
     space, rng = space_for(Problem(workload, made_up_target(isa))), random.Random(0)
     sources = [space.render(space.sample(rng)) for _ in range(20)]
     assert len({source.entrypoint.packing for source in sources}) == 1
-    assert len({source.text.partition("static void pack_right_packing")[2].partition("/* Arguments: a")[0] for source in sources}) == 1
+    assert (
+        len(
+            {
+                source.text.partition("static void pack_right_packing")[2].partition("/* Arguments: a")[0]
+                for source in sources
+            }
+        )
+        == 1
+    )

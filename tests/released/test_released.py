@@ -77,7 +77,7 @@ def test_its_model_finds_every_feature_and_still_ranks_its_trials(saved, old_tra
             pool.sample, TemplateId(template, bundle.template_version)
         )
 
-    for sample in (raw.parse() for raw in old_tracker.run(samples())):
+    for sample in (one for raw in old_tracker.run(samples()) for one in raw.parse()):
         space, device = space_for(sample.problem), sample.problem.target.name
         trials = drift_corrected([trial.observation for trial in sample.trials])
         features = [space.features(trial.config, trial.resources) for trial in trials]

@@ -36,7 +36,9 @@ def random_ranged_product(rng, rows, **options):
             if letters and rng.random() < 0.8:
                 sizes |= dict.fromkeys(letters, rng.choice((1, 2, 3))) | {rng.choice(letters): _range(rng, most)}
         try:
-            workload = tunefarm.einsum(equation, sizes, **{name: one for name, one in spec.items() if name != "operator"})
+            workload = tunefarm.einsum(
+                equation, sizes, **{name: one for name, one in spec.items() if name != "operator"}
+            )
         except tunefarm.InputError:
             continue
         simple = workload.simplified()

@@ -126,7 +126,7 @@ def test_the_store_gives_a_bounded_sample_and_the_one_that_a_replay_uses(rig, mo
 
     stored, replayed = (
         [(one.problem.key, [(trial.digest, trial.observation) for trial in one.trials]) for one in samples]
-        for samples in ([raw.parse() for raw in rig.run(read())], sample_recordings(recordings))
+        for samples in ([one for raw in rig.run(read()) for one in raw.parse()], sample_recordings(recordings))
     )
     assert stored == replayed
     assert [len(trials) for _, trials in stored] == [100, 100]

@@ -9,10 +9,10 @@ import typer
 from typer import Option
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import print_json, print_schedule, say
+from tunefarm.cli.display import print_json, print_schedule, say, timing_lines
 from tunefarm.cli.workloads import single, takes_workload
 from tunefarm.core.host.logs import printable
-from tunefarm.core.wording import effect_words, occupancy_words, roofline_words, summary
+from tunefarm.core.wording import effect_words, occupancy_words, roofline_words, summary, table_words
 
 if TYPE_CHECKING:
     from tunefarm.core.network import Network
@@ -37,8 +37,11 @@ def explain(
     if as_json:
         print_json(facts)
         return
+    whole = facts.schedule.range if facts.schedule.match == "range" else None
+    within = {"sizes": timing_lines(whole), "table": table_words(whole)} if whole else {}
     print_schedule(
         facts.schedule,
+        **within,
         how=facts.words,
         roofline=roofline_words(facts.roofline) if facts.roofline else (),
         resources=occupancy_words(facts.occupancy) if facts.occupancy else (),

@@ -8,11 +8,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tunefarm.core.host.logs import printable
-from tunefarm.core.wording import duration, knobs, tally, timed
+from tunefarm.core.wording import duration, knobs, table_words, tally, timed
 
 if TYPE_CHECKING:
     from tunefarm.core.network import LeftOut, NetworkInfo
-    from tunefarm.core.reports import JobInfo, ScheduleInfo
+    from tunefarm.core.reports import JobInfo, RangeInfo, ScheduleInfo
+
+_BAR = 24
 
 
 def say(message: str) -> None:
@@ -29,9 +31,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_em
     if not cells:
         say(if_empty)
         return
+    print(*_aligned(headings, cells), sep="\n")
+
+
+def _aligned(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
-    for row in (headings, *cells):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *cells)]
 
 
 def when(unix_s: float | None) -> str | None:
@@ -43,13 +48,16 @@ def print_schedule(schedule: "ScheduleInfo", **more: str | Sequence[str]) -> Non
         "exact": "exact: measured and verified on this target"
         if schedule.verified
         else f"exact: {schedule.origin}, not measured here",
+        "range": f"range: verified on this target, as part of {schedule.range.workload if schedule.range else ''}",
         "nearest": f"nearest: adapted from {schedule.neighbour}; neither measured nor verified",
         "predicted": "predicted: neither measured nor verified",
     }
     lines = {"workload": schedule.workload, "target": schedule.target}
     lines["match"] = kinds.get(schedule.match, schedule.match)
+    whole = schedule.range if schedule.match == "exact" else None
     if schedule.latency_us:
         lines["time"] = f"{timed(schedule.latency_us, schedule.timing)}"
+        lines["time"] += "; this and the next lines are geometric means over the sizes" if whole else ""
     if schedule.conditions:
         lines["caveat"] = schedule.conditions
     if schedule.latency_us and schedule.gflops:
@@ -66,7 +74,25 @@ def print_schedule(schedule: "ScheduleInfo", **more: str | Sequence[str]) -> Non
         lines["default"] = f"{other_us / schedule.latency_us:.2f}× the speed of the default ({duration(other_us)})"
     if schedule.reference == "default":
         lines["checked"] = "against the default schedule's output, since the job has no expected data"
-    print_fields({**lines, "schedule": f"{schedule.template}: {knobs(schedule.config)}", **more})
+    how: dict[str, str | Sequence[str]] = {"schedule": f"{schedule.template}: {knobs(schedule.config)}"}
+    if whole:
+        variants = [f"variant {number}: {knobs(config)}" for number, config in enumerate(whole.variants)]
+        how = {"sizes": timing_lines(whole), "table": table_words(whole), "schedule": [schedule.template, *variants]}
+    print_fields({**lines, **how, **more})
+
+
+def timing_lines(whole: "RangeInfo") -> list[str]:
+    """A range's speed against its sizes."""
+    fastest = max(one.gflops for one in whole.timings)
+    rows = [
+        [
+            *map(str, (*one.sizes, one.variant, duration(one.latency_us), f"{one.gflops:.4g}")),
+            *(f"{us / one.latency_us:.2f}×" if us else "-" for us in (one.default_latency_us, one.library_latency_us)),
+            "#" * round(_BAR * one.gflops / fastest),
+        ]
+        for one in whole.timings
+    ]
+    return _aligned([*map(str.upper, whole.sizes), "VARIANT", "TIME", "GFLOP/S", "DEFAULT", "LIBRARY", ""], rows)
 
 
 def print_job(info: "JobInfo", as_json: bool) -> None:

@@ -30,7 +30,7 @@ def query(
 ) -> None:
     """Print the best known schedule.
 
-    It is a tuned one, a tuned neighbour's, or a prediction.
+    It is a tuned one, a tuned range's, a tuned neighbour's, or a prediction.
     """
     from tunefarm.core.network import Network
 

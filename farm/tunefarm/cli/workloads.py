@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # With this, a size such as -1 reaches the workload's parser, which has the better message for it.
 TAKES_WORKLOAD = {"ignore_unknown_options": True}
-_WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL"
+_WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL. B, M, ROWS and S may be LO..HI."
 _DTYPES = f"One of {', '.join(STORAGE)}. Sums are float32. Default: float32."
 
 
@@ -44,11 +44,12 @@ def _options(
     mask: Annotated[bool, Option("--mask", help="attention: add a mask to the scores.")] = False,
     mask_dtype: Annotated[str | None, Option(help="attention: the mask's type, if it is not the operands'.")] = None,
     causal: Annotated[bool, Option("--causal", help="attention: a query sees no later key.")] = False,
-    keys: Annotated[int | None, Option(help="attention: how many keys. Default: S.")] = None,
+    keys: Annotated[str | None, Option(metavar="N|LO..HI", help="attention: how many keys. Default: S.")] = None,
     scale: Annotated[float | None, Option(help="attention: the scores' factor. Default: 1 / sqrt(D).")] = None,
     layout: Annotated[str | None, Option(help="attention: bhsd, the default, or bshd.")] = None,
     dim: Annotated[
-        list[str] | None, Option(metavar="NAME=SIZE[,SIZE]", help="A model's symbolic size. It may repeat.")
+        list[str] | None,
+        Option(metavar="NAME=SIZE[,SIZE]", help="A model's symbolic size, or its range LO..HI. It may repeat."),
     ] = None,
     size: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Replaces a size in a job file.")] = None,
 ) -> None:
@@ -96,7 +97,7 @@ def single(asked: "Workload | Network", command: str) -> "Workload":
 
 def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
     from tunefarm.core.operators.reading import only_options, workload_from_words
-    from tunefarm.core.sizes import named_sizes, named_texts, read_size
+    from tunefarm.core.sizes import named_sizes, named_texts, read_size_or_range
 
     name = words[0].lower() if len(words) == 1 else ""
     if re.fullmatch("[0-9a-f]{12}", name):
@@ -112,7 +113,7 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
 
         given = only_options("a model", options, ("dim", "dtype", "threads"))
         dims = {
-            key: [read_size(key, one) for one in text.split(",")]
+            key: [read_size_or_range(key, one) for one in text.split(",")]
             for key, text in named_texts(given.pop("dim", [])).items()
         }
         network = read_onnx(words[0], dims, **given)
@@ -125,4 +126,6 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
 
         given = only_options("a job file", options, ("size", "threads"))
         return read_job(words[0], named_sizes(given.pop("size", [])), **given)
+    if "keys" in options:
+        options["keys"] = read_size_or_range("keys", options["keys"])
     return workload_from_words(words, **options)

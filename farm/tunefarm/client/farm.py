@@ -14,13 +14,16 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import CacheMissError, TunefarmError
 from tunefarm.core.explanation import Explanation
 from tunefarm.core.network import Network, NetworkInfo
+from tunefarm.core.ranges import RangeUse
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
+from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
 from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.loader import Variant
+from tunefarm.runtime.sizing import tuned_workload
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub
@@ -98,8 +101,9 @@ class Farm:
         return sorted(map(messages.read_schedule, pages), key=lambda entry: (entry.workload, entry.target))
 
     def query(self, workload: Workload, *, target: str | None = None, exact: bool = False) -> ScheduleInfo:
-        """Returns the best known schedule. With `exact`, anything but a verified one raises `CacheMissError`."""
-        return messages.read_schedule(self._query(workload, target, exact, with_kernel=False).schedule)
+        """Returns the best known schedule. With `exact`, any but this very workload's raises `CacheMissError`."""
+        ranges = RangeUse.NEVER if exact else RangeUse.ALLOWED
+        return messages.read_schedule(self._query(workload, target, exact, with_kernel=False, ranges=ranges).schedule)
 
     def explain(self, workload: Workload, *, target: str | None = None, source: bool = False) -> Explanation:
         """Says why the schedule that `query` gives is as fast as it is, and what to try next."""
@@ -109,9 +113,13 @@ class Farm:
     def load(self, workload: Workload, *, target: str | None = None, allow_unverified: bool = False) -> Kernel:
         """Returns the tuned kernel, ready to call on this host."""
         response = self._query(workload, target, not allow_unverified, with_kernel=True, own=_own_gpu(target))
-        return Kernel(
-            workload, [Variant(messages.read_binary(response.kernel), messages.read_schedule(response.schedule))]
-        )
+        return Kernel(workload, [_variant(response)])
+
+    def _load_range(self, workload: Workload, target: str) -> Kernel:
+        """Returns the kernel of the widest tuned range that holds the workload, for all of that range."""
+        response = self._query(workload, target, True, with_kernel=True, own=_own_gpu(target), ranges=RangeUse.ONLY)
+        variant = _variant(response)
+        return Kernel(_built_for(workload, variant.binary), [variant])
 
     def export(
         self,
@@ -126,9 +134,16 @@ class Farm:
         for name in [target] if isinstance(target, str) or not target else target:
             for one in workload.workloads if isinstance(workload, Network) else [workload]:
                 response = self._query(one, str(name or ""), not allow_unverified, with_kernel=True)
-                schedule, binary = messages.read_schedule(response.schedule), messages.read_binary(response.kernel)
-                kernels[one, schedule.target] = ExportedKernel(
-                    one, schedule, binary, response.source, response.compiler
+                variant = _variant(response)
+                if variant.schedule.match == "range":  # The whole range is exported.
+                    one = _built_for(one, variant.binary)
+                    variant = Variant(variant.binary, self.query(one, target=variant.schedule.target, exact=True))
+                kernels[one, variant.schedule.target] = ExportedKernel(
+                    _built_for(one, variant.binary),
+                    variant.schedule,
+                    variant.binary,
+                    response.source,
+                    response.compiler,
                 )
         return write_export(folder, list(kernels.values()), as_library=whole)
 
@@ -150,9 +165,16 @@ class Farm:
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "SubmitJob", request)))
 
     def _query(
-        self, workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
+        self,
+        workload: Workload,
+        target: str | None,
+        exact: bool,
+        with_kernel: bool,
+        own: str = "",
+        ranges: RangeUse = RangeUse.ALLOWED,
     ) -> cache_pb2.QueryResponse:
         request = _query_request(workload, target, exact, with_kernel, own)
+        request.ranges = ranges
         response: cache_pb2.QueryResponse = self._session.call(
             CacheStub, "Query", request, _BUILD_S if with_kernel else 0
         )
@@ -166,6 +188,14 @@ def connect(address: str | None = None, *, token: str | None = None) -> Farm:
     return Farm(Session(address, token))
 
 
+def _variant(response: cache_pb2.QueryResponse) -> Variant:
+    return Variant(messages.read_binary(response.kernel), messages.read_schedule(response.schedule))
+
+
+def _built_for(asked: Workload, binary: Binary) -> Workload:
+    return tuned_workload(binary.entrypoint.dispatch) if binary.entrypoint.dispatch else asked
+
+
 def _query_request(
     workload: Workload, target: str | None, exact: bool, with_kernel: bool, own: str = ""
 ) -> cache_pb2.QueryRequest:
@@ -174,6 +204,7 @@ def _query_request(
         target=messages.plain("the target", target),
         exact=exact,
         with_kernel=with_kernel,
+        ranges=RangeUse.ALLOWED,
     )
     with contextlib.suppress(TunefarmError):  # A host that runs no kernels can still ask about others.
         request.own_target = own or cpu_target().name

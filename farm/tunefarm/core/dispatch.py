@@ -77,7 +77,9 @@ class Dispatch:
         )
         sizes = tuple(Variable(one["name"], one["low"], one["high"]) for one in data["sizes"])
         own = cls(data["workload_json"], sizes, variants, read_table(data["table"]))
-        if not own.table or any(len(row.up_to) != len(sizes) or not 0 <= row.variant < len(variants) for row in own.table):
+        if not own.table or any(
+            len(row.up_to) != len(sizes) or not 0 <= row.variant < len(variants) for row in own.table
+        ):
             raise ValueError("its table does not fit its sizes or its variants")
         for variant in variants:
             for formula in (variant.workspace_bytes, *(grid.blocks for grid in variant.grids)):

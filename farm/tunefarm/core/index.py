@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 _UNBOUNDED = 2**63
 
@@ -236,7 +236,7 @@ def substitute(index: Index, values: Mapping[str, Index]) -> Index:
     return values.get(index.name, index) if isinstance(index, Variable) else index
 
 
-_ON_NUMBERS: Mapping[str, Callable[[int, int], int]] = {**_BUILDERS, "+": operator.add, "minimum": min}
+_ON_NUMBERS: Mapping[str, Callable[[int, int], Any]] = {**_BUILDERS, "+": operator.add, "minimum": min}
 
 
 def evaluator(index: Index, among: Sequence[Variable]) -> Callable[[Sequence[int]], int]:

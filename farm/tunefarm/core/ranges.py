@@ -4,17 +4,22 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import Any
 
-from tunefarm.core.dispatch import Dispatch
-from tunefarm.core.index import Index, Variable, bounds, divisor_of, evaluator, round_up
-from tunefarm.core.sizes import BATCH
+from tunefarm.core.dispatch import Dispatch, look_up
+from tunefarm.core.index import Index, Variable, bounds, divisor_of, evaluator, largest, round_up
+from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.sizes import BATCH, ROWS
 from tunefarm.core.workload import Workload
 
 Sizes = tuple[int, ...]
 """A value for each of a workload's ranges."""
 
-_MAX_FLOPS = {False: 3e9, True: 2e11}
-_MAX_BYTES = {False: 32 << 20, True: 128 << 20}
+_MAX_FLOPS = {False: 2.5e9, True: 2e11}
+_MAX_BYTES = {False: 16 << 20, True: 128 << 20}
+_MAX_ROWS = {False: 1024, True: math.inf}
 """Past these, on a thread of a CPU and on a GPU, time only grows in step with the work, and trials would be long."""
 _STEPS = {1: (11,), 2: (2, 6), 3: (2, 3, 3)}
 """How many values each range is timed at, by the number of ranges."""
@@ -23,8 +28,21 @@ _COMPANIONS = 3
 """While one size goes through its remainders, each other goes round so many values."""
 
 
+class RangeUse(StrEnum):
+    """Whether a tuned range that holds a workload may answer a query for it."""
+
+    NEVER = ""
+    ALLOWED = "allowed"
+    ONLY = "only"
+
+
 def corners(workload: Workload) -> list[Sizes]:
     return list(itertools.product(*map(bounds, workload.ranges)))
+
+
+def breadth(workload: Workload) -> float:
+    """The product of its ranges' ratios."""
+    return math.prod(size.high / size.low for size in workload.ranges)
 
 
 def sizes_within(tuned: Workload, asked: Workload) -> tuple[Index, ...] | None:
@@ -41,12 +59,28 @@ def sizes_within(tuned: Workload, asked: Workload) -> tuple[Index, ...] | None:
     return sizes
 
 
+def schedule_within(info: ScheduleInfo, tuned: Workload, asked: Workload) -> ScheduleInfo:
+    """A range's schedule, as the answer for a size or a narrower range that it holds."""
+    sizes, whole = sizes_within(tuned, asked), info.range
+    assert sizes is not None and whole
+    untimed: dict[str, Any] = dict.fromkeys(("latency_us", "default_latency_us", "library_latency_us", "gflops"))
+    answer = replace(info, match="range" if info.verified else info.match, workload=str(asked), **untimed)
+    if asked.ranges:
+        return answer
+    values = tuple(map(largest, sizes))
+    timed = next((one for one in whole.timings if one.sizes == values), None)
+    figures: dict[str, Any] = {name: getattr(timed, name, None) for name in untimed}
+    return replace(answer, config=whole.variants[look_up(whole.table, values) or 0], **figures)
+
+
 def load_of(workload: Workload, sizes: Sequence[int], accelerator: bool) -> float:
     """A call's work, as a share of the most that a trial times."""
     own = workload.at(sizes)
     pairs = zip(own.arguments, workload.arguments, strict=True)
     varying_bytes = sum(one.size_bytes for one, ranged in pairs if ranged.ranged_shape)
-    return max(own.flops / _MAX_FLOPS[accelerator] / own.threads, varying_bytes / _MAX_BYTES[accelerator])
+    rows = dict(zip(map(str, workload.ranges), sizes, strict=True)).get(ROWS, 1)
+    shared = max(own.flops / _MAX_FLOPS[accelerator], rows / _MAX_ROWS[accelerator]) / own.threads
+    return max(shared, varying_bytes / _MAX_BYTES[accelerator])
 
 
 def timed_sizes(workload: Workload, accelerator: bool) -> list[Sizes]:
@@ -58,7 +92,7 @@ def timed_sizes(workload: Workload, accelerator: bool) -> list[Sizes]:
             return load_of(workload, [*smallest[:place], value, *smallest[place + 1 :]], accelerator)
 
         values = range(ranges[place].low, ranges[place].high + 1)
-        return values[max(0, bisect.bisect_right(values, 1, key=load) - 1)]
+        return values[max(0, bisect.bisect_right(values, 1.0, key=load) - 1)]
 
     counts = _STEPS[len(ranges)] if ranges[0].name == BATCH or not ranges[1:] else (4, 4)
     axes = [_spread(one, top(place), counts[place]) for place, one in enumerate(ranges)]
@@ -85,7 +119,9 @@ def edge_sizes(dispatch: Dispatch) -> list[Sizes]:
         found |= dict.fromkeys([lows, row.up_to])
         for axis, (low, high, (tile, *blocks)) in enumerate(zip(lows, row.up_to, tiles, strict=True)):
             period = tile * (2 if tile <= _ALIGNED else 1)  # Small tiles also share out rows two at a time.
-            values = [one for one in range(low, min(high, low + period) + 1) if (row.variant, axis, one % period) not in seen]
+            values = [
+                one for one in range(low, min(high, low + period) + 1) if (row.variant, axis, one % period) not in seen
+            ]
             seen.update((row.variant, axis, one % period) for one in values)
             edges = (round_up(low, block) + step for block in blocks for step in (-1, 0, 1))
             for turn, value in enumerate([*values, *(one for one in edges if low <= one <= high)]):

@@ -1,9 +1,10 @@
 """What the farm tells its users. Field names are those of the commands' JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
+from tunefarm.core.dispatch import TableRow, read_table
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Config
 
@@ -11,11 +12,46 @@ ENDED_STATES = ("done", "failed", "cancelled")
 
 
 @dataclass(frozen=True, kw_only=True)
+class SizeTiming:
+    sizes: tuple[int, ...]
+    variant: int
+    latency_us: float
+    gflops: float
+    default_latency_us: float | None
+    library_latency_us: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RangeInfo:
+    workload: str
+    """The range that was tuned."""
+    sizes: tuple[str, ...]
+    """The names of its run-time sizes, in the order of every tuple of sizes here."""
+    lows: tuple[int, ...]
+    variants: tuple[Config, ...]
+    table: tuple[TableRow, ...]
+    """A call takes the variant of the first row that none of its sizes exceeds."""
+    timings: tuple[SizeTiming, ...]
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any] | None) -> "RangeInfo | None":
+        """Rebuilds it from what `dataclasses.asdict` made of it. Fields that it does not know are left out."""
+        if data is None:
+            return None
+        names = [one.name for one in fields(SizeTiming) if one.name != "sizes"]
+        timings = (
+            SizeTiming(sizes=tuple(one["sizes"]), **{name: one[name] for name in names}) for one in data["timings"]
+        )
+        lists: dict[str, Any] = {name: tuple(data[name]) for name in ("sizes", "lows", "variants")}
+        return cls(workload=data["workload"], table=read_table(data["table"]), timings=tuple(timings), **lists)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScheduleInfo:
     match: str
     verified: bool
     latency_us: float | None
-    """The latency is None unless this workload was measured on this target."""
+    """The latency is None unless this workload was measured on this target. A range's times are geometric means."""
     origin: str
     template: str
     config: Config
@@ -37,6 +73,8 @@ class ScheduleInfo:
     """On a GPU, all these times are `warm`, or `flushed`: taken with L2 emptied before each call."""
     conditions: str | None = None
     """This says what slowed the GPU as it was timed, if anything did."""
+    range: RangeInfo | None = None
+    """This is set if the kernel takes its sizes at run time."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,11 +91,13 @@ class Device:
     """Whether its agent runs kernels that users wrote."""
     flushes_l2: bool = False
     """Whether its agent knows the flushed timing method."""
+    takes_ranges: bool = False
+    """Whether its agent knows kernels that take their sizes at run time."""
 
     @property
     def abilities(self) -> tuple[object, ...]:
         """Two devices of one target that agree in these refuse the same work."""
-        return self.cores, self.memory_bytes, self.takes_custom, self.flushes_l2
+        return self.cores, self.memory_bytes, self.takes_custom, self.flushes_l2, self.takes_ranges
 
     def refusal(self, workload: Workload, timing: str = WARM) -> str | None:
         """Why the workload cannot be measured here, if it cannot."""
@@ -107,14 +109,17 @@ class Device:
             return f"the agent of {self.id} runs no user's source; start one with --allow-custom-kernels"
         if timing == FLUSHED and not self.flushes_l2:
             return f"the agent of {self.id} cannot time with L2 flushed; upgrade tunefarm on its host"
+        if workload.ranges and not self.takes_ranges:
+            return f"the agent of {self.id} cannot time a range of sizes; upgrade tunefarm on its host"
         if accelerator and workload.threads > 1:
             return "--threads is for CPUs; leave it out, or pass --target cpu"
         if workload.threads > self.cores:
             return f"{workload.threads} threads are more than the device's {self.cores} cores; lower --threads"
         if needed_bytes > self.memory_bytes:
+            remedy = "a narrower range" if workload.ranges else "smaller sizes"
             return (
                 f"verifying this problem takes {needed_bytes / 2**30:,.1f} GiB, more than the device's "
-                f"{self.memory_bytes / 2**30:,.1f} GiB of memory; use smaller sizes"
+                f"{self.memory_bytes / 2**30:,.1f} GiB of memory; use {remedy}"
             )
         return None
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,35 @@ class Origin(StrEnum):
     PREDICTED = "predicted"
 
 
+def _check_times(*times: float | None) -> None:
+    if bad := [time for time in times if time is not None and not _SHORTEST_US < time < _LONGEST_US]:
+        raise InputError(f"a latency of {bad[0]} µs is impossible; check the device's timer")
+
+
+@dataclass(frozen=True)
+class AtSizes:
+    """A ranged kernel's times at one set of sizes."""
+
+    sizes: tuple[int, ...]
+    samples_us: tuple[float, ...]
+    baseline_us: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_times(*self.samples_us or [0.0], self.baseline_us)
+
+    @property
+    def latency_us(self) -> float:
+        return statistics.median(self.samples_us)
+
+    def to_data(self) -> list[Any]:
+        """Only the median is stored."""
+        return [self.sizes, self.latency_us, self.baseline_us]
+
+
+def read_by_size(data: Sequence[Any] | None) -> tuple[AtSizes, ...]:
+    return tuple(AtSizes(tuple(sizes), (latency_us,), baseline_us) for sizes, latency_us, baseline_us in data or ())
+
+
 @dataclass(frozen=True)
 class Measurement:
     """Only an `ok` outcome has samples, and each is a real time: no other can be constructed."""
@@ -45,13 +75,13 @@ class Measurement:
     """This says why it failed or, with `ok`, what slowed the device as it was timed."""
     baseline_us: float | None = None
     """The baseline is the default schedule, and its samples are interleaved with the candidate's."""
+    by_size: tuple[AtSizes, ...] = ()
+    """A range's other times are geometric means of these."""
 
     def __post_init__(self) -> None:
         if bool(self.samples_us) != (self.outcome is Outcome.OK):
             raise InputError(f"an outcome of {self.outcome} came with {len(self.samples_us)} samples")
-        times = (*self.samples_us, self.baseline_us)
-        if bad := [time for time in times if time is not None and not _SHORTEST_US < time < _LONGEST_US]:
-            raise InputError(f"a latency of {bad[0]} µs is impossible; check the device's timer")
+        _check_times(*self.samples_us, self.baseline_us)
 
     @property
     def latency_us(self) -> float | None:
@@ -66,6 +96,7 @@ class Observation:
     latency_us: float | None
     baseline_us: float | None = None
     resources: Resources | None = None
+    by_size: tuple[AtSizes, ...] = ()
 
 
 def drift_corrected(trials: Sequence[Observation]) -> list[Observation]:
@@ -77,6 +108,12 @@ def drift_corrected(trials: Sequence[Observation]) -> list[Observation]:
         else trial
         for trial in trials
     ]
+
+
+def relative_time(trial: Observation, among: Sequence[tuple[int, ...]]) -> float | None:
+    """For a range, the geometric mean of its times over the baseline's. None unless it was timed at all these sizes."""
+    ratios = [one.latency_us / (one.baseline_us or 1) for one in trial.by_size if one.sizes in among]
+    return statistics.geometric_mean(ratios) if len(ratios) == len(among) else None
 
 
 def relative_speeds(latencies_us: Sequence[float | None]) -> Array:

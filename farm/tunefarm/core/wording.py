@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from tunefarm.core.dispatch import lower_ends
+
 if TYPE_CHECKING:
     from tunefarm.core.explanation import KnobEffect, Occupancy, Roofline
+    from tunefarm.core.reports import RangeInfo
 
 _UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
 
@@ -80,3 +83,13 @@ def summary(message: str) -> str:
     """Returns the most informative line of a compiler's or a device's message."""
     lines = message.strip().splitlines() or [""]
     return next((line for line in lines if "error" in line.lower()), lines[0]).strip()[:300]
+
+
+def table_words(whole: "RangeInfo") -> list[str]:
+    """Says where a range's variants change."""
+    lines = []
+    for row in whole.table:
+        ends = zip(whole.sizes, lower_ends(whole.table, row, whole.lows), row.up_to, strict=True)
+        spans = (f"{name} {low}..{high}" if low < high else f"{name} {low}" for name, low, high in ends)
+        lines.append(f"{', '.join(spans)}: variant {row.variant}")
+    return lines

@@ -15,6 +15,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.index import Index, Variable, largest, substitute
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Config
+from tunefarm.core.sizes import spelt_size
 
 Array = NDArray[Any]
 _COPIES_OF_A_RANGE = 4
@@ -81,10 +82,15 @@ class Argument:
         """A scalar's bytes, as one number."""
         return int.from_bytes(np.array(self.value, self.dtype.numpy).tobytes(), "little")
 
+    @property
+    def spelt_shape(self) -> str:
+        return f"[{', '.join(str(spelt_size(size)) for size in self.ranged_shape or self.shape)}]"
+
     def check(self, dtype: str, shape: tuple[int, ...]) -> None:
-        if (dtype, shape) != (self.dtype, self.shape):
+        """A shape that has ranges is checked with the call's other tensors, and not here."""
+        if dtype != self.dtype or (shape != self.shape and not self.ranged_shape):
             raise InputError(
-                f"{self.name} is {dtype} {list(shape)}, but the kernel takes {self.dtype} {list(self.shape)}; "
+                f"{self.name} is {dtype} {list(shape)}, but the kernel takes {self.dtype} {self.spelt_shape}; "
                 "convert it, or load the kernel for that workload"
             )
 

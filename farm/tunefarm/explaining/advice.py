@@ -15,6 +15,7 @@ from tunefarm.core.workload import Workload
 _AT_THE_LIMIT = 0.85
 _FEW_TRIALS = 48
 _LAUNCH_US = 5
+_TUNED = ("exact", "range")
 _FAILURE_ADVICE = {
     Outcome.RUN_TIMEOUT: "Some trials ran out of time. If they are only slow, --run-timeout lets them be tried again.",
     Outcome.INVALID: "Some schedules pass the device's limits. A restriction would keep them from using up trials.",
@@ -27,7 +28,7 @@ _FAILURE_ADVICE = {
 def advice_for(problem: Problem, facts: Explanation, cores: int) -> list[str]:
     """`cores` are those of the target's largest device."""
     found = list(_on_tuning(problem, facts, cores))
-    if not problem.workload.recorded:
+    if not (problem.workload.recorded or problem.workload.ranges):
         found += problem.target.kind.part("advice")(problem, facts, cores)
     for outcome in dict.fromkeys(group.outcome for group in facts.failures):
         if outcome == Outcome.COMPILE_ERROR and _all_failed(facts):
@@ -42,7 +43,7 @@ def advice_for(problem: Problem, facts: Explanation, cores: int) -> list[str]:
 
 
 def _all_failed(facts: Explanation) -> bool:
-    return facts.schedule.match != "exact" and 0 < sum(group.count for group in facts.failures) == facts.trials
+    return facts.schedule.match not in _TUNED and 0 < sum(group.count for group in facts.failures) == facts.trials
 
 
 def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str]:
@@ -58,7 +59,7 @@ def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str
         yield f"Every trial has failed. Start with the first message{also}."
     elif 0 < cores < problem.workload.threads:
         yield f"No device of this target has more than {cores} cores to run it on: try --threads {cores}."
-    elif schedule.match != "exact":
+    elif schedule.match not in _TUNED:
         yield f"This schedule is a guess. Measure it, and look for better: `{command}`."
     elif share and share > _AT_THE_LIMIT:
         yield "It is near this device's limit, so more trials will gain little."

@@ -20,11 +20,14 @@ def render_header(listings: Sequence[Listing]) -> str:
  * Arrays are row-major, and out must overlap no other. A 16-bit float is its bits in a uint16_t.
  * The workspace must be aligned to 64 bytes. Threads may call a kernel at once, each with its own workspace.
  * A CUDA kernel takes device memory aligned to 16 bytes, and only queues its work on the stream.
+ * A range's kernel also takes its sizes. Outside the range it does nothing, and returns TUNEFARM_OUT_OF_RANGE.
  */
 #ifndef TUNEFARM_KERNELS_H
 #define TUNEFARM_KERNELS_H
 
 #include <stdint.h>
+
+#define TUNEFARM_OUT_OF_RANGE (-1)
 
 #ifdef __cplusplus
 extern "C" {{
@@ -47,7 +50,7 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
     passed = "".join(f", {name}" for _, name in exporter.parameters)
     given = [argument for argument in workload.arguments if argument.value is None]
     arrays = "".join(
-        f" *   {one.name}: {one.dtype} {list(one.shape)}{'' if one.pack_order is None else _PACKED}\n" for one in given
+        f" *   {one.name}: {one.dtype} {_shape(one)}{'' if one.pack_order is None else _PACKED}\n" for one in given
     )
     binaries = "".join(
         f" *   {exporter.linked_file(one)}"
@@ -66,18 +69,32 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
     if sizes := [one.entrypoint.packing.packed_bytes for one in listings if one.entrypoint.packing]:
         packing = f"#define {symbol.upper()}_PACKED_BYTES {max(sizes)}\n"
         packing += f"int {symbol}_pack(void *const *constant_and_copy, void *unused{more});\n"
+    sized, listed, given_sizes = "", "", ""
+    if names := list(map(str, workload.ranges)):
+        arrays += f" * Its sizes, in order: {', '.join(f'{one} ({one.low}..{one.high})' for one in workload.ranges)}.\n"
+        packing += f"long {symbol}_workspace_bytes(const long *sizes); /* At most the constant above. */\n"
+        parameters += "".join(f", long {name}" for name in names)
+        sized, listed, given_sizes = (
+            ", const long *sizes",
+            f"    const long sizes[] = {{{', '.join(names)}}};\n",
+            ", sizes",
+        )
     return f"""\
 /* {workload}
 {arrays} * Link {"one of" if len(listings) > 1 else "with"}:
 {binaries} */
 #define {symbol.upper()}_WORKSPACE_BYTES {max(one.entrypoint.workspace_bytes for one in listings)}
-{packing}int {symbol}(void *const *arguments, void *workspace{more});
+{packing}int {symbol}(void *const *arguments, void *workspace{sized}{more});
 
 static inline int {symbol}_call({parameters}, void *workspace{more}) {{
-{scalars}    void *const arguments[] = {{{pointers}}};
-    return {symbol}(arguments, workspace{passed});
+{scalars}{listed}    void *const arguments[] = {{{pointers}}};
+    return {symbol}(arguments, workspace{given_sizes}{passed});
 }}
 """
+
+
+def _shape(argument: Argument) -> str:
+    return f"[{', '.join(map(str, argument.ranged_shape or argument.shape))}]"
 
 
 def _pointer(argument: Argument) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from tunefarm.core.dispatch import Dispatch
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary, Launch, Packing
@@ -15,7 +16,15 @@ from tunefarm.core.workload import Argument, Workload
 from tunefarm.formats.c_interface import render_header
 from tunefarm.formats.exporters.exporter import exporter_of
 from tunefarm.formats.libraries import library_files
-from tunefarm.formats.manifest import FORMAT, HEADER, MANIFEST, Listing, read_listing, read_manifest
+from tunefarm.formats.manifest import (
+    FIXED_FORMAT,
+    HEADER,
+    MANIFEST,
+    RANGED_FORMAT,
+    Listing,
+    read_listing,
+    read_manifest,
+)
 
 StrPath = str | os.PathLike[str]
 
@@ -70,7 +79,8 @@ def _files(folder: Path, earlier: Sequence[Listing], kernels: Sequence[ExportedK
     for kernel, listing in zip(kernels, added, strict=True):
         files |= {listing.data["source"]: kernel.source.encode(), listing.binary: kernel.binary.content}
     listings = list({listing.binary: listing for listing in (*earlier, *added)}.values())
-    manifest = json.dumps({"format": FORMAT, "kernels": [listing.data for listing in listings]}, indent=2) + "\n"
+    version = RANGED_FORMAT if any(listing.workload.ranges for listing in listings) else FIXED_FORMAT
+    manifest = json.dumps({"format": version, "kernels": [listing.data for listing in listings]}, indent=2) + "\n"
     firsts = {_example_name(listing): listing for listing in reversed(listings)}
     texts = {name: exporter_of(listing.entrypoint).example(listing) for name, listing in firsts.items()}
     texts |= {HEADER: render_header(listings), MANIFEST: manifest}
@@ -103,8 +113,15 @@ def _listing(kernel: ExportedKernel) -> Listing:
             ],
             "workspace_bytes": entrypoint.workspace_bytes,
             **({"steps": steps} if steps else {}),
+            **({"range": _range(entrypoint.dispatch)} if entrypoint.dispatch else {}),
         }
     )
+
+
+def _range(dispatch: Dispatch) -> dict[str, object]:
+    data = asdict(dispatch)
+    sizes = [{"name": size.name, "low": size.low, "high": size.high} for size in dispatch.sizes]
+    return {"sizes": sizes, "variants": data["variants"], "table": data["table"]}
 
 
 def _step(step: Launch) -> dict[str, object]:
@@ -112,7 +129,8 @@ def _step(step: Launch) -> dict[str, object]:
 
 
 def _argument(argument: Argument, alignment: int, packing: Packing | None) -> dict[str, object]:
-    size = {"shape": argument.shape} if argument.value is None else {"value": argument.value}
+    shape = [size if isinstance(size, int) else str(size) for size in argument.ranged_shape or argument.shape]
+    size = {"shape": shape} if argument.value is None else {"value": argument.value}
     data: dict[str, object] = {
         "name": argument.name,
         "dtype": str(argument.dtype),

@@ -2,17 +2,21 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from tunefarm.core.dispatch import Dispatch
 from tunefarm.core.errors import InputError
 from tunefarm.core.operators.reading import workload_from_spec
-from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.ranges import corners
+from tunefarm.core.reports import RangeInfo, ScheduleInfo
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
 from tunefarm.core.workload import Workload
 
-FORMAT = 1
+FORMATS = FIXED_FORMAT, RANGED_FORMAT = 1, 2
+"""A reader of the first would misread a range's kernel, so a manifest has the second only if it holds one."""
 MANIFEST = "manifest.json"
 HEADER = "tunefarm_kernels.h"
 _MAX_BYTES = 64 << 20
@@ -43,9 +47,9 @@ def read_manifest(folder: Path) -> list[Listing]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); export again") from None
     version = document.get("format") if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise InputError(f"{path} has format {version}, and this tunefarm reads up to {FORMAT}; upgrade tunefarm")
-    if version != FORMAT or not isinstance(document.get("kernels"), list):
+    if isinstance(version, int) and version > FORMATS[-1]:
+        raise InputError(f"{path} has format {version}, and this tunefarm reads up to {FORMATS[-1]}; upgrade tunefarm")
+    if version not in FORMATS or not isinstance(document.get("kernels"), list):
         raise InputError(f"{path} is not the manifest of a tunefarm export; name another folder")
     listings = []
     for number, data in enumerate(document["kernels"], 1):
@@ -59,7 +63,8 @@ def read_manifest(folder: Path) -> list[Listing]:
 
 def read_listing(data: dict[str, Any]) -> Listing:
     known = {field.name for field in fields(ScheduleInfo)}
-    schedule = ScheduleInfo(**{name: value for name, value in data["schedule"].items() if name in known})
+    described = {name: value for name, value in data["schedule"].items() if name in known}
+    schedule = ScheduleInfo(**{**described, "range": RangeInfo.from_data(described.get("range"))})
     workload, workspace_bytes = workload_from_spec(data["workload"]), _bytes(data, "workspace_bytes")
     if not isinstance(data["requires"], list):
         raise TypeError("requires is not a list")
@@ -72,7 +77,8 @@ def read_listing(data: dict[str, Any]) -> Listing:
         None if (place := workload.constant_place) is None else _read_packing(data["arguments"][place], bool(steps))
     )
     symbol = _matching(data["symbol"], _SYMBOL, "symbol")
-    entrypoint = Entrypoint(symbol, workspace_bytes, requires, steps, alignments, packing)
+    dispatch = _read_dispatch(data["range"], workload, steps, schedule) if workload.ranges else None
+    entrypoint = Entrypoint(symbol, workspace_bytes, requires, steps, alignments, packing, dispatch)
     if bool(steps) != entrypoint.backend.accelerator:
         raise ValueError("a cubin needs both its sm and its steps")
     # A kernel would overrun buffers of any other size than it was built for.
@@ -85,6 +91,22 @@ def read_listing(data: dict[str, Any]) -> Listing:
         _matching(data["sha256"], "[0-9a-f]{64}", "sha256"),
     )
     return Listing(workload, schedule, entrypoint, binary, sha256, data)
+
+
+def _read_dispatch(
+    data: dict[str, Any], workload: Workload, steps: Sequence[Launch], schedule: ScheduleInfo
+) -> Dispatch:
+    dispatch = Dispatch.from_data({**data, "workload_json": json.dumps(workload.to_spec())})
+    if dispatch.sizes != workload.ranges or dispatch.table[-1].up_to != corners(workload)[-1]:
+        raise ValueError("its sizes or its table are not those of its workload")
+    if [grid.launch for one in dispatch.variants for grid in one.grids] != [step.symbol for step in steps]:
+        raise ValueError("its variants do not launch its steps")
+    if schedule.range and (schedule.range.table, len(schedule.range.variants)) != (
+        dispatch.table,
+        len(dispatch.variants),
+    ):
+        raise ValueError("its two tables differ")
+    return dispatch
 
 
 def _read_packing(argument: dict[str, Any], on_gpu: bool) -> Packing:

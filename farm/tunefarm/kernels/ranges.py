@@ -25,15 +25,16 @@ class RangeSpace(Space):
         cuts = sorted({round(len(self.timed) * band / _BANDS) for band in range(_BANDS + 1)})
         self.bands = [self.timed[first:end] for first, end in itertools.pairwise(cuts)]
         """The timed sizes in a few groups of like work, for each of which the search looks for the best variant."""
-        self._sized: dict[Sizes, SizedSpace] = {}
+        self.middles = [band[len(band) // 2] for band in self.bands]
+        self.typical = self.middles[-1]
+        """Where one size must stand for the range."""
+        self._sized = functools.lru_cache(maxsize=32)(self._space_at)
 
     def at(self, sizes: Sizes) -> "SizedSpace":
-        if sizes not in self._sized:
-            self._sized[sizes] = SizedSpace(self, self._toolchain.space(Problem(self.workload.at(sizes), self._target)))
-        return self._sized[sizes]
+        return self._sized(sizes)
 
-    def of_band(self, band: Sequence[Sizes]) -> "SizedSpace":
-        return self.at(band[len(band) // 2])
+    def _space_at(self, sizes: Sizes) -> "SizedSpace":
+        return SizedSpace(self, self._toolchain.space(Problem(self.workload.at(sizes), self._target)))
 
     def default(self) -> Config:
         return self._default
@@ -41,7 +42,7 @@ class RangeSpace(Space):
     @functools.cached_property
     def _default(self) -> Config:
         """It alone must serve the whole range."""
-        config, top = self.of_band(self.bands[-1]).default(), corners(self.workload)[-1]
+        config, top = self.at(self.typical).default(), corners(self.workload)[-1]
         return config if self.serves(config, top) else self.at(top).default()
 
     def repair(self, config: Config) -> Config:
@@ -51,13 +52,13 @@ class RangeSpace(Space):
         return self._whole.serves(config, sizes)
 
     def estimate(self, config: Config) -> float:
-        return self.of_band(self.bands[-1]).estimate(config)
+        return self.at(self.typical).estimate(config)
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
-        return self.of_band(self.bands[-1]).features(config, resources)
+        return self.at(self.typical).features(config, resources)
 
     def describe(self, config: Config) -> list[str]:
-        return self.of_band(self.bands[-1]).describe(config)
+        return self.at(self.typical).describe(config)
 
     def render(self, config: Config) -> Source:
         """A kernel of this variant alone, for as much of the range as it serves."""

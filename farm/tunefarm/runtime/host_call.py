@@ -13,9 +13,10 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Workload
 from tunefarm.runtime import torch_tensors
-from tunefarm.runtime.library import Library, aligned_bytes, guard_forks
+from tunefarm.runtime.library import Library, aligned_bytes, guard_forks, packed_sizes
 from tunefarm.runtime.loader import Call
 from tunefarm.runtime.signature import Packed, Signature, check_owner, packed_for
+from tunefarm.runtime.sizing import sizing_for
 from tunefarm.runtime.torch_tensors import DirectTensors
 
 _first_byte: Any = ctypes.c_char.from_buffer
@@ -24,7 +25,7 @@ _first_byte: Any = ctypes.c_char.from_buffer
 class HostCall(Call):
     def __init__(self, workload: Workload, binary: Binary) -> None:
         self._signature, self._parameters = Signature(workload), list(map(HostParameter, workload.arguments))
-        self._outputs = [self._parameters[place] for place in self._signature.outputs]
+        self._sizing = sizing_for(workload, binary.entrypoint.dispatch)
         self._library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
         self._threaded = workload.threads > 1
         self._alignments = binary.entrypoint.alignments if workload.custom else ()
@@ -41,6 +42,10 @@ class HostCall(Call):
 
     def call(self, inputs: Sequence[Any], out: Any, _: int | None) -> Any:
         signature, parameters, addresses, alive = self._signature, self._parameters, self._addresses.copy(), []
+        shapes, sizes = signature.shapes, None
+        if self._sizing:
+            given = [*inputs, *(() if out is None else signature.listed(out))]
+            sizes, shapes = self._sizing.read(list(map(with_shape, given)))
         for place, value in zip(signature.inputs, inputs, strict=True):
             if place == signature.constant:
                 addresses[place] = (held := packed_for(self, value)).address
@@ -49,21 +54,22 @@ class HostCall(Call):
             alive.append(held)
         if out is None:
             example = example_in(inputs)
-            outs: Sequence[Any] = [one.empty_like(example) for one in self._outputs]
+            outs: Sequence[Any] = [parameters[one].empty_like(example, shapes[one]) for one in signature.outputs]
         else:
             outs = signature.listed(out)
         for place, value in zip(signature.outputs, outs, strict=True):
             held, addresses[place] = parameters[place].locate(value)
             alive.append(held)
         if out is not None or signature.updated:  # A new output overlaps nothing.
-            signature.check_apart(addresses)
+            signature.check_apart(addresses, shapes if sizes else ())
         for place, alignment in enumerate(self._alignments):
             if addresses[place] % alignment:
                 name = signature.arguments[place].name
                 raise InputError(f"{name} is not aligned to {alignment} bytes, as a slice may not be; pass a copy")
         if self._threaded:
             guard_forks()
-        if status := self._library.function(self._pointers(*addresses), self._workspace.address):
+        function, pointers, workspace = self._library.function, self._pointers(*addresses), self._workspace.address
+        if status := function(pointers, workspace, packed_sizes(sizes)) if sizes else function(pointers, workspace):
             raise TunefarmError(f"the kernel returned {status}")
         if out is not None or signature.updated:
             signature.note_written(inputs, outs)
@@ -76,6 +82,11 @@ class _Workspace(threading.local):
     def __init__(self, size_bytes: int) -> None:
         self._bytes = aligned_bytes(size_bytes)
         self.address = self._bytes.ctypes.data
+
+
+def with_shape(value: Any) -> Any:
+    """DLPack does not promise a `shape`."""
+    return value if hasattr(value, "shape") or not hasattr(value, "__dlpack__") else np.from_dlpack(value)
 
 
 def example_in(inputs: Sequence[Any]) -> Any:
@@ -97,17 +108,22 @@ class HostParameter:
     def __init__(self, argument: Argument) -> None:
         self._argument, self._shape, self._dtype = argument, argument.shape, argument.dtype.numpy
         self._buffer_dtype = self._dtype if self._dtype.isbuiltin == 1 else None  # Only numpy's own types give buffers.
+        self._ranged = bool(argument.ranged_shape)
         self._direct: DirectTensors | None = None
 
-    def empty_like(self, example: Any) -> Any:
+    def empty_like(self, example: Any, shape: tuple[int, ...]) -> Any:
         if type(example) is not np.ndarray and torch_tensors.is_tensor(example):
-            return (self._direct or self._for_torch()).empty_like(example)
-        return np.empty(self._shape, self._dtype)
+            return (self._direct or self._for_torch()).empty_like(example, shape)
+        return np.empty(shape, self._dtype)
 
     def locate(self, value: Any) -> tuple[Any, int]:
         """What must stay alive, which for an input may be a copy, and its address."""
         if type(value) is np.ndarray:
-            if value.shape == self._shape and value.dtype is self._buffer_dtype and value.flags.carray:
+            if (
+                (self._ranged or value.shape == self._shape)
+                and value.dtype is self._buffer_dtype
+                and value.flags.carray
+            ):
                 return value, ctypes.addressof(_first_byte(value))  # Several times faster than its `ctypes`.
         elif (direct := self._direct or (torch_tensors.is_tensor(value) and self._for_torch())) and (
             address := direct.address(value)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,10 @@ def aligned_bytes(size: int) -> Array:
     raw = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % WORKSPACE_ALIGNMENT
     return raw[start : start + size]
+
+
+def packed_sizes(sizes: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(sizes)}l", *sizes)
 
 
 def missing_features(entrypoint: Entrypoint) -> list[str]:
@@ -53,6 +58,7 @@ class Library:
         weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
         self._library, self._packing = library, entrypoint.packing
         self.function = self._find(entrypoint.symbol)
+        self.function.argtypes = (ctypes.c_void_p,) * (3 if entrypoint.dispatch else 2)
 
     def _find(self, symbol: str) -> Any:
         try:
@@ -69,10 +75,12 @@ class Library:
         self._find(self._packing.symbol)((ctypes.c_void_p * 2)(constant.ctypes.data, packed.ctypes.data), None)
         return packed
 
-    def bind(self, arguments: Sequence[Array], workspace: Array) -> Callable[[], int]:
+    def bind(self, arguments: Sequence[Array], workspace: Array, sizes: Sequence[int] = ()) -> Callable[[], int]:
         """A call on these buffers, which the caller must keep alive, as it must this library."""
         pointers = (ctypes.c_void_p * len(arguments))(*[array.ctypes.data for array in arguments])
-        return functools.partial(self.function, pointers, workspace.ctypes.data)
+        return functools.partial(
+            self.function, pointers, workspace.ctypes.data, *([packed_sizes(sizes)] if sizes else [])
+        )
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """How a call's tensors map to a kernel's arguments, on any device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ class Signature:
         self.inputs = [place for place, one in enumerate(arguments) if one.role != "out" and one.value is None]
         self.outputs = [place for place, one in enumerate(arguments) if one.role == "out"]
         self.given, self.constant = self.inputs + self.outputs, workload.constant_place
+        self.shapes = [one.shape for one in arguments]
         self.updated = [number for number, place in enumerate(self.inputs) if arguments[place].role == "inout"]
         self.scalars = [0 if one.value is None else one.bits for one in arguments]
         """Each scalar's bits in its place, and 0 in a tensor's."""
@@ -47,8 +49,12 @@ class Signature:
             )
         return outs
 
-    def check_apart(self, addresses: Sequence[int]) -> None:
+    def check_apart(self, addresses: Sequence[int], shapes: Sequence[Sequence[int]] = ()) -> None:
+        """`shapes` has the arguments', where they follow from ranges."""
         for written, other, before, after in self._apart:
+            if shapes and before < addresses[other] - addresses[written] < after:
+                before = -math.prod(shapes[other]) * self.arguments[other].item_bytes
+                after = math.prod(shapes[written]) * self.arguments[written].item_bytes
             if before < addresses[other] - addresses[written] < after:
                 names = self.arguments[written].name, self.arguments[other].name
                 raise InputError(f"{names[0]} overlaps {names[1]}; give it memory of its own")

@@ -67,6 +67,7 @@ class DirectTensors:
         torch = sys.modules["torch"]
         self._types, self._forward_ad = (torch.Tensor, torch.nn.Parameter), torch.autograd.forward_ad
         self._dtype, self._shape = getattr(torch, argument.dtype), argument.shape
+        self._ranged = bool(argument.ranged_shape)
         self._is_grad_enabled, self._gpu = torch.is_grad_enabled, gpu
 
     def address(self, tensor: Any) -> int:
@@ -75,7 +76,7 @@ class DirectTensors:
             if (
                 type(tensor) in self._types
                 and tensor.dtype is self._dtype
-                and tensor.shape == self._shape
+                and (self._ranged or tensor.shape == self._shape)
                 and (tensor.is_cpu if self._gpu is None else tensor.is_cuda and tensor.get_device() == self._gpu)
                 and tensor.is_contiguous()
                 and not tensor.is_neg()
@@ -89,10 +90,10 @@ class DirectTensors:
             pass
         return 0
 
-    def empty_like(self, example: Any) -> Any:
-        if example.dtype is self._dtype and self._shape:  # This spelling is parsed sooner.
-            return example.new_empty(*self._shape)
-        return example.new_empty(self._shape, dtype=self._dtype)
+    def empty_like(self, example: Any, shape: tuple[int, ...]) -> Any:
+        if example.dtype is self._dtype and shape:  # This spelling is parsed sooner.
+            return example.new_empty(*shape)
+        return example.new_empty(shape, dtype=self._dtype)
 
 
 def _overrides_operators(kind: Any) -> bool:

@@ -4,19 +4,24 @@ import itertools
 import json
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tunefarm.core.index import divisor_of, largest
 from tunefarm.core.keys import digest_json
+from tunefarm.core.ranges import Sizes
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import FLUSHED, WARM, Problem
-from tunefarm.core.trial import Observation
+from tunefarm.core.trial import Observation, read_by_size
 from tunefarm.core.workload import Workload
+from tunefarm.kernels.backends import space_for
 
 MAX_PROBLEMS = 192
 MAX_TRIALS = 32_000
 MIN_TRIALS = 16
 HINTS_FROM_EACH = 16
+SIZES_OF_A_RANGE = 4
+"""A range joins the pool as so many problems of fixed sizes."""
 _NEIGHBOURS = 6
 _UNLIKE = 2.0
 _HELD_OUT_ONE_IN = 8
@@ -57,16 +62,41 @@ class RawSample:
     """A sample as it was stored. A worker parses its JSON, since the tracker has agents to answer meanwhile."""
 
     problem: Problem
-    rows: Sequence[tuple[int, str, str, float | None, float | None, str | None]]
+    rows: Sequence[tuple[int, str, str, float | None, float | None, str | None, str | None]]
 
-    def parse(self) -> Sample:
+    def parse(self) -> list[Sample]:
+        """A range gives a sample for each of a few of its sizes."""
         found = [
             PooledTrial(
-                digest, Observation(json.loads(config), latency, baseline, json.loads(resources or "null")), number
+                digest,
+                Observation(
+                    json.loads(config),
+                    latency,
+                    baseline,
+                    json.loads(resources or "null"),
+                    read_by_size(json.loads(by_size or "null")),
+                ),
+                number,
             )
-            for number, digest, config, latency, baseline, resources in self.rows
+            for number, digest, config, latency, baseline, resources, by_size in self.rows
         ]
-        return Sample(self.problem, found)
+        if not self.problem.workload.ranges:
+            return [Sample(self.problem, found)]
+        timed = list(dict.fromkeys(one.sizes for trial in found for one in trial.observation.by_size))
+        step = max(1, math.ceil(len(timed) / SIZES_OF_A_RANGE))
+        return [self._at(sizes, found) for sizes in timed[::-step]]
+
+    def _at(self, sizes: Sizes, trials: Sequence[PooledTrial]) -> Sample:
+        """Each trial becomes the fixed schedule that is most like it there."""
+        problem = replace(self.problem, workload=self.problem.workload.simplified().at(sizes))
+        adapt, own = space_for(problem).adapt, []
+        for trial in trials:
+            seen = trial.observation
+            timed = [(one.latency_us, one.baseline_us) for one in seen.by_size if one.sizes == sizes]
+            for latency_us, baseline_us in timed if seen.latency_us else [(None, None)]:
+                observation = Observation(adapt(seen.config), latency_us, baseline_us, seen.resources)
+                own.append(replace(trial, observation=observation))
+        return Sample(problem, own)
 
 
 def half_share(problems: int) -> int:
@@ -81,13 +111,23 @@ def distance(one: Workload, other: Workload) -> float:
     return sum(steps) - 0.75 * sum(steps[:1])
 
 
+def nearest_sizes(ranged: Workload, other: Workload) -> Sizes:
+    """The sizes in a simplified range that are nearest to another workload's."""
+    ours, theirs = ranged.rangeable, other.rangeable
+    wanted = ((one, largest(theirs.get(one.name, 1)) // divisor_of(ours[one.name])) for one in ranged.ranges)
+    return tuple(min(max(size, one.low), one.high) for one, size in wanted)
+
+
 def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
     variant = problem.workload.variant
 
     def remoteness(other: Problem) -> float:
-        unlike = (other.target.name != problem.target.name) + (other.workload.variant != variant)
+        workload = other.workload
+        if workload.ranges:
+            workload = (whole := workload.simplified()).at(nearest_sizes(whole, problem.workload))
+        unlike = (other.target.name != problem.target.name) + (workload.variant != variant)
         unlike += {other.timing, problem.timing} == {WARM, FLUSHED}
-        return distance(problem.workload, other.workload) + _UNLIKE * unlike
+        return distance(problem.workload, workload) + _UNLIKE * unlike
 
     return sorted((other for other in others if other.key != problem.key), key=remoteness)[:_NEIGHBOURS]
 

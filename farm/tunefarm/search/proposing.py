@@ -66,21 +66,28 @@ class Search:
         return default if self._space.has_baseline and ours <= _CLEAR_GAIN * theirs else best
 
     def propose(
-        self, history: Sequence[Observation], pending: Sequence[Config], taken: Collection[str], count: int, seed: str
+        self,
+        history: Sequence[Observation],
+        pending: Sequence[Config],
+        taken: Collection[str],
+        count: int,
+        seed: str,
+        made: int | None = None,
     ) -> list[tuple[Config, Scores]]:
         """Proposes `count` schedules whose digests are not `taken`, or fewer if no more can be found.
 
-        `pending` are being measured, and are among the taken.
+        `pending` are being measured, and are among the taken. `made` counts this search's own trials, if others
+        have taken some.
         """
         rng = random.Random(seed)
-        batch = _Batch(self._space, taken, count)
-        self._warm_start(batch, len(taken))
+        batch, made = _Batch(self._space, taken, count), len(taken) if made is None else made
+        self._warm_start(batch, made)
         population = Population(self._space, self._prior.key, rng)
         population.exclude([*(trial.config for trial in history), *pending, *batch.configs])
         fastest = [
             one.config for one in sorted(history, key=lambda one: one.latency_us or np.inf)[:4] if one.latency_us
         ]
-        self._explore(batch, self._random_picks(history, len(taken), count), rng)
+        self._explore(batch, self._random_picks(history, made, count), rng)
         if batch.wanted:
             population.add([*self._shortlist, *self._hints] if self._pooled or not self._learns else self._hints)
             population.add_random(max(_RANDOM_CANDIDATES, 2 * count))

@@ -7,13 +7,14 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from tunefarm.core.dispatch import Dispatch
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.explanation import Explanation, Failures, KnobEffect, Occupancy, Roofline
 from tunefarm.core.operators.reading import workload_from_spec
-from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo, TokenInfo, TrialInfo
+from tunefarm.core.reports import DeviceInfo, JobInfo, RangeInfo, ScheduleInfo, TokenInfo, TrialInfo
 from tunefarm.core.schedule import Binary, Config, Entrypoint, Launch, Packing, Value
 from tunefarm.core.target import Device, Target
-from tunefarm.core.trial import Measurement, Outcome
+from tunefarm.core.trial import AtSizes, Measurement, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1 import admin_pb2, cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 
@@ -21,6 +22,7 @@ _MAX_JSON = 12 << 20
 _MAX_NAME = 255
 _MAX_MESSAGE = 4000
 _MAX_SAMPLES = 10_000
+_MAX_SIZES = 64
 
 
 def _read_object(text: str, what: str) -> dict[str, Any]:
@@ -85,6 +87,7 @@ def write_registration(device: Device) -> fleet_pb2.RegisterRequest:
         driver=device.driver,
         takes_custom=device.takes_custom,
         flushes_l2=device.flushes_l2,
+        takes_ranges=device.takes_ranges,
     )
 
 
@@ -102,11 +105,14 @@ def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
         driver,
         request.takes_custom,
         request.flushes_l2,
+        request.takes_ranges,
     )
 
 
 def write_binary(binary: Binary) -> common_pb2.Kernel:
-    return common_pb2.Kernel(binary=binary.content, sha256=binary.digest, **asdict(binary.entrypoint))
+    entrypoint = asdict(binary.entrypoint)
+    dispatch = json.dumps(data) if (data := entrypoint.pop("dispatch")) else ""
+    return common_pb2.Kernel(binary=binary.content, sha256=binary.digest, dispatch_json=dispatch, **entrypoint)
 
 
 def _read_launch(step: common_pb2.Launch) -> Launch:
@@ -117,7 +123,8 @@ def read_binary(kernel: common_pb2.Kernel) -> Binary:
     launch = _read_launch(kernel.packing.launch) if kernel.packing.HasField("launch") else None
     packing = Packing(kernel.packing.symbol, kernel.packing.packed_bytes, launch) if kernel.packing.symbol else None
     needs = kernel.workspace_bytes, tuple(kernel.requires), tuple(map(_read_launch, kernel.steps))
-    binary = Binary(Entrypoint(kernel.symbol, *needs, tuple(kernel.alignments), packing), kernel.binary)
+    dispatch = Dispatch.from_data(json.loads(kernel.dispatch_json)) if kernel.dispatch_json else None
+    binary = Binary(Entrypoint(kernel.symbol, *needs, tuple(kernel.alignments), packing, dispatch), kernel.binary)
     if binary.digest != kernel.sha256:
         raise TunefarmError("a kernel's binary was damaged on its way here; try again")
     return binary
@@ -129,26 +136,38 @@ def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
         samples_us=measurement.samples_us,
         message=measurement.message,
         yardstick_us=measurement.baseline_us,
+        by_size=[
+            fleet_pb2.Measurement.AtSizes(sizes=one.sizes, samples_us=one.samples_us, yardstick_us=one.baseline_us)
+            for one in measurement.by_size
+        ],
     )
 
 
 def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
     if message.outcome not in tuple(Outcome):
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
-    if len(message.samples_us) > _MAX_SAMPLES:
+    if len(message.by_size) > _MAX_SIZES or any(len(one.sizes) > _MAX_SIZES for one in message.by_size):
+        raise InputError(f"a measurement may have at most {_MAX_SIZES} sizes")
+    if any(len(one.samples_us) > _MAX_SAMPLES for one in (message, *message.by_size)):  # type: ignore[attr-defined]
         raise InputError(f"a measurement may have at most {_MAX_SAMPLES} samples")
-    baseline_us = message.yardstick_us if message.HasField("yardstick_us") else None
+    by_size = tuple(AtSizes(tuple(one.sizes), tuple(one.samples_us), _baseline_us(one)) for one in message.by_size)
     text = storable(message.message[:_MAX_MESSAGE])
-    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, baseline_us)
+    return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, _baseline_us(message), by_size)
+
+
+def _baseline_us(message: fleet_pb2.Measurement | fleet_pb2.Measurement.AtSizes) -> float | None:
+    return message.yardstick_us if message.HasField("yardstick_us") else None
 
 
 def write_schedule(info: ScheduleInfo) -> common_pb2.Schedule:
-    plain = {field.name: getattr(info, field.name) for field in fields(info) if field.name != "config"}
-    return common_pb2.Schedule(config_json=json.dumps(dict(info.config)), **plain)
+    plain = {field.name: getattr(info, field.name) for field in fields(info) if field.name not in ("config", "range")}
+    whole = json.dumps(asdict(info.range)) if info.range else ""
+    return common_pb2.Schedule(config_json=json.dumps(dict(info.config)), range_json=whole, **plain)
 
 
 def read_schedule(message: common_pb2.Schedule) -> ScheduleInfo:
-    return ScheduleInfo(**_fields(message, ScheduleInfo, config=json.loads(message.config_json)))
+    whole = RangeInfo.from_data(json.loads(message.range_json or "null"))
+    return ScheduleInfo(**_fields(message, ScheduleInfo, config=json.loads(message.config_json), range=whole))
 
 
 def write_job(info: JobInfo) -> jobs_pb2.Job:

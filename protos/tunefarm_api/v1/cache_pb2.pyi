@@ -22,14 +22,19 @@ class QueryRequest(google.protobuf.message.Message):
     EXACT_FIELD_NUMBER: builtins.int
     WITH_KERNEL_FIELD_NUMBER: builtins.int
     OWN_TARGET_FIELD_NUMBER: builtins.int
+    RANGES_FIELD_NUMBER: builtins.int
     workload_json: builtins.str
     target: builtins.str
     exact: builtins.bool
-    """Anything less than an exact hit is NOT_FOUND."""
+    """Anything less than an exact hit, or than a range where `ranges` allows one, is NOT_FOUND."""
     with_kernel: builtins.bool
     """Also send the source and the binary."""
     own_target: builtins.str
     """The caller's own target, which is chosen first among those that `target` allows."""
+    ranges: builtins.str
+    """Whether a tuned range that holds the workload may answer. Empty means never, `allowed` after an exact hit, and
+    `only` in the place of one. A range's kernel must be given its sizes.
+    """
     def __init__(
         self,
         *,
@@ -38,8 +43,9 @@ class QueryRequest(google.protobuf.message.Message):
         exact: builtins.bool = ...,
         with_kernel: builtins.bool = ...,
         own_target: builtins.str = ...,
+        ranges: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exact", b"exact", "own_target", b"own_target", "target", b"target", "with_kernel", b"with_kernel", "workload_json", b"workload_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exact", b"exact", "own_target", b"own_target", "ranges", b"ranges", "target", b"target", "with_kernel", b"with_kernel", "workload_json", b"workload_json"]) -> None: ...
 
 global___QueryRequest = QueryRequest
 

@@ -61,7 +61,8 @@ class CacheServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Query(self, request, context):
-        """The exact entry, else a tuned neighbour's schedule made legal for this workload, else a prediction.
+        """The exact entry, else a tuned range that holds the workload, else a tuned neighbour's schedule made legal for
+        this workload, else a prediction.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

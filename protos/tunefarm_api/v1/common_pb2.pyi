@@ -14,6 +14,7 @@ A workload travels as JSON, so that a new operator needs no new message:
   {"operator": "einsum", "equation": "mk,kn->mn", "sizes": {"m": 64, "n": 64, "k": 64}}
 with "dtype", "out_dtype", "epilogue" (a list of steps) and "threads" where they differ from their defaults.
 Other operators list their sizes in the command line's order: {"operator": "softmax", "sizes": [128, 768]}.
+A size that has a range is text, with both ends included: {"operator": "softmax", "sizes": ["1..4096", 768]}.
 """
 
 import builtins
@@ -49,8 +50,9 @@ class Schedule(google.protobuf.message.Message):
     REFERENCE_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
     CONDITIONS_FIELD_NUMBER: builtins.int
+    RANGE_JSON_FIELD_NUMBER: builtins.int
     match: builtins.str
-    """exact, nearest or predicted"""
+    """exact, range, nearest or predicted"""
     verified: builtins.bool
     latency_us: builtins.float
     """Set only if this workload was measured on this target."""
@@ -77,6 +79,10 @@ class Schedule(google.protobuf.message.Message):
     """On a GPU, how all these times were taken: warm, or flushed, with L2 emptied before each call."""
     conditions: builtins.str
     """What slowed the GPU as it was timed, if anything did."""
+    range_json: builtins.str
+    """Set if the kernel takes its sizes at run time: its variants, their table, and its time at each size that was timed,
+    as the `range` of `tunefarm query --json`. A whole range's own times above are geometric means of those.
+    """
     def __init__(
         self,
         *,
@@ -98,9 +104,10 @@ class Schedule(google.protobuf.message.Message):
         reference: builtins.str | None = ...,
         timing: builtins.str | None = ...,
         conditions: builtins.str | None = ...,
+        range_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_conditions", b"_conditions", "_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_memory_floor_us", b"_memory_floor_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "_timing", b"_timing", "conditions", b"conditions", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "memory_floor_us", b"memory_floor_us", "neighbour", b"neighbour", "peak_gflops", b"peak_gflops", "reference", b"reference", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_conditions", b"_conditions", "_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_memory_floor_us", b"_memory_floor_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "_timing", b"_timing", "conditions", b"conditions", "config_json", b"config_json", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "match", b"match", "memory_floor_us", b"memory_floor_us", "neighbour", b"neighbour", "origin", b"origin", "peak_gflops", b"peak_gflops", "reference", b"reference", "target", b"target", "template", b"template", "timing", b"timing", "verified", b"verified", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_conditions", b"_conditions", "_default_latency_us", b"_default_latency_us", "_gflops", b"_gflops", "_latency_us", b"_latency_us", "_library", b"_library", "_library_latency_us", b"_library_latency_us", "_memory_floor_us", b"_memory_floor_us", "_neighbour", b"_neighbour", "_peak_gflops", b"_peak_gflops", "_reference", b"_reference", "_timing", b"_timing", "conditions", b"conditions", "config_json", b"config_json", "default_latency_us", b"default_latency_us", "gflops", b"gflops", "latency_us", b"latency_us", "library", b"library", "library_latency_us", b"library_latency_us", "match", b"match", "memory_floor_us", b"memory_floor_us", "neighbour", b"neighbour", "origin", b"origin", "peak_gflops", b"peak_gflops", "range_json", b"range_json", "reference", b"reference", "target", b"target", "template", b"template", "timing", b"timing", "verified", b"verified", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_conditions", b"_conditions"]) -> typing.Literal["conditions"] | None: ...
     @typing.overload
@@ -140,10 +147,15 @@ class Kernel(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     ALIGNMENTS_FIELD_NUMBER: builtins.int
     PACKING_FIELD_NUMBER: builtins.int
+    DISPATCH_JSON_FIELD_NUMBER: builtins.int
     binary: builtins.bytes
     sha256: builtins.str
     symbol: builtins.str
     workspace_bytes: builtins.int
+    dispatch_json: builtins.str
+    """Set if it takes its sizes at run time, as the `range` of an export's manifest, with the `workload_json` that
+    it was built for. The workspace and the grids above are then the largest.
+    """
     @property
     def requires(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -169,9 +181,10 @@ class Kernel(google.protobuf.message.Message):
         steps: collections.abc.Iterable[global___Launch] | None = ...,
         alignments: collections.abc.Iterable[builtins.int] | None = ...,
         packing: global___Packing | None = ...,
+        dispatch_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["packing", b"packing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alignments", b"alignments", "binary", b"binary", "packing", b"packing", "requires", b"requires", "sha256", b"sha256", "steps", b"steps", "symbol", b"symbol", "workspace_bytes", b"workspace_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alignments", b"alignments", "binary", b"binary", "dispatch_json", b"dispatch_json", "packing", b"packing", "requires", b"requires", "sha256", b"sha256", "steps", b"steps", "symbol", b"symbol", "workspace_bytes", b"workspace_bytes"]) -> None: ...
 
 global___Kernel = Kernel
 
@@ -202,7 +215,7 @@ global___Packing = Packing
 
 @typing.final
 class Launch(google.protobuf.message.Message):
-    """Its parameters are the arguments' addresses, then the workspace's if there is one."""
+    """Its parameters are the arguments' addresses, then any run-time sizes, then the workspace's if there is one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -41,6 +41,7 @@ class RegisterRequest(google.protobuf.message.Message):
     DRIVER_FIELD_NUMBER: builtins.int
     TAKES_CUSTOM_FIELD_NUMBER: builtins.int
     FLUSHES_L2_FIELD_NUMBER: builtins.int
+    TAKES_RANGES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Opaque text, as is the host."""
     host: builtins.str
@@ -58,6 +59,8 @@ class RegisterRequest(google.protobuf.message.Message):
     """Whether it runs kernels that users wrote."""
     flushes_l2: builtins.bool
     """Only such a device gets a lease whose timing is flushed."""
+    takes_ranges: builtins.bool
+    """Only such a device gets a lease whose workload has a range."""
     def __init__(
         self,
         *,
@@ -70,8 +73,9 @@ class RegisterRequest(google.protobuf.message.Message):
         driver: builtins.str = ...,
         takes_custom: builtins.bool = ...,
         flushes_l2: builtins.bool = ...,
+        takes_ranges: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "driver", b"driver", "flushes_l2", b"flushes_l2", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "takes_custom", b"takes_custom", "target_json", b"target_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "cores", b"cores", "driver", b"driver", "flushes_l2", b"flushes_l2", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "takes_custom", b"takes_custom", "takes_ranges", b"takes_ranges", "target_json", b"target_json"]) -> None: ...
 
 global___RegisterRequest = RegisterRequest
 
@@ -147,6 +151,7 @@ class Lease(google.protobuf.message.Message):
     MEMORY_PROBE_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
+    TIMED_SIZES_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
     run_limit_s: builtins.float
@@ -179,6 +184,12 @@ class Lease(google.protobuf.message.Message):
     def chunks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
         """Only from an agent to its own child."""
 
+    @property
+    def timed_sizes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TimedSizes]:
+        """For a range, where to time each candidate, as far as its table reaches. A candidate is verified there, and at the
+        edges and remainders of its variants: in a final round all of them, and else those that cost little.
+        """
+
     def __init__(
         self,
         *,
@@ -194,12 +205,36 @@ class Lease(google.protobuf.message.Message):
         memory_probe: tunefarm_api.v1.common_pb2.Kernel | None = ...,
         chunks: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
         timing: builtins.str = ...,
+        timed_sizes: collections.abc.Iterable[global___TimedSizes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "timing", b"timing", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "timed_sizes", b"timed_sizes", "timing", b"timing", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease
+
+@typing.final
+class TimedSizes(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: builtins.int
+    BEST_RATIO_FIELD_NUMBER: builtins.int
+    best_ratio: builtins.float
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One for each range of the simplified workload."""
+
+    def __init__(
+        self,
+        *,
+        sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        best_ratio: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "sizes", b"sizes"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
+
+global___TimedSizes = TimedSizes
 
 @typing.final
 class Measurement(google.protobuf.message.Message):
@@ -207,10 +242,34 @@ class Measurement(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AtSizes(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SIZES_FIELD_NUMBER: builtins.int
+        SAMPLES_US_FIELD_NUMBER: builtins.int
+        YARDSTICK_US_FIELD_NUMBER: builtins.int
+        yardstick_us: builtins.float
+        @property
+        def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        @property
+        def samples_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            sizes: collections.abc.Iterable[builtins.int] | None = ...,
+            samples_us: collections.abc.Iterable[builtins.float] | None = ...,
+            yardstick_us: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "yardstick_us", b"yardstick_us"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "samples_us", b"samples_us", "sizes", b"sizes", "yardstick_us", b"yardstick_us"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_yardstick_us", b"_yardstick_us"]) -> typing.Literal["yardstick_us"] | None: ...
+
     OUTCOME_FIELD_NUMBER: builtins.int
     SAMPLES_US_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     YARDSTICK_US_FIELD_NUMBER: builtins.int
+    BY_SIZE_FIELD_NUMBER: builtins.int
     outcome: builtins.str
     message: builtins.str
     """Why it failed or, with ok, what slowed the device as it was timed."""
@@ -218,6 +277,10 @@ class Measurement(google.protobuf.message.Message):
     """The baseline's time."""
     @property
     def samples_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def by_size(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Measurement.AtSizes]:
+        """For a range. The times above are then geometric means of these."""
+
     def __init__(
         self,
         *,
@@ -225,9 +288,10 @@ class Measurement(google.protobuf.message.Message):
         samples_us: collections.abc.Iterable[builtins.float] | None = ...,
         message: builtins.str = ...,
         yardstick_us: builtins.float | None = ...,
+        by_size: collections.abc.Iterable[global___Measurement.AtSizes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "yardstick_us", b"yardstick_us"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "message", b"message", "outcome", b"outcome", "samples_us", b"samples_us", "yardstick_us", b"yardstick_us"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_yardstick_us", b"_yardstick_us", "by_size", b"by_size", "message", b"message", "outcome", b"outcome", "samples_us", b"samples_us", "yardstick_us", b"yardstick_us"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_yardstick_us", b"_yardstick_us"]) -> typing.Literal["yardstick_us"] | None: ...
 
 global___Measurement = Measurement

@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
+from tunefarm.core.dispatch import look_up
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.explanation import Explanation, KnobEffect, Occupancy
+from tunefarm.core.index import largest
+from tunefarm.core.ranges import sizes_within
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
@@ -13,6 +16,7 @@ from tunefarm.core.wording import summary
 from tunefarm.explaining.advice import advice_for
 from tunefarm.explaining.limits import occupancy_of, roofline_of
 from tunefarm.explaining.trials import MIN_TRIALS, grouped_failures, measured_effects, predicted_effects
+from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.kernels.space import Space
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.store import artifacts, entries, insights
@@ -25,7 +29,9 @@ _MAX_REFERENCE_ENTRIES = 64
 async def explain(
     context: TrackerContext, problem: Problem, info: ScheduleInfo, entry: Entry | None, may_compile: bool
 ) -> Explanation:
-    """Explains a schedule. `entry` is its cache entry, if it is an exact hit."""
+    """Explains a schedule. `entry` is its cache entry, if it is an exact hit or lies in a tuned range."""
+    if entry and info.range:
+        return await _explain_range(context, problem, info, entry)
     workload, space, read = problem.workload, tasks.space_of(problem), context.database.read
     schedule = entry.schedule if entry else space.schedule(info.config)
     history, current = await read(insights.history, problem, schedule), schedule.version == space.version
@@ -40,7 +46,7 @@ async def explain(
     facts = Explanation(
         schedule=info,
         words=space.describe(info.config) if current else Space.describe(space, info.config),
-        roofline=None if workload.recorded else roofline_of(problem, info, references),
+        roofline=None if workload.recorded or workload.ranges else roofline_of(problem, info, references),
         occupancy=occupancy,
         trials=history.trials,
         knobs=await asyncio.to_thread(_knobs, problem, schedule, history),
@@ -50,6 +56,43 @@ async def explain(
     )
     retuning = [] if current else [_retuning_advice(problem, schedule)]
     return replace(facts, advice=[*retuning, *advice_for(problem, facts, cores), *notes])
+
+
+async def _explain_range(context: TrackerContext, problem: Problem, info: ScheduleInfo, entry: Entry) -> Explanation:
+    """For one size, it explains that size's variant. For a range, it describes each variant."""
+    assert info.range
+    space, whole, asked = tasks.space_of(entry.problem), info.range, problem.workload
+    schedule, current = replace(entry.schedule, config=info.config), space.owns(entry.schedule)
+    history = await context.database.read(insights.history, entry.problem, schedule)
+    sizes = tuple(map(largest, sizes_within(entry.problem.workload.simplified(), asked) or ()))
+
+    def describe(number: int) -> list[str]:
+        config, at = (
+            whole.variants[number],
+            next((one.sizes for one in reversed(whole.timings) if one.variant == number), sizes),
+        )
+        own = (
+            space.at(sizes if not asked.ranges else at).describe(config)
+            if current and isinstance(space, RangeSpace)
+            else Space.describe(space, config)
+        )
+        return [f"Variant {number}: {own[0]}", *own[1:]]
+
+    numbers = range(len(whole.variants)) if asked.ranges else [look_up(whole.table, sizes) or 0]
+    resources = history.resources if problem.target.kind.accelerator and not asked.ranges else None
+    facts = Explanation(
+        schedule=info,
+        words=await asyncio.to_thread(lambda: [line for number in numbers for line in describe(number)]),
+        roofline=None if asked.ranges else roofline_of(problem, info, ()),
+        occupancy=occupancy_of(problem.target, entry.entrypoint.steps_at(sizes)[0], resources) if resources else None,
+        trials=history.trials,
+        knobs=await asyncio.to_thread(_knobs, entry.problem, schedule, history),
+        failures=grouped_failures(history.failures),
+        advice=(),
+        source=await _source(context, entry.problem, schedule, entry),
+    )
+    retuning = [] if current else [_retuning_advice(entry.problem, schedule)]
+    return replace(facts, advice=[*retuning, *advice_for(entry.problem, facts, 0)])
 
 
 def _retuning_advice(problem: Problem, schedule: Schedule) -> str:

@@ -1,17 +1,23 @@
-"""Answers queries: an exact entry, else a tuned neighbour's schedule, else a prediction."""
+"""Answers queries: an exact entry, else a tuned range, else a tuned neighbour's schedule, else a prediction."""
 
 import asyncio
+import functools
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from sqlalchemy import Connection
+
 from tunefarm.core.errors import CacheMissError, InputError
+from tunefarm.core.ranges import RangeUse
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm.kernels import backends
+from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.search.pool import distance
 from tunefarm_tracker.learning.learner import Learner
 from tunefarm_tracker.store import artifacts, entries
@@ -24,12 +30,18 @@ from tunefarm_tracker.workers.pool import Workers
 log = logging.getLogger(__name__)
 
 _NEAR = 2.0
+_FINDERS: Mapping[RangeUse, Sequence[Callable[[Connection, Problem], Entry | None]]] = {
+    RangeUse.NEVER: [entries.find],
+    RangeUse.ALLOWED: [entries.find, entries.find_range],
+    RangeUse.ONLY: [functools.partial(entries.find_range, widest=True)],
+}
 
 
 @dataclass(frozen=True)
 class Answer:
     schedule: ScheduleInfo
     build: Build | None
+    entry: Entry | None = None
 
 
 class Cache:
@@ -37,21 +49,27 @@ class Cache:
         self._database, self._workers, self._learner = database, workers, learner
 
     async def query(
-        self, workload: Workload, targets: Sequence[Target], exact: bool, with_build: bool, warnings: list[str]
+        self,
+        workload: Workload,
+        targets: Sequence[Target],
+        exact: bool,
+        with_build: bool,
+        warnings: list[str],
+        ranges: RangeUse = RangeUse.NEVER,
     ) -> Answer:
         """Returns the best kind of match that any of the targets has, from the first that has it."""
         problems = [Problem(workload, target) for target in targets]
-        for problem in problems:
-            entry = await self._database.read(entries.find, problem)
+        for find, problem in itertools.product(_FINDERS[ranges], problems):
+            entry = await self._database.read(find, problem)
             build = await self.build_of(entry, warnings) if entry and with_build else None
             if entry and (build or not with_build):
-                return Answer(entry.describe(workload), build)
+                return Answer(entry.describe(workload), build, entry)
         if exact:
             aim = f" --target {targets[0].device_class}" if targets[0].kind.accelerator else ""
             miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
         await asyncio.to_thread(tasks.check_space, problems[0])
-        for problem in [] if workload.recorded else problems:
+        for problem in [] if workload.recorded or workload.ranges else problems:
             if neighbour := await self._neighbour(problem):
                 config = tasks.space_of(problem).adapt(neighbour.schedule.config)
                 return await self._guess(problem, config, neighbour.problem.workload, with_build)
@@ -89,6 +107,8 @@ class Cache:
         build = None
         if (current := space.owns(entry.schedule)) or source:  # An earlier version's config cannot be rendered.
             again = space.render(entry.schedule.config if current else space.default())
+            if current and isinstance(space, RangeSpace) and (whole := entry.describe().range):
+                again = space.join(whole.variants, whole.table)
             again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
             build = await self._workers.run(backends.build_source, problem.target, again)
         if build and build.binary.digest == entry.binary_digest:

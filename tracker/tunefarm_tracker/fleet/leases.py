@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunefarm.core.ranges import Sizes
 from tunefarm.core.reports import DeviceInfo
 from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Device, Problem
@@ -43,6 +44,8 @@ class Queue:
     checks: "Member | None" = None
     baseline: Binary | None = None
     best_ratio: float | None = None
+    timed_sizes: dict[Sizes, float | None] = field(default_factory=dict)
+    """For a range, where it is timed, with the best ratio at each."""
     waiting: deque[Work] = field(default_factory=deque)
     withdrawn: bool = False
     _fits: dict[tuple[object, ...], bool] = field(default_factory=dict)

@@ -83,7 +83,7 @@ async def run_final_round(
     if kept and winner == 0:
         notes.append("no new schedule beat the cached one by more than the noise")
     await context.database.write(
-        _store_winner, spec, problem, *contenders[winner], finished.device, figures, "; ".join(notes)
+        store_winner, spec, problem, *contenders[winner], finished.device, figures, "; ".join(notes)
     )
 
 
@@ -99,7 +99,7 @@ async def _build_probes(context: TrackerContext, problem: Problem) -> tuple[Bina
     return peak.binary, flops, memory_kernel.binary
 
 
-def _store_winner(
+def store_winner(
     connection: Connection,
     spec: JobSpec,
     problem: Problem,

@@ -12,6 +12,7 @@ from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, drift_corrected, run_limit_s
 from tunefarm.core.wording import summary
+from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.model.training_log import Scores
 from tunefarm.search.pacing import has_plateaued, trials_wanted
 from tunefarm.wire.channel import StoreDownError
@@ -28,6 +29,8 @@ from tunefarm_tracker.workers import tasks
 _HOPELESS_AFTER = 8
 _MAX_REPEATS = 100
 _MAX_HISTORY = 512
+_RANGE_LIMITS = 3
+"""A range's trial may take so many times as long as one of its largest timed size."""
 _TICK_S = 0.2
 _SAVE_EVERY_S = 1.0
 _LAST_REPORTS_S = 2.0
@@ -45,7 +48,10 @@ class Pipeline:
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == spec.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
-        self._queue = Queue(problem, spec.budget.run_timeout_s or run_limit_s(problem.workload), spec.claim)
+        timed, limit_s = [], run_limit_s(problem.workload)
+        if isinstance(space := self._space, RangeSpace):
+            timed, limit_s = space.timed, _RANGE_LIMITS * run_limit_s(space.workload.at(space.timed[-1]))
+        self._queue = Queue(problem, spec.budget.run_timeout_s or limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
         self._any_works, self._known = False, 0
         self._duplicates = self._repeats = 0
         """These count schedules whose binary was an earlier one's, in all and in a row. They use no budget."""
@@ -170,8 +176,10 @@ class Pipeline:
         self._own.append((result.outcome, "" if result.latency_us else result.message))
         if result.outcome is not Outcome.LOST:
             resources = build.resources if isinstance(build, Build) else None
-            self._observe(Observation(schedule.config, result.latency_us, result.baseline_us, resources))
-            self._log.add(schedule.config, *chosen_by, result.latency_us)
+            self._observe(
+                Observation(schedule.config, result.latency_us, result.baseline_us, resources, result.by_size)
+            )
+            self._log.add(schedule.config, *chosen_by, result)
             self._context.learner.count_trial(tasks.template_of(self._problem))
 
     def _observe(self, trial: Observation) -> None:
@@ -185,6 +193,10 @@ class Pipeline:
         self._any_works |= trial.latency_us is not None
         if trial.latency_us and trial.baseline_us:
             self._queue.best_ratio = min(trial.latency_us / trial.baseline_us, self._queue.best_ratio or 1)
+        best_ratios = self._queue.timed_sizes
+        for one in trial.by_size:
+            if one.baseline_us and one.sizes in best_ratios:
+                best_ratios[one.sizes] = min(one.latency_us / one.baseline_us, best_ratios[one.sizes] or 1)
 
     async def _measure(self, schedule: Schedule, build: Build | Measurement) -> Measurement | None:
         """Runs a trial. Returns None if its binary is an earlier schedule's, or if the budget ran out."""

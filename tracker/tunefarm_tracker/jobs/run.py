@@ -17,6 +17,7 @@ from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet import targets
 from tunefarm_tracker.jobs.final_round import run_final_round
 from tunefarm_tracker.jobs.pipeline import Pipeline
+from tunefarm_tracker.jobs.range_final_round import run_range_final_round
 from tunefarm_tracker.jobs.turns import Turns
 from tunefarm_tracker.store import entries, jobs, problems, trials
 from tunefarm_tracker.store.jobs import JobSpec
@@ -121,7 +122,8 @@ class JobRun:
                 async with context.workers.searching():
                     await pipeline.run()
                     self.doing = _FINISHING
-                await run_final_round(context, spec, problem, drift_corrected(pipeline.history), pipeline.notes)
+                finish = run_range_final_round if problem.workload.ranges else run_final_round
+                await finish(context, spec, problem, drift_corrected(pipeline.history), pipeline.notes)
             finally:
                 context.learner.catch_up(template)
 

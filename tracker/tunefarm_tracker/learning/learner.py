@@ -5,11 +5,13 @@ import contextlib
 import logging
 from collections import Counter, defaultdict
 from contextvars import Context
+from dataclasses import replace
 
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ModelInfo, ModelReport
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import check_template, outdated
+from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.model.quality import deserves_promotion
 from tunefarm.search.pool import MIN_TRIALS, RawSample, TemplateId
 from tunefarm_tracker import metrics
@@ -48,10 +50,14 @@ class Learner:
         template = tasks.template_of(problem)
         if not self.policy.inference:
             return Guidance(None, (), learns=False)
-        hints = earlier.hints if earlier else await self._database.read(pool.hints, problem, template)
-        return Guidance(
-            self._under_training.get(template) or await self._current(template, warnings), hints, learns=True
-        )
+        model = self._under_training.get(template) or await self._current(template, warnings)
+        if earlier:
+            return replace(earlier, model=model)
+        if isinstance(space := tasks.space_of(problem), RangeSpace):
+            sized = [replace(problem, workload=space.workload.at(sizes)) for sizes in space.middles]
+            bands = [await self._database.read(pool.hints, one, template, own=True) for one in sized]
+            return Guidance(model, (), learns=True, band_hints=bands)
+        return Guidance(model, await self._database.read(pool.hints, problem, template), learns=True)
 
     def is_under_training(self, model: PackedModel) -> bool:
         return model in self._under_training.values()

@@ -39,6 +39,8 @@ class Guidance:
     model: PackedModel | None
     hints: Sequence[Config]
     learns: bool
+    band_hints: Sequence[Sequence[Config]] = ()
+    """For a range, the hints for each of its bands of sizes."""
 
 
 @dataclass(frozen=True)

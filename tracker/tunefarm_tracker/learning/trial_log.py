@@ -4,7 +4,8 @@ import logging
 
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import DEVICE_FEATURE
+from tunefarm.core.trial import DEVICE_FEATURE, Measurement
+from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.model.specs import Tensor, default_outputs
 from tunefarm.model.training_log import Scores
 from tunefarm_tracker.learning.learner import Learner
@@ -20,10 +21,13 @@ class TrialLog:
         self._space, self._device = tasks.space_of(problem), {DEVICE_FEATURE + problem.target.name: 1.0}
         self._inputs = list(map(Tensor, self._space.feature_names())) if self._log else []
 
-    def add(self, config: Config, guidance: Guidance, scores: Scores, latency_us: float | None) -> None:
+    def add(self, config: Config, guidance: Guidance, scores: Scores, result: Measurement) -> None:
         """A log that cannot be written does not fail the job."""
         if self._log is None:
             return
+        latency_us = result.latency_us
+        if isinstance(self._space, RangeSpace):
+            latency_us = next((one.latency_us for one in result.by_size if one.sizes == self._space.typical), None)
         model, inputs = guidance.model, self._inputs
         if model and self._learner.is_under_training(model):
             named = {tensor.name for tensor in model.inputs}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tunefarm.core.errors import CacheMissError, InputError
 from tunefarm.core.gpus import catalogued
+from tunefarm.core.ranges import RangeUse
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.workload import Workload
 from tunefarm.wire import messages
@@ -44,7 +45,9 @@ class CacheService:
                 require_author(workload)
         warnings: list[str] = []
         try:
-            answer = await self._context.cache.query(workload, targets, request.exact, request.with_kernel, warnings)
+            answer = await self._context.cache.query(
+                workload, targets, request.exact, request.with_kernel, warnings, _range_use(request)
+            )
         except CacheMissError:
             metrics.QUERIES.labels("miss").inc()
             raise
@@ -57,12 +60,11 @@ class CacheService:
 
     async def Explain(self, request: cache_pb2.QueryRequest) -> cache_pb2.Explanation:
         workload, targets = await self._asked(request)
-        info = (await self._context.cache.query(workload, targets, request.exact, False, [])).schedule
+        answer = await self._context.cache.query(workload, targets, request.exact, False, [], _range_use(request))
+        info, entry = answer.schedule, answer.entry
         problem = Problem(workload, next(target for target in targets if target.name == info.target))
-        entry = await self._context.database.read(entries.find, problem) if info.match == "exact" else None
-        facts = await explain(
-            self._context, entry.problem if entry else problem, info, entry, may_compile=may_author(workload)
-        )
+        problem = entry.problem if entry and info.match == "exact" else problem
+        facts = await explain(self._context, problem, info, entry, may_compile=may_author(workload))
         return messages.write_explanation(facts if request.with_kernel else replace(facts, source=None))
 
     async def ListEntries(self, request: cache_pb2.ListEntriesRequest) -> cache_pb2.ListEntriesResponse:
@@ -76,3 +78,9 @@ class CacheService:
         return messages.write_schedule(
             await self._context.cache.remove(workload, await self._jobs.known_targets(workload, request.target))
         )
+
+
+def _range_use(request: cache_pb2.QueryRequest) -> RangeUse:
+    if request.ranges not in tuple(RangeUse):
+        raise InputError(f"ranges is {request.ranges[:40]!r}; give allowed or only, or leave it empty")
+    return RangeUse(request.ranges)

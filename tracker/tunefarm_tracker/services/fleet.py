@@ -129,4 +129,5 @@ def _write_lease(lease: Lease) -> fleet_pb2.Lease:
         job=lease.queue.claim.job,
         final_round=lease.works[0].final,
         timing=lease.queue.problem.timing,
+        timed_sizes=[fleet_pb2.TimedSizes(sizes=one, best_ratio=best) for one, best in lease.queue.timed_sizes.items()],
     )

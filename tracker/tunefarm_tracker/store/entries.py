@@ -8,7 +8,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Select, bindparam, func, select
 
-from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.ranges import breadth, schedule_within, sizes_within
+from tunefarm.core.reports import RangeInfo, ScheduleInfo
 from tunefarm.core.schedule import Build, Entrypoint, Schedule
 from tunefarm.core.target import FLUSHED, WARM, Problem
 from tunefarm.core.trial import Origin, Outcome
@@ -35,9 +36,12 @@ class Entry:
     """These are the latency and what was timed beside it, under the names that `ScheduleInfo` has for them."""
 
     def describe(self, workload: Workload | None = None) -> ScheduleInfo:
-        """Describes the entry as an exact hit, in the words of the workload that was asked for."""
-        workload = workload or self.problem.workload
-        return ScheduleInfo(
+        """Describes the entry for the workload that was asked for, which is its own or lies in its range."""
+        own = self.problem.workload
+        workload, figures = workload or own, dict(self.figures)
+        figures["range"] = RangeInfo.from_data(figures.get("range"))
+        figures.setdefault("gflops", own.flops / figures["latency_us"] / 1e3 or None)
+        exact = ScheduleInfo(
             match="exact",
             verified=self.origin == Origin.MEASURED,
             origin=self.origin,
@@ -45,9 +49,13 @@ class Entry:
             config=self.schedule.config,
             workload=str(workload),
             target=self.problem.target.name,
-            gflops=workload.flops / self.figures["latency_us"] / 1e3 or None,
             timing=self.problem.reported_timing,
-            **self.figures,
+            **figures,
+        )
+        return (
+            schedule_within(exact, own.simplified(), workload)
+            if own.ranges and own.digest != workload.digest
+            else exact
         )
 
 
@@ -85,6 +93,16 @@ def find(connection: Connection, problem: Problem) -> Entry | None:
     """Returns the problem's entry. Until a flushed problem has one, an entry that was timed warm answers for it."""
     warm = _warm_twin(problem)
     return _find(connection, problem) or (_find(connection, warm) if warm else None)
+
+
+def find_range(connection: Connection, problem: Problem, widest: bool = False) -> Entry | None:
+    """Returns the entry of a range that holds the problem's workload: the narrowest, which fits best, or the widest."""
+    if not problem.workload.rangeable:
+        return None
+    alike = problems.c.variant == problem.workload.range_variant, problems.c.target == problem.target.name
+    found = map(_read, connection.execute(_ENTRIES.where(*alike).order_by(entries.c.problem)))
+    holding = [one for one in found if sizes_within(one.problem.workload.simplified(), problem.workload) is not None]
+    return (max if widest else min)(holding, key=lambda one: breadth(one.problem.workload), default=None)
 
 
 def _warm_twin(problem: Problem) -> Problem | None:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, func, select
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.operators.reading import workload_from_spec
-from tunefarm.core.reports import JobInfo, ScheduleInfo
+from tunefarm.core.reports import JobInfo, RangeInfo, ScheduleInfo
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
@@ -143,9 +143,8 @@ def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
 
 def _winner(connection: Connection, job: Row[Any]) -> ScheduleInfo:
     """A winner that an older release stored does not name its timing method."""
-    if "timing" in job.best:
-        return ScheduleInfo(**job.best)
-    return ScheduleInfo(**job.best, timing=reported_timing(connection, job.problem))
+    timing = job.best["timing"] if "timing" in job.best else reported_timing(connection, job.problem)
+    return ScheduleInfo(**{**job.best, "timing": timing, "range": RangeInfo.from_data(job.best.get("range"))})
 
 
 def _fastest_trial(connection: Connection, job: Row[Any], workload: Workload) -> ScheduleInfo | None:
@@ -162,7 +161,7 @@ def _fastest_trial(connection: Connection, job: Row[Any], workload: Workload) ->
         config=trial.config,
         workload=str(workload),
         target=job.target,
-        gflops=workload.flops / trial.latency_us / 1e3 or None,
+        gflops=None if workload.ranges else workload.flops / trial.latency_us / 1e3 or None,
         timing=reported_timing(connection, trial.problem),
         conditions=trial.message or None,
     )

@@ -16,7 +16,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -110,6 +110,7 @@ trials = Table(
     Column("resources", JSON(none_as_null=True)),
     Column("finished_unix_s", Double),
     Column("set_aside", Text),  # Why it may guide no search and no model.
+    Column("by_size", JSON(none_as_null=True)),  # For a range: sizes, latency and baseline, wherever it was timed.
     UniqueConstraint("job", "schedule", name="one_trial_a_schedule"),
     Index(
         "trials_in_order", "job", "id", sqlite_where=text("job IS NOT NULL"), postgresql_where=text("job IS NOT NULL")

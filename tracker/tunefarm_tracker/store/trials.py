@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, or_, 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Outcome
+from tunefarm.core.trial import Measurement, Observation, Outcome, read_by_size
 from tunefarm.kernels.backends import space_for
 from tunefarm_tracker.store.jobs import require
 from tunefarm_tracker.store.problems import reported_timing
@@ -129,7 +129,15 @@ def record(
     )
     for trial, result in results.items():
         timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.baseline_us}
-        values = {"trial": trial, "outcome": result.outcome.value, "message": result.message, **timing, **common}
+        by_size = [one.to_data() for one in result.by_size] or None
+        values = {
+            "trial": trial,
+            "by_size": by_size,
+            "outcome": result.outcome.value,
+            "message": result.message,
+            **timing,
+            **common,
+        }
         if connection.execute(_RECORD if token else _UPDATE, values).rowcount:
             stored.append(trial)
     return stored
@@ -157,4 +165,4 @@ def page(connection: Connection, job: str, after: int | None, size: int) -> list
 
 
 def _observation(row: Any) -> Observation:
-    return Observation(row.config, row.latency_us, row.yardstick_us, row.resources)
+    return Observation(row.config, row.latency_us, row.yardstick_us, row.resources, read_by_size(row.by_size))

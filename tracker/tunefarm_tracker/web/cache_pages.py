@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tunefarm.core.errors import CacheMissError
+from tunefarm.core.wording import table_words
 from tunefarm.explaining.limits import roofline_of
 from tunefarm.formats.export import ExportedKernel, write_export
 from tunefarm.wire.messages import storable
@@ -51,16 +52,17 @@ class CachePages:
         entry = await self._entry(request)
         facts = await explain(self._context, entry.problem, entry.describe(), entry, may_compile=False)
         points = _roofline_points([entry])
-        return render(
-            "entry.html", key=entry.problem.key, facts=facts, chart=charts.roofline(points)[0] if points else None
-        )
+        chart, whole = charts.roofline(points)[0] if points else None, facts.schedule.range
+        by_size = {"speeds": charts.speed_by_size(whole), "table": table_words(whole)} if whole else {}
+        return render("entry.html", key=entry.problem.key, facts=facts, chart=chart, **by_size)
 
     async def download(self, request: Request) -> Response:
         entry = await self._entry(request)
         build = None if entry.problem.workload.recorded else await self._context.cache.build_of(entry, [])
         if build is None:
             raise CacheMissError("This entry has no code to download.")
-        kernel = ExportedKernel(entry.problem.workload, entry.describe(), build.binary, build.source, build.compiler)
+        workload = entry.problem.workload.simplified() if entry.problem.workload.ranges else entry.problem.workload
+        kernel = ExportedKernel(workload, entry.describe(), build.binary, build.source, build.compiler)
         headers = {"Content-Disposition": f'attachment; filename="{entry.entrypoint.symbol}.zip"'}
         return Response(await asyncio.to_thread(_zipped, kernel), headers=headers, media_type="application/zip")
 

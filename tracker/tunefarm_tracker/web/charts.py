@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tunefarm.core.reports import ScheduleInfo
+from tunefarm.core.dispatch import look_up
+from tunefarm.core.reports import RangeInfo, ScheduleInfo
 from tunefarm.core.wording import duration
 from tunefarm.core.workload import Workload
 
@@ -106,6 +107,26 @@ def predicted_against_measured(predicted_us: Sequence[float], measured_us: Seque
     for predicted, measured in zip(predicted_us, measured_us, strict=True):
         chart.dot(predicted, measured, f"predicted {duration(predicted)}, measured {duration(measured)}")
     return chart
+
+
+def speed_by_size(whole: RangeInfo) -> list[tuple[str, Chart]]:
+    """Draws speed against the last size, with a line wherever the variant changes, for each value of the others."""
+    found = []
+    for others, timings in itertools.groupby(whole.timings, lambda one: one.sizes[:-1]):
+        points, name = [(one.sizes[-1], one.gflops, one) for one in timings], whole.sizes[-1]
+        x = Axis(name, [whole.lows[-1], max(size for size, _, _ in points)], "{:,g}".format)
+        y = Axis("GFLOP/s", [0, max(one.gflops for one in whole.timings)], "{:,g}".format, log=False)
+        chart = Chart(f"Speed against {name}, at {len(points)} sizes", x, y)
+        chart.line([(size, gflops) for size, gflops, _ in points])
+        for end in sorted({row.up_to[-1] for row in whole.table if row.up_to[-1] < points[-1][0]}):
+            if look_up(whole.table, (*others, end)) != look_up(whole.table, (*others, end + 1)):
+                chart.line([(end + 0.5, speed) for speed in y.ends], "guide")
+        for size, gflops, one in points:
+            chart.dot(
+                size, gflops, f"{name} {size}: {duration(one.latency_us)}, {gflops:.4g} GFLOP/s, variant {one.variant}"
+            )
+        found.append((", ".join(f"{own} {size}" for own, size in zip(whole.sizes, others, strict=False)), chart))
+    return found
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,8 @@ class Node:
     """Why no kernel may compute it."""
     flops: int = 0
     """Its arithmetic, where the front end counts that."""
+    ranged: bool = False
+    """Whether the graph stands for a range of sizes. A match may then rely on nothing that holds only at these."""
     users: list["Node"] = field(default_factory=list)
     position: int = 0
 

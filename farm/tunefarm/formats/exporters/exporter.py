@@ -11,6 +11,8 @@ from tunefarm.core.schedule import Entrypoint
 from tunefarm.core.workload import Argument, Workload
 from tunefarm.formats.manifest import HEADER, Listing
 
+_EXAMPLE_SIZE = 7
+
 
 class Exporter(ABC):
     binary_suffix: ClassVar[str]
@@ -45,11 +47,13 @@ def c_literal(scalar: Argument) -> str:
 
 
 class Example:
-    """A program that runs one kernel on arrays of ones."""
+    """A program that runs one kernel on arrays of ones, and for a range at one set of sizes."""
 
     def __init__(self, listing: Listing) -> None:
-        self._workload, self._symbol = listing.workload, listing.entrypoint.symbol
-        self.arrays = [one for one in listing.workload.arguments if one.value is None]
+        self._symbol = listing.entrypoint.symbol
+        self._sizes = [min(size.high, max(size.low, _EXAMPLE_SIZE)) for size in listing.workload.ranges]
+        self._workload = listing.workload.at(self._sizes) if self._sizes else listing.workload
+        self.arrays = [one for one in self._workload.arguments if one.value is None]
         names = ["workspace", "packed"] if listing.entrypoint.packing else ["workspace"]
         self.scratch = {name: f"{self._symbol.upper()}_{name.upper()}_BYTES + 64" for name in names}
         """Each buffer that is no argument, with its size."""
@@ -81,7 +85,13 @@ class Example:
         return f'printf("{out.name}[0] = {shown}\\n", {cast}{out.name}[0]);'
 
     def passed(self) -> str:
-        return ", ".join([*(one.name if one.pack_order is None else "packed" for one in self.arrays), "workspace"])
+        return ", ".join(
+            [
+                *(one.name if one.pack_order is None else "packed" for one in self.arrays),
+                *map(str, self._sizes),
+                "workspace",
+            ]
+        )
 
     def pack(self, call: str) -> str:
         if (place := self._workload.constant_place) is None:

@@ -9,24 +9,32 @@ from typing import TYPE_CHECKING
 
 from tunefarm.core.dtypes import storage_dtype
 from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.graph.nodes import Site
+from tunefarm.core.index import Index, bounds
 from tunefarm.core.network import Network
-from tunefarm.core.sizes import positive_int
+from tunefarm.core.sizes import positive_int, size_or_range
+from tunefarm.formats.graphs.corners import ranged_sites
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 
 if TYPE_CHECKING:
     import onnx
 
 _MAX_COMBINATIONS = 256
+_MAX_RANGES = 4
+Dims = Mapping[str, int | str | Iterable[int | str]]
 
 
 def read_onnx(
     path: str | os.PathLike[str],
-    dims: Mapping[str, int | Iterable[int]] | None = None,
+    dims: Dims | None = None,
     *,
     dtype: object = None,
     threads: int = 1,
 ) -> Network:
-    """Reads the workloads at each combination of the sizes in `dims`, as if the model were converted to `dtype`."""
+    """Reads the workloads at each combination of the sizes in `dims`, as if the model were converted to `dtype`.
+
+    A size may be a `range` with no step, or the text LO..HI, and the workloads then have ranges.
+    """
     threads, converted = positive_int("threads", threads), None if dtype is None else storage_dtype(dtype)
     model = _load(Path(path))
     from onnx import checker, shape_inference
@@ -36,16 +44,24 @@ def read_onnx(
 
     stored = {one.name for one in model.graph.initializer}
     inputs, sites, left = [one for one in model.graph.input if one.name not in stored], [], Left()
-    for sizes in _combinations(Path(path), _symbolic_sizes(Path(path), inputs), dims or {}):
+
+    def read_at(sizes: Mapping[str, int], ranged: bool) -> tuple[list[Site], Left]:
         try:
-            nodes = read_nodes(
-                model, infer(model, {one.name: declared(one, sizes) for one in inputs}, sizes, Path(path).parent)
+            tensors = infer(model, {one.name: declared(one, sizes) for one in inputs}, sizes, Path(path).parent)
+            return find_sites(
+                read_nodes(model, tensors),
+                lambda node: {"dtype": converted or node.dtype, "threads": threads},
+                ranged=ranged,
             )
-            found, unfound = find_sites(nodes, lambda node: {"dtype": converted or node.dtype, "threads": threads})
         except (shape_inference.InferenceError, checker.ValidationError, ValueError, LookupError, TypeError) as error:
             given = " at " + ", ".join(f"{name}={size}" for name, size in sizes.items()) if sizes else ""
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"{path} cannot run{given} ({cause}); check the sizes, or export it again") from None
+
+    for sizes in _combinations(Path(path), _symbolic_sizes(Path(path), inputs), dims or {}):
+        corners = list(itertools.product(*(dict.fromkeys(bounds(size)) for size in sizes.values())))
+        readings = [read_at(dict(zip(sizes, corner, strict=True)), len(corners) > 1) for corner in corners]
+        found, unfound = ranged_sites(readings) if readings[1:] else readings[0]
         sites += found
         left |= unfound
     return network_of(sites, left)
@@ -82,7 +98,7 @@ def _symbolic_sizes(path: Path, inputs: Iterable["onnx.ValueInfoProto"]) -> list
     return list(dict.fromkeys(names))
 
 
-def _combinations(path: Path, names: list[str], dims: Mapping[str, int | Iterable[int]]) -> list[dict[str, int]]:
+def _combinations(path: Path, names: list[str], dims: Dims) -> list[dict[str, Index]]:
     for name in dims:
         if name not in names:
             has = f"it has {', '.join(names)}" if names else "all its sizes are fixed"
@@ -90,10 +106,15 @@ def _combinations(path: Path, names: list[str], dims: Mapping[str, int | Iterabl
     if missing := [name for name in names if name not in dims]:
         example = " ".join(f"--dim {name}={1 if 'batch' in name.lower() else 128}" for name in missing)
         raise InputError(f"{path} leaves {' and '.join(missing)} open; give each a size, as in {example}")
-    choices = [
-        dict.fromkeys(positive_int(f"size {name}", one) for one in (given if isinstance(given, Iterable) else [given]))
-        for name, given in dims.items()
-    ]
+    choices = [dict.fromkeys(size_or_range(name, one, name) for one in _listed(given)) for name, given in dims.items()]
+    if sum(not all(isinstance(one, int) for one in own) for own in choices) > _MAX_RANGES:
+        raise InputError(f"more than {_MAX_RANGES} sizes have ranges; give the others one number each")
     if not 0 < (count := math.prod(map(len, choices))) <= _MAX_COMBINATIONS:
         raise InputError(f"these sizes make {count:,} combinations; give 1 to {_MAX_COMBINATIONS}")
     return [dict(zip(dims, sizes, strict=True)) for sizes in itertools.product(*choices)]
+
+
+def _listed(given: object) -> Iterable[object]:
+    """A `range` with a step is a list of sizes."""
+    one = isinstance(given, str) or (isinstance(given, range) and given.step == 1)
+    return given if isinstance(given, Iterable) and not one else [given]

@@ -15,6 +15,7 @@ from tunefarm.core.workload import Workload
 Left = dict[Node, str]
 """The operators that no kernel replaces, each with the reason."""
 
+CANNOT_VARY = "a size varies that cannot have a range, such as a product's columns or the length of a softmax"
 # In order of precedence: a node belongs to the first site that covers it.
 _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options], Site]], ...] = (
     (("attention", "softmax"), attention_at),
@@ -25,10 +26,12 @@ _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options
 
 
 def find_sites(
-    graph: Sequence[Node], options: Options, check: Callable[[Site], None] = lambda _: None
+    graph: Sequence[Node], options: Options, check: Callable[[Site], None] = lambda _: None, ranged: bool = False
 ) -> tuple[list[Site], Left]:
     """`check` raises `NotTakenError` for a site that the front end could not call."""
     gather_norms(graph)
+    for node in graph:
+        node.ranged = ranged
     nodes, taken, sites, reasons = linked(graph), set[Node](), [], {}
     for ops, find in _FINDERS:
         for node in (node for node in nodes if node.op in ops and node not in taken):
@@ -49,6 +52,16 @@ def find_sites(
         if node not in taken and node.label and node.op not in (*VIEWS, "given", "output")
     }
     return sorted(sites, key=lambda site: site.result.position), left
+
+
+def anchor_of(site: Site) -> Node:
+    """The operator that the site was found from."""
+    return next(node for ops, _ in _FINDERS for node in site.covered if node.op in ops)
+
+
+def leave(site: Site, reason: str, left: Left) -> None:
+    """Notes that a site that was found gets no kernel after all."""
+    left |= {node: reason for node in site.covered if node.label and node.op not in VIEWS}
 
 
 def network_of(sites: Iterable[Site], left: Left) -> Network:

@@ -56,7 +56,10 @@ class AttentionSource:
         functions += [*self._run_tasks(cursors), *render_entry(workload, tasks, threads, scratch_bytes)]
         task = struct("task", scratch_fields(self._scratch))
         lines = [*cpu_heading(workload, isa, threads, self._config), *self._vectors.definitions(), *MINIMUM, *task]
-        tiles = {QUERIES: (self.width, self.block_keys), KEYS: (math.lcm(self._lanes, self._tile_keys), self.block_keys)}
+        tiles = {
+            QUERIES: (self.width, self.block_keys),
+            KEYS: (math.lcm(self._lanes, self._tile_keys), self.block_keys),
+        }
         return cpu_source(workload, isa, [*lines, *functions], threads, scratch_bytes, tiles)
 
     def _vector_counts(self) -> list[int]:
@@ -202,13 +205,13 @@ class AttentionSource:
             one_block.append(f"transpose_mask(t->masks, {masks}, rows, keys{self._passed});")
         one_block += [f"softmax{count}(t, keys, key0 - query0, row_max, row_sum, rescale);", *adding]
         each, zero = f"for (int j = 0; j < {count}; j++)", f"({self._vector}){{0}}"
-        clear = self._store(zero, Variable("t->sums") + Variable("i"))
+        clear, keys = self._store(zero, Variable("t->sums") + Variable("i")), workload.num_keys
         body = [
             f"{self._vector} row_max[{count}], row_sum[{count}], rescale[{count}];",
             f"{each} row_max[j] = {vectors.splat(lanes, '-__FLT_MAX__')}, row_sum[j] = {zero};",
             f"for (long i = 0; i < {depth * width}; i += {lanes}) {clear}",
             f"transpose_q(t->queries, q, rows, {depth});",
-            f"const long end = {minimum(workload.num_keys, _QUERY0 + _ROWS) if workload.causal else workload.num_keys};",
+            f"const long end = {minimum(keys, _QUERY0 + _ROWS) if workload.causal else keys};",
             *block(f"for (long key0 = 0; key0 < end; key0 += {self.block_keys})", one_block),
             f"{each} row_sum[j] = {select(vectors, lanes)}(row_sum[j] == 0.0f, {zero}, 1.0f / row_sum[j]);",
             "store_rows(out, t->sums, row_sum, rows);",
@@ -223,7 +226,8 @@ class AttentionSource:
         left, index = workload.num_queries - _QUERY0, Variable("index")
         call = f"(t, {starts}, query0, {minimum(self.width, left)}{self._passed});"
         packs = [
-            f"pack_{name}(t->{to}, {cursors[name].start}{self._passed});" for name, to in (("k", "keys"), ("v", "values"))
+            f"pack_{name}(t->{to}, {cursors[name].start}{self._passed});"
+            for name, to in (("k", "keys"), ("v", "values"))
         ]
         task = [
             f"const long head = {index // parts}, query0 = {index % parts * self.width};",

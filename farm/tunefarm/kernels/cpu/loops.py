@@ -50,7 +50,10 @@ def render_contraction(plan: Plan) -> Source:
     if plan.lists_lines:
         functions += line_lister(plan, vectors)
     functions += [*_multiply_block(plan, tiles, packing), *_run_tasks(plan, vectors)]
-    tasks, scratch_bytes = plan.view.sizes["batch"] * plan.own_row_parts * plan.column_parts, sum(plan.scratch_bytes.values())
+    tasks, scratch_bytes = (
+        plan.view.sizes["batch"] * plan.own_row_parts * plan.column_parts,
+        sum(plan.scratch_bytes.values()),
+    )
     functions += render_entry(plan.workload, tasks, plan.threads, scratch_bytes)
     constant = Packing(f"{symbol}_pack", plan.packed_bytes) if plan.prepacked else None
     functions += _pack_constant(plan, vectors, constant.symbol) if constant and not plan.panelled else []
@@ -97,7 +100,7 @@ def _multiply_block(plan: Plan, tiles: list[Tile], packing: list[Tile]) -> Lines
     if plan.ranged_rows and plan.tile_rows > 1:
         heights = [
             "/* Tiles share the rows out evenly, so that none is left with too few to keep the FMAs busy. */",
-            f"const long tiles = {ceil_div(ROWS, plan.tile_rows)}, shorter = {ROWS} / tiles;",
+            f"const long tiles = {(ROWS + (plan.tile_rows - 1)) // plan.tile_rows}, shorter = {ROWS} / tiles;",
             f"const long taller_end = {M0} + {ROWS} % tiles * (shorter + 1);",
         ]
         down = f"for (long m = {M0}, height; height = shorter + (m < taller_end), m < {M0 + ROWS}; m += height)"
@@ -174,10 +177,10 @@ def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
     row_parts, rows, part_rows = plan.own_row_parts, plan.view.sizes["row"], Variable("part_rows")
     setup += ["t->sizes = sizes;"] if plan.workload.ranges else []
     if plan.ranged_rows:
-        row_parts = Variable("row_parts")
+        row_parts, blocks = Variable("row_parts"), (part_rows + (plan.block_rows - 1)) // plan.block_rows
         setup += [
             f"const long row_parts = {plan.own_row_parts}, part_rows = {ceil_div(rows, row_parts)};",
-            f"const long block_rows = {ceil_div(part_rows, ceil_div(part_rows, plan.block_rows))};",
+            f"const long block_rows = {ceil_div(part_rows, blocks)};",
         ]
     own_batch = index // (row_parts * plan.column_parts)
     task = [f"const long batch = {own_batch};"] if plan.batch > 1 else []

@@ -133,4 +133,6 @@ def line_lister(plan: Plan, vectors: Vectors) -> Lines:
         f"for (long i = 0; i < {plan.ahead_rate * (plan.block_depth // STRETCH)}; i++) *line++ = (const char *)t;",
     ]
     signature = f"static void list_lines(struct task *t, {right.pointer_type}source, long n0, long k0)"
-    return function(f"Lists the cache lines of the block of {right.name} at n0, k0, to be prefetched.", signature, sized(plan, body))
+    return function(
+        f"Lists the cache lines of the block of {right.name} at n0, k0, to be prefetched.", signature, sized(plan, body)
+    )

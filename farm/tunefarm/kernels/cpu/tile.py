@@ -45,7 +45,9 @@ class Tile:
         body += self._dot_products() if plan.dot else self._outer_products()
         body += [*self._carry_sums(), *self._finish()]
         signature = f"static __attribute__((noinline)) void {self.name}(struct task *t, long m, long n)"
-        return function(f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, sized(plan, body))
+        return function(
+            f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, sized(plan, body)
+        )
 
     def _left(self) -> Cursor:
         plan = self.plan

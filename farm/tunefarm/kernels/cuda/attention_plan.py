@@ -54,9 +54,13 @@ class AttentionPlan:
             4 * self.values.strip_size,
         )
 
-    def _plan(self, tensors: list[Accessor], columns: Index, depth: Index, block_columns: int, block_depth: int) -> Plan:
+    def _plan(
+        self, tensors: list[Accessor], columns: Index, depth: Index, block_columns: int, block_depth: int
+    ) -> Plan:
         workload, config = self.workload, self.config
-        extents = dict(zip(AXES, (workload.batch_size * workload.heads, workload.num_queries, columns, depth), strict=True))
+        extents = dict(
+            zip(AXES, (workload.batch_size * workload.heads, workload.num_queries, columns, depth), strict=True)
+        )
         view = View(extents, tensors[0], tensors[1], {tensor.name: tensor for tensor in tensors}, workload.ranges)
         # Padding needs no register for each turn of a swizzle. But its stores share banks where lines are ragged.
         ragged = self.chunk < next_power_of_two(self.chunk)

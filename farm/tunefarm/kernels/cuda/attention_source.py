@@ -52,7 +52,9 @@ class AttentionSource:
         blocks = scores.view.sizes["batch"] * scores.own_row_tiles
         tiles = {QUERIES: (max(scores.block_rows, plan.keys), plan.keys), KEYS: (plan.keys,)}
         kernels = kernel(launch, kernel_parameters(workload), body)
-        return assemble(workload, plan.config, entrypoint, helpers, kernels, variant_of(workload, [launch], [blocks], tiles))
+        return assemble(
+            workload, plan.config, entrypoint, helpers, kernels, variant_of(workload, [launch], [blocks], tiles)
+        )
 
     def _render_product(self, product: Plan) -> Lines:
         load = ["Slice slice;", "load_right(slice.right, tile, 0, 0, k, lane);", "return slice;"]
@@ -86,7 +88,9 @@ class AttentionSource:
         plan, engine = self._plan, self._engine
         lines = [
             f"{held(plan.scores.left, f'own_queries[{plan.chunks}]')};",
-            *unrolled("c", plan.chunks, [f"scoring::fetch_left(own_queries[c], q, head, m0, c * {plan.chunk}{self._sizes});"]),
+            *unrolled(
+                "c", plan.chunks, [f"scoring::fetch_left(own_queries[c], q, head, m0, c * {plan.chunk}{self._sizes});"]
+            ),
             self._fetch(0),
         ]
         if not plan.queries_in_registers:

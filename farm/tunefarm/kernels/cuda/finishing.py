@@ -16,7 +16,9 @@ _MAX_UNROLLED_PASSES = 8
 
 
 def _call_finish(plan: Plan, name: str = "finish") -> str:
-    return f"{name}(values, {', '.join(tensor.name for tensor in plan.finished)}, batch, m, n{plan.size_parameters[1]});"
+    return (
+        f"{name}(values, {', '.join(tensor.name for tensor in plan.finished)}, batch, m, n{plan.size_parameters[1]});"
+    )
 
 
 def render_finishing(plan: Plan) -> Lines:

@@ -71,7 +71,11 @@ class Plan:
 
     @property
     def own_blocks(self) -> Index:
-        return ceil_div(self.view.sizes["batch"], self.block_batch) * self.own_row_tiles * (self.splits * self.column_tiles)
+        return (
+            ceil_div(self.view.sizes["batch"], self.block_batch)
+            * self.own_row_tiles
+            * (self.splits * self.column_tiles)
+        )
 
     @property
     def own_outputs(self) -> Index:

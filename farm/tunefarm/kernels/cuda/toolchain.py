@@ -14,8 +14,8 @@ from tunefarm.core.workload import Workload
 from tunefarm.kernels.cuda.attention import CudaAttention
 from tunefarm.kernels.cuda.compiler import compile_source
 from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
-from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.cuda.joining import join_variants
+from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.cuda.probes import render_memory_probe, render_peak_probe
 from tunefarm.kernels.cuda.rows import CudaRows
 from tunefarm.kernels.custom.cuda_compiler import compile_custom

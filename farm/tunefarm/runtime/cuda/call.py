@@ -19,6 +19,7 @@ from tunefarm.runtime.cuda.torch_framework import TorchFramework
 from tunefarm.runtime.host_call import HostParameter, example_in
 from tunefarm.runtime.loader import Call
 from tunefarm.runtime.signature import Packed, Signature, check_owner
+from tunefarm.runtime.sizing import Shape, sizing_for
 
 
 class GpuCall(Call):
@@ -28,21 +29,27 @@ class GpuCall(Call):
         self._constant = workload.arguments[workload.constant_place or 0]
         self._packed_bytes = binary.entrypoint.packing.packed_bytes if binary.entrypoint.packing else 0
         self._frameworks: dict[type, Framework] = {}
+        self._sizing = sizing_for(workload, binary.entrypoint.dispatch)
+
+    def sizes_of(self, tensors: Sequence[Any]) -> tuple[list[int], list[Shape]]:
+        """The sizes that the kernel takes at run time, if any, and the arguments' shapes."""
+        return self._sizing.read(tensors) if self._sizing else ([], self.signature.shapes)
 
     def call(self, inputs: Sequence[Any], out: Any, stream: int | None) -> Any:
         """Queues the kernel, and returns without waiting."""
         signature = self.signature
         outs = () if out is None else signature.listed(out)
+        sized = self.sizes_of((*inputs, *outs))
         with self.gpu:
             framework = self._framework_of(example_in(inputs or outs))
             if out is None:
-                outs = list(map(framework.new_output, signature.outputs))
+                outs = [framework.new_output(place, sized[1][place]) for place in signature.outputs]
             current = framework.current_stream()
             if stream is None or (stream := _handle(stream)) == current:
-                self._queue(framework, (*inputs, *outs), current, named=False)
+                self._queue(framework, (*inputs, *outs), *sized, current, named=False)
             else:
                 with framework.switched_to(stream):
-                    self._queue(framework, (*inputs, *outs), stream, named=True)
+                    self._queue(framework, (*inputs, *outs), *sized, stream, named=True)
         signature.note_written(inputs, () if out is None else outs)
         return signature.result(inputs, outs)
 
@@ -58,7 +65,15 @@ class GpuCall(Call):
                 driver().call("cuStreamSynchronize", stream)
         return packed
 
-    def _queue(self, framework: Framework, tensors: Sequence[Any], stream: int, named: bool) -> None:
+    def _queue(
+        self,
+        framework: Framework,
+        tensors: Sequence[Any],
+        sizes: list[int],
+        shapes: list[Shape],
+        stream: int,
+        named: bool,
+    ) -> None:
         """A caller who has named another stream answers for the tensors' lifetimes, and may destroy it first."""
         signature, addresses, held = self.signature, self.signature.scalars.copy(), list[object]()
         for place, value in zip(signature.given, tensors, strict=True):
@@ -73,8 +88,9 @@ class GpuCall(Call):
             else:
                 addresses[place] = framework.scratch(self._packed_bytes, stream, held)
                 self._queue_packing(framework, value, addresses[place], stream, held)
-        signature.check_apart(addresses)
-        if size_bytes := self.entrypoint.workspace_bytes:
+        signature.check_apart(addresses, shapes if sizes else ())
+        addresses += sizes
+        if size_bytes := self.entrypoint.workspace_at(sizes):
             addresses.append(framework.scratch(size_bytes, stream, held))
         self.launcher.launch(addresses, stream)
 
@@ -98,7 +114,8 @@ class GpuCall(Call):
         if type(example) not in self._frameworks:
             if torch_tensors.is_tensor(example):
                 self._frameworks[type(example)] = TorchFramework(*given, example.device)
-                self.shortcut = self.shortcut or TorchCall(self, self.signature, self.entrypoint, self.launcher).attempt
+                usual = TorchCall(self, self.signature, self.entrypoint, self.launcher, self._sizing)
+                self.shortcut = self.shortcut or usual.attempt
             else:
                 self._frameworks[type(example)] = (CupyFramework if is_cupy_array(example) else Framework)(*given)
         return self._frameworks[type(example)]

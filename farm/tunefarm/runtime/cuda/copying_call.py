@@ -6,7 +6,7 @@ from typing import Any
 from tunefarm.runtime import torch_tensors
 from tunefarm.runtime.cuda.call import GpuCall
 from tunefarm.runtime.cuda.program import Allocation
-from tunefarm.runtime.host_call import HostParameter, example_in, like
+from tunefarm.runtime.host_call import HostParameter, example_in, like, with_shape
 from tunefarm.runtime.loader import Call
 from tunefarm.runtime.signature import Packed, packed_for
 
@@ -22,7 +22,9 @@ class CopyingCall(Call):
         gpu, signature = self._on_gpu.gpu, self._on_gpu.signature
         arguments, addresses, copies = signature.arguments, signature.scalars.copy(), {}
         example = example_in(inputs if inputs or out is None else signature.listed(out))
-        made = (HostParameter(arguments[place]).empty_like(example) for place in signature.outputs)
+        given = [*inputs, *(() if out is None else signature.listed(out))]
+        sizes, shapes = self._on_gpu.sizes_of(list(map(with_shape, given)))
+        made = (HostParameter(arguments[place]).empty_like(example, shapes[place]) for place in signature.outputs)
         for place, value in zip(signature.inputs, inputs, strict=True):
             if torch_tensors.is_tensor(value):  # Before an output is made in its likeness.
                 torch_tensors.check_plain(value, arguments[place].name)
@@ -37,8 +39,8 @@ class CopyingCall(Call):
                 addresses[place] = allocation.address
                 if arguments[place].role != "out":
                     allocation.upload(array)
-            workspace = Allocation(gpu, self._on_gpu.entrypoint.workspace_bytes)
-            self._on_gpu.launcher.launch([*addresses, workspace.address], 0)
+            workspace = Allocation(gpu, self._on_gpu.entrypoint.workspace_at(sizes))
+            self._on_gpu.launcher.launch([*addresses, *sizes, workspace.address], 0)
             for place, (array, allocation) in copies.items():
                 if arguments[place].role != "in":
                     allocation.download(array)

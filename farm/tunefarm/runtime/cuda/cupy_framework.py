@@ -46,8 +46,8 @@ class CupyFramework(Framework):
         if copied and stream != self.current_stream():  # The copy is about to go back to the current stream's pool.
             driver().call("cuStreamSynchronize", stream)
 
-    def new_output(self, place: int) -> Any:
-        return self._cupy.empty(self._arguments[place].shape, self._arguments[place].dtype.numpy)
+    def new_output(self, place: int, shape: tuple[int, ...]) -> Any:
+        return self._cupy.empty(shape, self._arguments[place].dtype.numpy)
 
     def scratch(self, size_bytes: int, stream: int, held: list[object]) -> int:
         if stream != self.current_stream() or is_capturing(stream):

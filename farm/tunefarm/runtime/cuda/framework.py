@@ -43,7 +43,7 @@ class Framework:
         held: list[object] = []
         yield dlpack.address_of(value, constant, constant.item_bytes, self._gpu.ordinal, stream, held)
 
-    def new_output(self, place: int) -> Any:
+    def new_output(self, place: int, shape: tuple[int, ...]) -> Any:
         raise InputError("only PyTorch's and CuPy's tensors can be made here; pass one for the result as out=")
 
     def scratch(self, size_bytes: int, stream: int, held: list[object]) -> int:

@@ -5,9 +5,10 @@ import ctypes
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_size_t, c_uint, c_uint64, c_void_p
 
+from tunefarm.core.dispatch import Dispatch, Formula
 from tunefarm.core.schedule import Binary, Launch
 from tunefarm.core.workload import Argument, Array
 from tunefarm.runtime.cuda.driver import NOT_SUPPORTED, CudaError, driver
@@ -62,7 +63,11 @@ class Program:
         module = driver().get(c_void_p, "cuModuleLoadData", binary.content)
         gpu.release_with(self, "cuModuleUnload", module)
         self._module, packing = module, binary.entrypoint.packing
-        self._launches = _Launches(list(map(self._prepare, binary.entrypoint.steps)))
+        steps = list(map(self._prepare, binary.entrypoint.steps))
+        self._launches: _Launches | _Variants = _Launches(steps)
+        if dispatch := binary.entrypoint.dispatch:
+            named = {step.symbol: own for step, own in zip(binary.entrypoint.steps, steps, strict=True)}
+            self._launches = _Variants(dispatch, named, len(arguments))
         self._packing = _Launches([self._prepare(packing.launch)] if packing and packing.launch else [])
         self._zeroed = [(place, one.size_bytes) for place, one in enumerate(arguments) if one.zeroed]
         self._symbols = [
@@ -76,7 +81,7 @@ class Program:
             driver().call("cuMemcpyDtoDAsync", symbol, addresses[place], size_bytes, stream)
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
-        """Queues one call. The addresses are the arguments', or a scalar's bits, then the workspace's."""
+        """Queues one call, given the arguments' addresses or scalars' bits, any sizes, and the workspace's address."""
         for place, size_bytes in self._zeroed:
             driver().call("cuMemsetD8Async", addresses[place], 0, size_bytes, stream)
         if self._unpassed:
@@ -117,18 +122,39 @@ class _Launches:
         self._launches, self._launch = launches, driver().unchecked("cuLaunchKernel")
         self._idle: defaultdict[int, list[_Prepared]] = defaultdict(list)
 
-    def queue(self, words: Sequence[int], stream: int) -> None:
-        """The driver reads the parameters while other threads run, so each call takes a buffer for itself."""
+    def queue(self, words: Sequence[int], stream: int, blocks: Sequence[int] = ()) -> None:
+        """The driver reads the parameters while other threads run, so each call takes a buffer for itself.
+
+        `blocks` has each launch's, where that follows from a range.
+        """
         idle = self._idle[len(words)]
         try:
             prepared = idle.pop()
         except IndexError:
             prepared = _Prepared(self._launches, len(words))
         prepared.write(prepared.buffer, 0, stream, *words)
+        if blocks:
+            for grid, count in zip(prepared.grids, blocks, strict=True):
+                grid.value = count
         for arguments in prepared.calls:
             if code := self._launch(*arguments):
                 raise driver().error("cuLaunchKernel", code)
         idle.append(prepared)
+
+
+class _Variants:
+    """A range's launches. The sizes follow the arguments among a call's parameters."""
+
+    def __init__(self, dispatch: Dispatch, steps: Mapping[str, tuple[int, ...]], arguments: int) -> None:
+        self._variant_for, self._sizes = dispatch.variant_for, slice(arguments, arguments + len(dispatch.sizes))
+        self._variants: list[tuple[_Launches, list[Formula]]] = [
+            (_Launches([steps[one.launch] for one in own.grids]), [dispatch.formula(one.blocks) for one in own.grids])
+            for own in dispatch.variants
+        ]
+
+    def queue(self, words: Sequence[int], stream: int) -> None:
+        launches, formulas = self._variants[self._variant_for(sizes := words[self._sizes])]
+        launches.queue(words, stream, [blocks(sizes) for blocks in formulas])
 
 
 class _Prepared:
@@ -138,7 +164,8 @@ class _Prepared:
         self.buffer, self.write = (c_uint64 * (1 + count))(), struct.Struct(f"{1 + count}Q").pack_into
         first = ctypes.addressof(self.buffer) + 8
         stream, parameters = c_void_p.from_buffer(self.buffer), (c_void_p * count)(*range(first, first + 8 * count, 8))
+        self.grids = [c_uint(blocks) for _, blocks, *_ in launches]
         self.calls = [
-            (c_void_p.from_param(function), *map(c_uint.from_param, sizes), stream, ctypes.byref(parameters), None)
-            for function, *sizes in launches
+            (c_void_p.from_param(function), grid, *map(c_uint.from_param, rest), stream, ctypes.byref(parameters), None)
+            for grid, (function, _, *rest) in zip(self.grids, launches, strict=True)
         ]

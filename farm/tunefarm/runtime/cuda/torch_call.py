@@ -7,13 +7,16 @@ from typing import Any
 from tunefarm.core.schedule import Entrypoint
 from tunefarm.runtime.cuda.launcher import Launcher
 from tunefarm.runtime.signature import Packed, Signature
+from tunefarm.runtime.sizing import Sizing
 from tunefarm.runtime.torch_tensors import DirectTensors
 
 
 class TorchCall:
     """Whatever is unusual is left to its owner, the general call, which takes it or names the fault."""
 
-    def __init__(self, owner: object, signature: Signature, entrypoint: Entrypoint, launcher: Launcher) -> None:
+    def __init__(
+        self, owner: object, signature: Signature, entrypoint: Entrypoint, launcher: Launcher, sizing: Sizing | None
+    ) -> None:
         self._owner, self._gpu, self._signature, self._launch = owner, launcher.gpu.ordinal, signature, launcher.launch
         torch, direct = sys.modules["torch"], [DirectTensors(one, self._gpu) for one in signature.arguments]
         self._tensor, self._current_stream = torch.Tensor, torch._C._cuda_getCurrentRawStream
@@ -24,7 +27,8 @@ class TorchCall:
             for place in signature.given
         ]
         self._outputs = [(place, direct[place].empty_like) for place in signature.outputs]
-        self._workspace_bytes = entrypoint.workspace_bytes
+        self._workspace_bytes, self._workspace_at = entrypoint.workspace_bytes, entrypoint.workspace_at
+        self._sizing = sizing
 
     def attempt(self, inputs: Sequence[Any], out: Any, stream: int | None) -> Any:
         """The call's result, or None if nothing has been queued."""
@@ -45,21 +49,26 @@ class TorchCall:
                 return None
         if example is None:
             return None
-        if self._workspace_bytes:  # Once it is dropped, the allocator gives it only to later work on this stream.
-            workspace = example.new_empty(-(-self._workspace_bytes // example.itemsize))
+        shapes, workspace_bytes = signature.shapes, self._workspace_bytes
+        if self._sizing:
+            sizes, shapes = self._sizing.read((*inputs, *outs))
+            addresses += sizes
+            workspace_bytes = workspace_bytes and self._workspace_at(sizes)
+        if workspace_bytes:  # Once it is dropped, the allocator gives it only to later work on this stream.
+            workspace = example.new_empty(-(-workspace_bytes // example.itemsize))
             if type(workspace) is not self._tensor:  # As under a FakeTensorMode.
                 return None
             addresses.append(workspace.data_ptr())
         made = []
         if out is None:
             for place, empty_like in self._outputs:
-                made.append(output := empty_like(example))
+                made.append(output := empty_like(example, shapes[place]))
                 if type(output) is not self._tensor:
                     return None
                 addresses[place] = output.data_ptr()
         written = (*outs, *map(inputs.__getitem__, signature.updated)) if signature.updated else outs
         if written:  # A new output overlaps nothing.
-            signature.check_apart(addresses)
+            signature.check_apart(addresses, shapes if self._sizing else ())
         self._launch(addresses, current)
         if written:
             self._note_written(written)

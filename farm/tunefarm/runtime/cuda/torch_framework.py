@@ -55,9 +55,8 @@ class TorchFramework(Framework):
         turned = self._checked(constant, value, copy=True).permute(constant.pack_order).contiguous()
         yield turned.data_ptr()
 
-    def new_output(self, place: int) -> Any:
-        argument = self._arguments[place]
-        return self._torch.empty(argument.shape, dtype=getattr(self._torch, argument.dtype), device=self._device)
+    def new_output(self, place: int, shape: tuple[int, ...]) -> Any:
+        return self._torch.empty(shape, dtype=getattr(self._torch, self._arguments[place].dtype), device=self._device)
 
     def scratch(self, size_bytes: int, stream: int, held: list[object]) -> int:
         torch = self._torch

@@ -127,6 +127,8 @@ def _site_of(parts: Parts, taken: Collection[Node], options: Options) -> Site:
         if folds[0].order != LAYOUTS["bhsd"] and lies_as(parts.q.sizes, folds[0].order, LAYOUTS["bshd"])
         else "bhsd"
     )
+    if parts.q.ranged and queries == keys == 1:  # Both fit, and longer sequences are likelier to have this.
+        layout = "bshd"
     wanted = LAYOUTS[layout]
     operands = [
         _operand(one, fold, [own[axis] for axis in wanted]) for one, fold, own in zip(tensors, folds, axes, strict=True)
@@ -172,7 +174,7 @@ def _mask(parts: Parts, shape: tuple[int, ...]) -> tuple[list[Operand], bool]:
         or any(size not in (1, full) for size, full in zip(own, shape, strict=True))
     ):
         raise NotTakenError("its mask differs from head to head")
-    if (values := parts.mask.known()) is not None:
+    if not parts.mask.ranged and (values := parts.mask.known()) is not None:
         added = np.broadcast_to(np.where(values, *parts.masking) if parts.masking else values, shape)
         lower = np.tri(shape[2], shape[3]) > 0
         hiding = max(_HIDES, -0.9 * STORAGE.get(parts.mask_dtype, FLOAT32).largest)

@@ -79,8 +79,7 @@ class Indices:
         return [self.ranged_sizes[letter] for letter in letters]
 
     def ranged_count(self, letters: str) -> Index:
-        count: Index = math.prod(self.ranged_shape(letters))  # type: ignore[type-var, assignment]
-        return count
+        return math.prod(self.ranged_shape(letters))
 
     def with_group(self, name: str, size: Index) -> "Indices":
         """Gives the batch or the rows another size. If they have no index, one is put where it usually lies."""

@@ -54,6 +54,11 @@ def contraction_at(node: Node, taken: Collection[Node], options: Options) -> Sit
     constant = "ab"[weights.index(True)] if any(weights) else None
     workload = einsum(f"{','.join(spelt)}->{out}", sizes, epilogue=steps, constant=constant, **options(node))
     operands += [Operand(added[one.name], one.shape) for one in workload.arguments[2:-1]]
+    # A range's batch and rows must each be one index, so the transposes that would scatter them stay outside.
+    views = [*(view for own in folds if not own.other.weight for view in own.covered), *covered]
+    scattered = node.ranged and any(group[1:] for group in workload.simplified().indices.groups.values())
+    if scattered and (transposes := {one for one in views if one.op == "transpose"}):
+        return contraction_at(node, {*taken, *transposes}, options)
     return Site(workload, operands, [*folds[0].covered, *folds[1].covered, node, *covered], result)
 
 
@@ -99,6 +104,8 @@ def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, 
     if user and user.op == "add":
         other = next(one for one in user.inputs if one is not node)
         along_last = other.sizes[-1:] == node.sizes[-1:] == product.sizes[-1:] == (other.count,)
+        if node.ranged and other.sizes[1:] and other.count == node.count and not other.weight:  # One row of many.
+            along_last = False
         name = "bias" if along_last and "bias" not in added else "residual" if other.count == node.count else ""
         fits = other.dtype == node.dtype and other.origin is not None and name not in added
         return name if fits else "", [user]

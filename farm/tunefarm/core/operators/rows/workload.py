@@ -177,14 +177,26 @@ def softmax(rows: int | range, columns: int, *, dtype: object = FLOAT32, threads
 
 
 def layernorm(
-    rows: int | range, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
+    rows: int | range,
+    columns: int,
+    *,
+    eps: float = _EPS,
+    residual: bool = False,
+    dtype: object = FLOAT32,
+    threads: int = 1,
 ) -> LayerNorm:
     """Normalises each row of `x`, or of `x + residual`, then applies a weight and a bias."""
     return LayerNorm.checked(rows, columns, dtype, threads, eps, residual)
 
 
 def rmsnorm(
-    rows: int | range, columns: int, *, eps: float = _EPS, residual: bool = False, dtype: object = FLOAT32, threads: int = 1
+    rows: int | range,
+    columns: int,
+    *,
+    eps: float = _EPS,
+    residual: bool = False,
+    dtype: object = FLOAT32,
+    threads: int = 1,
 ) -> RmsNorm:
     """Divides each row of `x`, or of `x + residual`, by its root mean square, then applies a weight."""
     return RmsNorm.checked(rows, columns, dtype, threads, eps, residual)

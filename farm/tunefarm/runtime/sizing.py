@@ -1,0 +1,87 @@
+"""Reads a call's sizes from its tensors, for a kernel that takes them at run time."""
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tunefarm.core.dispatch import Dispatch
+from tunefarm.core.errors import InputError
+from tunefarm.core.index import Variable, evaluator
+from tunefarm.core.operators.reading import workload_from_spec
+from tunefarm.core.ranges import sizes_within
+from tunefarm.core.workload import Workload
+
+Shape = tuple[int, ...]
+
+
+def tuned_workload(dispatch: Dispatch) -> Workload:
+    return workload_from_spec(json.loads(dispatch.workload_json))
+
+
+class Sizing:
+    """The workload may be the range that was tuned, a part of it, or one size, and be spelt in another way.
+
+    A built-in operator has no scalars, so a call's tensors are its arguments in order, with the output last.
+    """
+
+    def __init__(self, workload: Workload, dispatch: Dispatch) -> None:
+        self._workload, self._arguments, ranges = workload, workload.arguments, workload.ranges
+        if (sizes := sizes_within(tuned := tuned_workload(dispatch), workload)) is None:
+            raise InputError(f"the kernel is for {tuned}, which does not hold {workload}; tune that")
+        self._formulas = [evaluator(size, ranges) for size in sizes]
+        shapes = [one.ranged_shape or one.shape for one in self._arguments]
+        self._fixed = tuple({size for shape in shapes for size in shape if isinstance(size, int)})
+        self._shapes = [_picker([(*ranges, *self._fixed).index(size) for size in shape]) for shape in shapes]
+        self._ranged = [place for place, one in enumerate(self._arguments) if one.ranged_shape]
+        self._sources = [
+            next((place, shape.index(size), size.low, size.high) for place, shape in enumerate(shapes) if size in shape)
+            for size in ranges
+        ]
+
+    def read(self, tensors: Sequence[Any]) -> tuple[list[int], list[Shape]]:
+        """The kernel's sizes, and each argument's shape. The output may be left out."""
+        try:
+            values = [tensors[place].shape[axis] for place, axis, _, _ in self._sources]
+            known = (*values, *self._fixed)
+            shapes = [pick(known) for pick in self._shapes]
+            right = all(low <= value <= high for value, (_, _, low, high) in zip(values, self._sources, strict=True))
+            for place in self._ranged:
+                right = right and (place >= len(tensors) or tensors[place].shape == shapes[place])
+        except (AttributeError, IndexError, TypeError, RuntimeError):
+            right = False
+        if not right:
+            raise InputError(self._fault(tensors))
+        return [formula(values) for formula in self._formulas], shapes
+
+    def _fault(self, tensors: Sequence[Any]) -> str:
+        first: dict[Variable, tuple[int, str]] = {}
+        for argument, tensor in zip(self._arguments, tensors, strict=False):
+            if not argument.ranged_shape:
+                continue
+            try:
+                shape = tuple(map(operator.index, tensor.shape))
+            except (AttributeError, TypeError, RuntimeError):
+                return f"{argument.name} is a {type(tensor).__name__}, with no plain shape; pass an array or a tensor"
+            given, pairs = f"{argument.name} is {list(shape)}", list(zip(argument.ranged_shape, shape, strict=False))
+            if len(shape) != len(argument.shape) or any(own != size for own, size in pairs if isinstance(own, int)):
+                return f"{given}, but the kernel takes {argument.spelt_shape}; reshape it, or load another kernel"
+            for own, size in pairs:
+                if isinstance(own, Variable):
+                    if not own.low <= size <= own.high:
+                        return (
+                            f"{given}, and {size} is outside the range {own.low}..{own.high} of {self._workload}; "
+                            "tune a wider range"
+                        )
+                    earlier, other = first.setdefault(own, (size, given))
+                    if size != earlier:
+                        return f"{other} and {given}, which disagree on a size: {earlier} and {size}; make them equal"
+        return "a tensor's shape is not a tuple of numbers; pass arrays or tensors"
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[int]], Shape]:
+    return operator.itemgetter(*places) if places[1:] else lambda known: tuple(known[place] for place in places)
+
+
+def sizing_for(workload: Workload, dispatch: Dispatch | None) -> Sizing | None:
+    return Sizing(workload, dispatch) if dispatch else None

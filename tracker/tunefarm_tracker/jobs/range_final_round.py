@@ -1,0 +1,161 @@
+"""Ends a range's job in two rounds.
+
+The first times the finalists in turns at each size, and so decides the variants and their table. The second verifies
+the kernel that joins them, over the whole range, and times it beside the default and the cached incumbent.
+"""
+
+import asyncio
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from tunefarm.core.dispatch import TableRow, look_up
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.ranges import Sizes, corners, load_of
+from tunefarm.core.reports import RangeInfo, SizeTiming
+from tunefarm.core.schedule import Binary, Build, Config
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s
+from tunefarm.core.wording import summary
+from tunefarm.kernels import backends
+from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.search.finals import choose_winner
+from tunefarm.search.variants import finalists, regrets_of
+from tunefarm_tracker.context import TrackerContext
+from tunefarm_tracker.fleet.dispatch import Finished
+from tunefarm_tracker.fleet.leases import Queue, Work
+from tunefarm_tracker.jobs.final_round import store_winner
+from tunefarm_tracker.store import entries, jobs
+from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.workers import tasks
+
+_CONTENDERS = 9
+_MAX_LOAD_AT_THE_TOP = 8
+"""The range's upper end is timed too, unless it is so many times the work that trials are timed at."""
+_LIMITS = 4
+"""Verifying every edge may take so many times as long as a trial at the upper end."""
+_JOINED, _INCUMBENT, _DEFAULT = range(3)
+
+
+async def run_range_final_round(
+    context: TrackerContext, spec: JobSpec, problem: Problem, history: Sequence[Observation], notes: list[str]
+) -> None:
+    """Puts the winner in the cache and marks the job done, in one transaction."""
+    space, entry = tasks.space_of(problem), await context.database.read(entries.find, problem)
+    assert isinstance(space, RangeSpace)
+    kept = await context.cache.build_of(entry, notes) if entry else None
+    earlier = entry.describe().range if entry and kept else None
+    old_variants = earlier.variants if entry and earlier and space.owns(entry.schedule) else ()
+    promising = finalists(space, history)
+    listed = map(space.schedule, [space.default(), *promising[: len(space.bands)], *old_variants, *promising])
+    configs = [one.config for one in dict.fromkeys(listed)][:_CONTENDERS]
+    builds = await asyncio.gather(*(context.workers.run(tasks.build, problem, one) for one in configs))
+    alone = {number: one.binary for number, one in enumerate(builds) if isinstance(one, Build)}
+    probe_source, probe_flops = backends.peak_probe(problem)
+    probe = (await context.workers.run(backends.build_source, problem.target, probe_source)).binary
+
+    async def race(binaries: Mapping[int, Binary], timed: Sequence[Sizes]) -> Finished:
+        limit_s = spec.budget.run_timeout_s or _LIMITS * run_limit_s(problem.workload)
+        queue = Queue(problem, limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
+        try:
+            finished = await context.fleet.run(queue, Work(binaries, final=True, peak_probe=probe))
+        finally:
+            context.fleet.scheduler.withdraw(queue)
+        assert finished
+        return finished
+
+    first = {number: one for number, one in (await race(alone, space.timed)).report.results.items() if number in alone}
+    failures = [f"{one.outcome}: {summary(one.message)}" for one in first.values() if one.outcome is not Outcome.OK]
+    if not (samples_us := _by_size(first, space.timed)):
+        raise TunefarmError(f"no finalist passed the final round ({failures[0] if failures else 'none compiled'})")
+    notes += [f"a finalist failed its full verification ({one})" for one in failures[:1]]
+    guidance = await context.learner.guidance(problem, notes)
+    variants, table, joined = await context.workers.run(
+        tasks.join_variants, problem, guidance, configs, regrets_of(samples_us)
+    )
+
+    contenders = {_JOINED: joined.binary}
+    contenders |= {_INCUMBENT: kept.binary} if kept and kept.binary.identity != joined.binary.identity else {}
+    contenders |= {_DEFAULT: alone[0]} if 0 in first and first[0].samples_us else {}
+    top = corners(space.workload)[-1]
+    affordable = load_of(space.workload, top, problem.target.kind.accelerator) <= _MAX_LOAD_AT_THE_TOP
+    finished = await race(contenders, [*space.timed, *([top] if affordable else [])])
+    results = finished.report.results
+    if entry and _INCUMBENT in contenders and results[_INCUMBENT].outcome is Outcome.RUN_TIMEOUT:
+        notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
+        await context.database.write(jobs.finish, spec.id, entry.describe(spec.workload), "; ".join(notes))
+        return
+    passed = {
+        one: results[one].samples_us for one in (_JOINED, _INCUMBENT) if one in contenders and results[one].samples_us
+    }
+    if _JOINED not in passed or len(passed) < len(contenders.keys() - {_DEFAULT}):
+        failed = results[_INCUMBENT if _JOINED in passed else _JOINED]
+        notes.append(
+            f"the {'cached' if _JOINED in passed else 'new'} kernel fails ({failed.outcome}: {summary(failed.message)})"
+        )
+    if not passed:
+        raise TunefarmError(notes[-1])
+    winner, build = choose_winner(passed, None if spec.budget.remeasure else _INCUMBENT), joined
+    schedule = space.schedule(variants[table[-1].variant])
+    if entry and kept and earlier and (winner == _INCUMBENT or _INCUMBENT not in contenders):
+        notes.append("no new schedule beat the cached one by more than the noise")
+        schedule, build, variants, table = entry.schedule, kept, list(earlier.variants), list(earlier.table)
+    figures = _figures(space, variants, table, results[winner], results.get(_DEFAULT), finished)
+    peak_us = finished.report.peak_probe.latency_us if finished.report.peak_probe else None
+    figures["peak_gflops"] = probe_flops / peak_us / 1e3 if peak_us else None
+    await context.database.write(
+        store_winner, spec, problem, schedule, build, finished.device, figures, "; ".join(notes)
+    )
+
+
+def _by_size(results: Mapping[int, Measurement], timed: Sequence[Sizes]) -> dict[Sizes, dict[int, Sequence[float]]]:
+    samples_us: defaultdict[Sizes, dict[int, Sequence[float]]] = defaultdict(dict)
+    for number, result in results.items():
+        for one in result.by_size:
+            if one.sizes in timed:
+                samples_us[one.sizes][number] = one.samples_us
+    return dict(samples_us)
+
+
+def _figures(
+    space: RangeSpace,
+    variants: Sequence[Config],
+    table: Sequence[TableRow],
+    result: Measurement,
+    default: Measurement | None,
+    finished: Finished,
+) -> dict[str, object]:
+    """The whole range's figures are geometric means over the sizes that trials are timed at."""
+    workload = space.workload
+    defaults, libraries = (
+        {one.sizes: one.latency_us for one in (other.by_size if other else ())}
+        for other in (default, finished.report.library)
+    )
+    timings = [
+        SizeTiming(
+            sizes=one.sizes,
+            variant=look_up(table, one.sizes) or 0,
+            latency_us=one.latency_us,
+            gflops=workload.at(one.sizes).flops / one.latency_us / 1e3,
+            default_latency_us=defaults.get(one.sizes),
+            library_latency_us=libraries.get(one.sizes),
+        )
+        for one in sorted(result.by_size, key=lambda one: one.sizes)
+        if one.sizes in (*space.timed, corners(workload)[-1])
+    ]
+    if not (usual := [one for one in timings if one.sizes in space.timed]):
+        raise TunefarmError("the device reported no time at any size; upgrade tunefarm on its host")
+    whole = RangeInfo(
+        workload=str(workload),
+        sizes=tuple(map(str, workload.ranges)),
+        lows=corners(workload)[0],
+        variants=tuple(variants),
+        table=tuple(table),
+        timings=tuple(timings),
+    )
+    figures: dict[str, object] = {"range": asdict(whole), "library": finished.report.library_name[:80] or None}
+    for name in ("latency_us", "gflops", "default_latency_us", "library_latency_us"):
+        values = [getattr(one, name) for one in usual]
+        figures[name] = statistics.geometric_mean(values) if all(values) else None
+    return figures | ({"conditions": result.message[:200]} if result.message else {})
