@@ -54,18 +54,24 @@ def load(kind, name, tokens):
     return FirstOutput(model, list(inputs)).eval(), tuple(inputs.values())
 
 
-def onnx_runtime(model, inputs, folder):
-    """The faster of its plain graph and the one that its transformer optimiser makes."""
+def onnx_sessions(model, inputs, folder, axes=None):
+    """Its plain graph, and the one that its transformer optimiser makes. The faster counts."""
     from onnxruntime.transformers.optimizer import optimize_model
 
-    plain, fused, feeds = folder / "plain.onnx", folder / "fused.onnx", dict(zip(model.names, inputs, strict=True))
+    plain, fused, config = folder / "plain.onnx", folder / "fused.onnx", model.model.config
+    exported = {"input_names": model.names, "dynamic_axes": axes and dict.fromkeys(model.names, axes)}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, inputs, plain, input_names=model.names, dynamo=False, opset_version=17)
-    optimize_model(str(plain), "bert", 12, 768, opt_level=0).save_model_to_file(str(fused))
+        torch.onnx.export(model, inputs, plain, dynamo=False, opset_version=17, **exported)
+    optimized = optimize_model(str(plain), "bert", config.num_attention_heads, config.hidden_size, opt_level=0)
+    optimized.save_model_to_file(str(fused))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
-    feeds = {name: tensor.numpy() for name, tensor in feeds.items()}
-    sessions = [onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]) for path in (plain, fused)]
+    return [onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]) for path in (plain, fused)]
+
+
+def onnx_runtime(model, inputs, folder):
+    feeds = {name: tensor.numpy() for name, tensor in zip(model.names, inputs, strict=True)}
+    sessions = onnx_sessions(model, inputs, folder)
     return [("ONNX Runtime", lambda one=one: torch.from_numpy(one.run(None, feeds)[0])) for one in sessions]
 
 

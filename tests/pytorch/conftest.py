@@ -18,12 +18,17 @@ def default_kernels():
 def compiled(one_thread, monkeypatch, default_kernels):  # noqa: F811
     """Compiles with each workload's default kernel, so that no farm is needed."""
 
-    def kernels(_, workloads, device):
-        for workload in set(workloads) - set(default_kernels):
-            default_kernels[workload] = loaded(workload, default_build(workload).binary)
-        return default_kernels
+    def ranges(_, needs, device):
+        for need in needs:
+            if not any(need.is_met_by(one) and bool(one.ranges) == bool(need.wanted.ranges) for one in default_kernels):
+                default_kernels[need.wanted] = loaded(need.wanted, default_build(need.wanted).binary)
+        able = {need: [one for one in default_kernels if need.is_met_by(one)] for need in needs}
+        return {
+            need: next(default_kernels[one] for one in own if bool(one.ranges) == bool(need.wanted.ranges))
+            for need, own in able.items()
+        }
 
-    monkeypatch.setattr(KernelProvider, "kernels", kernels)
+    monkeypatch.setattr(KernelProvider, "ranges", ranges)
     with torch.no_grad():
         yield lambda model, compare=False, **more: torch.compile(
             model, backend="tunefarm", options={"compare": compare}, **more

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import tunefarm
 from tests.support.models import assert_same, hits, reasons, small, traced
+from tunefarm.cli.workloads import read_line
+from tunefarm.core.ranges import sizes_within
 from tunefarm.runtime.kernel import Kernel
 
 
@@ -26,18 +28,8 @@ def test_transformers_run_on_kernels_and_agree_with_eager(compiled, kind, attent
         {one.operator for one in tunefarm.backend_reports()[-1].left_out},
         {one.name for one in profile.events()},
     )
-    assert "aten::new_empty" in ran
+    assert "aten::empty_strided" in ran
     assert not [name for name in left | ran if re.search("mm$|softmax|norm|gelu|pow|attention", name)]
-
-
-def test_one_symbolic_graph_dispatches_on_each_calls_shapes(compiled):
-    fast = compiled((model := small("bert")[0]), dynamic=True)
-    for length in (12, 9, 12):
-        inputs = small("bert", length=length)[1]
-        assert_same(fast(*inputs), model(*inputs))
-    assert len([report for report in tunefarm.backend_reports() if report.kernels]) == 2
-    assert hits()["attention 2 2 9 32 --mask --layout bshd"] == 2
-    assert hits()["layernorm 18 64 --eps 1e-12 --residual"] == 4
 
 
 def test_it_follows_the_number_of_threads(compiled):
@@ -155,10 +147,11 @@ def test_awkward_spellings_give_what_pytorch_gives(compiled, function):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_symbolic_sizes_and_floats_give_the_workloads_that_fixed_ones_do(compiled, attention):
+def test_symbolic_sizes_and_floats_give_ranges_that_hold_the_fixed_workloads(compiled, attention):
     model, inputs = small("bert", attention)
     assert_same(compiled(model, dynamic=True)(*inputs), model(*inputs))
-    assert hits() == {str(one): count for one, count in traced(model, inputs).workloads.items()}
+    ranges, fixed = {read_line(words): count for words, count in hits().items()}, traced(model, inputs).workloads
+    assert {one: sum(count for tuned, count in ranges.items() if sizes_within(tuned, one)) for one in fixed} == fixed
 
 
 def test_a_float_that_varies_is_read_on_each_call(compiled):

@@ -54,7 +54,7 @@ def test_each_model_has_its_own_warning_and_reason(compiled, warnings):
 
 
 def test_misses_are_named_once_with_the_remedy(compiled, warnings, monkeypatch):
-    monkeypatch.setattr(KernelProvider, "kernels", lambda *_: {})
+    monkeypatch.setattr(KernelProvider, "ranges", lambda *_: {})
     fast = compiled(nn.Linear(8, 16), dynamic=True)
     for rows in (4, 5, 6):
         fast(torch.randn(rows, 8))

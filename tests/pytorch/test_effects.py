@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.support.models import assert_same, hits
-from tunefarm.pytorch import rewriting
+from tunefarm.runtime.chain import Chain
 
 SEEN = []
 
@@ -31,17 +31,17 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_to_one_row_leaves_the_others_untouched(compiled, monkeypatch, write):
     """Another thread's write to another row, made while the graph runs, must survive."""
-    layer, cache, call = nn.Linear(8, 8), torch.zeros(16, 8), rewriting.kernel_call
+    layer, cache, run = nn.Linear(8, 8), torch.zeros(16, 8), Chain.run
 
-    def then_write_elsewhere(*given):
-        kernel = call(*given)
-        return lambda *sources: (cache[9].add_(1), kernel(*sources))[1]
+    def after_a_write_elsewhere(*given):
+        cache[9].add_(1)
+        run(*given)
 
     def step(cache, x, slot):
         WRITES[write](cache, x, slot)
         return layer(cache)
 
-    monkeypatch.setattr(rewriting, "kernel_call", then_write_elsewhere)
+    monkeypatch.setattr(Chain, "run", after_a_write_elsewhere)
     compiled(step)(cache, x := torch.randn(1, 8), torch.tensor([3]))
     assert hits() and torch.equal(cache[3], x[0]) and cache[9].tolist() == [1] * 8
 

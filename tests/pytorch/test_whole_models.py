@@ -107,6 +107,7 @@ def test_a_float16_bert_with_a_padded_batch_runs_on_cuda_kernels_in_the_interpre
     monkeypatch.setattr(
         KernelProvider, "kernels", lambda _, workloads, device: {one: Interpreted(one) for one in workloads}
     )
+    monkeypatch.setattr("tunefarm.pytorch.rewriting.join_chains", lambda *_: None)  # Only a CPU's own kernels chain.
     model, inputs = small("bert", length=20)
     with torch.no_grad():
         expected = model(*inputs)

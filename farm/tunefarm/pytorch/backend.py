@@ -1,5 +1,7 @@
-"""`torch.compile(model, backend="tunefarm")`. Each set of sizes gets a copy of the graph with its own kernels."""
+"""`torch.compile(model, backend="tunefarm")`. Each range, or set of sizes, gets a copy of the graph with kernels."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from tunefarm.pytorch.capture import NEEDS_GRADIENT, Capture
 from tunefarm.pytorch.frozen import with_frozen_start
 from tunefarm.pytorch.planning import plan, report_refusal
 from tunefarm.pytorch.provider import KernelProvider
+from tunefarm.pytorch.range_planning import RangePlan, RangePlanner
+from tunefarm.pytorch.ranged_sizes import size_symbols
 from tunefarm.pytorch.sizes import Symbols, example_of
 from tunefarm.pytorch.state import STATE
 
@@ -50,6 +54,10 @@ class CompiledGraph:
             self._capture = Capture(module, example_inputs)
         except NotTakenError as error:
             self._refusal = str(error)
+        self._range_plans: dict[tuple[Any, ...], list[RangePlan]] = {}
+        # With dynamic=True, a graph whose sizes are all 1 has no symbol, and the next graph will.
+        dynamic = size_symbols(self._symbols) or not torch._dynamo.config.assume_static_by_default
+        self._planner = RangePlanner(self._capture, self._symbols, provider) if self._capture and dynamic else None
         if self._refusal == NEEDS_GRADIENT and symbols is None:
             self._module = with_frozen_start(
                 module, lambda start: CompiledGraph(start, example_inputs, provider, self._symbols).run
@@ -58,17 +66,49 @@ class CompiledGraph:
     def run(self, *arguments: Any) -> Any:
         obstacle = self._capture.obstacle(arguments) if self._capture else self._refusal
         values = self._symbols.read(arguments)
-        key = STATE.generation, torch.get_num_threads(), obstacle, values
-        call = self._plans.get(key)
+        state = (STATE.generation, STATE.arrivals if self._provider.background else 0), torch.get_num_threads()
+        call = self._in_range(state, values, arguments) if self._range_plans and not obstacle else None
+        call = call or self._plans.get(key := (*state, obstacle, values))
         if self._on_gpu and cuda_graphs.is_capturing():
             # Planning waits for the GPU, which would break the capture. A plan owns tensors that the graph will read.
             cuda_graphs.keep_alive(call := call or self._plan(obstacle or _NOT_WARMED_UP, values, arguments))
         elif call is None:
             with STATE.planning:
-                if len(self._plans) >= _MAX_PLANS or any(other[0] != key[0] for other in self._plans):
-                    self._plans.clear()
-                call = self._plans[key] = self._plans.get(key) or self._plan(obstacle, values, arguments)
+                for plans in (self._plans, self._range_plans):
+                    if len(plans) >= _MAX_PLANS or any(other[0] != key[0] for other in plans):
+                        plans.clear()
+                call = self._plans.get(key) or (None if obstacle else self._plan_range(state, values, arguments))
+                if call is None:
+                    call = self._plans[key] = self._plan(obstacle, values, arguments)
         return call(*arguments)
+
+    def _range_key(self, state: tuple[Any, ...], values: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
+        assert self._planner
+        return *state, self._planner.pinned(values, lambda: self._symbols.floats(arguments))
+
+    def _in_range(
+        self, state: tuple[Any, ...], values: Sequence[Any], arguments: Sequence[Any]
+    ) -> Callable[..., Any] | None:
+        for one in self._range_plans.get(self._range_key(state, values, arguments), ()):
+            if (factors := one.factors(values)) is not None:
+                if not (one.body and self._capture):
+                    return self._module.forward
+                return functools.partial(self._capture.call, functools.partial(one.body, factors))
+        return None
+
+    def _plan_range(
+        self, state: tuple[Any, ...], values: Sequence[Any], arguments: Sequence[Any]
+    ) -> Callable[..., Any] | None:
+        if self._planner is None:
+            return None
+        with contextlib.suppress(NotTakenError):  # The plan for these sizes alone may yet be possible, or says why not.
+            if call := self._in_range(state, values, arguments):  # Another thread has just made it.
+                return call
+            if new := self._planner.plan(values, self._symbols.floats(arguments)):
+                plans = [*self._range_plans.get(key := self._range_key(state, values, arguments), ()), new]
+                self._range_plans[key] = sorted(plans, key=lambda one: one.misses)
+                return self._in_range(state, values, arguments)
+        return None
 
     def _plan(self, obstacle: str, values: Sequence[Any], arguments: Sequence[Any]) -> Callable[..., Any]:
         sizes = self._symbols.bind(values)

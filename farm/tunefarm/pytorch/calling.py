@@ -1,20 +1,23 @@
-"""The calls that stand in a rewritten graph."""
+"""The calls that stand in a rewritten graph. Each takes the factors of the call's sizes, and then its tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from tunefarm.core.graph.nodes import Operand, Site
+from tunefarm.core.graph.nodes import Site
 from tunefarm.core.operators.attention.workload import Attention
-from tunefarm.pytorch.sizes import Sizes, example_of
+from tunefarm.pytorch.ranges import kernel_sizes
+from tunefarm.pytorch.sizes import Factors, Sizes, example_of
 from tunefarm.pytorch.state import STATE
+from tunefarm.pytorch.weights import Packing
 from tunefarm.runtime.kernel import Kernel
 
 MASK_PLACE = 3
 _GPU_ALIGNMENT = 16
-_Step = Callable[[torch.Tensor], Any]
+Step = Callable[[Factors, torch.Tensor], Any]
 
 
 def sources_of(site: Site) -> list[fx.Node]:
@@ -29,79 +32,115 @@ def has_mask(site: Site) -> bool:
     return isinstance(site.workload, Attention) and site.workload.mask
 
 
-def kernel_call(site: Site, kernel: Kernel, sizes: Sizes) -> Callable[..., torch.Tensor]:
-    """It takes the site's sources, with a mask already made additive, and gives a new tensor with PyTorch's strides."""
-    steps = [(place, step) for place in range(len(site.operands)) if (step := _input_step(site, place, kernel, sizes))]
-    finish = _output_step(site, sizes.strides(site.result.origin) or ())
+class SiteCall:
+    """Takes the site's sources, with a mask already made additive, and gives a new tensor with PyTorch's strides."""
 
-    def tunefarm_kernel(*sources: torch.Tensor) -> torch.Tensor:
+    def __init__(self, site: Site, kernel: Kernel, sizes: Sizes) -> None:
+        self.site, self.kernel, self.on_cpu = site, kernel, example_of(site.result.origin).is_cpu
+        self.kernel_sizes = kernel_sizes(kernel.workload, site.workload) or []
+        self.arguments = (kernel.workload.at(self.kernel_sizes) if self.kernel_sizes else kernel.workload).arguments
+        """They hold the site's bytes, in the shapes that the kernel knows them by."""
+        self.copies = [self._copying_step(place, sizes) for place in range(len(site.operands))]
+        """For each source, what gives those bytes if the source itself does not."""
+        self.source_shapes = [sizes.shape_reader(one.source.sizes) for one in site.operands]
+        self.strides = sizes.strides(site.result.origin) or ()
+        self.writes_result = self._lies_as_result()
+        """Whether the kernel's bytes are the result's."""
+        steps = (self._input_step(place, sizes) for place in range(len(site.operands)))
+        self._steps = [(place, step) for place, step in enumerate(steps) if step]
+        self._finish = self._output_step(sizes)
+
+    def tunefarm_kernel(self, factors: Factors, *sources: torch.Tensor) -> torch.Tensor:
         inputs = list(sources)
-        for place, step in steps:
-            inputs[place] = step(inputs[place])
-        out: torch.Tensor = kernel(*inputs)
-        return finish(out) if finish else out
+        for place, step in self._steps:
+            inputs[place] = step(factors, inputs[place])
+        out: torch.Tensor = self.kernel(*inputs)
+        return self._finish(factors, out) if self._finish else out
 
-    return tunefarm_kernel
+    def _copying_step(self, place: int, sizes: Sizes) -> Step | None:
+        site, kernel, operand = self.site, self.kernel, self.site.operands[place]
+        if place == site.workload.constant_place:
+            argument = site.workload.arguments[place]
+            order = argument.pack_order if kernel.workload != site.workload else None
+            packing = Packing(kernel, operand.shape, order, getattr(torch, argument.dtype))
+            return lambda _, weight: STATE.weights.packed(packing, weight)
+        shape, order = sizes.shape_reader(operand.shape), operand.order
+        if has_mask(site) and place == MASK_PLACE:
+            return None
+        if order:
+            return lambda factors, tensor: tensor.reshape(shape(factors)).permute(order).contiguous()
+        if not is_contiguous(operand.source.sizes, sizes.strides(operand.source.origin) or ()):
+            return lambda factors, tensor: tensor.reshape(shape(factors)).contiguous()
+        return None
+
+    def _input_step(self, place: int, sizes: Sizes) -> Step | None:
+        site, copy, wanted = self.site, self.copies[place], self.arguments[place].shape
+        if place == site.workload.constant_place:
+            return copy
+        as_site = copy or (has_mask(site) and place == MASK_PLACE)
+        given = site.workload.arguments[place].shape if as_site else site.operands[place].source.sizes
+        shape, reshapes, on_cpu = sizes.shape_reader(wanted), given != wanted, self.on_cpu
+
+        def step(factors: Factors, tensor: torch.Tensor) -> torch.Tensor:
+            tensor = copy(factors, tensor) if copy else tensor
+            if reshapes:
+                tensor = tensor.reshape(*shape(factors)) if wanted else tensor.reshape(())  # The first parses sooner.
+            return tensor if on_cpu else _fit_for_gpu(tensor)
+
+        return step if copy or reshapes or not on_cpu else None
+
+    def _lies_as_result(self) -> bool:
+        shape, order = self.site.result.sizes, self.site.order
+        example = torch.empty(self.site.workload.arguments[-1].shape, device="meta")
+        turned = example.permute(order) if order else example
+        viewable = turned.shape == shape or turned.is_contiguous()
+        return viewable and _same_strides(shape, turned.reshape(shape).stride(), self.strides)
+
+    def _output_step(self, sizes: Sizes) -> Step | None:
+        """The result is never a view, so it may be reshaped in place as eager's may."""
+        site, order, made = self.site, self.site.order, self.arguments[-1].shape
+        shape, strides = sizes.shape_reader(site.result.sizes), sizes.shape_reader(self.strides)
+        if (made, _usual_strides(made)) == (site.result.sizes, self.strides) and not order:
+            return None
+        if self.writes_result:
+            return lambda factors, out: out.as_strided_(shape(factors), strides(factors))
+        own = sizes.shape_reader(site.workload.arguments[-1].shape)
+
+        def copied(factors: Factors, out: torch.Tensor) -> torch.Tensor:
+            arranged = out.reshape(own(factors))
+            arranged = (arranged.permute(order) if order else arranged).reshape(shape(factors))
+            return out.new_empty_strided(shape(factors), strides(factors)).copy_(arranged)
+
+        return copied
 
 
-def mask_call(site: Site) -> Callable[[torch.Tensor], torch.Tensor]:
+def mask_call(site: Site, sizes: Sizes) -> Callable[[Factors, torch.Tensor], torch.Tensor]:
     """Makes a mask additive and whole. Layers share the result."""
     operand, argument = site.operands[MASK_PLACE], site.workload.arguments[MASK_PLACE]
     dtype, device = getattr(torch, argument.dtype), example_of(site.result.origin).device
     values = [torch.tensor(one, dtype=dtype, device=device) for one in operand.masking or ()]
+    given, whole = sizes.shape_reader(operand.shape), sizes.shape_reader(argument.shape)
 
-    def tunefarm_mask(mask: torch.Tensor) -> torch.Tensor:
+    def tunefarm_mask(factors: Factors, mask: torch.Tensor) -> torch.Tensor:
         added = torch.where(mask, values[0], values[1]) if values else mask.to(dtype)
-        return added.reshape(operand.shape).expand(argument.shape).contiguous()
+        return added.reshape(given(factors)).expand(whole(factors)).contiguous()
 
     return tunefarm_mask
 
 
 def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return _same_strides(shape, strides, torch.empty(shape, device="meta").stride())
+    return _same_strides(shape, strides, _usual_strides(shape))
+
+
+def _usual_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _same_strides(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
     return all(size == 1 or ours == theirs for size, ours, theirs in zip(shape, one, other, strict=True))
 
 
-def _input_step(site: Site, place: int, kernel: Kernel, sizes: Sizes) -> _Step | None:
-    operand = site.operands[place]
-    if place == site.workload.constant_place:
-        shape, dtype = operand.shape, getattr(torch, site.workload.arguments[place].dtype)
-        return lambda weight: STATE.weights.packed(kernel, weight, shape, dtype)
-    step = None if has_mask(site) and place == MASK_PLACE else _layout_step(operand, sizes)
-    if example_of(site.result.origin).is_cpu:
-        return step
-    return lambda tensor: _fit_for_gpu(step(tensor) if step else tensor)
-
-
-def _layout_step(operand: Operand, sizes: Sizes) -> _Step | None:
-    shape, order, source = operand.shape, operand.order, operand.source
-    if order:
-        return lambda tensor: tensor.reshape(shape).permute(order).contiguous()
-    if not shape or not is_contiguous(source.sizes, sizes.strides(source.origin) or ()):
-        return lambda tensor: tensor.reshape(shape).contiguous()
-    return None if source.sizes == shape else lambda tensor: tensor.reshape(*shape)  # This spelling is parsed sooner.
-
-
 def _fit_for_gpu(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.data_ptr() % _GPU_ALIGNMENT or not tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
-
-
-def _output_step(site: Site, strides: tuple[int, ...]) -> _Step | None:
-    """The result is never a view, so it may be reshaped in place as eager's may."""
-    shape, order, own = site.result.sizes, site.order, site.workload.arguments[-1].shape
-
-    def arranged(out: torch.Tensor) -> torch.Tensor:
-        return (out.permute(order) if order else out).reshape(shape)
-
-    example = torch.empty(own, device="meta")
-    if (own, example.stride()) == (shape, strides) and not order:
-        return None
-    turned = example.permute(order) if order else example
-    if (turned.shape == shape or turned.is_contiguous()) and _same_strides(shape, arranged(example).stride(), strides):
-        return lambda out: out.as_strided_(shape, strides)
-    return lambda out: out.new_empty_strided(shape, strides).copy_(arranged(out))

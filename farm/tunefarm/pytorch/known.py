@@ -38,8 +38,8 @@ class KnownValues:
             if source.op == "get_attr" and all(name_of(user) == "lift_fresh_copy" for user in source.users):
                 self._values[source] = getattr(module, str(source.target))  # A literal in the model's code.
                 self._known.add(source)
-            elif is_pure(source) and all(one in self._known for one in sizes.tensors_read(source)):
-                self._known.add(source)
+            elif is_pure(source) and self._known.issuperset(sizes.tensors_read(source)):
+                self._known.update([] if any(map(sizes.varies, source.all_input_nodes)) else [source])
 
     def of(self, source: fx.Node) -> Array | None:
         example = example_of(source)

@@ -71,7 +71,7 @@ class Lowering:
             return replace(node, op="output")
         operator = _operator_of(source)
         if name_of(operator) != "getitem" and not _has_one_result_in_use(source):
-            node.label, node.flops = name_of(operator), flops_of(operator, self._sizes)
+            node.label, node.flops = name_of(operator), flops_of(operator, self._sizes.current)
         arguments = self._arguments(operator)
         if node.shape is not None and arguments is not None and (rule := self._rules.get(node.label)):
             rule(node, arguments)
@@ -94,6 +94,8 @@ class Lowering:
     def _input(self, value: float | fx.Node | Node) -> Node:
         if isinstance(value, int | float):
             return self._added(Node("given", shape=(), number=float(value)))
+        if isinstance(value, fx.Node) and value not in self._of:  # It is a size that varies.
+            return self._added(Node("given", shape=()))
         return value if isinstance(value, Node) else self._of[value]
 
     def _added(self, node: Node) -> Node:
@@ -107,7 +109,8 @@ class Lowering:
 
     def _reshape(self, node: Node, arguments: Arguments) -> None:
         x = self._of[arguments["self"]]
-        if x.shape is not None and x.dtype == node.dtype:  # A view may also read the bytes as another type.
+        # A view may also read the bytes as another type, or cut a size that varies in a way that no pattern can follow.
+        if x.shape is not None and (x.dtype, x.count) == (node.dtype, node.count):
             self._become(node, "identity" if x.shape == node.shape else "reshape", x)
             restore_batch_axes(node, self._added)
 

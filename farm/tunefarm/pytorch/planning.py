@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import fx
 
 from tunefarm.core.graph.nodes import Node, NotTakenError, Site
 from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.workload import Workload
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 from tunefarm.pytorch import coverage
 from tunefarm.pytorch.arithmetic import flops_of, name_of
@@ -32,36 +33,63 @@ def plan(
     capture: Capture, sizes: Sizes, floats: Mapping[int, float], provider: KernelProvider
 ) -> Callable[..., Any] | None:
     """Reports the choices, and returns the graph with its kernels, or None if no kernel would run."""
-    known = KnownValues(capture.module, sizes, {capture.inputs[place]: value for place, value in floats.items()})
+    known = known_values(capture, sizes, floats)
     sites, left = sites_of(capture, sizes, known)
-    chosen: dict[Site, Kernel] = {}
-    choices: dict[Site, _Choice] = {}
-    for device in {_device(site) for site in sites}:
-        own = [site for site in sites if _device(site) == device]
+    found: dict[Site, Kernel] = {}
+    for device, own in by_device(sites).items():
         kernels = provider.kernels(dict.fromkeys(site.workload for site in own), device)
-        for site in own:
-            choices[site] = _choose(site, kernels.get(site.workload), sizes, provider.compare)
-            if choices[site][0] == "hit":
-                chosen[site] = kernels[site.workload]
-    _report(choices, left, provider.miss_reason())
-    return functools.partial(capture.call, rewrite(capture, sizes, known, chosen)) if chosen else None
+        found |= {site: kernels[site.workload] for site in own if site.workload in kernels}
+    chosen = choose({site: site.workload for site in sites}, found, left, sizes, provider)
+    return (
+        functools.partial(capture.call, functools.partial(rewrite(capture, sizes, known, chosen), ()))
+        if chosen
+        else None
+    )
+
+
+def known_values(capture: Capture, sizes: Sizes, floats: Mapping[int, float]) -> KnownValues:
+    return KnownValues(capture.module, sizes, {capture.inputs[place]: value for place, value in floats.items()})
+
+
+def by_device(sites: Iterable[Site]) -> dict[torch.device, list[Site]]:
+    groups: dict[torch.device, list[Site]] = {}
+    for site in sites:
+        groups.setdefault(_device(site), []).append(site)
+    return groups
+
+
+def choose(
+    named: Mapping[Site, Workload], found: Mapping[Site, Kernel], left: Left, sizes: Sizes, provider: KernelProvider
+) -> dict[Site, Kernel]:
+    """Keeps the kernels that beat PyTorch, and reports each site under the workload that `named` has for it."""
+    choices = {site: _choose(site, found.get(site), sizes, provider.compare) for site in named}
+    _report(choices, named, left, provider.miss_reason())
+    return {site: found[site] for site, (status, _) in choices.items() if status == "hit"}
 
 
 def report_refusal(graph: fx.Graph, sizes: Sizes, reason: str) -> None:
     """Records that one of Dynamo's graphs runs as it is."""
     calls = (one for one in graph.nodes if one.op in ("call_function", "call_method"))
     nodes = (Node("other", label=name_of(one), flops=flops_of(one, sizes)) for one in calls)
-    _report({}, {node: reason for node in nodes if node.flops}, "")
+    _report({}, {}, {node: reason for node in nodes if node.flops}, "")
 
 
-def sites_of(capture: Capture, sizes: Sizes, known: KnownValues) -> tuple[list[Site], Left]:
+def sites_of(
+    capture: Capture, sizes: Sizes, known: KnownValues, check: Callable[[Site], object] = lambda _: None
+) -> tuple[list[Site], Left]:
+    """`check` may refuse more sites, as `find_sites` has it."""
+
     def options(node: Node) -> dict[str, Any]:
         on_cpu = example_of(node.origin or node.users[0].origin).is_cpu
         return {"dtype": node.dtype, "threads": torch.get_num_threads() if on_cpu else 1}
 
+    def check_site(site: Site) -> None:
+        _check_callable(site, sizes)
+        check(site)
+
     capture.check_strides(sizes)
     nodes = Lowering(capture.module.graph, sizes, capture.weights, known).nodes
-    return find_sites(nodes, options, functools.partial(_check_callable, sizes=sizes))
+    return find_sites(nodes, options, check_site, sizes.ranged)
 
 
 def _check_callable(site: Site, sizes: Sizes) -> None:
@@ -91,14 +119,14 @@ def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, compare: bool) -> _
     return "hit" if STATE.speed_ups[kernel] > 1 else "slower", STATE.speed_ups[kernel]
 
 
-def _report(choices: Mapping[Site, _Choice], left: Left, miss_reason: str) -> None:
+def _report(choices: Mapping[Site, _Choice], named: Mapping[Site, Workload], left: Left, miss_reason: str) -> None:
     by_status, by_reason = Counter[str](), Counter[str]()
     for site, (status, _) in choices.items():
         by_status[status] += _flops(site.covered)
     for node, reason in left.items():
         by_reason[f"{node.label} stays with PyTorch, since {reason}"] += node.flops
     by_reason += Counter({miss_reason: by_status["miss"], "its kernels are slower than PyTorch": by_status["slower"]})
-    uses = Counter((site.workload.simplified(), *choice) for site, choice in choices.items())
+    uses = Counter((named[site].simplified(), *choice) for site, choice in choices.items())
     report = GraphReport(
         kernels=tuple(
             KernelUse(workload=str(workload), count=count, status=status, speed_up=gain)

@@ -1,27 +1,35 @@
 """Where the backend's kernels come from: an export, or a farm's cache, or tuning."""
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import CacheMissError, InputError, TunefarmError, suggestion
 from tunefarm.core.host.home import state_folder
+from tunefarm.core.ranges import breadth
 from tunefarm.core.reports import JobFailedError
 from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Workload
 from tunefarm.formats.bundle import load
+from tunefarm.pytorch.background import BACKGROUND
 from tunefarm.pytorch.devices import gpu_ordinal, target_of
+from tunefarm.pytorch.ranges import FixedNeed, Need
 from tunefarm.pytorch.state import STATE
 from tunefarm.runtime.kernel import Kernel
 
+if TYPE_CHECKING:
+    from tunefarm.client.farm import Farm
+
 log = logging.getLogger("tunefarm")
+AnyNeed = Need | FixedNeed
 
 
 @dataclass
@@ -31,6 +39,7 @@ class KernelProvider:
     trials: int = 0
     bundle: Path | None = None
     compare: bool = True
+    background: bool = False
     failure: str = field(default="", init=False)
     """Why the last look-up could not be made, if it could not."""
 
@@ -39,62 +48,123 @@ class KernelProvider:
         names = [one.name for one in fields(cls) if one.init]
         for name in options.keys() - names:
             raise InputError(f"unknown option {name!r}; {suggestion(name, names) or 'use ' + ', '.join(names)}")
-        trials, bundle, compare = options.get("trials") or 0, options.get("bundle"), options.get("compare", True)
+        trials, bundle = options.get("trials") or 0, options.get("bundle")
+        switches = {"compare": options.get("compare", True), "background": options.get("background", False)}
         if trials:
             Budget(positive_int("trials", trials))
-        if not isinstance(compare, bool):
-            raise InputError(f"compare is {compare!r}; give True or False")
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise InputError(f"{name} is {value!r}; give True or False")
         if bundle is not None and not (bundle and isinstance(bundle, str | os.PathLike)):
             raise InputError(f"bundle is {bundle!r}; give the folder of an export, or leave it out")
         if bundle and trials:
             raise InputError("a bundle is used alone, with no farm to tune on; give either bundle or trials")
         if bundle:
             load(bundle)
-        return cls(trials, Path(bundle).absolute() if bundle else None, compare)
+        return cls(
+            trials,
+            Path(bundle).absolute() if bundle else None,
+            switches["compare"],
+            switches["background"] and not bundle,
+        )
+
+    @property
+    def tunes(self) -> bool:
+        """Whether all that can be done about a miss is done, or is under way."""
+        return bool(self.trials) or self.background
 
     def kernels(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
-        """The workloads' kernels that are verified, and that this device can run."""
+        """The fixed workloads' kernels that are verified, and that this device can run. Some may be ranges'."""
+        needs = {one: FixedNeed(one) for one in workloads}
+        found = self.ranges(needs.values(), device)
+        return {one: found[need] for one, need in needs.items() if need in found}
+
+    def ranges(self, needs: Collection[AnyNeed], device: torch.device) -> dict[AnyNeed, Kernel]:
+        """The same for sites whose sizes vary."""
         self.failure = ""
-        origin = self.bundle or os.environ.get("TUNEFARM_TRACKER") or state_folder()
-        if wanted := [one for one in workloads if (one, device, origin) not in STATE.kernels]:
-            found = self._exported(wanted, device) if self.bundle else self._cached(wanted, device)
-            STATE.kernels.update(((one, device, origin), kernel) for one, kernel in found.items())
-        return {one: kernel for one in workloads if (kernel := STATE.kernels.get((one, device, origin)))}
+        source = device, self.bundle or os.environ.get("TUNEFARM_TRACKER") or state_folder()
+        found = {need: kernel for need in needs if (kernel := _kept(need, source))}
+        missing = [need for need in needs if need not in found]
+        if self.background:
+            if new := [need for need in missing if BACKGROUND.take_new((need.wanted, source, self.trials))]:
+                BACKGROUND.add(functools.partial(replace(self)._fetch, new, device, source))
+        elif missing:
+            found |= self._exported(missing, device, source) if self.bundle else self._fetch(missing, device, source)
+        return found
 
     def miss_reason(self) -> str:
+        if self.background:
+            return f"its kernels are being {'tuned' if self.trials else 'looked up'} in the background"
         if self.bundle:
             return self.failure or "its kernels are not in the bundle; export them"
         return self.failure or "its kernels are not in the cache; pass options={'trials': 64} to tune them"
 
-    def _exported(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
+    def _exported(self, needs: Collection[AnyNeed], device: torch.device, source: object) -> dict[AnyNeed, Kernel]:
         bundle, found = load(self.bundle or ""), {}
-        for workload in workloads:
-            try:
-                if workload in bundle and bundle[workload]._verified_on(gpu_ordinal(device)):
-                    found[workload] = bundle[workload]
-            except TunefarmError as error:
-                self.failure = f"the export's {workload} cannot be loaded: {error}"
+        for need in needs:
+            for tuned in _in_order(need, bundle):
+                try:
+                    if (kernel := bundle[tuned if tuned.ranges else need.now])._verified_on(gpu_ordinal(device)):
+                        found[need] = STATE.keep(kernel, source)
+                        break
+                except TunefarmError as error:
+                    self.failure = f"the export's {tuned} cannot be loaded: {error}"
         return found
 
-    def _cached(self, workloads: Collection[Workload], device: torch.device) -> dict[Workload, Kernel]:
+    def _fetch(self, needs: Collection[AnyNeed], device: torch.device, source: object) -> dict[AnyNeed, Kernel]:
         from tunefarm.client.farm import connect  # With a bundle, no gRPC is loaded.
 
-        found: dict[Workload, Kernel] = {}
+        found: dict[AnyNeed, Kernel] = {}
+
+        def look_up(farm: "Farm", some: Iterable[AnyNeed]) -> None:
+            before = len(found)
+            for need in some:
+                if (kernel := _cached(farm, need, target)) and kernel._verified_on(gpu_ordinal(device)):
+                    found[need] = STATE.keep(kernel, source)
+            STATE.arrivals += self.background and len(found) > before
+
         try:
             target = target_of(device)
             with connect() as farm:
-                for workload in workloads:
-                    with contextlib.suppress(CacheMissError):
-                        found[workload] = farm.load(workload, target=target)
-                    if self.trials and workload not in found:
-                        log.warning("tunefarm is tuning %s", workload.simplified())
-                        try:
-                            farm.tune(workload.simplified(), target=target, trials=self.trials)
-                            found[workload] = farm.load(workload, target=target)
-                        except (JobFailedError, CacheMissError) as error:
-                            self.failure = f"tuning failed: {error}"
+                look_up(farm, needs)
+                for wanted in dict.fromkeys(need.wanted for need in needs if self.trials and need not in found):
+                    log.warning("tunefarm is tuning %s", wanted)
+                    try:
+                        farm.tune(wanted, target=target, trials=self.trials)
+                    except JobFailedError as error:
+                        self.failure = f"tuning failed: {error}"
+                    look_up(farm, [need for need in needs if need.wanted == wanted])
         except TunefarmError as error:
-            if self.trials:
+            if self.tunes:
                 raise
             self.failure = f"tunefarm cannot look its kernels up: {error}"
-        return {one: kernel for one, kernel in found.items() if kernel._verified_on(gpu_ordinal(device))}
+        if self.background and (missed := [str(need.wanted) for need in needs if need not in found]):
+            log.warning(
+                "PyTorch goes on serving %s (%s)",
+                "; ".join(missed),
+                replace(self, background=False).miss_reason() if not self.failure else self.failure,
+            )
+        return found
+
+
+def _in_order(need: AnyNeed, tuned: Iterable[Workload]) -> list[Workload]:
+    """Those that meet the need. A fixed site takes its own kernel first, and any other site the widest range."""
+    able = sorted((one for one in tuned if need.is_met_by(one)), key=breadth, reverse=True)
+    return sorted(able, key=lambda one: bool(one.ranges) != bool(need.wanted.ranges))
+
+
+def _kept(need: AnyNeed, source: object) -> Kernel | None:
+    kept = {workload: kernel for (workload, own), kernel in STATE.kernels.items() if own == source}
+    return next((kept[one] for one in _in_order(need, kept)), None)
+
+
+def _cached(farm: "Farm", need: AnyNeed, target: str) -> Kernel | None:
+    for asked in dict.fromkeys([need.wanted, need.now]) if need.wanted.ranges else ():
+        with contextlib.suppress(CacheMissError):
+            if need.is_met_by((kernel := farm._load_range(asked, target)).workload):
+                return kernel
+    with contextlib.suppress(CacheMissError):
+        if need.is_met_by(need.now):
+            kernel = farm.load(need.now, target=target)
+            return farm._load_range(need.now, target) if kernel.schedule.range else kernel
+    return None

@@ -1,25 +1,60 @@
 """Times a kernel against the PyTorch operators that it would replace."""
 
 import functools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import Site
-from tunefarm.pytorch.calling import MASK_PLACE, has_mask, kernel_call, mask_call, sources_of
+from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, mask_call, sources_of
+from tunefarm.pytorch.chains import ChainCall
 from tunefarm.pytorch.devices import HOST
+from tunefarm.pytorch.ranged_sizes import RangedSizes
 from tunefarm.pytorch.rewriting import copy_node
-from tunefarm.pytorch.sizes import Sizes, example_of, span_of
+from tunefarm.pytorch.sizes import Factors, Sizes, example_of, span_of
 from tunefarm.runtime.kernel import Kernel
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0
 
 
+_TYPICAL_SIZE = 256
+
+
 def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
-    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides."""
+    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides.
+
+    One race decides for a whole range, so after a small call it is run at larger sizes, where more time is at stake.
+    """
+    call = SiteCall(site, kernel, sizes)
+    if not isinstance(sizes, RangedSizes):
+        return _race(call, sizes, sizes, ())
+    values = _typical_values(call, sizes)
+    try:
+        return _race(call, sizes, sizes.at(values), sizes.factors(values))
+    except RuntimeError:  # The graph may hold only for sizes that agree in some way.
+        return _race(call, sizes, sizes.current, sizes.factors(sizes.values))
+
+
+def _typical_values(call: SiteCall, sizes: RangedSizes) -> Sequence[Any]:
+    read, ranges, values = sizes.shape_reader(call.kernel_sizes), call.kernel.workload.ranges, sizes.values
+    for symbol in sorted(
+        set().union(*map(sizes.symbols_in, call.kernel_sizes)), key=sizes.current.known.__getitem__, reverse=True
+    ):
+        for _ in range(_TYPICAL_SIZE.bit_length()):
+            larger = read(sizes.factors(doubled := sizes.doubled(symbol, values)))
+            inside = all(one.low <= size <= one.high for one, size in zip(ranges, larger, strict=True))
+            if inside and math.prod(read(sizes.factors(values))) < _TYPICAL_SIZE:
+                values = doubled
+    return values
+
+
+def _race(call: SiteCall, planned: Sizes, sizes: Sizes, factors: Factors) -> float:
+    site = call.site
     replaced, read = _replaced(site, sizes)
     graph, given = fx.Graph(), {one: _made_up(one, sizes) for one in read}
     copies = {one: graph.placeholder(f"given{number}") for number, one in enumerate(given)}
@@ -28,18 +63,22 @@ def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
     graph.output(copies[site.result.origin])
     inputs = [given[one] for one in sources_of(site)]
     if has_mask(site):
-        inputs[MASK_PLACE] = mask_call(site)(inputs[MASK_PLACE])
+        inputs[MASK_PLACE] = mask_call(site, planned)(factors, inputs[MASK_PLACE])
     if (place := site.workload.constant_place) is not None:
         with torch.inference_mode(False):  # Like a usual weight, it has a version counter and a storage of its own.
             inputs[place] = torch.nn.Parameter(_made_up(sources_of(site)[place], sizes), requires_grad=False)
-    theirs = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
-    ours, on_gpu = functools.partial(kernel_call(site, kernel, sizes), *inputs), not inputs[0].is_cpu
+    theirs: Callable[[], object] = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
+    on_gpu = not call.on_cpu
+    ours: Callable[[], object] = functools.partial(call.tunefarm_kernel, factors, *inputs)
+    if call.on_cpu and call.writes_result:
+        alone = ChainCall([(call, range(len(inputs)))], len(inputs), [len(inputs)], planned)
+        ours = functools.partial(alone.run, factors, inputs)
     wait = functools.partial(torch.cuda.synchronize, inputs[0].device) if on_gpu else lambda: None
     times: tuple[list[float], list[float]] = [], []
     with torch.no_grad(), torch._C._DisableAutocast():
         while not _is_settled(*times):
-            for call, own in zip((theirs, ours), times, strict=True):
-                own.append(_seconds(call, wait, repeats=8 if on_gpu else 1))
+            for contender, own in zip((theirs, ours), times, strict=True):
+                own.append(_seconds(contender, wait, repeats=8 if on_gpu else 1))
     return min(times[0]) / min(times[1])
 
 

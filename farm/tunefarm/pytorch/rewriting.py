@@ -1,22 +1,31 @@
 """Copies the functionalised graph with kernels in the place of some nodes."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import Site
-from tunefarm.pytorch.calling import MASK_PLACE, has_mask, kernel_call, mask_call, sources_of
+from tunefarm.pytorch.arithmetic import name_of
+from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, is_contiguous, mask_call, sources_of
 from tunefarm.pytorch.capture import Capture
+from tunefarm.pytorch.chains import join_chains
 from tunefarm.pytorch.in_place import writes_in_place
-from tunefarm.pytorch.known import KnownValues
+from tunefarm.pytorch.known import KnownValues, is_pure
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
 
+_SAME_BYTES = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "detach")
+
 
 def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[Site, Kernel]) -> Callable[..., Any]:
+    """The result takes the factors of the call's sizes, and then the graph's inputs."""
     graph, copies, masks = fx.Graph(), dict[fx.Node, Any](), dict[object, fx.Node]()
+    factors, calls = graph.placeholder("tunefarm_factors"), dict[fx.Node, SiteCall]()
     ending = {site.result.origin: site for site in chosen}
     in_place = writes_in_place(capture.module.graph, chosen)
     stored = capture.module.graph.find_nodes(op="get_attr")
@@ -26,34 +35,58 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
             for view in capture.false_views() - ending.keys():
                 copies[view] = graph.call_method("detach", (copies[view],))
         if site := ending.get(source):
-            inputs = _kernel_inputs(graph, site, copies, masks)
-            copies[source] = graph.call_function(kernel_call(site, chosen[site], sizes), inputs)
+            call, inputs = SiteCall(site, chosen[site], sizes), [copies[one] for one in sources_of(site)]
+            if has_mask(site):  # Layers share one that has been made additive.
+                kind = site.operands[MASK_PLACE], site.workload.arguments[MASK_PLACE]
+                if kind not in masks:
+                    masks[kind] = graph.call_function(mask_call(site, sizes), (factors, inputs[MASK_PLACE]))
+                inputs[MASK_PLACE] = masks[kind]
+            copies[source] = graph.call_function(_named(call.tunefarm_kernel, "tunefarm_kernel"), (factors, *inputs))
+            calls[copies[source]] = call
         elif (tensor := known.foldable(source)) is not None:
             attributes[source.name], copies[source] = tensor, graph.get_attr(source.name)
+        elif source.op == "call_function" and sizes.varies(source) and sizes.of(example_of(source)) is not None:
+            copies[source] = graph.call_function(_named(sizes.node_reader(source), "tunefarm_size"), (factors,))
         else:
             copies[source] = copy_node(graph, source, sizes, copies, in_place.get(source))
-    for source in reversed(capture.module.graph.nodes):  # What never had a user is there for its effect, and stays.
-        if (
-            source.users
-            and source.op != "placeholder"
-            and isinstance(node := copies[source], fx.Node)
-            and not node.users
-        ):
-            graph.erase_node(node)
+    nodes = {source: copy for source, copy in copies.items() if isinstance(copy, fx.Node)}
+    _erase_unused(graph, nodes)
+    pure = {copy for source, copy in nodes.items() if _changes_nothing(source) and source not in in_place}
+    views = {copy for source, copy in nodes.items() if _is_same_bytes(source, sizes) and source not in ending}
+    join_chains(graph, calls, views, pure | set(masks.values()), sizes)
+    _erase_unused(graph, nodes)
     return fx.GraphModule(attributes, graph).forward
 
 
-def _kernel_inputs(
-    graph: fx.Graph, site: Site, copies: Mapping[fx.Node, Any], masks: dict[object, fx.Node]
-) -> tuple[fx.Node, ...]:
-    """`masks` keeps those that have been made additive, for later layers."""
-    inputs = [copies[one] for one in sources_of(site)]
-    if has_mask(site):
-        kind = site.operands[MASK_PLACE], site.workload.arguments[MASK_PLACE]
-        if kind not in masks:
-            masks[kind] = graph.call_function(mask_call(site), (inputs[MASK_PLACE],))
-        inputs[MASK_PLACE] = masks[kind]
-    return tuple(inputs)
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A graph's code calls a function by its name."""
+    own: Any = functools.partial(function)
+    own.__name__, own.__module__ = name, __name__
+    return own  # type: ignore[no-any-return]
+
+
+def _erase_unused(graph: fx.Graph, nodes: Mapping[fx.Node, fx.Node]) -> None:
+    """What never had a user is there for its effect, and stays."""
+    for source, node in reversed(list(nodes.items())):
+        if source.users and source.op != "placeholder" and not node.users and not node._erased:
+            graph.erase_node(node)
+
+
+def _changes_nothing(source: fx.Node) -> bool:
+    return is_pure(source) or source.op in ("placeholder", "get_attr") or isinstance(example_of(source), torch.SymInt)
+
+
+def _is_same_bytes(source: fx.Node, sizes: Sizes) -> bool:
+    """Whether it and its input are contiguous, and hold the same."""
+    if not (is_pure(source) and name_of(source) in _SAME_BYTES and isinstance(before := source.args[0], fx.Node)):
+        return False
+    forms = set()
+    for node in (source, before):
+        shape, strides = sizes.of(example_of(node).shape), sizes.strides(node)
+        if shape is None or strides is None or not is_contiguous(shape, strides):
+            return False
+        forms.add((math.prod(shape), example_of(node).dtype))
+    return len(forms) == 1
 
 
 def copy_node(

@@ -1,6 +1,6 @@
 """Gives a graph's symbolic sizes the values of one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import fx
 
 from tunefarm.runtime.torch_tensors import is_dense
 
+Factors = Sequence[int]
+"""What a plan needs to know of one call's sizes. For a plan of fixed sizes it is empty."""
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
@@ -54,20 +56,45 @@ class Symbols:
         """The model's floats that came as tensors, by their places among the arguments."""
         return {place: arguments[place].item() for place in self._items}
 
+    @property
+    def listed(self) -> list[Any]:
+        """What each value that `read` gives is the value of."""
+        return [*self._numbers.values(), *self._items.values(), *(one for own in self._tensors.values() for one in own)]
+
     def bind(self, values: Sequence[Any]) -> "Sizes":
-        symbols = [
-            *self._numbers.values(),
-            *self._items.values(),
-            *(one for own in self._tensors.values() for one in own),
-        ]
-        pairs = zip(symbols, values, strict=True)
+        pairs = zip(self.listed, values, strict=True)
         return Sizes({one.node.expr: value for one, value in pairs if isinstance(one, _SYMBOLIC)})
 
 
 class Sizes:
+    """A graph's sizes at one call. `RangedSizes` stands for many calls."""
+
+    ranged = False
+
     def __init__(self, bound: dict[Any, Any]) -> None:
-        self._known = {expression: value for expression, value in bound.items() if not expression.is_number}
+        self.known = {expression: value for expression, value in bound.items() if not expression.is_number}
         self._worked_out: dict[Any, Any] = {}
+
+    @property
+    def current(self) -> "Sizes":
+        """The sizes of the call that is being planned."""
+        return self
+
+    def varies(self, node: fx.Node) -> bool:
+        """Whether it works out a size that differs from call to call."""
+        return False
+
+    def reader(self, size: int) -> Callable[[Factors], int]:
+        """Gives, in any call, a size that `of` has given, or a product of such."""
+        return lambda _: size
+
+    def node_reader(self, node: fx.Node) -> Callable[[Factors], Any]:
+        """Gives the value of a node that only works out sizes."""
+        value = self.of(example_of(node))
+        return lambda _: value
+
+    def shape_reader(self, shape: Sequence[int]) -> Callable[[Factors], Sequence[int]]:
+        return lambda _: shape
 
     def of(self, value: Any) -> Any:
         """A number or a tuple of them, with no symbol left. None for anything else."""
@@ -77,10 +104,16 @@ class Sizes:
         if not isinstance(value, _SYMBOLIC):
             return value if isinstance(value, int | float) else None
         if (expression := value.node.expr) not in self._worked_out:
-            result = self._known[expression] if expression in self._known else expression.subs(self._known)
-            kind = int if isinstance(value, torch.SymInt) else float
-            self._worked_out[expression] = None if getattr(result, "free_symbols", ()) else kind(result)
+            result = self.known[expression] if expression in self.known else expression.subs(self.known)
+            if not getattr(result, "free_symbols", ()):
+                self._worked_out[expression] = (int if isinstance(value, torch.SymInt) else float)(result)
+            else:
+                self._worked_out[expression] = self._open(result) if isinstance(value, torch.SymInt) else None
         return self._worked_out[expression]
+
+    def _open(self, expression: Any) -> int | None:
+        """What `of` gives for a size that still has symbols."""
+        return None
 
     def strides(self, node: fx.Node) -> tuple[int, ...] | None:
         example = example_of(node)
@@ -92,5 +125,7 @@ class Sizes:
         return [one for one in node.all_input_nodes if self.of(example_of(one)) is None]
 
     def fixed(self, arguments: Any) -> Any:
-        """With numbers in the place of the nodes that only work out sizes."""
-        return fx.map_arg(arguments, lambda node: node if (value := self.of(example_of(node))) is None else value)
+        """With numbers in the place of the nodes that only work out sizes, unless those vary."""
+        return fx.map_arg(
+            arguments, lambda node: node if (value := self.of(example_of(node))) is None or self.varies(node) else value
+        )

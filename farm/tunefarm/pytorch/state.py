@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tunefarm.core.network import LeftOut
+from tunefarm.core.ranges import sizes_within
+from tunefarm.core.workload import Workload
 from tunefarm.runtime.kernel import Kernel
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ class KernelUse:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphReport:
-    """The backend's choices for one graph at one set of sizes."""
+    """The backend's choices for one graph, at one set of sizes or over a range. Its arithmetic is one call's."""
 
     kernels: tuple[KernelUse, ...]
     left_out: tuple[LeftOut, ...]
@@ -37,8 +39,11 @@ class GraphReport:
 
 class State:
     def __init__(self) -> None:
-        self.planning, self.generation = threading.RLock(), 0
-        self.kernels: dict[object, Kernel] = {}
+        self.planning, self._keeping, self.generation = threading.RLock(), threading.Lock(), 0
+        self.refreshes = self.arrivals = 0
+        """These count the calls of `refresh`, and the times that kernels have come from the background."""
+        self.kernels: dict[tuple[Workload, object], Kernel] = {}
+        """Each is under its own workload, with its device and where it came from."""
         self.speed_ups: dict[object, float] = {}
         self.reports: list[GraphReport] = []
 
@@ -51,11 +56,30 @@ class State:
     def note(self, report: GraphReport) -> None:
         self.reports = [*self.reports[1 - _MAX_REPORTS :], report]
 
+    def keep(self, kernel: Kernel, source: object) -> Kernel:
+        """Returns the one kernel that serves its workload from now on. A range replaces those that it holds."""
+        with self._keeping:
+            kernels = dict(self.kernels)
+            kept = kernels.setdefault((kernel.workload, source), kernel)
+            for (workload, other), old in list(kernels.items()) if kept is kernel and kernel.workload.ranges else ():
+                if (
+                    other == source
+                    and old is not kernel
+                    and workload.ranges
+                    and sizes_within(kernel.workload, workload)
+                ):
+                    del kernels[workload, other]
+                    self.weights.drop(old)
+                    self.generation += 1
+            self.kernels = kernels
+        return kept
+
     def clear(self) -> None:
         with self.planning:
             self.kernels, self.speed_ups, self.reports = {}, {}, []
             if "weights" in vars(self):
                 self.weights.clear()
+            self.refreshes += 1
             self.generation += 1
 
 

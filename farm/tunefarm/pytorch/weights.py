@@ -11,6 +11,7 @@ import logging
 import threading
 import weakref
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,20 +28,35 @@ _OWN_USES = 2
 """A storage is used by its tensor, and by the Python object through which it is asked."""
 
 
-@dataclass
-class _Copy:
+class Packing(NamedTuple):
+    """How a weight becomes a kernel's constant. Equal ones share a packed copy."""
+
     kernel: Kernel
     shape: tuple[int, ...]
+    order: tuple[int, ...] | None
+    """How to transpose it, if the kernel knows it by other axes."""
     dtype: torch.dtype
+
+    def arranged(self, weight: torch.Tensor) -> torch.Tensor:
+        workload, constant = self.kernel.workload, weight.reshape(self.shape)
+        if self.order is None:
+            return constant
+        return constant.permute(self.order).reshape(workload.arguments[workload.constant_place or 0].shape)
+
+
+@dataclass
+class _Copy:
+    packing: Packing
     packed: Packed | None = None
     revision: int = -1
     """The weight's revision that it holds."""
 
     def fill(self, weight: torch.Tensor) -> None:
+        kernel, dtype, arranged = self.packing.kernel, self.packing.dtype, self.packing.arranged
         if weight.is_cpu:  # From a copy, since PyTorch will not resize a storage that numpy has seen.
-            self.packed = self.kernel.pack(weight.to(self.dtype, copy=True).reshape(self.shape))
+            self.packed = kernel.pack(arranged(weight.to(dtype, copy=True)))
         else:  # In place, since a CUDA graph may hold its address.
-            self.packed = self.kernel.pack(weight.detach().to(self.dtype).reshape(self.shape), out=self.packed)
+            self.packed = kernel.pack(arranged(weight.detach().to(dtype)), out=self.packed)
 
 
 @dataclass
@@ -50,7 +66,7 @@ class _Watched:
     revision: int = 0
     version: int | None = None
     snapshot: "_Snapshot | None" = None
-    copies: dict[Kernel, _Copy] = field(default_factory=dict)
+    copies: dict[Packing, _Copy] = field(default_factory=dict)
 
     def is_unchanged(self, weight: torch.Tensor, version: int, whole: bool) -> bool:
         snapshot = self.snapshot
@@ -65,13 +81,11 @@ class PackedWeights:
         self._storages: dict[int, tuple[object, dict[object, _Watched]]] = {}
         self._packing = threading.Lock()
 
-    def packed(
-        self, kernel: Kernel, weight: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Packed | torch.Tensor | None:
+    def packed(self, packing: Packing, weight: torch.Tensor) -> Packed | torch.Tensor | None:
         """The weight as it is now, converted and reshaped. It is packed, unless a CUDA graph must do that itself."""
         views, version = self._views_of(storage := weight.untyped_storage()), _version(weight)
         watched = views.get(view := _view(weight)) or views.setdefault(view, _Watched())
-        copy = watched.copies.get(kernel) or watched.copies.setdefault(kernel, _Copy(kernel, shape, dtype))
+        copy = watched.copies.get(packing) or watched.copies.setdefault(packing, _Copy(packing))
         whole = version < 0 or _is_easily_written(weight, storage)
         if weight.is_cuda and cuda_graphs.is_capturing():
             return self._for_capture(weight, watched, copy, whole)
@@ -91,6 +105,12 @@ class PackedWeights:
                 watched.forget()
                 watched.copies.clear()
 
+    def drop(self, kernel: Kernel) -> None:
+        """Drops the copies of a kernel that another has replaced."""
+        for _, views in list(self._storages.values()):
+            for watched in list(views.values()):
+                watched.copies = {one: copy for one, copy in list(watched.copies.items()) if one.kernel is not kernel}
+
     def _update(self, weight: torch.Tensor, watched: _Watched, copy: _Copy, whole: bool) -> None:
         with self._packing:
             if not watched.is_unchanged(weight, version := _version(weight), whole):
@@ -109,7 +129,7 @@ class PackedWeights:
                 if whole
                 else "was not packed by a call before the capture"
             )
-            return weight.to(copy.dtype).reshape(copy.shape)
+            return copy.packing.arranged(weight.to(copy.packing.dtype))
         if watched.snapshot and watched.snapshot.on_device is not None:  # It shared its storage when last compared.
             watched.forget()
         view = _view(weight)

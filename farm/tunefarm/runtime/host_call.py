@@ -26,8 +26,8 @@ class HostCall(Call):
     def __init__(self, workload: Workload, binary: Binary) -> None:
         self._signature, self._parameters = Signature(workload), list(map(HostParameter, workload.arguments))
         self._sizing = sizing_for(workload, binary.entrypoint.dispatch)
-        self._library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
-        self._threaded = workload.threads > 1
+        self.library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
+        self.threaded, self.workspace_bytes = workload.threads > 1, binary.entrypoint.workspace_bytes
         self._alignments = binary.entrypoint.alignments if workload.custom else ()
         self._pointers = struct.Struct("P" * len(workload.arguments)).pack
         self._scalars = np.array(self._signature.scalars, np.uint64)
@@ -37,7 +37,7 @@ class HostCall(Call):
         if out is not None:
             check_owner(out, self)
         constant = self._parameters[self._signature.constant or 0].in_pack_order(value)
-        memory = self._library.pack(constant, cast(Array, out.memory) if out else None)
+        memory = self.library.pack(constant, cast(Array, out.memory) if out else None)
         return out or Packed(self, memory.ctypes.data, memory)
 
     def call(self, inputs: Sequence[Any], out: Any, _: int | None) -> Any:
@@ -66,9 +66,9 @@ class HostCall(Call):
             if addresses[place] % alignment:
                 name = signature.arguments[place].name
                 raise InputError(f"{name} is not aligned to {alignment} bytes, as a slice may not be; pass a copy")
-        if self._threaded:
+        if self.threaded:
             guard_forks()
-        function, pointers, workspace = self._library.function, self._pointers(*addresses), self._workspace.address
+        function, pointers, workspace = self.library.function, self._pointers(*addresses), self._workspace.address
         if status := function(pointers, workspace, packed_sizes(sizes)) if sizes else function(pointers, workspace):
             raise TunefarmError(f"the kernel returned {status}")
         if out is not None or signature.updated:

@@ -9,7 +9,7 @@ from tunefarm.core.backends import BACKENDS, Backend
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.tensors import gpu_of
-from tunefarm.runtime.host_call import example_in
+from tunefarm.runtime.host_call import HostCall, example_in
 from tunefarm.runtime.loader import Call, Loader, Shortcut, Variant
 from tunefarm.runtime.signature import Packed, Signature
 
@@ -69,6 +69,11 @@ class Kernel:
             return bool(self._first_to_run(backends, gpu)[1].schedule.verified)
         except TunefarmError:
             return False
+
+    def _on_host(self) -> HostCall:
+        call = self._call_for(np.empty(0))
+        assert isinstance(call, HostCall)
+        return call
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload} for {self.schedule.target}, {self.schedule.match}>"

@@ -60,6 +60,21 @@ def note_written(tensor: Any) -> None:
     sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
+def plain_address(tensor: Any, dtype: Any, size_bytes: int | None) -> int:
+    """For a tensor that a traced graph vouches for: its address, or 0 if it is not, after all, what was traced.
+
+    With a size, it must be contiguous.
+    """
+    try:
+        if tensor.dtype is dtype and (size_bytes is None or (tensor.nbytes == size_bytes and tensor.is_contiguous())):
+            address: int = tensor.data_ptr()
+            if not address % dtype.itemsize and (address >> 32 or address > tensor.storage_offset() * dtype.itemsize):
+                return address
+    except RuntimeError:
+        pass
+    return 0
+
+
 class DirectTensors:
     """Finds the memory of one argument's tensors on the CPU or on one GPU, several times faster than DLPack does."""
 
