@@ -84,7 +84,7 @@ def compare(workload, tuned, trials, seconds):
         call()
         np.testing.assert_allclose(out, expected, atol=1e-6 * workload.extents[-1], err_msg=name)
     probe = Library(compile_for(problem.target, probe_source).binary)
-    calls.append(("peak", probe.bind([], out)))
+    calls.append(("peak", probe.bind([], out.ctypes.data)))
     settle = await_quiet if workload.threads > 1 else None
     speeds = {}
     results = Timer().race([on_host(call) for _, call in calls], seconds, settle)

@@ -48,7 +48,9 @@ class SizedBench(Protocol):
     def time(self, binary: Binary, baseline: Binary | None, best_ratio: float | None, share: float, /) -> Measurement:
         """Times a verified kernel, with this share of a trial's time."""
 
-    def race(self, binaries: Sequence[Binary], /, *probes: Binary, seconds: float = ...) -> Race: ...
+    def race(
+        self, binaries: Sequence[Binary], /, *probes: Binary, seconds: float = ..., with_library: bool = ...
+    ) -> Race: ...
 
 
 class Bench(Protocol):

@@ -91,7 +91,7 @@ def answer(lease: Lease, benches: Benches) -> Report:
         return Report(results={key: write_measurement(measure(one)) for key, one in binaries.items()})
     probes = [read_binary(probe) for probe in (lease.peak_probe, lease.memory_probe) if probe.sha256]
     if isinstance(bench, RangeBench):
-        race = bench.race(list(binaries.values()), probes[0], list(best_ratios))
+        race = bench.race(list(binaries.values()), probes[0], list(best_ratios), not lease.without_library)
     else:
         race = bench.race(list(binaries.values()), *probes)
     return Report(

@@ -20,13 +20,28 @@ _turns = itertools.count()
 
 def cycling(bind: Callable[[Sequence[Array]], Call], arrays: Sequence[Array], constant: int | None) -> Call:
     """Binds a call that reads another copy of the constant each time. Values do not matter, so one arena serves."""
-    if constant is None or (given := arrays[constant]).nbytes > len(_arena()) // 2:
+    if constant is None or not (starts := _starts((given := arrays[constant]).nbytes)):
         return bind(arrays)
-    step = round_up(max(given.nbytes, len(_arena()) // _MAX_COPIES), 4096)
-    calls = []
-    for start in range(0, len(_arena()) - step + 1, step):
-        stand_in = _arena()[start : start + given.nbytes].view(given.dtype).reshape(given.shape)
-        calls.append(bind([*arrays[:constant], stand_in, *arrays[constant + 1 :]]))
+    stand_ins = (_arena()[start : start + given.nbytes].view(given.dtype).reshape(given.shape) for start in starts)
+    return _in_turns([bind([*arrays[:constant], one, *arrays[constant + 1 :]]) for one in stand_ins])
+
+
+def cycling_addresses(bind: Callable[[Sequence[int]], Call], arrays: Sequence[Array], constant: int | None) -> Call:
+    """The same for a call that takes addresses, which binds many times sooner."""
+    addresses = [one.ctypes.data for one in arrays]
+    if constant is None or not (starts := _starts(arrays[constant].nbytes)):
+        return bind(addresses)
+    first = _arena().ctypes.data
+    return _in_turns([bind([*addresses[:constant], first + start, *addresses[constant + 1 :]]) for start in starts])
+
+
+def _starts(size_bytes: int) -> range:
+    """There are none for a constant so large that no cache holds it."""
+    step = round_up(max(size_bytes, len(_arena()) // _MAX_COPIES), 4096)
+    return range(0, len(_arena()) - step + 1 if size_bytes <= len(_arena()) // 2 else 0, step)
+
+
+def _in_turns(calls: Sequence[Call]) -> Call:
     return lambda: calls[next(_turns) % len(calls)]()
 
 

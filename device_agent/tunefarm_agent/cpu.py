@@ -13,7 +13,7 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Computation, Workload
 from tunefarm.runtime.library import Library
 from tunefarm_agent.bench import Bench, Setup, Within
-from tunefarm_agent.cold import cycling
+from tunefarm_agent.cold import cycling, cycling_addresses
 from tunefarm_agent.custom_verifying import verifier_for
 from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, await_quiet, on_host, restoring
@@ -37,12 +37,12 @@ class _Loaded:
         if program.packed and self._constant is not None:
             self._arrays[self._constant] = program.packed[0].bytes
         sizes = sizes if binary.entrypoint.dispatch else ()
-        self._bind = functools.partial(program.library.bind, workspace=self.own[0].bytes, sizes=sizes)
-        self.call = self._bind(self._arrays)
+        self._bind = functools.partial(program.library.bind, workspace=self.own[0].bytes.ctypes.data, sizes=sizes)
+        self.call = self._bind([one.ctypes.data for one in self._arrays])
 
     def timed(self) -> Callable[[], object]:
         """Returns the call to time, which works only while this object lives."""
-        return cycling(self._bind, self._arrays, self._constant)
+        return cycling_addresses(self._bind, self._arrays, self._constant)
 
 
 class CpuBench:
@@ -75,18 +75,20 @@ class CpuBench:
     def time(self, binary: Binary, baseline: Binary | None, best_ratio: float | None, share: float) -> Measurement:
         return self._time(self._load(binary), baseline, best_ratio, share)
 
-    def race(self, binaries: Sequence[Binary], *probes: Binary, seconds: float = FINAL_ROUND_S) -> Race:
+    def race(
+        self, binaries: Sequence[Binary], *probes: Binary, seconds: float = FINAL_ROUND_S, with_library: bool = True
+    ) -> Race:
         """Times verified kernels in turns, with the probes and numpy."""
         workload, arrays = self._verifier.workload, self._verifier.arrays
         kernels = list(map(self._load, (*binaries, *probes)))
         samplers = list(map(self._sampler, kernels))
-        if isinstance(workload, Computation):
+        if with_library and isinstance(workload, Computation):
             # For float16, each of numpy's calls would keep a widened copy of its own.
             constant = workload.constant_place if arrays[0].dtype == np.float32 else None
             samplers.append(
                 on_host(cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant))
             )
-        results = self._timer.race(samplers, seconds, await_quiet if workload.threads > 1 else None)
+        results = self._timer.race(samplers, seconds, await_quiet if with_library and workload.threads > 1 else None)
         library = (results[-1], _library_name()) if results[len(kernels) :] else (None, "")
         return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library)
 

@@ -119,6 +119,7 @@ class GpuBench:
         *probes: Binary,
         library: Library | None = None,
         seconds: float = FINAL_ROUND_S,
+        with_library: bool = True,
     ) -> Race:
         """Times verified kernels in turns, with the probes and a library, which is cuBLAS unless one is given."""
         session, monitor = self._session, self._session.monitor
@@ -126,7 +127,7 @@ class GpuBench:
         for probe, addresses in zip(probes, ([], self._addresses), strict=False):  # The peak's, and then the memory's.
             kernels.append(_Loaded(session, _Program(session, probe, addresses, None), probe, addresses))
         samplers = [self._sampler(kernel.enqueue) for kernel in kernels]
-        if library := library or self._cublas():
+        if library := library or (self._cublas() if with_library else None):
             samplers.append(monitor.unthrottled(library[1]))
         monitor.require_exclusive()
         results = self._timer.race(samplers, seconds)

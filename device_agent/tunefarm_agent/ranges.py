@@ -19,6 +19,8 @@ from tunefarm_agent.timing import FINAL_ROUND_S, Race
 
 _TRIAL_LOAD = 0.75
 """The most work, as `load_of` counts it, that a trial spends on edges. A final round checks them all."""
+_SHARE = 0.5
+"""How much of a fixed workload's time for sampling the sizes share. The largest take more, for their few calls."""
 _HOPELESS_RATIO, _LONG_US = 3.0, 20e3
 
 
@@ -57,7 +59,9 @@ class RangeBench:
                 if failure := self._first_failure(binary, [sizes]):
                     return failure
                 beside = baseline if baseline and _reaches(baseline, sizes) else None
-                result = results[sizes] = self._at(sizes).time(binary, beside, best_ratios[sizes], 1 / len(best_ratios))
+                result = results[sizes] = self._at(sizes).time(
+                    binary, beside, best_ratios[sizes], _SHARE / len(best_ratios)
+                )
                 if result.latency_us is None:
                     return self._named(result, sizes)
                 if result.latency_us > max(_LONG_US, _HOPELESS_RATIO * (result.baseline_us or result.latency_us)):
@@ -74,11 +78,12 @@ class RangeBench:
             reached = sorted((one for one in everywhere if _reaches(binary, one)), key=self._load_of)
             return self._first_failure(binary, reached) or self._at(reached[0]).time(binary, None, None, 0.01)
 
-    def race(self, binaries: Sequence[Binary], peak_probe: Binary, timed: Sequence[Sizes]) -> Race:
-        """Times verified kernels in turns at each of the sizes that their tables reach, beside the library."""
+    def race(self, binaries: Sequence[Binary], peak_probe: Binary, timed: Sequence[Sizes], with_library: bool) -> Race:
+        """Times verified kernels in turns at each of the sizes that their tables reach."""
         kernels: list[dict[Sizes, Measurement]] = [{} for _ in binaries]
         library: dict[Sizes, Measurement] = {}
         races: list[Race] = []
+        seconds = FINAL_ROUND_S / len(timed) * (_SHARE if with_library else 1)
         with self._sharing_programs():
             for sizes in timed:
                 able = [number for number, one in enumerate(binaries) if _reaches(one, sizes)]
@@ -86,7 +91,7 @@ class RangeBench:
                     continue
                 probes = [] if races else [peak_probe]
                 race = self._at(sizes).race(
-                    [binaries[one] for one in able], *probes, seconds=FINAL_ROUND_S / 2 / len(timed)
+                    [binaries[one] for one in able], *probes, seconds=seconds, with_library=with_library
                 )
                 races.append(race)
                 for number, result in zip(able, race.kernels, strict=True):

@@ -103,9 +103,8 @@ class Timer:
     ) -> list[Measurement]:
         """Times the kernels interleaved, so that drift affects all alike. Each gets one sample in each round."""
         self._warm_up(kernels[0])
-        repeats = [
-            self._repeats(kernel, max(_SAMPLE_S, _TURN_S * min(1, seconds / FINAL_ROUND_S))) for kernel in kernels
-        ]
+        share = min(1, seconds / FINAL_ROUND_S)
+        repeats = [self._repeats(kernel, max(_SAMPLE_S, _TURN_S * share)) for kernel in kernels]
         samples: list[list[float]] = [[] for _ in kernels]
         started, order = self._clock(), list(range(len(kernels)))
         for rounds in range(1, _MAX_ROUNDS + 1):
@@ -113,7 +112,7 @@ class Timer:
             for index in order:
                 if settle:
                     settle()
-                if not samples[index] or samples[index][-1] < 5e4:
+                if not samples[index] or samples[index][-1] < 5e4 * (1 if settle else share):
                     self._sample(kernels[index], repeats[index])  # The previous turn left its own data in the caches.
                 samples[index].append(self._sample(kernels[index], repeats[index]))
             spent_s = self._clock() - started

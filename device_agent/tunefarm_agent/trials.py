@@ -149,7 +149,7 @@ class TrialRunner:
 
 
 def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:
-    kept = ("workload_json", "best_ratio", "timing", "timed_sizes", "final_round")
+    kept = ("workload_json", "best_ratio", "timing", "timed_sizes", "final_round", "without_library")
     part = Lease(candidates=candidates, **{name: getattr(lease, name) for name in kept})
     if lease.HasField("yardstick"):
         part.yardstick.CopyFrom(lease.yardstick)

@@ -78,7 +78,7 @@ def test_thousands_of_loads_each_get_their_own_code_and_leave_nothing_mapped():
     binaries, before, scratch = [planted("return 1"), planted("return 2")], held(), np.empty(64)
     for number in range(2000):
         library = Library(binaries[number % 2])
-        assert library.bind([], scratch)() == 1 + number % 2
+        assert library.bind([], scratch.ctypes.data)() == 1 + number % 2
     del library
     assert held() <= before
 

@@ -21,8 +21,11 @@ _MAX_FLOPS = {False: 2.5e9, True: 2e11}
 _MAX_BYTES = {False: 16 << 20, True: 128 << 20}
 _MAX_ROWS = {False: 1024, True: math.inf}
 """Past these, on a thread of a CPU and on a GPU, time only grows in step with the work, and trials would be long."""
-_STEPS = {1: (11,), 2: (2, 6), 3: (2, 3, 3)}
-"""How many values each range is timed at, by the number of ranges."""
+_STEPS = {1: 11, 2: 4}
+_STEPS_BESIDE_A_BATCH = {0: 11, 1: 8, 2: 3}
+"""How many values each of the other ranges is timed at, by their number. A batch that is alone has the first."""
+_CPU_BATCHES = 4
+"""On a CPU a batch is only shared among threads, so it is timed up to so many for each."""
 _ALIGNED = 16
 _COMPANIONS = 3
 """While one size goes through its remainders, each other goes round so many values."""
@@ -94,8 +97,12 @@ def timed_sizes(workload: Workload, accelerator: bool) -> list[Sizes]:
         values = range(ranges[place].low, ranges[place].high + 1)
         return values[max(0, bisect.bisect_right(values, 1.0, key=load) - 1)]
 
-    counts = _STEPS[len(ranges)] if ranges[0].name == BATCH or not ranges[1:] else (4, 4)
-    axes = [_spread(one, top(place), counts[place]) for place, one in enumerate(ranges)]
+    batched = ranges[0].name == BATCH
+    count = _STEPS_BESIDE_A_BATCH[len(ranges) - 1] if batched else _STEPS[len(ranges)]
+    axes = [_spread(one, top(place), count) for place, one in enumerate(ranges)]
+    if batched and ranges[1:]:
+        most = top(0) if accelerator else min(top(0), max(ranges[0].low, _CPU_BATCHES * workload.threads))
+        axes[0] = _spread(ranges[0], most, 3 if accelerator else 2)
     grid = [one for one in itertools.product(*axes) if one == smallest or load_of(workload, one, accelerator) <= 1]
     return sorted(grid, key=lambda sizes: (workload.at(sizes).flops, sizes))
 

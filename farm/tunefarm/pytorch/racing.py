@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,7 +80,7 @@ def _race(call: SiteCall, planned: Sizes, sizes: Sizes, factors: Factors) -> flo
         while not _is_settled(*times):
             for contender, own in zip((theirs, ours), times, strict=True):
                 own.append(_seconds(contender, wait, repeats=8 if on_gpu else 1))
-    return min(times[0]) / min(times[1])
+    return _ratio(*times)
 
 
 def _replaced(site: Site, sizes: Sizes) -> tuple[list[fx.Node], set[fx.Node]]:
@@ -96,11 +97,16 @@ def _replaced(site: Site, sizes: Sizes) -> tuple[list[fx.Node], set[fx.Node]]:
     return sorted(replaced), read
 
 
+def _ratio(theirs: list[float], ours: list[float]) -> float:
+    """A ratio within a round cancels whatever slowed the whole round."""
+    return statistics.median(other / own for other, own in zip(theirs, ours, strict=True))
+
+
 def _is_settled(theirs: list[float], ours: list[float]) -> bool:
     """A kernel that seems slower races on, since the farm that has just tuned it may still be busy on these cores."""
     if len(ours) < _MIN_ROUNDS:
         return False
-    limit_s = _RACE_S if min(ours) < min(theirs) else _LOSING_RACE_S
+    limit_s = _RACE_S if _ratio(theirs, ours) > 1 else _LOSING_RACE_S
     return len(ours) >= _MAX_ROUNDS or sum(theirs) + sum(ours) >= limit_s
 
 

@@ -75,12 +75,10 @@ class Library:
         self._find(self._packing.symbol)((ctypes.c_void_p * 2)(constant.ctypes.data, packed.ctypes.data), None)
         return packed
 
-    def bind(self, arguments: Sequence[Array], workspace: Array, sizes: Sequence[int] = ()) -> Callable[[], int]:
+    def bind(self, addresses: Sequence[int], workspace: int, sizes: Sequence[int] = ()) -> Callable[[], int]:
         """A call on these buffers, which the caller must keep alive, as it must this library."""
-        pointers = (ctypes.c_void_p * len(arguments))(*[array.ctypes.data for array in arguments])
-        return functools.partial(
-            self.function, pointers, workspace.ctypes.data, *([packed_sizes(sizes)] if sizes else [])
-        )
+        pointers = struct.pack(f"{len(addresses)}P", *addresses)
+        return functools.partial(self.function, pointers, workspace, *([packed_sizes(sizes)] if sizes else []))
 
 
 @functools.cache

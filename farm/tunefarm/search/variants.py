@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.ranges import Sizes, corners
 from tunefarm.core.schedule import Config
+from tunefarm.core.sizes import BATCH
 from tunefarm.core.trial import Observation, relative_time
 from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.search.pool import interleave
@@ -19,6 +20,9 @@ MAX_VARIANTS = 6
 _MEAN_REGRET, _WORST_REGRET = 0.005, 0.025
 """No variant is added once the table is this near to the fastest finalist at every size."""
 _STEPS_BETWEEN = 4
+_SMOOTHING = 0.45
+_BATCH_WEIGHT = 0.05
+"""Where a size was too large to time, a smaller batch says more of it than a shorter sequence does."""
 
 
 def finalists(space: RangeSpace, history: Sequence[Observation]) -> list[Config]:
@@ -32,15 +36,27 @@ def finalists(space: RangeSpace, history: Sequence[Observation]) -> list[Config]
 
 
 def regrets_of(samples_us: Mapping[Sizes, Mapping[int, Sequence[float]]]) -> Regrets:
-    """Sample i of every contender comes from round i, so ratios within a round cancel what slowed all of it."""
-    regrets = {}
+    """Sample i of every contender comes from round i, so ratios within a round cancel what slowed all of it.
+
+    A timed size stands for the sizes around it, so its neighbours' times count for a little too.
+    """
+    logs = {}
     for sizes, own in samples_us.items():
         typical = list(map(statistics.median, zip(*own.values(), strict=False)))
-        logs = {
+        logs[sizes] = {
             number: statistics.median(math.log(one / usual) for one, usual in zip(samples, typical, strict=False))
             for number, samples in own.items()
         }
-        regrets[sizes] = {number: log - min(logs.values()) for number, log in logs.items()}
+    regrets = {}
+    for _, line in itertools.groupby(sorted(logs), key=lambda sizes: sizes[:-1]):
+        row = list(line)
+        for place, sizes in enumerate(row):
+            near = [logs[other] for other in row[max(0, place - 1) : place + 2]]
+            smooth = {
+                number: (1 - _SMOOTHING) * log + _SMOOTHING * statistics.fmean(one.get(number, log) for one in near)
+                for number, log in logs[sizes].items()
+            }
+            regrets[sizes] = {number: log - min(smooth.values()) for number, log in smooth.items()}
     return regrets
 
 
@@ -97,7 +113,10 @@ class TableBuilder:
 
     def _regrets_near(self, sizes: Sizes) -> Mapping[int, float]:
         def apart(other: Sizes) -> float:
-            return sum(abs(math.log(one / two)) for one, two in zip(sizes, other, strict=True))
+            pairs = zip(self._space.workload.ranges, sizes, other, strict=True)
+            return sum(
+                abs(math.log(one / two)) * (_BATCH_WEIGHT if size.name == BATCH else 1) for size, one, two in pairs
+            )
 
         return self._regrets[min(self._regrets, key=apart)]
 

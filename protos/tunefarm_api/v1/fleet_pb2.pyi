@@ -152,6 +152,7 @@ class Lease(google.protobuf.message.Message):
     CHUNKS_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
     TIMED_SIZES_FIELD_NUMBER: builtins.int
+    WITHOUT_LIBRARY_FIELD_NUMBER: builtins.int
     token: builtins.str
     workload_json: builtins.str
     run_limit_s: builtins.float
@@ -164,6 +165,8 @@ class Lease(google.protobuf.message.Message):
     """Empty for the known kernel that checks the device."""
     timing: builtins.str
     """warm or flushed. Empty means warm."""
+    without_library: builtins.bool
+    """For the first of a range's two final rounds, which only compares its finalists."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]: ...
     @property
@@ -206,9 +209,10 @@ class Lease(google.protobuf.message.Message):
         chunks: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
         timing: builtins.str = ...,
         timed_sizes: collections.abc.Iterable[global___TimedSizes] | None = ...,
+        without_library: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "yardstick", b"yardstick"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "timed_sizes", b"timed_sizes", "timing", b"timing", "token", b"token", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best_ratio", b"_best_ratio", "best_ratio", b"best_ratio", "candidates", b"candidates", "chunks", b"chunks", "final_round", b"final_round", "job", b"job", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "run_limit_s", b"run_limit_s", "timed_sizes", b"timed_sizes", "timing", b"timing", "token", b"token", "without_library", b"without_library", "workload_json", b"workload_json", "yardstick", b"yardstick"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best_ratio", b"_best_ratio"]) -> typing.Literal["best_ratio"] | None: ...
 
 global___Lease = Lease

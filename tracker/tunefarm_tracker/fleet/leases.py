@@ -24,6 +24,7 @@ class Work:
     final: bool = False
     peak_probe: Binary | None = None
     memory_probe: Binary | None = None
+    without_library: bool = False
     attempts: int = 0
     failure: str = ""
     failed_on: set[str] = field(default_factory=set)

@@ -29,6 +29,7 @@ from tunefarm_tracker.workers import tasks
 _HOPELESS_AFTER = 8
 _MAX_REPEATS = 100
 _MAX_HISTORY = 512
+_MAX_BUILT = 64
 _RANGE_LIMITS = 3
 """A range's trial may take so many times as long as one of its largest timed size."""
 _TICK_S = 0.2
@@ -45,6 +46,8 @@ class Pipeline:
         self.history: list[Observation] = []
         self._spent_s, self._exhausted = spec.spent_s, False
         self.notes: list[str] = []
+        self.built: dict[Schedule, Build] = {}
+        """A range's latest kernels, which take long to compile, for its final round."""
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == spec.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
@@ -161,6 +164,8 @@ class Pipeline:
         with metrics.COMPILE_SECONDS.labels(metrics.device_class(self._problem.target)).time():
             build = await self._context.workers.run(tasks.build, self._problem, schedule.config)
         result = await self._measure(schedule, build)
+        if result and result.by_size and isinstance(build, Build):
+            self.built = dict([*self.built.items(), (schedule, build)][-_MAX_BUILT:])
         chosen_by = self._pending.pop(schedule)
         if schedule == self._default:
             self._queue.baseline = self._queue.baseline if result and result.latency_us else None

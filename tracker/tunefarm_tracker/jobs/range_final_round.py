@@ -14,7 +14,7 @@ from tunefarm.core.dispatch import TableRow, look_up
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.ranges import Sizes, corners, load_of
 from tunefarm.core.reports import RangeInfo, SizeTiming
-from tunefarm.core.schedule import Binary, Build, Config
+from tunefarm.core.schedule import Binary, Build, Config, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s
 from tunefarm.core.wording import summary
@@ -39,9 +39,14 @@ _JOINED, _INCUMBENT, _DEFAULT = range(3)
 
 
 async def run_range_final_round(
-    context: TrackerContext, spec: JobSpec, problem: Problem, history: Sequence[Observation], notes: list[str]
+    context: TrackerContext,
+    spec: JobSpec,
+    problem: Problem,
+    history: Sequence[Observation],
+    notes: list[str],
+    built: Mapping[Schedule, Build],
 ) -> None:
-    """Puts the winner in the cache and marks the job done, in one transaction."""
+    """Puts the winner in the cache and marks the job done, in one transaction. `built` has some trials' kernels."""
     space, entry = tasks.space_of(problem), await context.database.read(entries.find, problem)
     assert isinstance(space, RangeSpace)
     kept = await context.cache.build_of(entry, notes) if entry else None
@@ -50,22 +55,32 @@ async def run_range_final_round(
     promising = finalists(space, history)
     listed = map(space.schedule, [space.default(), *promising[: len(space.bands)], *old_variants, *promising])
     configs = [one.config for one in dict.fromkeys(listed)][:_CONTENDERS]
-    builds = await asyncio.gather(*(context.workers.run(tasks.build, problem, one) for one in configs))
+
+    async def build_of(config: Config) -> Build | Measurement:
+        return built.get(space.schedule(config)) or await context.workers.run(tasks.build, problem, config)
+
+    builds = await asyncio.gather(*map(build_of, configs))
     alone = {number: one.binary for number, one in enumerate(builds) if isinstance(one, Build)}
     probe_source, probe_flops = backends.peak_probe(problem)
     probe = (await context.workers.run(backends.build_source, problem.target, probe_source)).binary
 
-    async def race(binaries: Mapping[int, Binary], timed: Sequence[Sizes]) -> Finished:
+    async def race(binaries: Mapping[int, Binary], timed: Sequence[Sizes], without_library: bool = False) -> Finished:
         limit_s = spec.budget.run_timeout_s or _LIMITS * run_limit_s(problem.workload)
         queue = Queue(problem, limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
         try:
-            finished = await context.fleet.run(queue, Work(binaries, final=True, peak_probe=probe))
+            finished = await context.fleet.run(
+                queue, Work(binaries, final=True, peak_probe=probe, without_library=without_library)
+            )
         finally:
             context.fleet.scheduler.withdraw(queue)
         assert finished
         return finished
 
-    first = {number: one for number, one in (await race(alone, space.timed)).report.results.items() if number in alone}
+    first = {
+        number: one
+        for number, one in (await race(alone, space.timed, without_library=True)).report.results.items()
+        if number in alone
+    }
     failures = [f"{one.outcome}: {summary(one.message)}" for one in first.values() if one.outcome is not Outcome.OK]
     if not (samples_us := _by_size(first, space.timed)):
         raise TunefarmError(f"no finalist passed the final round ({failures[0] if failures else 'none compiled'})")

@@ -122,8 +122,12 @@ class JobRun:
                 async with context.workers.searching():
                     await pipeline.run()
                     self.doing = _FINISHING
-                finish = run_range_final_round if problem.workload.ranges else run_final_round
-                await finish(context, spec, problem, drift_corrected(pipeline.history), pipeline.notes)
+                ending = context, spec, problem, drift_corrected(pipeline.history), pipeline.notes
+                await (
+                    run_range_final_round(*ending, pipeline.built)
+                    if problem.workload.ranges
+                    else run_final_round(*ending)
+                )
             finally:
                 context.learner.catch_up(template)
 

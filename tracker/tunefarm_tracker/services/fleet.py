@@ -129,5 +129,6 @@ def _write_lease(lease: Lease) -> fleet_pb2.Lease:
         job=lease.queue.claim.job,
         final_round=lease.works[0].final,
         timing=lease.queue.problem.timing,
+        without_library=lease.works[0].without_library,
         timed_sizes=[fleet_pb2.TimedSizes(sizes=one, best_ratio=best) for one, best in lease.queue.timed_sizes.items()],
     )

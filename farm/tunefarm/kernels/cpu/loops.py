@@ -46,6 +46,8 @@ def render_contraction(plan: Plan) -> Source:
         if plan.fused_packing and (tile.rows == plan.tile_rows or plan.edge_row_packs)
     ]
     functions = [line for packer in packers(plan, vectors) for line in packer.render()]
+    sharing = {tile.columns: tile for tile in (*tiles, *packing) if tile.shares_finish}
+    functions += [line for tile in sharing.values() for line in tile.render_finish()]
     functions += [line for tile in (*tiles, *packing) for line in tile.render()]
     if plan.lists_lines:
         functions += line_lister(plan, vectors)

@@ -1,5 +1,7 @@
 """The micro-kernel: multiply one register tile over one depth block, then finish and store it."""
 
+from collections.abc import Sequence
+
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.elementwise import operands_of
 from tunefarm.core.index import Index, Variable, ceil_div, minimum
@@ -14,6 +16,8 @@ from tunefarm.kernels.text import Lines, bare, block, function
 M, N = Variable("m"), Variable("n")
 """A tile's first row and column."""
 _K, _I = Variable("k"), Variable("i")
+_Cell = tuple[str, Piece, Place]
+"""An accumulator's name, and its outputs."""
 
 
 class Tile:
@@ -34,6 +38,8 @@ class Tile:
         )
         if plan.ranged_rows:  # Tiles of about equal height share out the rows, so the two tallest do most of the work.
             minor = rows < plan.tile_rows - 1 or (columns < plan.tile_columns and plan.columns > 8 * columns)
+        self.shares_finish = plan.ranged_rows and (minor or packs or plan.workload.has_transcendental)
+        """Whether it ends in the function that tiles of all heights share, which keeps a range's compile short."""
         self.unroll = 1 if minor or packs else int(plan.config["unroll"])
 
     def render(self) -> Lines:
@@ -41,13 +47,63 @@ class Tile:
         depth = "t->depth" if plan.depth % plan.block_depth else plan.block_depth
         body = [f"const long depth = {depth};", self.left.declare(), self.right.declare()]
         body += [self.copy.declare()] if self.packs else []
-        body += [self.out.declare(), *self._prefetch_output()]
+        body += [self.out.declare()] if not self.shares_finish or plan.config["prefetch_out"] == "this" else []
+        body += self._prefetch_output()
         body += self._dot_products() if plan.dot else self._outer_products()
-        body += [*self._carry_sums(), *self._finish()]
+        body += (
+            self._hand_over()
+            if self.shares_finish
+            else [*self._sums()[1], *self._carry_sums(self._cells(), "return;"), *self._finish()]
+        )
         signature = f"static __attribute__((noinline)) void {self.name}(struct task *t, long m, long n)"
         return function(
             f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, sized(plan, body)
         )
+
+    def render_finish(self) -> Lines:
+        """The end of the tiles of this width that share one. It takes their sums row after row."""
+        plan, count = self.plan, len(self.pieces)
+        operands = self._operands()
+        cells: list[_Cell] = [(f"v{j}", piece, {"row": _I}) for j, piece in enumerate(self.pieces)]
+        row = [
+            f"{self.vectors.type(one.lanes)} {name} = {self._in_tile(_I * count + j, one)};"
+            for j, (name, one, _) in enumerate(cells)
+        ]
+        declared, carry = self._sums()[1], self._carry_sums(cells, "continue;")
+        row += [*carry, *(line for name, piece, _ in cells for line in self._finish_vector(name, piece, _I, operands))]
+        body = [
+            *(["const long depth = t->depth;"] if any("depth" in line for line in carry) else []),
+            self.out.declare(),
+            *declared,
+        ]
+        body += [*(cursor.declare() for cursor in operands.values()), "#pragma GCC unroll 1"]
+        body += block("for (long i = 0; i < rows; i++)", row)
+        parameters = "struct task *t, long m, long n, long rows, const float *tile"
+        return function(
+            "", f"static __attribute__((noinline)) void finish_{self.columns}({parameters})", sized(plan, body)
+        )
+
+    def _in_tile(self, number: Index, piece: Piece, value: str = "") -> str:
+        """Loads one vector of the array in which a tile hands over its sums, or stores the value there."""
+        address, whole = Variable("tile") + number * self.plan.isa.lanes, Piece(0, piece.lanes, piece.lanes)
+        return (
+            self.vectors.store(FLOAT32, address, whole, value) if value else self.vectors.load(FLOAT32, address, whole)
+        )
+
+    def _hand_over(self) -> Lines:
+        cells = self._cells()
+        return [
+            f"float tile[{len(cells) * self.plan.isa.lanes}] __attribute__((aligned({LINE_BYTES})));",
+            *(self._in_tile(number, piece, name) for number, (name, piece, _) in enumerate(cells)),
+            f"finish_{self.columns}(t, m, n, {self.rows}, tile);",
+        ]
+
+    def _cells(self) -> list[_Cell]:
+        return [(f"c{i}_{j}", piece, {"row": i}) for i in range(self.rows) for j, piece in enumerate(self.pieces)]
+
+    def _operands(self) -> dict[str, Cursor]:
+        steps, tensors = self.plan.workload.epilogue, self.plan.view.tensors
+        return {name: self._output(tensors[name]) for step in steps for name in operands_of(step.tree)}
 
     def _left(self) -> Cursor:
         plan = self.plan
@@ -213,26 +269,28 @@ class Tile:
             lines += block(head, self._prefetch_row(self.next_out, plan.tile_columns))
         return lines
 
-    def _carry_sums(self) -> Lines:
-        """Adds the earlier depth blocks' sums, and stops there unless this block is the last."""
-        plan, lines = self.plan, []
+    def _sums(self) -> tuple[Cursor, Lines]:
+        """Where partial sums wait between depth blocks, with any declaration that it needs."""
+        plan = self.plan
+        if plan.sums_in_output or plan.depth_blocks == 1:
+            return self.out, []
+        row, column = (M - M_BEGIN, N - N0) if plan.columns_outermost else (M - M0, N - N_BEGIN)
+        sums = self._scratch("sums", field("sums"), True, row=(row, plan.sums_stride), column=(column, 1))
+        return sums, [sums.declare()]
+
+    def _carry_sums(self, cells: Sequence[_Cell], leave: str) -> Lines:
+        """Adds the earlier depth blocks' sums, and leaves unless this block is the last."""
+        plan, sums = self.plan, self._sums()[0]
         if plan.depth_blocks == 1:
             return []
-        sums = self.out
-        if not plan.sums_in_output:
-            row, column = (M - M_BEGIN, N - N0) if plan.columns_outermost else (M - M0, N - N_BEGIN)
-            sums = self._scratch("sums", field("sums"), True, row=(row, plan.sums_stride), column=(column, 1))
-            lines.append(sums.declare())
-        cells = [(f"c{i}_{j}", piece, {"row": i}) for i in range(self.rows) for j, piece in enumerate(self.pieces)]
-        lines += block("if (t->k0 > 0)", [f"{c} += {sums.load('column', piece, at)};" for c, piece, at in cells])
+        lines = block("if (t->k0 > 0)", [f"{c} += {sums.load('column', piece, at)};" for c, piece, at in cells])
         if plan.workload.epilogue or not plan.sums_in_output:
             stores = [sums.store("column", piece, at, c) for c, piece, at in cells]
-            lines += block(f"if (t->k0 + depth < {plan.depth})", [*stores, "return;"])
+            lines += block(f"if (t->k0 + depth < {plan.depth})", [*stores, leave])
         return lines
 
     def _finish(self) -> Lines:
-        steps, tensors = self.plan.workload.epilogue, self.plan.view.tensors
-        operands = {name: self._output(tensors[name]) for step in steps for name in operands_of(step.tree)}
+        operands = self._operands()
         lines = [cursor.declare() for cursor in operands.values()]
         simple = self.out.even("column") and self.out.tensor.strides["column"].step <= 1
         if self.rows == 1 or (simple and not self.plan.workload.has_transcendental):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -61,7 +62,7 @@ class Attention(Computation):
     def simplified(self) -> Self:
         return replace(self, layout="bhsd") if self.heads == 1 or self.queries == self.keys == 1 else self
 
-    @property
+    @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         def shape(positions: Index) -> list[Index]:
             return [(self.batch_size, self.heads, positions, self.depth)[axis] for axis in LAYOUTS[self.layout]]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -90,7 +91,7 @@ class Contraction(Computation):
         used = {name: extra[name] for step in self.epilogue for name in operands_of(step.tree)}
         return {"a": indices.a, "b": indices.b, **used, "out": indices.out}
 
-    @property
+    @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         return tuple(
             Argument.shaped(

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -71,7 +72,7 @@ class RowOperator(Computation):
 class Softmax(RowOperator):
     operator = "softmax"
 
-    @property
+    @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         return self._matrix("x"), self._matrix("out")
 
@@ -115,7 +116,7 @@ class Norm(RowOperator):
     def prologue(self) -> Node:
         return X + Input("residual") if self.residual else X
 
-    @property
+    @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         vectors = (Argument(name, self.dtype, (self.columns,)) for name in operands_of(self.affine))
         return self._matrix("x"), *vectors, *map(self._matrix, operands_of(self.prologue)), self._matrix("out")
