@@ -23,34 +23,35 @@ _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0
 
 
-_TYPICAL_SIZE = 256
+_RACED_SIZES = (32, 256)
+"""A range is raced near these products of its sizes, whatever the first call's are."""
 
 
 def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
-    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides.
-
-    One race decides for a whole range, so after a small call it is run at larger sizes, where more time is at stake.
-    """
+    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a geometric mean."""
     call = SiteCall(site, kernel, sizes)
     if not isinstance(sizes, RangedSizes):
         return _race(call, sizes, sizes, ())
-    values = _typical_values(call, sizes)
+    raced = dict.fromkeys(_values_near(call, sizes, product) for product in _RACED_SIZES)
     try:
-        return _race(call, sizes, sizes.at(values), sizes.factors(values))
+        return statistics.geometric_mean(_race(call, sizes, sizes.at(one), sizes.factors(one)) for one in raced)
     except RuntimeError:  # The graph may hold only for sizes that agree in some way.
         return _race(call, sizes, sizes.current, sizes.factors(sizes.values))
 
 
-def _typical_values(call: SiteCall, sizes: RangedSizes) -> Sequence[Any]:
-    read, ranges, values = sizes.shape_reader(call.kernel_sizes), call.kernel.workload.ranges, sizes.values
-    for symbol in sorted(
-        set().union(*map(sizes.symbols_in, call.kernel_sizes)), key=sizes.current.known.__getitem__, reverse=True
-    ):
-        for _ in range(_TYPICAL_SIZE.bit_length()):
-            larger = read(sizes.factors(doubled := sizes.doubled(symbol, values)))
-            inside = all(one.low <= size <= one.high for one, size in zip(ranges, larger, strict=True))
-            if inside and math.prod(read(sizes.factors(values))) < _TYPICAL_SIZE:
-                values = doubled
+def _values_near(call: SiteCall, sizes: RangedSizes, product: int) -> tuple[Any, ...]:
+    """Doubles or halves one symbol at a time, for as long as that comes nearer and stays in the kernel's range."""
+    read, ranges = sizes.shape_reader(call.kernel_sizes), call.kernel.workload.ranges
+    symbols = set().union(*map(sizes.symbols_in, call.kernel_sizes))
+
+    def distance(values: Sequence[Any]) -> float:
+        own = read(sizes.factors(values))
+        inside = all(one.low <= size <= one.high for one, size in zip(ranges, own, strict=True))
+        return abs(math.log(math.prod(own) / product)) if inside else math.inf
+
+    values = tuple(sizes.values)
+    while (nearest := min([values, *sizes.neighbours(symbols, values)], key=distance)) != values:
+        values = nearest
     return values
 
 

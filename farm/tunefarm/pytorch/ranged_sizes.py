@@ -102,9 +102,11 @@ class RangedSizes(Sizes):
         highs = [int(one.upper) if one.upper < 2**31 else math.inf for one in ranges]
         return math.prod(lows, start=constant) if lows else 1, math.prod(highs, start=constant)
 
-    def doubled(self, symbol: Any, values: Sequence[Any]) -> list[Any]:
-        """Another call's values."""
-        return [2 * value if place == self._places[symbol] else value for place, value in enumerate(values)]
+    def neighbours(self, symbols: Collection[Any], values: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+        """Other calls' values, each with one of the symbols doubled or halved."""
+        for place in sorted(map(self._places.__getitem__, symbols), key=values.__getitem__, reverse=True):
+            for value in (2 * values[place], max(2, values[place] // 2)):
+                yield *values[:place], value, *values[place + 1 :]
 
     def at(self, values: Sequence[Any]) -> Sizes:
         return Sizes(self.known | {symbol: values[self._places[symbol]] for symbol in self._free})
