@@ -119,7 +119,7 @@ class CpuBench:
 def bench_on(workload: Workload, timer: Timer, _: Setup) -> Bench | RangeBench:
     if workload.ranges:
         return RangeBench(
-            workload, lambda within: CpuBench(within.verifier.workload, timer, within), NUMPY_OFFSET, False
+            workload, lambda within: CpuBench(within.verifier.workload, timer, within), NUMPY_OFFSET, accelerator=False
         )
     return CpuBench(workload, timer)
 

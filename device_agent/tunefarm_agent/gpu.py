@@ -208,14 +208,15 @@ def _outcome_of(error: CudaError) -> Measurement:
 _session_on = functools.cache(GpuSession)
 
 
+def range_bench(workload: Workload, timer: Timer, session: GpuSession, timing: str) -> RangeBench:
+    def sized(within: Within) -> GpuBench:
+        return GpuBench(within.verifier.workload, timer, session, timing, within=within)
+
+    return RangeBench(workload, sized, offset=0, accelerator=True)
+
+
 def bench_on(workload: Workload, timer: Timer, setup: Setup) -> Bench | RangeBench:
     session = _session_on(setup.ordinal, setup.if_busy)
-
-    def sized(within: Within) -> GpuBench:
-        return GpuBench(within.verifier.workload, timer, session, setup.timing, within=within)
-
-    bench = (
-        RangeBench(workload, sized, 0, True) if workload.ranges else GpuBench(workload, timer, session, setup.timing)
-    )
+    bench = (range_bench if workload.ranges else GpuBench)(workload, timer, session, setup.timing)
     session.monitor.survey()
     return bench

@@ -21,6 +21,7 @@ _TRIAL_LOAD = 0.75
 """The most work, as `load_of` counts it, that a trial spends on edges. A final round checks them all."""
 _SHARE = 0.5
 """How much of a fixed workload's time for sampling the sizes share. The largest take more, for their few calls."""
+_BRIEF = 0.01
 _HOPELESS_RATIO, _LONG_US = 3.0, 20e3
 
 
@@ -70,13 +71,19 @@ class RangeBench:
                 return replace(failure, message=f"when called again {failure.message}")
         return _joined(results, paired=False)
 
-    def verify(self, binary: Binary, timed: Sequence[Sizes]) -> Measurement:
-        """Checks a finalist at every edge and remainder, and wherever it will be timed."""
+    def failure(self, binary: Binary, timed: Sequence[Sizes] = ()) -> Measurement | None:
+        """Checks a kernel at every edge and remainder, and wherever it will be timed."""
         assert binary.entrypoint.dispatch
         everywhere = dict.fromkeys([*edge_sizes(binary.entrypoint.dispatch), *timed])
         with self._sharing_programs():
-            reached = sorted((one for one in everywhere if _reaches(binary, one)), key=self._load_of)
-            return self._first_failure(binary, reached) or self._at(reached[0]).time(binary, None, None, 0.01)
+            return self._first_failure(
+                binary, sorted((one for one in everywhere if _reaches(binary, one)), key=self._load_of)
+            )
+
+    def verify(self, binary: Binary, timed: Sequence[Sizes]) -> Measurement:
+        """A finalist's outcome. Only a time can say that it passed, and its real times come from the race."""
+        with self._sharing_programs():
+            return self.failure(binary, timed) or self._at(timed[0]).time(binary, None, None, _BRIEF)
 
     def race(self, binaries: Sequence[Binary], peak_probe: Binary, timed: Sequence[Sizes], with_library: bool) -> Race:
         """Times verified kernels in turns at each of the sizes that their tables reach."""

@@ -19,7 +19,14 @@ from tunefarm_agent.devices import find_cpu
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The other pages need a GPU, a second host or BERT. tests/gpu, test_operating.py and tests/pytorch follow those.
-RUN = ("README.md", "docs/tuning.md", "docs/own-kernels.md", "docs/python.md", "docs/troubleshooting.md")
+RUN = (
+    "README.md",
+    "docs/tuning.md",
+    "docs/ranges.md",
+    "docs/own-kernels.md",
+    "docs/python.md",
+    "docs/troubleshooting.md",
+)
 TOP = typer.main.get_command(app)
 
 

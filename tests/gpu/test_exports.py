@@ -47,6 +47,8 @@ def test_a_gpu_that_is_not_here_gets_a_prediction_that_is_plainly_marked(tmp_pat
         tunefarm.matmul(300, 200, 100, epilogue="gelu,residual"),
         tunefarm.matmul(64, 64, 64, dtype="bfloat16", out_dtype="float32", epilogue="silu"),
         tunefarm.rmsnorm(8, 576, dtype="bfloat16", residual=True),
+        tunefarm.matmul(range(1, 4097), 768, 768, dtype="float16", epilogue="bias", constant="b"),
+        tunefarm.attention(range(1, 9), 12, range(1, 513), 64, dtype="float16", mask=True),
     ],
     ids=str,
 )

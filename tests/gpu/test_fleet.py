@@ -122,3 +122,24 @@ def test_a_gpu_agent_reports_its_driver_its_heat_and_its_clocks(stand_in, rig):
     assert total(text, "tunefarm_agent_gpu_temperature_celsius", device=device.id) == 61
     assert total(text, "tunefarm_agent_gpu_clock_hertz", clock="sm") == 1530e6
     assert total(text, "tunefarm_agent_gpu_throttled") == 1
+
+
+def test_a_range_is_tuned_on_a_gpu_and_a_fault_at_one_remainder_is_caught(fleet, monkeypatch):
+    render, tried = CudaContraction.render, []
+
+    def faulty(space, config):
+        source = render(space, config)
+        tried.extend([config] if space.workload.ranges and config not in tried else [])
+        if config not in tried[1:2]:
+            return source
+        assert "m < num_rows" in source.text
+        return dataclasses.replace(source, text=source.text.replace("m < num_rows", "m < num_rows - (num_rows == 6)"))
+
+    monkeypatch.setattr(CudaContraction, "render", faulty)
+    workload = tunefarm.matmul(range(1, 11), 32, 32, dtype="float16", constant="b")
+    job = fleet.farm.submit(workload, target="t4", trials=3, run_timeout=200)
+    best, trials = job.wait().best, job.trials()
+    assert [trial.message.partition(",")[0] for trial in trials if trial.outcome != "ok"] == ["at num_rows=6"]
+    assert (6,) not in [one.sizes for one in best.range.timings] and tried[1] not in best.range.variants
+    facts = fleet.farm.explain(workload.at([6]), target="t4")
+    assert (facts.schedule.match, facts.schedule.timing) == ("range", "flushed") and facts.occupancy.blocks >= 1

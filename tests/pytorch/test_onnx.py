@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tunefarm
-from tests.support.models import small, to_onnx, traced
+from tests.support.models import hits, small, to_onnx, traced
 
 AXES = {0: "batch", 1: "sequence"}
 
@@ -140,3 +140,36 @@ def test_both_routes_give_the_same_rms_norms(one_thread, tmp_path, dtype, dynamo
     path = to_onnx(model.to(dtype).eval(), inputs, tmp_path / "m.onnx", dynamo=dynamo)
     assert (workloads := tunefarm.read_onnx(path).workloads) == traced(model, inputs).workloads
     assert len(workloads) == len(model) - 1
+
+
+@pytest.mark.parametrize(("attention", "options"), [("sdpa", {"opset_version": 17}), ("eager", {"opset_version": 14})])
+def test_ranges_give_the_workloads_that_the_backend_has_for_the_same_bounds(compiled, tmp_path, attention, options):
+    model, inputs = small("bert", attention)
+    path = to_onnx(model, inputs, tmp_path / "bert.onnx", axes=AXES, **options)
+    network = tunefarm.read_onnx(path, {"batch": range(1, 9), "sequence": "1..128"})
+    for one in inputs:
+        torch._dynamo.mark_dynamic(one, 0, min=2, max=8)
+        torch._dynamo.mark_dynamic(one, 1, min=2, max=128)
+    compiled(model)(*inputs)
+    found = {str(one): count for one, count in network.workloads.items()}
+    assert found["attention 1..8 2 1..128 32 --mask --layout bshd"] == 2
+    assert found["matmul 1..1024 64 64 --epilogue bias --constant b"] == 8
+    assert {name for name in hits() if not name.startswith("layernorm") or "residual" in name} == set(found)
+
+
+def test_a_list_and_a_range_combine_and_what_cannot_vary_is_left_out(bert, tmp_path):
+    network = tunefarm.read_onnx(bert, {"batch": range(1, 4, 2), "sequence": range(4, 33)})
+    assert {str(one).split(" --")[0] for one in network.workloads if "attention" in str(one)} == {
+        f"attention {batch} 2 4..32 32" for batch in (1, 3)
+    }
+
+    class Similarity(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) @ x.mT).softmax(-1)
+
+    path = to_onnx(Similarity(8, 8), (torch.ones(2, 5, 8),), tmp_path / "m.onnx", axes=AXES)
+    network = tunefarm.read_onnx(path, {"batch": 2, "sequence": range(1, 9)})
+    assert list(map(str, network.workloads)) == ["matmul 2..16 8 8 --epilogue bias --constant b"]
+    assert {one.operator for one in network.left_out if "cannot have a range" in one.reason} == {"MatMul", "Softmax"}
+    with pytest.raises(tunefarm.InputError, match="smaller end first"):
+        tunefarm.read_onnx(bert, {"batch": 1, "sequence": "9..3"})

@@ -3,6 +3,7 @@
 `TUNEFARM_TEST_SEEDS=2000` hunts for longer.
 """
 
+import functools
 import os
 
 import pytest
@@ -15,9 +16,9 @@ GROUPS, SEEDS = 4, int(os.environ.get("TUNEFARM_TEST_SEEDS", "80"))
 NARROW_TYPES = (torch.float16, torch.bfloat16)
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_random_modules_agree_with_eager(compiled, group):
-    on_kernels, seeds = 0, range(group, SEEDS, GROUPS)
+@pytest.mark.parametrize(("group", "dynamic"), [*((group, None) for group in range(GROUPS)), (0, True)])
+def test_random_modules_agree_with_eager(compiled, group, dynamic):
+    on_kernels, seeds, compiled = 0, range(group, SEEDS, GROUPS), functools.partial(compiled, dynamic=dynamic)
     for seed in seeds:
         torch.compiler.reset()
         tunefarm.refresh()

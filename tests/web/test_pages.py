@@ -9,7 +9,10 @@ import tunefarm
 from tests.support.commands import run
 from tests.support.farms import TOKEN
 from tests.support.programs import until
+from tunefarm.core.dispatch import TableRow
+from tunefarm.core.reports import RangeInfo, SizeTiming
 from tunefarm_agent.devices import find_cpu
+from tunefarm_tracker.web.charts import speed_by_size
 from tunefarm_tracker.web.sessions import TICKET_S, BrowserSessions
 
 SECTIONS = ("/", "/jobs", "/cache", "/model", "/roofline")
@@ -150,3 +153,29 @@ def test_names_messages_and_source_stay_text(rig, page):
         "/roofline?target=%00",
     ):
         assert page.goto(rig.tracker.http + path).ok
+
+
+def test_a_range_shows_its_speed_against_size_and_where_its_variants_change(page, rig, tmp_path):
+    rig.add_agent().joined.wait(60)
+    job = rig.farm.tune(tunefarm.attention(range(1, 5), 2, range(1, 41), 16), trials=4)
+    sign_in(page, rig)
+    assert "geometric mean" in text_at(page, rig, f"/jobs/{job.job}")
+    assert "mean over sizes" in text_at(page, rig, "/cache")
+    page.click("tbody th a")
+    whole = job.best.range
+    assert page.locator("figure circle").count() == len(whole.timings)
+    assert page.get_by_text(f"..40: variant {whole.table[-1].variant}").count() >= 1
+    with page.expect_download() as download:
+        page.click("text=Download source")
+    zipfile.ZipFile(download.value.path()).extractall(tmp_path / "out")
+    assert tunefarm.attention(3, 2, 17, 16) in tunefarm.load(tmp_path / "out")
+
+
+def test_a_chart_marks_each_change_of_variant():
+    rates = {"latency_us": 1.0, "gflops": 5.0, "default_latency_us": None, "library_latency_us": None}
+    table = (TableRow((9,), 0), TableRow((99,), 1))
+    timings = tuple(SizeTiming(sizes=(rows,), variant=int(rows > 9), **rates) for rows in (1, 5, 99))
+    whole = RangeInfo(workload="w", sizes=("num_rows",), lows=(1,), variants=({}, {}), table=table, timings=timings)
+    ((_, chart),) = speed_by_size(whole)
+    (marked,) = [points for points, style in chart.lines if style == "guide"]
+    assert chart.x(9) < float(marked.partition(",")[0]) < chart.x(10)

@@ -22,7 +22,16 @@ PRODUCTS = (
 
 def verified_workloads() -> list[Workload]:
     """Each is small, and ragged where it can be."""
-    return [workload for dtype in STORAGE for workload in _verified_in(dtype)]
+    return [*(workload for dtype in STORAGE for workload in _verified_in(dtype)), *_verified_ranges()]
+
+
+def _verified_ranges() -> list[Workload]:
+    return [
+        matmul(range(1, 301), 136, 200, epilogue="bias", constant="b", dtype=FLOAT16),
+        bmm(range(1, 4), range(1, 71), 49, 49),
+        attention(range(1, 3), 2, range(1, 141), 64, mask=True, causal=True, layout="bshd", dtype=FLOAT16),
+        layernorm(range(1, 38), 768, residual=True, dtype=FLOAT16),
+    ]
 
 
 def _verified_in(dtype: object) -> list[Workload]:

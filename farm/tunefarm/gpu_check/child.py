@@ -13,10 +13,10 @@ from typing import Any
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.reading import workload_from_spec
-from tunefarm.core.target import Problem
+from tunefarm.core.target import WARM, Problem
 from tunefarm.core.workload import Workload
 from tunefarm.gpu_check.protocol import REPLY_MARK, read_binary
-from tunefarm_agent.gpu import GpuBench
+from tunefarm_agent.gpu import GpuBench, range_bench
 from tunefarm_agent.gpu_session import GpuSession
 from tunefarm_agent.monitor import BusyError, IfBusy
 from tunefarm_agent.timing import Timer
@@ -38,6 +38,9 @@ class Station:
         return self._session.cublas.name.split()[-1] if self._session.cublas else None
 
     def verify(self, workload: Data, binary: Data) -> str | None:
+        if (asked := workload_from_spec(workload)).ranges:
+            failure = range_bench(asked, self._timer, self._session, WARM).failure(read_binary(binary))
+            return failure.message if failure else None
         return self._bench_for(workload).check(read_binary(binary))
 
     def measure(self, workload: Data, binary: Data, baseline: Data) -> Data:
