@@ -1,5 +1,6 @@
 """A range on a real agent: its job, its verification, the cache, exports and the pool."""
 
+import contextlib
 import dataclasses
 import json
 import subprocess
@@ -80,7 +81,7 @@ def test_one_job_serves_every_size_in_its_range(farm, rig):
         farm.load(LINEAR.at([101]))
 
     older = QueryRequest(workload_json=write_workload(LINEAR.at([77])), with_kernel=True)
-    with Channel(rig.address, TOKEN) as channel:
+    with contextlib.closing(Channel(rig.address, TOKEN)) as channel:
         assert channel.call(CacheStub, "Query", older).schedule.match == "predicted"
     farm.tune(LINEAR.at([77]), trials=1)
     assert farm.query(LINEAR.at([77])).match == "exact"
@@ -173,7 +174,7 @@ def test_a_ranges_trials_and_those_of_fixed_sizes_share_the_pool(farm, rig):
     samples = [one for raw in read(pool.sample, TEMPLATE) if raw.problem.workload.ranges for one in raw.parse()]
     assert len(samples) > 2 and all(len(one.trials) == 12 and not one.problem.workload.ranges for one in samples)
     assert read(pool.hints, Problem(LINEAR.at([3]), cpu_target()), TEMPLATE)[0] in variants
-    assert rig.admin.train_models()[0].trials > 18
+    assert run_json("model", "train")["items"][0]["trials"] > 18
 
 
 def test_an_older_agent_is_given_no_range(rig):

@@ -18,17 +18,17 @@ def default_kernels():
 def compiled(one_thread, monkeypatch, default_kernels):  # noqa: F811
     """Compiles with each workload's default kernel, so that no farm is needed."""
 
-    def ranges(_, needs, device):
-        for need in needs:
-            if not any(need.is_met_by(one) and bool(one.ranges) == bool(need.wanted.ranges) for one in default_kernels):
-                default_kernels[need.wanted] = loaded(need.wanted, default_build(need.wanted).binary)
-        able = {need: [one for one in default_kernels if need.is_met_by(one)] for need in needs}
-        return {
-            need: next(default_kernels[one] for one in own if bool(one.ranges) == bool(need.wanted.ranges))
-            for need, own in able.items()
-        }
+    tuned = []
 
-    monkeypatch.setattr(KernelProvider, "ranges", ranges)
+    def kernel_for(need):
+        able = (one for one in tuned if need.is_met_by(one) and bool(one.ranges) == bool(need.wanted.ranges))
+        if (workload := next(able, None)) is None:
+            tuned.append(workload := need.wanted)
+        if workload not in default_kernels:
+            default_kernels[workload] = loaded(workload, default_build(workload).binary)
+        return default_kernels[workload]
+
+    monkeypatch.setattr(KernelProvider, "ranges", lambda _, needs, device: {one: kernel_for(one) for one in needs})
     with torch.no_grad():
         yield lambda model, compare=False, **more: torch.compile(
             model, backend="tunefarm", options={"compare": compare}, **more

@@ -154,7 +154,7 @@ def test_ranges_give_the_workloads_that_the_backend_has_for_the_same_bounds(comp
     found = {str(one): count for one, count in network.workloads.items()}
     assert found["attention 1..8 2 1..128 32 --mask --layout bshd"] == 2
     assert found["matmul 1..1024 64 64 --epilogue bias --constant b"] == 8
-    assert {name for name in hits() if not name.startswith("layernorm") or "residual" in name} == set(found)
+    assert hits() == found
 
 
 def test_a_list_and_a_range_combine_and_what_cannot_vary_is_left_out(bert, tmp_path):
@@ -165,7 +165,7 @@ def test_a_list_and_a_range_combine_and_what_cannot_vary_is_left_out(bert, tmp_p
 
     class Similarity(torch.nn.Linear):
         def forward(self, x):
-            return (super().forward(x) @ x.mT).softmax(-1)
+            return (super().forward(x) @ x.transpose(1, 2)).softmax(-1)
 
     path = to_onnx(Similarity(8, 8), (torch.ones(2, 5, 8),), tmp_path / "m.onnx", axes=AXES)
     network = tunefarm.read_onnx(path, {"batch": 2, "sequence": range(1, 9)})

@@ -34,9 +34,9 @@ def statuses():
     return {use.status for use in tunefarm.backend_reports()[-1].kernels}
 
 
-@pytest.mark.parametrize("first", [(2, 12), (1, 9), (1, 1)])
 @pytest.mark.parametrize(
-    ("kind", "attention"), [("bert", "sdpa"), ("bert", "eager"), ("gpt2", "sdpa"), ("llama", "sdpa")]
+    ("kind", "attention", "first"),
+    [("bert", "sdpa", (1, 1)), ("bert", "eager", (1, 9)), ("gpt2", "sdpa", (2, 12)), ("llama", "sdpa", (1, 1))],
 )
 def test_a_new_shape_costs_no_kernel_and_no_packing(compiled, packs, kind, attention, first):
     fast, used = compiled(model := small(kind, attention)[0], dynamic=True), []

@@ -1,5 +1,6 @@
 """Calls a CPU kernel on a user's arrays."""
 
+import contextlib
 import ctypes
 import struct
 import sys
@@ -86,7 +87,9 @@ class _Workspace(threading.local):
 
 def with_shape(value: Any) -> Any:
     """DLPack does not promise a `shape`."""
-    return value if hasattr(value, "shape") or not hasattr(value, "__dlpack__") else np.from_dlpack(value)
+    with contextlib.suppress(AttributeError, BufferError, RuntimeError, TypeError):  # The call names the fault.
+        return value if hasattr(value, "shape") or type(value) is Packed else np.from_dlpack(value)
+    return value
 
 
 def example_in(inputs: Sequence[Any]) -> Any:

@@ -58,11 +58,11 @@ def test_a_call_outside_the_range_queues_nothing(kernel):
 
 def test_a_graph_may_be_captured_at_a_size_that_no_call_has_had(kernel, monkeypatch):
     monkeypatch.setattr(KernelProvider, "ranges", lambda _, needs, device: dict.fromkeys(needs, kernel))
-    layer = nn.Linear(64, 32).half().cuda()
+    layer = nn.Linear(64, 32).half()
     fast = torch.compile(layer, backend="tunefarm", dynamic=True, options={"compare": False})
     with torch.no_grad():
-        fast(torch.randn(20, 64).half().cuda())
-        x, DRIVER.launches = torch.randn(5, 64).half().cuda(), []
+        fast(torch.randn(20, 64).half())
+        x, DRIVER.launches = torch.randn(5, 64).half(), []
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = fast(x)
         graph.replay()

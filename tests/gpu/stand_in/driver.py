@@ -137,7 +137,8 @@ class Driver(Devices):
         pointers = (c_void_p * len(function.entry.parameters)).from_address(parameters)
         addresses = [c_uint64.from_address(pointer).value for pointer in pointers]
         if self.capture is None:
-            self.launches.append(SimpleNamespace(stream=stream or 0, addresses=addresses, sm=self.contexts[-1]["sm"]))
+            sm = self.contexts[-1]["sm"]
+            self.launches.append(SimpleNamespace(stream=stream or 0, addresses=addresses, sm=sm, grid=words[:3]))
         self.submit(stream, functools.partial(self.execute, function, words[:3], words[3:6], shared_bytes, addresses))
 
     def execute(self, function, grid, block, shared_bytes, addresses):

@@ -50,6 +50,8 @@ class Node:
     """Its arithmetic, where the front end counts that."""
     ranged: bool = False
     """Whether the graph stands for a range of sizes. A match may then rely on nothing that holds only at these."""
+    follows_inputs: bool = True
+    """In a ranged graph, whether it depends on the model's inputs. If not, it may be broadcast over a larger batch."""
     users: list["Node"] = field(default_factory=list)
     position: int = 0
 
@@ -86,6 +88,12 @@ def linked(nodes: Sequence[Node]) -> list[Node]:
             for one in node.inputs:
                 one.users.insert(0, node)
     return needed[::-1]
+
+
+def mark_ranged(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        given = node.op == "given" and not node.weight and node.origin is not None and node.known() is None
+        node.ranged, node.follows_inputs = True, given or any(one.follows_inputs for one in node.inputs)
 
 
 @dataclass(frozen=True)

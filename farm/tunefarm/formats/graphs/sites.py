@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.errors import InputError
-from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site, linked
+from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site, linked, mark_ranged
 from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
 from tunefarm.core.operators.contraction.pattern import contraction_at
@@ -30,8 +30,8 @@ def find_sites(
 ) -> tuple[list[Site], Left]:
     """`check` raises `NotTakenError` for a site that the front end could not call."""
     gather_norms(graph)
-    for node in graph:
-        node.ranged = ranged
+    if ranged:
+        mark_ranged(graph)
     nodes, taken, sites, reasons = linked(graph), set[Node](), [], {}
     for ops, find in _FINDERS:
         for node in (node for node in nodes if node.op in ops and node not in taken):

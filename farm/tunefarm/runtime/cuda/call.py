@@ -9,6 +9,7 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.runtime import torch_tensors
 from tunefarm.runtime.cuda.cupy_framework import CupyFramework, is_cupy_array
+from tunefarm.runtime.cuda.dlpack import with_shape
 from tunefarm.runtime.cuda.driver import driver, is_capturing
 from tunefarm.runtime.cuda.framework import Framework
 from tunefarm.runtime.cuda.gpu import Gpu
@@ -33,7 +34,7 @@ class GpuCall(Call):
 
     def sizes_of(self, tensors: Sequence[Any]) -> tuple[list[int], list[Shape]]:
         """The sizes that the kernel takes at run time, if any, and the arguments' shapes."""
-        return self._sizing.read(tensors) if self._sizing else ([], self.signature.shapes)
+        return self._sizing.read(list(map(with_shape, tensors))) if self._sizing else ([], self.signature.shapes)
 
     def call(self, inputs: Sequence[Any], out: Any, stream: int | None) -> Any:
         """Queues the kernel, and returns without waiting."""

@@ -23,7 +23,8 @@ class CopyingCall(Call):
         arguments, addresses, copies = signature.arguments, signature.scalars.copy(), {}
         example = example_in(inputs if inputs or out is None else signature.listed(out))
         given = [*inputs, *(() if out is None else signature.listed(out))]
-        sizes, shapes = self._on_gpu.sizes_of(list(map(with_shape, given)))
+        ranged = self._on_gpu.entrypoint.dispatch
+        sizes, shapes = self._on_gpu.sizes_of(list(map(with_shape, given)) if ranged else given)
         made = (HostParameter(arguments[place]).empty_like(example, shapes[place]) for place in signature.outputs)
         for place, value in zip(signature.inputs, inputs, strict=True):
             if torch_tensors.is_tensor(value):  # Before an output is made in its likeness.

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from types import SimpleNamespace
 from typing import Any
 
 from tunefarm.core.errors import InputError
@@ -12,6 +13,7 @@ from tunefarm.runtime.cuda.tensors import check_gpu, check_memory
 
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _READ_ONLY, _COPIED = 1, 2
+_NO_STREAM = -1
 _VERSIONED = b"dltensor_versioned"
 
 
@@ -70,6 +72,17 @@ def address_of(value: Any, argument: Argument, alignment: int, gpu: int, stream:
     address: int = tensor.data and tensor.data + tensor.byte_offset
     check_memory(name, address, alignment, contiguous)
     return address
+
+
+def with_shape(value: Any) -> Any:
+    """Something with the tensor's `shape`, which DLPack does not promise that the tensor itself has."""
+    if hasattr(value, "shape") or not hasattr(value, "__dlpack__"):
+        return value
+    try:
+        tensor = _open(_capsule := _export(value, _NO_STREAM))[0]
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return value
+    return SimpleNamespace(shape=tuple(tensor.shape[: tensor.ndim]))
 
 
 def _export(value: Any, stream: int) -> object:

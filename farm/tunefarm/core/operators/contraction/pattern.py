@@ -104,9 +104,10 @@ def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, 
     if user and user.op == "add":
         other = next(one for one in user.inputs if one is not node)
         along_last = other.sizes[-1:] == node.sizes[-1:] == product.sizes[-1:] == (other.count,)
-        if node.ranged and other.sizes[1:] and other.count == node.count and not other.weight:  # One row of many.
+        whole = other.count == node.count and other.follows_inputs
+        if node.ranged and whole and other.sizes[1:]:  # It is one row here, and may be many in another graph.
             along_last = False
-        name = "bias" if along_last and "bias" not in added else "residual" if other.count == node.count else ""
+        name = "bias" if along_last and "bias" not in added else "residual" if whole else ""
         fits = other.dtype == node.dtype and other.origin is not None and name not in added
         return name if fits else "", [user]
     return _spelt_out_activation(node)

@@ -40,7 +40,7 @@ def _norm_operands(
     A residual goes here sooner than into the product before it, which is then the same as other products.
     """
     alone = x.op == "add" and x.only_user and not x.refusal and x not in taken
-    added = alone and all((one.shape, one.dtype) == (x.shape, x.dtype) for one in x.inputs)
+    added = alone and all((one.shape, one.dtype) == (x.shape, x.dtype) and one.follows_inputs for one in x.inputs)
     first, *residual = (Operand(one, shape) for one in (x.inputs if added else [x]))
     return [first, *(Operand(one, shape[1:]) for one in vectors), *residual], [x] if added else []
 
