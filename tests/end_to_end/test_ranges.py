@@ -35,7 +35,8 @@ int main(void) {
     SYMBOL_pack(both, 0);
     if (SYMBOL_call(a, packed, bias, out, 101, workspace) != TUNEFARM_OUT_OF_RANGE || out[0]) return 1;
     if (SYMBOL_call(a, packed, bias, out, 0, workspace) != TUNEFARM_OUT_OF_RANGE) return 2;
-    if (SYMBOL_workspace_bytes((long[]){37}) > UPPER_WORKSPACE_BYTES || SYMBOL_workspace_bytes((long[]){101}) != -1) return 3;
+    if (SYMBOL_workspace_bytes((long[]){37}) > UPPER_WORKSPACE_BYTES) return 3;
+    if (SYMBOL_workspace_bytes((long[]){101}) != -1) return 4;
     return SYMBOL_call(a, packed, bias, out, 37, workspace) || out[37 * 48 - 1] != 64 || out[37 * 48];
 }
 """

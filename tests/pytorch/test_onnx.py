@@ -173,3 +173,20 @@ def test_a_list_and_a_range_combine_and_what_cannot_vary_is_left_out(bert, tmp_p
     assert {one.operator for one in network.left_out if "cannot have a range" in one.reason} == {"MatMul", "Softmax"}
     with pytest.raises(tunefarm.InputError, match="smaller end first"):
         tunefarm.read_onnx(bert, {"batch": 1, "sequence": "9..3"})
+
+
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_a_causal_range_has_the_backends_workload_however_the_model_spelt_it(compiled, tmp_path, with_mask):
+    class Causal(torch.nn.Module):
+        def forward(self, x):
+            q, at = x.unflatten(2, (2, 8)).transpose(1, 2), torch.arange(x.shape[1])
+            how = {"attn_mask": at[:, None] >= at} if with_mask else {"is_causal": True}
+            return torch.nn.functional.scaled_dot_product_attention(q, q * 2, q + 1, **how).transpose(1, 2).flatten(2)
+
+    path = to_onnx(Causal(), (x := torch.randn(3, 5, 16),), tmp_path / "m.onnx", axes=AXES)
+    network = tunefarm.read_onnx(path, {"batch": "1..8", "sequence": "1..128"})
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=8)
+    torch._dynamo.mark_dynamic(x, 1, min=2, max=128)
+    compiled(Causal())(x)
+    (name,) = hits()
+    assert name in map(str, network.workloads) and ("--mask" if with_mask else "--causal") in name

@@ -1,6 +1,8 @@
 """The backend on sizes that vary: one plan, one packed copy, and eager's results at every size."""
 
 import logging
+import math
+import os
 import random
 import threading
 
@@ -13,6 +15,8 @@ import tunefarm
 from tests.support.farms import TOKEN
 from tests.support.models import assert_same, hits, reasons, small
 from tests.support.programs import until
+from tunefarm.pytorch import planning
+from tunefarm.pytorch.background import Background
 from tunefarm.runtime.chain import Chain
 
 SHAPES = [(2, 12), (3, 5), (1, 9), (1, 1), (4, 1), (2, 40), (7, 33), (1, 2)]
@@ -90,6 +94,15 @@ class Shapes(nn.Module):
     def longer_and_shorter(self, x):
         return self.layer(torch.cat([x, x[:, :1]], 1)), self.layer(x[:, 1:].contiguous()), self.layer(x[:, ::2].clone())
 
+    def after_a_slice(self, x):
+        return self.layer((x @ self.square)[:, 1:] + 1)
+
+    def filled_up(self, x):
+        return self.layer(x.new_ones(x.shape[0], 64 - x.shape[1], 16) * x[:, :1])
+
+    def rounded_up(self, x):
+        return self.layer(x[:, : math.ceil(x.shape[1] / 3)].contiguous())
+
     def in_halves(self, x):
         return self.norm(self.layer(x[:, : x.shape[1] // 2 * 2].reshape(-1, 2, 16)))
 
@@ -125,6 +138,37 @@ def test_sizes_may_be_used_in_any_way(compiled, name):
     assert all(".." in name for name in hits()) and hits()
     assert len(tunefarm.backend_reports()) <= 3
     assert ("cannot have a range" in reasons()) == (name == "scores_along_the_length")
+
+
+def test_a_race_keeps_to_sizes_that_the_graph_can_have(compiled):
+    layer, norm = nn.Linear(16, 24), nn.LayerNorm(24)
+
+    def in_pieces(x):
+        return norm(layer(x)).view(-1, 64, 24)
+
+    assert_same(compiled(in_pieces, compare=True, dynamic=True)(x := torch.randn(4, 32, 16)), in_pieces(x))
+    assert all(use.speed_up for use in tunefarm.backend_reports()[-1].kernels) and statuses()
+
+
+def test_a_race_at_one_row_does_not_decide_for_the_whole_range(compiled, monkeypatch):
+    speed_ups = iter([0.5, 2.0])
+    monkeypatch.setattr(planning, "speed_up", lambda *_: next(speed_ups))
+    fast, found = compiled(nn.Linear(8, 16), compare=True, dynamic=True), []
+    for shape in ((1, 1), (2, 9), (1, 9)):
+        fast(torch.randn(*shape, 8))
+        found += statuses()
+    assert found == ["slower", "hit", "hit"]
+
+
+def test_a_plan_is_not_used_where_a_size_that_it_takes_to_be_positive_is_not(compiled):
+    layer = nn.Linear(16, 24)
+
+    def with_the_rest(x):
+        return layer(x), (x[:, 4:] + 1).flatten(1)
+
+    fast = compiled(with_the_rest, dynamic=True)
+    for length in (9, 5, 4, 3, 6):
+        assert_same(fast(x := torch.randn(2, length, 16)), with_the_rest(x))
 
 
 def test_a_width_that_varies_gets_a_range_for_each_value(compiled):
@@ -175,6 +219,43 @@ def test_kernels_that_were_tuned_for_single_sizes_still_serve_a_symbolic_graph(f
     farm.tune(tunefarm.matmul(12, 16, 8, epilogue="bias", constant="b"), trials=1)
     assert_same(compile_with(model)(x := torch.randn(12, 8)), model(x))
     assert statuses() == {"hit"}
+
+
+@pytest.mark.parametrize("way", ["cache", "bundle", "background"])
+def test_a_miss_hides_no_kernel_that_is_tuned_for_other_sizes(farm, rig, tmp_path, way):
+    rig.add_agent()
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16))
+    products = [tunefarm.matmul(rows, 16, 8, epilogue="bias", constant="b") for rows in (range(1, 41), 48)]
+    for workload in (tunefarm.layernorm(range(1, 101), 16), *products):
+        farm.tune(workload, trials=1)
+        farm.export(workload, tmp_path / "out")
+    fast = compile_with(
+        model, **{"bundle": {"bundle": tmp_path / "out"}, "background": {"background": True}}.get(way, {})
+    )
+
+    def serves(rows, expected):
+        assert_same(fast(x := torch.randn(rows, 8)), model(x))
+        return sorted(use.status for use in tunefarm.backend_reports()[-1].kernels) == expected
+
+    for rows, expected in ((50, ["hit", "miss"]), (35, ["hit", "hit"]), (51, None), (48, ["hit", "hit"])):
+        until(lambda rows=rows, expected=expected: serves(rows, expected) or expected is None)
+    planned = len(tunefarm.backend_reports())
+    for rows in (51, 52, 77, 48, 100):
+        serves(rows, None)
+    assert len(tunefarm.backend_reports()) <= planned + (way == "background")
+
+
+def test_a_forked_child_asks_for_what_its_parent_was_waiting_for(one_thread, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Background, "add", lambda _, task: asked.append(task))
+    with torch.no_grad():
+        (fast := compile_with(nn.Linear(8, 16), trials=1, background=True))(x := torch.randn(5, 8))
+        if (child := os.fork()) == 0:
+            try:
+                fast(x)
+            finally:
+                os._exit(len(asked))
+    assert (len(asked), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == (1, 2)
 
 
 @pytest.mark.parametrize("dynamic", [True, False])

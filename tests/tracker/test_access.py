@@ -29,6 +29,7 @@ READ |= {
     "ServerReflectionInfo",
     "GetStatus",
     "Explain",
+    "ListRelatives",
     "OpenDashboard",
     "/metrics",
     "/",

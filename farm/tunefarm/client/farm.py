@@ -121,6 +121,14 @@ class Farm:
         variant = _variant(response)
         return Kernel(_built_for(workload, variant.binary), [variant])
 
+    def _relatives(self, workload: Workload, target: str) -> list[Workload]:
+        """Lists what is tuned at other batch sizes, rows, queries or keys."""
+        request = cache_pb2.ListRelativesRequest(query=_query_request(workload, target, True, False, _own_gpu(target)))
+        try:
+            return list(map(messages.read_workload, self._session.pages(CacheStub, "ListRelatives", request)))
+        except CacheMissError:  # No such device has joined.
+            return []
+
     def export(
         self,
         workload: Workload | Network,

@@ -144,6 +144,11 @@ class Workload(ABC):
         """The extents that may have a range, by the names in `core.sizes`."""
         return {}
 
+    @property
+    def fixed_extents(self) -> tuple[int, ...]:
+        """Its extents, with 1 for each that may have a range."""
+        return self.over(dict.fromkeys(self.rangeable, 1)).extents
+
     def over(self, extents: Mapping[str, Index]) -> Self:
         """The same workload with other values, or with ranges, for some of `rangeable`."""
         return self

@@ -67,8 +67,9 @@ class CompiledGraph:
         obstacle = self._capture.obstacle(arguments) if self._capture else self._refusal
         values = self._symbols.read(arguments)
         state = (STATE.generation, STATE.arrivals if self._provider.background else 0), torch.get_num_threads()
-        call = self._in_range(state, values, arguments) if self._range_plans and not obstacle else None
-        call = call or self._plans.get(key := (*state, obstacle, values))
+        call = self._in_range(state, values) if self._range_plans and not obstacle else None
+        key = *state, obstacle, values
+        call = call or self._plans.get(key)
         if self._on_gpu and cuda_graphs.is_capturing():
             # Planning waits for the GPU, which would break the capture. A plan owns tensors that the graph will read.
             cuda_graphs.keep_alive(call := call or self._plan(obstacle or _NOT_WARMED_UP, values, arguments))
@@ -82,16 +83,11 @@ class CompiledGraph:
                     call = self._plans[key] = self._plan(obstacle, values, arguments)
         return call(*arguments)
 
-    def _range_key(self, state: tuple[Any, ...], values: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
-        assert self._planner
-        return *state, self._planner.pinned(values, lambda: self._symbols.floats(arguments))
-
-    def _in_range(
-        self, state: tuple[Any, ...], values: Sequence[Any], arguments: Sequence[Any]
-    ) -> Callable[..., Any] | None:
-        for one in self._range_plans.get(self._range_key(state, values, arguments), ()):
+    def _in_range(self, state: tuple[Any, ...], values: Sequence[Any]) -> Callable[..., Any] | None:
+        assert self._planner and self._capture
+        for one in self._range_plans.get((*state, self._planner.pinned(values)), ()):
             if (factors := one.factors(values)) is not None:
-                if not (one.body and self._capture):
+                if one.body is None:
                     return self._module.forward
                 return functools.partial(self._capture.call, functools.partial(one.body, factors))
         return None
@@ -102,12 +98,12 @@ class CompiledGraph:
         if self._planner is None:
             return None
         with contextlib.suppress(NotTakenError):  # The plan for these sizes alone may yet be possible, or says why not.
-            if call := self._in_range(state, values, arguments):  # Another thread has just made it.
+            if call := self._in_range(state, values):  # Another thread has just made it.
                 return call
-            if new := self._planner.plan(values, self._symbols.floats(arguments)):
-                plans = [*self._range_plans.get(key := self._range_key(state, values, arguments), ()), new]
-                self._range_plans[key] = sorted(plans, key=lambda one: one.misses)
-                return self._in_range(state, values, arguments)
+            if (new := self._planner.plan(values, self._symbols.floats(arguments))) and new.factors(values) is not None:
+                key = *state, self._planner.pinned(values)
+                self._range_plans[key] = sorted([*self._range_plans.get(key, ()), new], key=lambda one: one.misses)
+                return self._in_range(state, values)
         return None
 
     def _plan(self, obstacle: str, values: Sequence[Any], arguments: Sequence[Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.known import KnownValues
 from tunefarm.pytorch.lowering import Lowering
 from tunefarm.pytorch.provider import KernelProvider
-from tunefarm.pytorch.racing import speed_up
+from tunefarm.pytorch.racing import race_key, speed_up
 from tunefarm.pytorch.rewriting import rewrite
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.pytorch.state import STATE, GraphReport, KernelUse
@@ -114,9 +114,9 @@ def _device(site: Site) -> torch.device:
 def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, compare: bool) -> _Choice:
     if kernel is None or not compare:
         return "hit" if kernel else "miss", None
-    if kernel not in STATE.speed_ups:
-        STATE.speed_ups[kernel] = speed_up(site, kernel, sizes)
-    return "hit" if STATE.speed_ups[kernel] > 1 else "slower", STATE.speed_ups[kernel]
+    if (key := race_key(site, kernel, sizes)) not in STATE.speed_ups:
+        STATE.speed_ups[key] = speed_up(site, kernel, sizes)
+    return "hit" if STATE.speed_ups[key] > 1 else "slower", STATE.speed_ups[key]
 
 
 def _report(choices: Mapping[Site, _Choice], named: Mapping[Site, Workload], left: Left, miss_reason: str) -> None:

@@ -82,19 +82,34 @@ class KernelProvider:
     def ranges(self, needs: Collection[AnyNeed], device: torch.device) -> dict[AnyNeed, Kernel]:
         """The same for sites whose sizes vary."""
         self.failure = ""
-        source = device, self.bundle or os.environ.get("TUNEFARM_TRACKER") or state_folder()
+        source = self._source(device)
         found = {need: kernel for need in needs if (kernel := _kept(need, source))}
         missing = [need for need in needs if need not in found]
         if self.background:
-            if new := [need for need in missing if BACKGROUND.take_new((need.wanted, source, self.trials))]:
+            asked = {
+                need: (need.wanted if self.trials else need.now, type(need), source, self.trials) for need in missing
+            }
+            if new := [need for need in missing if BACKGROUND.take_new(asked[need])]:
                 BACKGROUND.add(functools.partial(replace(self)._fetch, new, device, source))
         elif missing:
             found |= self._exported(missing, device, source) if self.bundle else self._fetch(missing, device, source)
         return found
 
+    def relatives(self, workload: Workload, device: torch.device) -> Collection[Workload]:
+        """What is tuned at other sizes than a workload's, as of its last miss. Some may be of another kind."""
+        if self.bundle:
+            return list(load(self.bundle))
+        return STATE.relatives.get((workload.range_variant, self._source(device)), ())
+
     def miss_reason(self) -> str:
         if self.background:
             return f"its kernels are being {'tuned' if self.trials else 'looked up'} in the background"
+        return self._not_found()
+
+    def _source(self, device: torch.device) -> object:
+        return device, self.bundle or os.environ.get("TUNEFARM_TRACKER") or state_folder()
+
+    def _not_found(self) -> str:
         if self.bundle:
             return self.failure or "its kernels are not in the bundle; export them"
         return self.failure or "its kernels are not in the cache; pass options={'trials': 64} to tune them"
@@ -117,11 +132,16 @@ class KernelProvider:
         found: dict[AnyNeed, Kernel] = {}
 
         def look_up(farm: "Farm", some: Iterable[AnyNeed]) -> None:
-            before = len(found)
+            news = False
             for need in some:
                 if (kernel := _cached(farm, need, target)) and kernel._verified_on(gpu_ordinal(device)):
-                    found[need] = STATE.keep(kernel, source)
-            STATE.arrivals += self.background and len(found) > before
+                    found[need], news = STATE.keep(kernel, source), True
+                elif need.wanted.ranges and not self.trials:
+                    key, listed = (need.now.range_variant, source), farm._relatives(need.now, target)
+                    news = news or listed != STATE.relatives.get(key, [])
+                    STATE.relatives[key] = listed
+            if news and self.background:
+                STATE.arrivals += 1
 
         try:
             target = target_of(device)
@@ -139,11 +159,7 @@ class KernelProvider:
                 raise
             self.failure = f"tunefarm cannot look its kernels up: {error}"
         if self.background and (missed := [str(need.wanted) for need in needs if need not in found]):
-            log.warning(
-                "PyTorch goes on serving %s (%s)",
-                "; ".join(missed),
-                replace(self, background=False).miss_reason() if not self.failure else self.failure,
-            )
+            log.warning("PyTorch goes on serving %s (%s)", "; ".join(missed), self._not_found())
         return found
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,27 +15,33 @@ from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, mask_call, 
 from tunefarm.pytorch.chains import ChainCall
 from tunefarm.pytorch.devices import HOST
 from tunefarm.pytorch.ranged_sizes import RangedSizes
+from tunefarm.pytorch.ranges import kernel_sizes
 from tunefarm.pytorch.rewriting import copy_node
 from tunefarm.pytorch.sizes import Factors, Sizes, example_of, span_of
 from tunefarm.runtime.kernel import Kernel
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0
-
-
 _RACED_SIZES = (32, 256)
 """A range is raced near these products of its sizes, whatever the first call's are."""
 
 
+def race_key(site: Site, kernel: Kernel, sizes: Sizes) -> Hashable:
+    """Sites with one key share a race. One size of a range, such as a single row, does not decide for the others."""
+    own = kernel_sizes(kernel.workload, site.workload) or []
+    varies = isinstance(sizes, RangedSizes) and any(map(sizes.symbols_in, own))
+    return kernel if varies else (kernel, *own)
+
+
 def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
-    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a geometric mean."""
+    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a mean of two."""
     call = SiteCall(site, kernel, sizes)
     if not isinstance(sizes, RangedSizes):
         return _race(call, sizes, sizes, ())
     raced = dict.fromkeys(_values_near(call, sizes, product) for product in _RACED_SIZES)
     try:
         return statistics.geometric_mean(_race(call, sizes, sizes.at(one), sizes.factors(one)) for one in raced)
-    except RuntimeError:  # The graph may hold only for sizes that agree in some way.
+    except (RuntimeError, ValueError, ArithmeticError):  # The graph may hold only for sizes that agree in some way.
         return _race(call, sizes, sizes.current, sizes.factors(sizes.values))
 
 
@@ -45,7 +51,9 @@ def _values_near(call: SiteCall, sizes: RangedSizes, product: int) -> tuple[Any,
     symbols = set().union(*map(sizes.symbols_in, call.kernel_sizes))
 
     def distance(values: Sequence[Any]) -> float:
-        own = read(sizes.factors(values))
+        if (factors := sizes.factors_if_valid(values)) is None:
+            return math.inf
+        own = read(factors)
         inside = all(one.low <= size <= one.high for one, size in zip(ranges, own, strict=True))
         return abs(math.log(math.prod(own) / product)) if inside else math.inf
 

@@ -1,41 +1,52 @@
 """Plans a graph once for all the sizes that its kernels' ranges hold."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from tunefarm.core.graph.nodes import Site
-from tunefarm.core.index import next_power_of_two
-from tunefarm.core.workload import Workload
 from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.planning import by_device, choose, known_values, sites_of
 from tunefarm.pytorch.provider import KernelProvider
 from tunefarm.pytorch.ranged_sizes import RangedSizes, size_symbols
-from tunefarm.pytorch.ranges import Need, kernel_sizes, pinned_symbols
+from tunefarm.pytorch.ranges import Limit, Need, pinned_symbols, sizes_served
 from tunefarm.pytorch.rewriting import rewrite
 from tunefarm.pytorch.sizes import Factors, Symbols, example_of
 from tunefarm.runtime.kernel import Kernel
 
 
 @dataclass(frozen=True)
+class Region:
+    """The calls in which each of some sizes lies between two ends."""
+
+    limits: Sequence[tuple[Callable[[Factors], int], int, int]]
+
+    @classmethod
+    def of(cls, limits: Iterable[Limit], sizes: RangedSizes) -> Self:
+        return cls([(sizes.reader(size), low, high) for size, low, high in set(limits)])
+
+    def __contains__(self, factors: Factors) -> bool:
+        return all(low <= read(factors) <= high for read, low, high in self.limits)
+
+
+@dataclass(frozen=True)
 class RangePlan:
     sizes: RangedSizes
-    limits: Sequence[tuple[Callable[[Factors], int], int, int]]
-    """The plan holds while each of these sizes lies between its two ends."""
+    region: Region
+    better_served: Sequence[Region]
+    """In these, a kernel that this plan lacks has been tuned."""
     body: Callable[..., Any] | None
     """It is None if no kernel would run."""
     misses: int
 
     def factors(self, values: Sequence[Any]) -> Factors | None:
         """None unless the plan holds for a call with these values."""
-        factors = self.sizes.factors(values)
-        for read, low, high in self.limits:
-            if not low <= read(factors) <= high:
-                return None
-        return factors
+        if (factors := self.sizes.factors_if_valid(values)) is None or factors not in self.region:
+            return None
+        return None if any(factors in one for one in self.better_served) else factors
 
 
 class RangePlanner:
@@ -44,51 +55,49 @@ class RangePlanner:
         self._free: set[Any] | None = None
         self._pinned: list[int] = []
 
-    def pinned(self, values: Sequence[Any], floats: Callable[[], Mapping[int, float]]) -> tuple[Any, ...]:
-        """The values that a plan cannot vary in."""
+    def pinned(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The values that a plan cannot vary in. They are known once `plan` has been called."""
+        return tuple([values[place] for place in self._pinned])
+
+    def _free_symbols(self, values: Sequence[Any], floats: Mapping[int, float]) -> set[Any]:
         if self._free is None:
             every = RangedSizes(self._capture.module.graph, self._symbols, values, size_symbols(self._symbols))
-            sites, _ = sites_of(self._capture, every, known_values(self._capture, every, floats()))
+            sites, _ = sites_of(self._capture, every, known_values(self._capture, every, floats))
             free = size_symbols(self._symbols).keys() - pinned_symbols(sites, every)
             symbolic = ((place, one) for place, one in enumerate(self._symbols.listed) if not isinstance(one, int))
             self._pinned = [place for place, one in symbolic if one.node.expr.free_symbols.isdisjoint(free)]
             self._free = free
-        return tuple([values[place] for place in self._pinned])
+        return self._free
 
     def plan(self, values: Sequence[Any], floats: Mapping[int, float]) -> RangePlan | None:
         """None if the call is better served by a plan for its own sizes."""
         capture, provider = self._capture, self._provider
-        sizes = RangedSizes(capture.module.graph, self._symbols, values, self._free or ())
-        known, need_of = (
-            known_values(capture, sizes, floats),
-            functools.cache(lambda one: Need(one, sizes, self._specialised)),
-        )
+        sizes = RangedSizes(capture.module.graph, self._symbols, values, self._free_symbols(values, floats))
+        known = known_values(capture, sizes, floats)
+        need_of = functools.cache(lambda one: Need(one, sizes, self._specialised))
         sites, left = sites_of(capture, sizes, known, lambda site: need_of(site.workload))
         needs, found = {site: need_of(site.workload) for site in sites}, dict[Site, Kernel]()
         if not any(need.wanted.ranges for need in needs.values()):
             return None
+        elsewhere: list[Region] = []
         for device, own in by_device(sites).items():
             kernels = provider.ranges(dict.fromkeys(needs[site] for site in own), device)
             found |= {site: kernels[needs[site]] for site in own if needs[site] in kernels}
-            missed = dict.fromkeys(needs[site].now for site in own if site not in found)
-            if missed and not provider.tunes and provider.kernels(missed, device):
+            missed = {site.workload: needs[site] for site in own if site not in found and not provider.trials}
+            if missed and provider.kernels([need.now for need in missed.values()], device):
                 return None
+            for workload, need in missed.items():
+                served = (sizes_served(one, workload) for one in provider.relatives(need.now, device))
+                elsewhere += [Region.of(limits, sizes) for limits in served if limits is not None]
         if not (provider.tunes or any(kernel.workload.ranges for kernel in found.values())):
             return None
         named = {site: found[site].workload if site in found else need.wanted for site, need in needs.items()}
         chosen = choose(named, found, left, sizes, provider)
         body = rewrite(capture, sizes, known, chosen) if chosen else None
-        limits = {limit for site in sites for limit in self._limits(site, named[site], site in found, sizes)}
-        return RangePlan(sizes, [(sizes.reader(size), *ends) for size, *ends in limits], body, len(sites) - len(found))  # type: ignore[misc]
-
-    def _limits(self, site: Site, workload: Workload, found: bool, sizes: RangedSizes) -> list[tuple[int, int, int]]:
-        """After a plain miss, the cache is asked again at sizes of another power of two, which some range may hold."""
-        pairs = zip(kernel_sizes(workload, site.workload) or (), workload.ranges, strict=False)
-        if found or self._provider.tunes:
-            return [(size, one.low, one.high) for size, one in pairs]
-        factors = sizes.factors(sizes.values)
-        tops = {size: next_power_of_two(sizes.reader(size)(factors)) for size, _ in pairs}
-        return [(size, top // 2 + 1, top) for size, top in tops.items()]
+        limits = (one for site, workload in named.items() for one in sizes_served(workload, site.workload) or ())
+        # A kernel that is tuned for this very call, and yet is missing, cannot be used here.
+        elsewhere = [one for one in elsewhere if sizes.factors(values) not in one]
+        return RangePlan(sizes, Region.of(limits, sizes), elsewhere, body, len(sites) - len(found))
 
     @functools.cached_property
     def _specialised(self) -> bool:

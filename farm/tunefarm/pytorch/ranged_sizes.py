@@ -24,6 +24,7 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "Mul": operator.mul,
     "Pow": operator.pow,
     "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Min": min,
@@ -50,8 +51,10 @@ class RangedSizes(Sizes):
         self._shape_env = next((one.node.shape_env for one in symbols.listed if isinstance(one, torch.SymInt)), None)
         self._primes: dict[Any, int] = {}
         self._evaluators: list[Callable[[Sequence[Any]], int]] = []
+        self._positive: dict[Any, Callable[[Sequence[Any]], int]] = {}
+        """What is taken to be 1 or more, as it is in this call."""
         sizes = {getattr(getattr(one, "node", None), "expr", one) for one in _sizes_in(graph)}
-        self._constants = {_factorised(sympy.sympify(one).subs(self.known))[0] for one in sizes} - {0}
+        self._constants = {self._factors_of(sympy.sympify(one).subs(self.known))[0] for one in sizes} - {0}
 
     @property
     def current(self) -> Sizes:
@@ -66,6 +69,13 @@ class RangedSizes(Sizes):
     def factors(self, values: Sequence[Any]) -> list[int]:
         """The factors' values in a call."""
         return [evaluate(values) for evaluate in self._evaluators]
+
+    def factors_if_valid(self, values: Sequence[Any]) -> list[int] | None:
+        """None for a call in which the formulas of the sizes do not hold."""
+        try:
+            return self.factors(values) if all(one(values) >= 1 for one in self._positive.values()) else None
+        except ZeroDivisionError:
+            return None
 
     def reader(self, size: int) -> Callable[[Factors], int]:
         constant, places = self._decoded(size)
@@ -86,7 +96,7 @@ class RangedSizes(Sizes):
         if isinstance(example, tuple):
             shape = self.shape_reader(self.of(example))
             return lambda factors: type(example)(shape(factors))
-        constant, parts = _factorised(example.node.expr.subs(self.known))
+        constant, parts = self._factors_of(example.node.expr.subs(self.known))
         read = self.reader(math.prod(self._primes[one] for one in parts))
         return lambda factors: constant * read(factors)
 
@@ -111,8 +121,28 @@ class RangedSizes(Sizes):
     def at(self, values: Sequence[Any]) -> Sizes:
         return Sizes(self.known | {symbol: values[self._places[symbol]] for symbol in self._free})
 
+    def _factors_of(self, expression: Any) -> tuple[int, list[Any]]:
+        """PyTorch writes a stride with `Max(1, size)`, which would hide that a tensor is contiguous."""
+        constant, parts = _factorised(expression.replace(self._is_idle_max, lambda one: one.args[1]))
+        signs = [-1 if self._now(part) < 0 else 1 for part in parts]  # `64 - s0` would have the factor `s0 - 64`.
+        return math.prod(signs, start=constant), [sign * part for sign, part in zip(signs, parts, strict=True)]
+
+    def _is_idle_max(self, expression: Any) -> bool:
+        """If so, its other argument must stay positive."""
+        if type(expression).__name__ != "Max" or len(expression.args) != 2 or expression.args[0] != 1:
+            return False
+        if (evaluate := self._evaluator(expression.args[1])) is None or evaluate(self.values) < 1:
+            return False
+        self._positive[expression.args[1]] = evaluate
+        return True
+
+    def _now(self, expression: Any) -> int:
+        """It is 0 for what depends on data."""
+        evaluate = self._evaluator(expression)
+        return evaluate(self.values) if evaluate else 0
+
     def _open(self, expression: Any) -> int | None:
-        constant, parts = _factorised(expression)
+        constant, parts = self._factors_of(expression)
         for part in parts:
             if part not in self._primes:
                 if (evaluate := self._evaluator(part)) is None:
@@ -133,19 +163,25 @@ class RangedSizes(Sizes):
         return size, places
 
     def _evaluator(self, expression: Any) -> Callable[[Sequence[Any]], int] | None:
-        """None if it depends on data, or is not plain arithmetic on whole numbers."""
+        """None if it depends on data, or is not a whole number."""
         if expression.is_Integer:
             number = int(expression)
             return lambda _: number
         if expression in self._free:
             return operator.itemgetter(self._places[expression])
-        join, parts = (
-            _OPERATORS.get(type(expression).__name__),
-            list(filter(None, map(self._evaluator, expression.args))),
-        )
-        if join is None or len(parts) < len(expression.args) or not expression.is_integer:
+        if not (expression.is_integer and expression.free_symbols <= self._free):
             return None
-        return lambda values: functools.reduce(join, [part(values) for part in parts])
+        parts = list(filter(None, map(self._evaluator, expression.args)))
+        if (join := _OPERATORS.get(type(expression).__name__)) and len(parts) == len(expression.args):
+            return lambda values: functools.reduce(join, [part(values) for part in parts])
+        symbols = tuple(expression.free_symbols)
+        return lambda values: _value_of(expression, tuple((one, values[self._places[one]]) for one in symbols))
+
+
+@functools.lru_cache(maxsize=4096)
+def _value_of(expression: Any, values: tuple[tuple[Any, int], ...]) -> int:
+    """Slow, but it knows all of PyTorch's functions."""
+    return int(expression.subs(values))
 
 
 @functools.lru_cache(maxsize=1024)

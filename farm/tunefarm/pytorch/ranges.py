@@ -6,7 +6,7 @@ from typing import Any
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import NotTakenError, Site
-from tunefarm.core.index import Index, Variable, divisor_of, largest, next_power_of_two
+from tunefarm.core.index import Index, Variable, bounds, divisor_of, largest, next_power_of_two
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.sizes import BATCH, KEYS, QUERIES, ROWS
@@ -18,14 +18,12 @@ _GENEROUS = {BATCH: 64, ROWS: 16384, QUERIES: 2048, KEYS: 2048}
 """The upper ends for sizes that PyTorch knows no bound for. A call that is larger gets twice its own."""
 _MAX_BYTES = 512 << 20
 """A range is verified at its upper ends, so those are lowered until its tensors fit this."""
+Limit = tuple[int, int, int]
+"""One of a graph's sizes, and the two ends between which it lies."""
 
 
 def extents_of(workload: Workload) -> dict[str, int]:
     return {name: largest(size) for name, size in workload.rangeable.items()}
-
-
-def _other_extents(workload: Workload) -> tuple[int, ...]:
-    return workload.over(dict.fromkeys(workload.rangeable, 1)).extents
 
 
 def pinned_symbols(sites: Iterable[Site], sizes: RangedSizes) -> set[Any]:
@@ -33,7 +31,7 @@ def pinned_symbols(sites: Iterable[Site], sizes: RangedSizes) -> set[Any]:
     ranged, others = set[Any](), set[Any]()
     for site in sites:
         ranged.update(*map(sizes.symbols_in, extents_of(site.workload).values()))
-        others.update(*map(sizes.symbols_in, _other_extents(site.workload)))
+        others.update(*map(sizes.symbols_in, site.workload.fixed_extents))
     return others - ranged
 
 
@@ -46,6 +44,17 @@ def kernel_sizes(tuned: Workload, workload: Workload) -> list[int] | None:
     own = extents_of(workload)
     sizes = [own[one.name] // divisor_of(tuned.rangeable[one.name]) for one in tuned.ranges]
     return sizes if all(sizes) and tuned.at(sizes).digest == workload.digest else None
+
+
+def sizes_served(tuned: Workload, workload: Workload) -> list[Limit] | None:
+    """Where a kernel serves a site whose sizes vary. None if it never does."""
+    if tuned.ranges:
+        sizes = kernel_sizes(tuned, workload)
+        return None if sizes is None else [(size, *bounds(one)) for size, one in zip(sizes, tuned.ranges, strict=True)]
+    if tuned.range_variant != workload.range_variant:
+        return None
+    own = extents_of(workload)
+    return [(own[name], size, size) for name, size in extents_of(tuned).items()]
 
 
 class FixedNeed:
@@ -63,7 +72,7 @@ class Need:
 
     def __init__(self, workload: Workload, sizes: RangedSizes, specialised: bool) -> None:
         """`specialised` says that a size of 1 is fixed in this graph, and may be free in the model's other graphs."""
-        if any(map(sizes.symbols_in, _other_extents(workload))):
+        if any(map(sizes.symbols_in, workload.fixed_extents)):
             raise NotTakenError(CANNOT_VARY)
         self._workload, self._sizes, self._factors = workload, sizes, sizes.factors(sizes.values)
         extents = extents_of(workload)
@@ -72,9 +81,11 @@ class Need:
         if min(self._now.values()) < 1:
             raise NotTakenError("it has a shape that is empty")
         self.now = workload.over(self._now).simplified()
-        of_one = [name for name, size in extents.items() if size == 1 and isinstance(workload, Attention)]
+        may_vary = [ROWS] if ROWS in extents else []
+        if isinstance(workload, Attention):
+            may_vary = [name for name, size in extents.items() if size == 1 or name == BATCH]
         try:
-            self.wanted = self._widened([*self._varying, *of_one, *extents.keys() & {ROWS}], specialised)
+            self.wanted = self._widened([*self._varying, *may_vary], specialised)
         except InputError:  # Its rows are a constant's, or are scattered.
             self.wanted = self._widened(self._varying, specialised)
 

@@ -41,9 +41,11 @@ class State:
     def __init__(self) -> None:
         self.planning, self._keeping, self.generation = threading.RLock(), threading.Lock(), 0
         self.refreshes = self.arrivals = 0
-        """These count the calls of `refresh`, and the times that kernels have come from the background."""
+        """These count the calls of `refresh`, and the times that the background has found something."""
         self.kernels: dict[tuple[Workload, object], Kernel] = {}
         """Each is under its own workload, with its device and where it came from."""
+        self.relatives: dict[tuple[str, object], list[Workload]] = {}
+        """For the `range_variant` of each miss, and its source, the sizes and ranges that are tuned there."""
         self.speed_ups: dict[object, float] = {}
         self.reports: list[GraphReport] = []
 
@@ -76,7 +78,7 @@ class State:
 
     def clear(self) -> None:
         with self.planning:
-            self.kernels, self.speed_ups, self.reports = {}, {}, []
+            self.kernels, self.relatives, self.speed_ups, self.reports = {}, {}, {}, []
             if "weights" in vars(self):
                 self.weights.clear()
             self.refreshes += 1

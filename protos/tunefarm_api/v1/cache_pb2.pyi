@@ -287,6 +287,50 @@ class ListEntriesResponse(google.protobuf.message.Message):
 global___ListEntriesResponse = ListEntriesResponse
 
 @typing.final
+class ListRelativesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: builtins.int
+    PAGE_FIELD_NUMBER: builtins.int
+    @property
+    def query(self) -> global___QueryRequest:
+        """Its workload and its targets count."""
+
+    @property
+    def page(self) -> tunefarm_api.v1.common_pb2.Page: ...
+    def __init__(
+        self,
+        *,
+        query: global___QueryRequest | None = ...,
+        page: tunefarm_api.v1.common_pb2.Page | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["page", b"page", "query", b"query"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["page", b"page", "query", b"query"]) -> None: ...
+
+global___ListRelativesRequest = ListRelativesRequest
+
+@typing.final
+class ListRelativesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def items(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each is a workload's JSON. A page may be empty, and yet not be the last."""
+
+    def __init__(
+        self,
+        *,
+        items: collections.abc.Iterable[builtins.str] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListRelativesResponse = ListRelativesResponse
+
+@typing.final
 class RemoveEntryRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

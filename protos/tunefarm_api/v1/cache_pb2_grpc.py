@@ -50,6 +50,11 @@ class CacheStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesResponse.FromString,
                 _registered_method=True)
+        self.ListRelatives = channel.unary_unary(
+                '/tunefarm_api.v1.Cache/ListRelatives',
+                request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListRelativesRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.ListRelativesResponse.FromString,
+                _registered_method=True)
         self.RemoveEntry = channel.unary_unary(
                 '/tunefarm_api.v1.Cache/RemoveEntry',
                 request_serializer=tunefarm__api_dot_v1_dot_cache__pb2.RemoveEntryRequest.SerializeToString,
@@ -81,6 +86,13 @@ class CacheServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRelatives(self, request, context):
+        """The tuned workloads that differ from this one only in the sizes that may have a range.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveEntry(self, request, context):
         """Answers with the entry that went. The workload's trials stay.
         """
@@ -105,6 +117,11 @@ def add_CacheServicer_to_server(servicer, server):
                     servicer.ListEntries,
                     request_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesResponse.SerializeToString,
+            ),
+            'ListRelatives': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRelatives,
+                    request_deserializer=tunefarm__api_dot_v1_dot_cache__pb2.ListRelativesRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_cache__pb2.ListRelativesResponse.SerializeToString,
             ),
             'RemoveEntry': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveEntry,
@@ -193,6 +210,33 @@ class Cache(object):
             '/tunefarm_api.v1.Cache/ListEntries',
             tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_cache__pb2.ListEntriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRelatives(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Cache/ListRelatives',
+            tunefarm__api_dot_v1_dot_cache__pb2.ListRelativesRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_cache__pb2.ListRelativesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -62,9 +62,10 @@ def test_a_graph_may_be_captured_at_a_size_that_no_call_has_had(kernel, monkeypa
     fast = torch.compile(layer, backend="tunefarm", dynamic=True, options={"compare": False})
     with torch.no_grad():
         fast(torch.randn(20, 64).half())
-        x, DRIVER.launches = torch.randn(5, 64).half(), []
+        x = torch.randn(5, 64).half()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = fast(x)
         graph.replay()
-        assert len(DRIVER.launches) == 2
+        assert [use.status for one in tunefarm.backend_reports() for use in one.kernels] == ["hit"]
+        assert "captured before" not in str(tunefarm.backend_reports())
         torch.testing.assert_close(out, layer(x), atol=0.01, rtol=0.01)

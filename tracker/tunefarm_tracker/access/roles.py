@@ -29,7 +29,10 @@ _SOURCE = "a user's own source"
 _READERS, _SUBMITTERS = ("reader", "submitter", "kernel-author", "admin"), ("submitter", "kernel-author", "admin")
 _ALLOWED = {
     "GetStatus": ROLES,
-    **dict.fromkeys(("GetJob", "ListJobs", "ListTrials", "Query", "Explain", "ListEntries", "ListDevices"), _READERS),
+    **dict.fromkeys(
+        ("GetJob", "ListJobs", "ListTrials", "Query", "Explain", "ListEntries", "ListRelatives", "ListDevices"),
+        _READERS,
+    ),
     **dict.fromkeys(
         ("ListModels", "ExportModel", "ServerReflectionInfo", "OpenDashboard", "/metrics", PAGES), _READERS
     ),

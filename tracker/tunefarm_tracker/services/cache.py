@@ -73,6 +73,16 @@ class CacheService:
         )
         return cache_pb2.ListEntriesResponse(**paging.listing(rows, request.page, messages.write_schedule))
 
+    async def ListRelatives(self, request: cache_pb2.ListRelativesRequest) -> cache_pb2.ListRelativesResponse:
+        workload, targets = await self._asked(request.query)
+        after, size = messages.storable(request.page.token), paging.size(request.page)
+        rows = await self._context.database.read(entries.page_of_relatives, workload, targets, after, size)
+        listing = paging.listing(rows, request.page, lambda one: one)
+        items = [
+            messages.write_workload(one) for one in listing["items"] if one.range_variant == workload.range_variant
+        ]
+        return cache_pb2.ListRelativesResponse(items=items, next_page_token=listing["next_page_token"])
+
     async def RemoveEntry(self, request: cache_pb2.RemoveEntryRequest) -> common_pb2.Schedule:
         workload = messages.read_workload(request.workload_json)
         return messages.write_schedule(

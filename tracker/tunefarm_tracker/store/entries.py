@@ -8,10 +8,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Select, bindparam, func, select
 
+from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.ranges import breadth, schedule_within, sizes_within
 from tunefarm.core.reports import RangeInfo, ScheduleInfo
 from tunefarm.core.schedule import Build, Entrypoint, Schedule
-from tunefarm.core.target import FLUSHED, WARM, Problem
+from tunefarm.core.target import FLUSHED, WARM, Problem, Target
 from tunefarm.core.trial import Origin, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.store import artifacts
@@ -164,6 +165,21 @@ def page(connection: Connection, after: str, size: int) -> list[tuple[str, Sched
     """Returns a page of problems, each with its fastest entry."""
     keys = select(entries.c.problem).where(entries.c.problem > after).distinct().order_by(entries.c.problem).limit(size)
     return [(key, entry.describe()) for key, entry in sorted(fastest_of(connection, keys).items())]
+
+
+def page_of_relatives(
+    connection: Connection, workload: Workload, targets: Iterable[Target], after: str, size: int
+) -> list[tuple[str, Workload]]:
+    """Returns a page of the tuned workloads, ranges too, that differ from this one in their sizes alone."""
+    query = select(problems.c.key, problems.c.workload).where(
+        problems.c.variant.in_({workload.variant, workload.range_variant}),
+        problems.c.target.in_([one.name for one in targets]),
+        problems.c.key.in_(select(entries.c.problem)),
+        problems.c.key > after,
+    )
+    return [
+        (key, workload_from_spec(spec)) for key, spec in connection.execute(query.order_by(problems.c.key).limit(size))
+    ]
 
 
 def _read(row: Row[Any], asked: Problem | None = None) -> Entry:

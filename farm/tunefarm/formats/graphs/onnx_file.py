@@ -60,8 +60,10 @@ def read_onnx(
 
     for sizes in _combinations(Path(path), _symbolic_sizes(Path(path), inputs), dims or {}):
         corners = list(itertools.product(*(dict.fromkeys(bounds(size)) for size in sizes.values())))
-        readings = [read_at(dict(zip(sizes, corner, strict=True)), len(corners) > 1) for corner in corners]
-        found, unfound = ranged_sites(readings) if readings[1:] else readings[0]
+        named = [dict(zip(sizes, corner, strict=True)) for corner in corners]
+        found, unfound = read_at(named[-1], ranged=False)
+        if named[1:]:
+            found, unfound = ranged_sites([read_at(one, ranged=True) for one in named], found)
         sites += found
         left |= unfound
     return network_of(sites, left)
