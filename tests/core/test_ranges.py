@@ -14,6 +14,9 @@ from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.ranges import edge_sizes, sizes_within, timed_sizes
 from tunefarm.core.target import Device, Problem
 from tunefarm.kernels.backends import space_for
+from tunefarm.runtime.host import cpu_target
+from tunefarm_tracker.learning.policy import Guidance
+from tunefarm_tracker.workers import tasks
 
 LINEAR = "matmul 1..4096 768 768 --epilogue bias --constant b"
 
@@ -126,6 +129,21 @@ def test_trials_are_timed_at_sizes_spread_over_the_range_and_some_are_ragged():
     )
     assert any(one % 2 for one in values[-4:]) and any(one % 16 == 0 for one in values[:-1])
     assert timed_sizes(tunefarm.matmul(range(10**6, 10**7), 768, 768).simplified(), accelerator=False) == [(10**6,)]
+
+
+def test_a_product_that_is_timed_at_few_rows_leaves_the_larger_sizes_to_their_own_default():
+    problem = Problem(tunefarm.matmul(range(1, 4097), 32000, 4096, constant="b"), cpu_target())
+    space = space_for(problem)
+    narrow = space.at(space.timed[-1]).default()
+    regrets = {sizes: {0: 0.2, 1: 0.0} for sizes in space.timed}
+    variants, table, _ = tasks.join_variants(problem, Guidance(None, [], False), [space.default(), narrow], regrets)
+    assert variants == [narrow, space.at((4096,)).default()] and narrow["block_rows"] < variants[1]["block_rows"]
+    assert [row.up_to for row in table] == [(2 * space.timed[-1][0],), (4096,)]
+
+
+def test_a_ranges_constant_is_charged_at_least_what_one_size_is():
+    ranged, fixed = (tunefarm.matmul(rows, 8192, 4096, dtype="float16", constant="b") for rows in (range(1, 9), 8))
+    assert ranged.check_bytes > fixed.check_bytes + 8 * 8192 * 4096 * 4
 
 
 def test_each_variant_is_verified_at_every_remainder_and_at_both_ends_of_its_sizes():

@@ -17,6 +17,7 @@ from tunefarm.core.target import Problem
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm.runtime.host import cpu_target
 from tunefarm.search.pool import TemplateId
+from tunefarm.search.variants import TableBuilder
 from tunefarm.wire.channel import Channel
 from tunefarm.wire.messages import write_workload
 from tunefarm_api.v1.cache_pb2 import QueryRequest
@@ -157,6 +158,39 @@ def test_one_that_trials_cannot_afford_to_look_for_is_caught_in_the_final_round(
     with pytest.raises(tunefarm.JobFailedError, match=r"no finalist passed .*wrong_result: at num_rows=84\d"):
         job.wait()
     assert [trial.outcome for trial in job.trials()] == ["ok"] and farm.cache() == []
+
+
+def test_a_variant_that_fails_only_past_the_timed_sizes_is_replaced(farm, monkeypatch):
+    build, render, faulty = TableBuilder.build, CpuContraction.render, []
+
+    def build_and_note(builder):
+        variants, table = build(builder)
+        faulty[:] = faulty or [variants[table[-1].variant]]
+        return variants, table
+
+    def render_with_fault(space, config):
+        source, wrong = render(space, config), "part_rows, num_rows - (num_rows == 9000));"
+        text = source.text.replace("part_rows, num_rows);", wrong) if config in faulty else source.text
+        return dataclasses.replace(source, text=text)
+
+    monkeypatch.setattr(TableBuilder, "build", build_and_note)
+    monkeypatch.setattr(CpuContraction, "render", render_with_fault)
+    job = farm.tune(tunefarm.matmul(range(1, 9001), 48, 32, constant="b"), trials=3)
+    assert "at num_rows=9000" in job.message and faulty[0] not in job.best.range.variants
+
+
+def test_a_limit_for_one_trial_does_not_cut_short_the_verification_of_the_whole_range(farm, rig, monkeypatch):
+    fleet, limits_s = rig.tracker.context.fleet, {}
+    add = fleet.scheduler.add
+
+    def add_and_note(queue, work):
+        limits_s[work.final] = queue.run_limit_s
+        return add(queue, work)
+
+    monkeypatch.setattr(fleet.scheduler, "add", add_and_note)
+    best = farm.tune(tunefarm.softmax(range(1, 9), 8), trials=1, run_timeout=20).best
+    assert limits_s[False] == 20 < limits_s[True]
+    assert best.default_latency_us == best.latency_us  # Its only variant is the default.
 
 
 def test_a_ranges_trials_and_those_of_fixed_sizes_share_the_pool(farm, rig):

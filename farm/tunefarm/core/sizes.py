@@ -39,7 +39,8 @@ def positive_float(name: str, value: Any) -> float:
 def checked_sizes(sizes: Mapping[str, Any], ranged: Mapping[str, str]) -> list[Index]:
     """`ranged` has those that may have a range, each with its variable's name."""
     if wrong := [name for name, size in sizes.items() if name not in ranged and is_range(size)]:
-        allowed = f"only {' and '.join(ranged)} can" if ranged else "no size of this workload can"
+        listed = " and ".join(", ".join(ranged).rsplit(", ", 1))
+        allowed = f"only {listed} can" if ranged else "no size of this workload can"
         raise InputError(f"size {wrong[0]} cannot have a range: {allowed}; give it one number")
     checked = [size_or_range(name, size, ranged.get(name, "")) for name, size in sizes.items()]
     if math.prod(map(largest, checked)) > _MAX_PRODUCTS:

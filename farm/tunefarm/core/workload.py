@@ -18,7 +18,9 @@ from tunefarm.core.schedule import Config
 from tunefarm.core.sizes import spelt_size
 
 Array = NDArray[Any]
-_COPIES_OF_A_RANGE = 4
+_COPIES_OF_A_RANGE = 5
+_PACKED_BY_FINALISTS = 36
+"""Bytes for each element of a range's constant, of which nine finalists hold a float32 copy each."""
 
 
 def changed_options(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
@@ -201,9 +203,14 @@ class Workload(ABC):
     @property
     def check_bytes(self) -> int:
         """Memory needed to verify a kernel: the buffers, their copies, the float64 reference and its temporaries."""
-        if self.ranges:  # Its reference repeats along the batch and the rows, and so stays small.
-            return _COPIES_OF_A_RANGE * sum(argument.size_bytes for argument in self.arguments)
-        return sum(math.prod(argument.shape) * (48 if argument.role == "out" else 24) for argument in self.arguments)
+
+        def bytes_for(argument: Argument) -> int:
+            if argument.ranged_shape:  # The reference repeats along the batch and the rows, and so stays small.
+                return _COPIES_OF_A_RANGE * argument.size_bytes
+            packed = _PACKED_BY_FINALISTS if self.ranges and argument.pack_order is not None else 0
+            return math.prod(argument.shape) * (packed + (48 if argument.role == "out" else 24))
+
+        return sum(map(bytes_for, self.arguments))
 
 
 class Computation(Workload):

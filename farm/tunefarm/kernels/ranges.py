@@ -5,13 +5,17 @@ import itertools
 from collections.abc import Sequence
 
 from tunefarm.core.dispatch import TableRow
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.ranges import Sizes, corners, timed_sizes
 from tunefarm.core.schedule import Config, Resources
+from tunefarm.core.sizes import ROWS
 from tunefarm.core.target import Problem
 from tunefarm.kernels.space import Source, Space
 from tunefarm.kernels.toolchain import Toolchain
 
 _BANDS = 3
+_FEW_ROWS = 128
+"""With fewer, a wide product is bound by reading its other operand, and its time says little of larger sizes."""
 
 
 class RangeSpace(Space):
@@ -28,7 +32,14 @@ class RangeSpace(Space):
         self.middles = [band[len(band) // 2] for band in self.bands]
         self.typical = self.middles[-1]
         """Where one size must stand for the range."""
+        self.beyond = self._beyond()
+        """If the timed sizes cannot speak for the largest, this one stands for those, and the default serves them."""
         self._sized = functools.lru_cache(maxsize=32)(self._space_at)
+
+    def _beyond(self) -> Sizes | None:
+        (*others, rows), last = max(self.timed, key=lambda sizes: sizes[-1]), self.workload.ranges[-1]
+        few = isinstance(self.workload, Contraction) and last.name == ROWS and rows < _FEW_ROWS
+        return (*others, 4 * rows) if few and 4 * rows <= last.high else None
 
     def at(self, sizes: Sizes) -> "SizedSpace":
         return self._sized(sizes)
@@ -43,7 +54,7 @@ class RangeSpace(Space):
     def _default(self) -> Config:
         """It alone must serve the whole range."""
         config, top = self.at(self.typical).default(), corners(self.workload)[-1]
-        return config if self.serves(config, top) else self.at(top).default()
+        return config if self.serves(config, top) and not self.beyond else self.at(top).default()
 
     def repair(self, config: Config) -> Config:
         return self._whole.repair(config)

@@ -68,6 +68,8 @@ class Sizing:
                 return f"{given}, but the kernel takes {argument.spelt_shape}; reshape it, or load another kernel"
             for own, size in pairs:
                 if isinstance(own, Variable):
+                    if size == 0:
+                        return f"{given}, which is empty; a kernel takes sizes of 1 or more, so skip the call"
                     if not own.low <= size <= own.high:
                         return (
                             f"{given}, and {size} is outside the range {own.low}..{own.high} of {self._workload}; "

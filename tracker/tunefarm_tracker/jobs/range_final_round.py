@@ -35,6 +35,7 @@ _MAX_LOAD_AT_THE_TOP = 8
 """The range's upper end is timed too, unless it is so many times the work that trials are timed at."""
 _LIMITS = 4
 """Verifying every edge may take so many times as long as a trial at the upper end."""
+_ATTEMPTS = 2
 _JOINED, _INCUMBENT, _DEFAULT = range(3)
 
 
@@ -65,7 +66,7 @@ async def run_range_final_round(
     probe = (await context.workers.run(backends.build_source, problem.target, probe_source)).binary
 
     async def race(binaries: Mapping[int, Binary], timed: Sequence[Sizes], without_library: bool = False) -> Finished:
-        limit_s = spec.budget.run_timeout_s or _LIMITS * run_limit_s(problem.workload)
+        limit_s = max(spec.budget.run_timeout_s or 0, _LIMITS * run_limit_s(problem.workload))
         queue = Queue(problem, limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
         try:
             finished = await context.fleet.run(
@@ -86,19 +87,26 @@ async def run_range_final_round(
         raise TunefarmError(f"no finalist passed the final round ({failures[0] if failures else 'none compiled'})")
     notes += [f"a finalist failed its full verification ({one})" for one in failures[:1]]
     guidance = await context.learner.guidance(problem, notes)
-    variants, table, joined = await context.workers.run(
-        tasks.join_variants, problem, guidance, configs, regrets_of(samples_us)
-    )
-
-    contenders = {_JOINED: joined.binary}
-    contenders |= {_INCUMBENT: kept.binary} if kept and kept.binary.identity != joined.binary.identity else {}
-    contenders |= {_DEFAULT: alone[0]} if 0 in first and first[0].samples_us else {}
     top = corners(space.workload)[-1]
     affordable = load_of(space.workload, top, problem.target.kind.accelerator) <= _MAX_LOAD_AT_THE_TOP
-    finished = await race(contenders, [*space.timed, *([top] if affordable else [])])
-    results = finished.report.results
+    has_default = 0 in first and bool(first[0].samples_us)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        variants, table, joined = await context.workers.run(
+            tasks.join_variants, problem, guidance, configs, regrets_of(samples_us)
+        )
+        only_default = has_default and variants == configs[:1]
+        contenders = {_JOINED: joined.binary}
+        contenders |= {_INCUMBENT: kept.binary} if kept and kept.binary.identity != joined.binary.identity else {}
+        contenders |= {_DEFAULT: alone[0]} if has_default and not only_default else {}
+        finished = await race(contenders, [*space.timed, *([top] if affordable else [])])
+        results = finished.report.results
+        # Only the sizes past the timed ones are new to a variant, so a failure is blamed on the one that serves those.
+        others = {number: one for number, one in first.items() if configs[number] != variants[table[-1].variant]}
+        if results[_JOINED].samples_us or not attempts_left or not (samples_us := _by_size(others, space.timed)):
+            break
+        notes.append(f"a variant was dropped ({results[_JOINED].outcome}: {summary(results[_JOINED].message)})")
     if entry and _INCUMBENT in contenders and results[_INCUMBENT].outcome is Outcome.RUN_TIMEOUT:
-        notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
+        notes.append("the cached kernel passed its time limit, so it could not be compared, and stays")
         await context.database.write(jobs.finish, spec.id, entry.describe(spec.workload), "; ".join(notes))
         return
     passed = {
@@ -116,7 +124,9 @@ async def run_range_final_round(
     if entry and kept and earlier and (winner == _INCUMBENT or _INCUMBENT not in contenders):
         notes.append("no new schedule beat the cached one by more than the noise")
         schedule, build, variants, table = entry.schedule, kept, list(earlier.variants), list(earlier.table)
-    figures = _figures(space, variants, table, results[winner], results.get(_DEFAULT), finished)
+    figures = _figures(
+        space, variants, table, results[winner], results.get(_JOINED if only_default else _DEFAULT), finished
+    )
     peak_us = finished.report.peak_probe.latency_us if finished.report.peak_probe else None
     figures["peak_gflops"] = probe_flops / peak_us / 1e3 if peak_us else None
     await context.database.write(

@@ -77,7 +77,7 @@ def propose(
 def join_variants(
     problem: Problem, guidance: Guidance, contenders: Sequence[Config], regrets: "Regrets"
 ) -> tuple[list[Config], list[TableRow], Build]:
-    """Chooses a range's variants and their table, and builds its kernel."""
+    """Chooses a range's variants and their table, and builds its kernel. The first contender is the default."""
     from tunefarm.search.prior import Prior
     from tunefarm.search.variants import TableBuilder, choose_variants
 
@@ -90,6 +90,8 @@ def join_variants(
     timed, top = {number for own in regrets.values() for number in own}, corners(space.workload)[-1]
     if not (whole := [number for number in timed if space.serves(contenders[number], top)]):
         raise TunefarmError("no finalist that passed serves the largest sizes; tune a narrower range")
+    if space.beyond and 0 in whole:
+        regrets = {**regrets, space.beyond: {0: 0.0}}
     chosen = {number: contenders[number] for number in choose_variants(regrets, whole)}
     with _searching:
         variants, table = TableBuilder(space, chosen, regrets, speed).build()
