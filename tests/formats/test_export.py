@@ -100,7 +100,7 @@ def test_a_users_own_file_is_never_replaced(tmp_path, name):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "upgrade tunefarm"),
+        ('"format": 1', '"format": 3', "upgrade tunefarm"),
         ('"kernels": [', '"kernels": [[', "not valid JSON"),
         ('"symbol"', '"cymbal"', "kernel 1 .* has no 'symbol'"),
         ('"binary": "', '"binary": "../', "binary is '../"),

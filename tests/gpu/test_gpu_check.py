@@ -183,7 +183,7 @@ def test_a_gpu_that_cannot_be_used_stops_it_with_the_remedy_and_still_leaves_a_f
         (["--samples", 0], 2, "--samples is 0"),
         (["--time", "bmm 1 2"], 2, "bmm takes 4 sizes"),
         (["--time", "bmm 1 2 3 4 --casual"], 2, "did you mean --causal"),
-        (["--time", "attention 1 2 3 4 --keys many"], 2, "--keys"),
+        (["--time", "attention 1 2 3 4 --keys many"], 2, "keys is 'many'"),
         (["--time", "einsum 'mk,kn->mn"], 2, "No closing quotation"),
         (["--time", "recording gemm"], 2, "own operators"),
         (["--time", ""], 2, "WORKLOAD"),
@@ -218,8 +218,10 @@ def test_every_engine_is_sampled_in_the_source_for_the_gpu_and_for_older_ones(gp
 @pytest.mark.parametrize("gpu", ["v100", "t4"])
 def test_the_sanitizer_gets_each_path_of_the_tensor_core_kernels(gpu):
     cases, _ = find_cases(verified_workloads(), catalogued(gpu))
-    chosen = most_varied(sample_schedules(cases, 2 * len(cases)), 24)
-    plans = [one.case.space.plan(one.config) for one in chosen if one.case.engine in ("m8n8k4", "mma")]
+    chosen = most_varied(sample_schedules(cases, 2 * len(cases)), 32)
+    on_tensor_cores = [one for one in chosen if one.case.engine in ("m8n8k4", "mma")]
+    assert any(one.case.workload.ranges for one in on_tensor_cores)
+    plans = [one.case.space.plan(one.config) for one in on_tensor_cores if not one.case.workload.ranges]
     products = [plan for plan in plans if not isinstance(plan.workload, Attention)]
     assert {one.case.space.template for one in chosen} == {case.space.template for case in cases}
     assert any(plan.splits > 1 for plan in products) and any(plan.depth_warps > 1 for plan in products)

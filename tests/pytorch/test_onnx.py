@@ -181,7 +181,7 @@ def test_a_causal_range_has_the_backends_workload_however_the_model_spelt_it(com
         def forward(self, x):
             q, at = x.unflatten(2, (2, 8)).transpose(1, 2), torch.arange(x.shape[1])
             how = {"attn_mask": at[:, None] >= at} if with_mask else {"is_causal": True}
-            return torch.nn.functional.scaled_dot_product_attention(q, q * 2, q + 1, **how).transpose(1, 2).flatten(2)
+            return torch.nn.functional.scaled_dot_product_attention(q, q.sin(), q + 1, **how).transpose(1, 2).flatten(2)
 
     path = to_onnx(Causal(), (x := torch.randn(3, 5, 16),), tmp_path / "m.onnx", axes=AXES)
     network = tunefarm.read_onnx(path, {"batch": "1..8", "sequence": "1..128"})

@@ -37,6 +37,7 @@ class Postgres:
 
     def start(self):
         options = f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories=''"
+        options += " -c fsync=off"  # No test cuts the power, and on a busy disk recovery's syncs take minutes.
         self._run("pg_ctl", "start", "--wait", "--log=log", "-o", options)
 
     def stop(self):

@@ -18,7 +18,7 @@ from tunefarm.kernels.text import Lines, block, struct
 
 _SHARED_KEYS_BYTES = 2 << 20
 """Keys and values up to this size stay in any GPU's L2 while other blocks come for them."""
-_KEY0, _C, _K = map(Variable, ("key0", "c", "k"))
+_KEY0, _C, _K0 = map(Variable, ("key0", "c", "k0"))
 
 
 class AttentionSource:
@@ -95,9 +95,9 @@ class AttentionSource:
         ]
         if not plan.queries_in_registers:
             return lines + unrolled("c", plan.chunks, [f"scoring::stage_left({self._query_tile(_C)}, own_queries[c]);"])
-        load = f"scoring::load_left(queries[c][{_K // engine.slice_depth}], buffers, row, 0, k, lane);"
+        load = f"scoring::load_left(queries[c][{_K0 // engine.slice_depth}], buffers, row, 0, k0, lane);"
         each = ["scoring::stage_left(buffers, own_queries[c]);", "__syncthreads();"]
-        each += [*unrolled("k", plan.chunk, [load], engine.slice_depth), "__syncthreads();"]
+        each += [*unrolled("k0", plan.chunk, [load], engine.slice_depth), "__syncthreads();"]
         shape = f"[{plan.chunks}][{plan.chunk // engine.slice_depth}][{engine.row_pieces}]"
         return [*lines, f"scoring::Fragment queries{shape};", *unrolled("c", plan.chunks, each)]
 
@@ -140,10 +140,10 @@ class AttentionSource:
         engine = self._engine
         if not engine.pipelined:
             return []
-        convert = self._left_from_scores(f"weights[{_K // engine.slice_depth}]", _K)
+        convert = self._left_from_scores(f"weights[{_K0 // engine.slice_depth}]", _K0)
         return [
             f"summing::Fragment weights[{self._plan.keys // engine.slice_depth}][{engine.row_pieces}];",
-            *unrolled("k", self._plan.keys, [convert], engine.slice_depth),
+            *unrolled("k0", self._plan.keys, [convert], engine.slice_depth),
         ]
 
     def _left_from_scores(self, fragments: str, k: Index) -> str:
@@ -195,12 +195,12 @@ class AttentionSource:
             return [*self._multiply_in_a_loop(tile, depth), *turn]
         now, after = ("keys" if self._is_keys(one) else "values" for one in (tile, tile + 1))
         each = [
-            f"const auto next = {self._load(tile, _K + step)};",
-            *self._add_products(tile, _K, now),
+            f"const auto next = {self._load(tile, _K0 + step)};",
+            *self._add_products(tile, _K0, now),
             f"{now} = next;",
         ]
         last = [f"const auto next = {self._load(tile + 1, 0)};", *self._add_products(tile, depth - step, now)]
-        return [*unrolled("k", depth - step, each, step), *turn, *block("", [*last, f"{after} = next;"])]
+        return [*unrolled("k0", depth - step, each, step), *turn, *block("", [*last, f"{after} = next;"])]
 
     def _multiply_in_a_loop(self, tile: int, depth: int) -> Lines:
         """FMAs are so many that they would overflow the instruction cache. Only a piece of scores must be constant."""
