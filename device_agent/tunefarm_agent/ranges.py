@@ -17,7 +17,7 @@ from tunefarm_agent.bench import SizedBench, Within
 from tunefarm_agent.range_verifying import RangeData, SizedVerifier
 from tunefarm_agent.timing import FINAL_ROUND_S, Race
 
-_TRIAL_LOAD = 0.75
+_TRIAL_LOAD = 0.5
 """The most work, as `load_of` counts it, that a trial spends on edges. A final round checks them all."""
 _SHARE = 0.5
 """How much of a fixed workload's time for sampling the sizes share. The largest take more, for their few calls."""

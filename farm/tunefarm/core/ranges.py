@@ -77,7 +77,7 @@ def schedule_within(info: ScheduleInfo, tuned: Workload, asked: Workload) -> Sch
 
 
 def load_of(workload: Workload, sizes: Sequence[int], accelerator: bool) -> float:
-    """A call's work, as a share of the most that a trial times."""
+    """A call's work, as a share of the most that is timed."""
     own = workload.at(sizes)
     pairs = zip(own.arguments, workload.arguments, strict=True)
     varying_bytes = sum(one.size_bytes for one, ranged in pairs if ranged.ranged_shape)
@@ -87,7 +87,7 @@ def load_of(workload: Workload, sizes: Sequence[int], accelerator: bool) -> floa
 
 
 def timed_sizes(workload: Workload, accelerator: bool) -> list[Sizes]:
-    """The sizes at which a range's trials are timed: a geometric grid with ragged values, the least work first."""
+    """The sizes at which a range's finalists are timed: a geometric grid with ragged values, the least work first."""
     ranges, smallest = workload.ranges, corners(workload)[0]
 
     def top(place: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.contraction.workload import Contraction
-from tunefarm.core.ranges import Sizes, corners, timed_sizes
+from tunefarm.core.ranges import Sizes, corners, load_of, timed_sizes
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.sizes import ROWS
 from tunefarm.core.target import Problem
@@ -14,6 +14,7 @@ from tunefarm.kernels.space import Source, Space
 from tunefarm.kernels.toolchain import Toolchain
 
 _BANDS = 3
+_TRIED_LOAD = 0.55
 _FEW_ROWS = 128
 """With fewer, a wide product is bound by reading its other operand, and its time says little of larger sizes."""
 
@@ -25,9 +26,12 @@ class RangeSpace(Space):
         self.workload, self._target, self._toolchain = problem.workload.simplified(), problem.target, toolchain
         self._whole = whole = toolchain.space(Problem(self.workload, self._target))
         self.template, self.version, self.knobs, self.words = whole.template, whole.version, whole.knobs, whole.words
-        self.timed = timed_sizes(self.workload, self._target.kind.accelerator)
-        cuts = sorted({round(len(self.timed) * band / _BANDS) for band in range(_BANDS + 1)})
-        self.bands = [self.timed[first:end] for first, end in itertools.pairwise(cuts)]
+        self.timed = timed_sizes(self.workload, accelerator := self._target.kind.accelerator)
+        cheap = (one for one in self.timed[1:] if load_of(self.workload, one, accelerator) <= _TRIED_LOAD)
+        self.tried = [self.timed[0], *cheap]
+        """Trials are timed at these. The largest sizes cost as much as all the others, so only finalists get them."""
+        cuts = sorted({round(len(self.tried) * band / _BANDS) for band in range(_BANDS + 1)})
+        self.bands = [self.tried[first:end] for first, end in itertools.pairwise(cuts)]
         """The timed sizes in a few groups of like work, for each of which the search looks for the best variant."""
         self.middles = [band[len(band) // 2] for band in self.bands]
         self.typical = self.middles[-1]

@@ -62,7 +62,7 @@ def choose(
     named: Mapping[Site, Workload], found: Mapping[Site, Kernel], left: Left, sizes: Sizes, provider: KernelProvider
 ) -> dict[Site, Kernel]:
     """Keeps the kernels that beat PyTorch, and reports each site under the workload that `named` has for it."""
-    choices = {site: _choose(site, found.get(site), sizes, provider.compare) for site in named}
+    choices = {site: _choose(site, found.get(site), sizes, provider.compare, len(found)) for site in named}
     _report(choices, named, left, provider.miss_reason())
     return {site: found[site] for site, (status, _) in choices.items() if status == "hit"}
 
@@ -111,11 +111,11 @@ def _device(site: Site) -> torch.device:
     return device
 
 
-def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, compare: bool) -> _Choice:
+def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, compare: bool, kernels_in_graph: int) -> _Choice:
     if kernel is None or not compare:
         return "hit" if kernel else "miss", None
     if (key := race_key(site, kernel, sizes)) not in STATE.speed_ups:
-        STATE.speed_ups[key] = speed_up(site, kernel, sizes)
+        STATE.speed_ups[key] = speed_up(site, kernel, sizes, kernels_in_graph)
     return "hit" if STATE.speed_ups[key] > 1 else "slower", STATE.speed_ups[key]
 
 

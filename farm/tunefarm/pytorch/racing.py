@@ -22,8 +22,10 @@ from tunefarm.runtime.kernel import Kernel
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0
-_RACED_SIZES = (32, 256)
+_RACED_SIZES = (4, 32, 256)
 """A range is raced near these products of its sizes, whatever the first call's are."""
+_LINKS, _MAX_CHAINED_FLOPS = 4, 2e7
+"""A short kernel of a graph that has several is raced as a chain of so many, since a chain's links share its Python."""
 
 
 def race_key(site: Site, kernel: Kernel, sizes: Sizes) -> Hashable:
@@ -33,16 +35,17 @@ def race_key(site: Site, kernel: Kernel, sizes: Sizes) -> Hashable:
     return kernel if varies else (kernel, *own)
 
 
-def speed_up(site: Site, kernel: Kernel, sizes: Sizes) -> float:
-    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a mean of two."""
+def speed_up(site: Site, kernel: Kernel, sizes: Sizes, kernels_in_graph: int) -> float:
+    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a mean."""
     call = SiteCall(site, kernel, sizes)
+    race = functools.partial(_race, call, sizes, min(_LINKS, kernels_in_graph))
     if not isinstance(sizes, RangedSizes):
-        return _race(call, sizes, sizes, ())
+        return race(sizes, ())
     raced = dict.fromkeys(_values_near(call, sizes, product) for product in _RACED_SIZES)
     try:
-        return statistics.geometric_mean(_race(call, sizes, sizes.at(one), sizes.factors(one)) for one in raced)
+        return statistics.geometric_mean(race(sizes.at(one), sizes.factors(one)) for one in raced)
     except (RuntimeError, ValueError, ArithmeticError):  # The graph may hold only for sizes that agree in some way.
-        return _race(call, sizes, sizes.current, sizes.factors(sizes.values))
+        return race(sizes.current, sizes.factors(sizes.values))
 
 
 def _values_near(call: SiteCall, sizes: RangedSizes, product: int) -> tuple[Any, ...]:
@@ -63,7 +66,7 @@ def _values_near(call: SiteCall, sizes: RangedSizes, product: int) -> tuple[Any,
     return values
 
 
-def _race(call: SiteCall, planned: Sizes, sizes: Sizes, factors: Factors) -> float:
+def _race(call: SiteCall, planned: Sizes, links: int, sizes: Sizes, factors: Factors) -> float:
     site = call.site
     replaced, read = _replaced(site, sizes)
     graph, given = fx.Graph(), {one: _made_up(one, sizes) for one in read}
@@ -80,15 +83,19 @@ def _race(call: SiteCall, planned: Sizes, sizes: Sizes, factors: Factors) -> flo
     theirs: Callable[[], object] = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
     on_gpu = not call.on_cpu
     ours: Callable[[], object] = functools.partial(call.tunefarm_kernel, factors, *inputs)
+    repeats = [8, 8] if on_gpu else [1, 1]
     if call.on_cpu and call.writes_result:
-        alone = ChainCall([(call, range(len(inputs)))], len(inputs), [len(inputs)], planned)
-        ours = functools.partial(alone.run, factors, inputs)
+        own_sizes, workload = planned.shape_reader(call.kernel_sizes)(factors), call.kernel.workload
+        repeats[0] = links if workload.at(own_sizes).flops <= _MAX_CHAINED_FLOPS else 1
+        reads = [(call, range(len(inputs)))] * repeats[0]
+        chain = ChainCall(reads, len(inputs), [len(inputs) + len(reads) - 1], planned)
+        ours = functools.partial(chain.run, factors, inputs)
     wait = functools.partial(torch.cuda.synchronize, inputs[0].device) if on_gpu else lambda: None
     times: tuple[list[float], list[float]] = [], []
     with torch.no_grad(), torch._C._DisableAutocast():
         while not _is_settled(*times):
-            for contender, own in zip((theirs, ours), times, strict=True):
-                own.append(_seconds(contender, wait, repeats=8 if on_gpu else 1))
+            for contender, count, own in zip((theirs, ours), repeats, times, strict=True):
+                own.append(_seconds(contender, wait, count))
     return _ratio(*times)
 
 

@@ -53,7 +53,7 @@ class Pipeline:
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
         timed, limit_s = [], run_limit_s(problem.workload)
         if isinstance(space := self._space, RangeSpace):
-            timed, limit_s = space.timed, _RANGE_LIMITS * run_limit_s(space.workload.at(space.timed[-1]))
+            timed, limit_s = space.tried, _RANGE_LIMITS * run_limit_s(space.workload.at(space.timed[-1]))
         self._queue = Queue(problem, spec.budget.run_timeout_s or limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
         self._any_works, self._known = False, 0
         self._duplicates = self._repeats = 0

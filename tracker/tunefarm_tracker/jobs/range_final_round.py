@@ -32,7 +32,7 @@ from tunefarm_tracker.workers import tasks
 
 _CONTENDERS = 9
 _MAX_LOAD_AT_THE_TOP = 8
-"""The range's upper end is timed too, unless it is so many times the work that trials are timed at."""
+"""The range's upper end is timed too, unless it is so many times the work that finalists are timed at."""
 _LIMITS = 4
 """Verifying every edge may take so many times as long as a trial at the upper end."""
 _ATTEMPTS = 2
@@ -151,7 +151,7 @@ def _figures(
     default: Measurement | None,
     finished: Finished,
 ) -> dict[str, object]:
-    """The whole range's figures are geometric means over the sizes that trials are timed at."""
+    """The whole range's figures are geometric means over the sizes that finalists are timed at."""
     workload = space.workload
     defaults, libraries = (
         {one.sizes: one.latency_us for one in (other.by_size if other else ())}
