@@ -87,8 +87,10 @@ class _Workspace(threading.local):
 
 def with_shape(value: Any) -> Any:
     """DLPack does not promise a `shape`."""
+    if type(value) is Packed or hasattr(value, "shape"):
+        return value
     with contextlib.suppress(AttributeError, BufferError, RuntimeError, TypeError):  # The call names the fault.
-        return value if hasattr(value, "shape") or type(value) is Packed else np.from_dlpack(value)
+        return np.from_dlpack(value)
     return value
 
 

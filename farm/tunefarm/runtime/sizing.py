@@ -13,6 +13,7 @@ from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
 
 Shape = tuple[int, ...]
+_MAX_KNOWN = 1024
 
 
 def tuned_workload(dispatch: Dispatch) -> Workload:
@@ -38,21 +39,30 @@ class Sizing:
             next((place, shape.index(size), size.low, size.high) for place, shape in enumerate(shapes) if size in shape)
             for size in ranges
         ]
+        self._known: dict[tuple[Shape, ...], tuple[list[int], list[Shape]]] = {}
 
     def read(self, tensors: Sequence[Any]) -> tuple[list[int], list[Shape]]:
-        """The kernel's sizes, and each argument's shape. The output may be left out."""
+        """The kernel's sizes, and each argument's shape, in lists that calls share. The output may be left out."""
         try:
-            values = [tensors[place].shape[axis] for place, axis, _, _ in self._sources]
-            known = (*values, *self._fixed)
-            shapes = [pick(known) for pick in self._shapes]
-            right = all(low <= value <= high for value, (_, _, low, high) in zip(values, self._sources, strict=True))
-            for place in self._ranged:
-                right = right and (place >= len(tensors) or tensors[place].shape == shapes[place])
-        except (AttributeError, IndexError, TypeError, RuntimeError):
-            right = False
-        if not right:
+            given = tuple([tuple(tensors[place].shape) for place in self._ranged if place < len(tensors)])
+            found = self._known.get(given) or self._work_out(given)
+        except (AttributeError, LookupError, TypeError, RuntimeError):
+            found = None
+        if found is None:
             raise InputError(self._fault(tensors))
-        return [formula(values) for formula in self._formulas], shapes
+        return found
+
+    def _work_out(self, given: tuple[Shape, ...]) -> tuple[list[int], list[Shape]] | None:
+        own = dict(zip(self._ranged, given, strict=False))
+        values = [own[place][axis] for place, axis, _, _ in self._sources]
+        shapes = [pick((*values, *self._fixed)) for pick in self._shapes]
+        inside = all(low <= value <= high for value, (_, _, low, high) in zip(values, self._sources, strict=True))
+        if not inside or any(shape != shapes[place] for place, shape in own.items()):
+            return None
+        if len(self._known) >= _MAX_KNOWN:
+            self._known.clear()
+        found = self._known[given] = [formula(values) for formula in self._formulas], shapes
+        return found
 
     def _fault(self, tensors: Sequence[Any]) -> str:
         first: dict[Variable, tuple[int, str]] = {}
