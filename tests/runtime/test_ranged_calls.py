@@ -47,7 +47,7 @@ def test_the_same_binary_serves_one_size_and_another_spelling(binary):
     [
         ((41, 16), None, r"41 is outside the range 2\.\.40"),
         ((1, 16), None, r"1 is outside the range 2\.\.40"),
-        ((0, 16), None, "0 is outside"),
+        ((0, 16), None, "which is empty"),
         ((5, 17), None, r"takes \[2\.\.40, 16\]"),
         ((2, 5, 16), None, r"takes \[2\.\.40, 16\]"),
         ((), None, r"takes \[2\.\.40, 16\]"),
