@@ -20,7 +20,7 @@ Sizes = tuple[int, ...]
 _MAX_FLOPS = {False: 2.5e9, True: 2e11}
 _MAX_BYTES = {False: 16 << 20, True: 128 << 20}
 _MAX_ROWS = {False: 1024, True: math.inf}
-"""Past these, on a thread of a CPU and on a GPU, time only grows in step with the work, and trials would be long."""
+"""Past these, on a thread of a CPU and on a GPU, no finalist is timed, since a job would take too long."""
 _STEPS = {1: 11, 2: 4}
 _STEPS_BESIDE_A_BATCH = {0: 11, 1: 8, 2: 3}
 """How many values each of the other ranges is timed at, by their number. A batch that is alone has the first."""

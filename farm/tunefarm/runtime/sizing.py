@@ -1,5 +1,6 @@
 """Reads a call's sizes from its tensors, for a kernel that takes them at run time."""
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Sequence
@@ -39,13 +40,13 @@ class Sizing:
             next((place, shape.index(size), size.low, size.high) for place, shape in enumerate(shapes) if size in shape)
             for size in ranges
         ]
-        self._known: dict[tuple[Shape, ...], tuple[list[int], list[Shape]]] = {}
+        self._known = functools.lru_cache(_MAX_KNOWN)(self._work_out)
 
     def read(self, tensors: Sequence[Any]) -> tuple[list[int], list[Shape]]:
         """The kernel's sizes, and each argument's shape, in lists that calls share. The output may be left out."""
         try:
             given = tuple([tuple(tensors[place].shape) for place in self._ranged if place < len(tensors)])
-            found = self._known.get(given) or self._work_out(given)
+            found = self._known(given)
         except (AttributeError, LookupError, TypeError, RuntimeError):
             found = None
         if found is None:
@@ -59,10 +60,7 @@ class Sizing:
         inside = all(low <= value <= high for value, (_, _, low, high) in zip(values, self._sources, strict=True))
         if not inside or any(shape != shapes[place] for place, shape in own.items()):
             return None
-        if len(self._known) >= _MAX_KNOWN:
-            self._known.clear()
-        found = self._known[given] = [formula(values) for formula in self._formulas], shapes
-        return found
+        return [formula(values) for formula in self._formulas], shapes
 
     def _fault(self, tensors: Sequence[Any]) -> str:
         first: dict[Variable, tuple[int, str]] = {}

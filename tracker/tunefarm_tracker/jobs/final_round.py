@@ -15,6 +15,7 @@ from tunefarm.kernels import backends
 from tunefarm.kernels.backends import memory_probe, peak_probe
 from tunefarm.search.finals import choose_winner
 from tunefarm_tracker.context import TrackerContext
+from tunefarm_tracker.fleet.dispatch import Finished
 from tunefarm_tracker.fleet.leases import Queue, Work
 from tunefarm_tracker.store import entries, jobs, trials
 from tunefarm_tracker.store.jobs import JobSpec
@@ -46,13 +47,7 @@ async def run_final_round(
     reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
     if problem.workload.judged_by_default:
         queue.baseline = next((build.binary for one, build in contenders if one == default), None)
-    try:
-        finished = await context.fleet.run(
-            queue, Work(binaries, final=True, peak_probe=probe, memory_probe=memory_kernel)
-        )
-    finally:
-        context.fleet.scheduler.withdraw(queue)
-    assert finished
+    finished = await run_round(context, queue, Work(binaries, final=True, peak_probe=probe, memory_probe=memory_kernel))
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
@@ -85,6 +80,16 @@ async def run_final_round(
     await context.database.write(
         store_winner, spec, problem, *contenders[winner], finished.device, figures, "; ".join(notes)
     )
+
+
+async def run_round(context: TrackerContext, queue: Queue, work: Work) -> Finished:
+    """Runs a queue's only work, and withdraws the queue however that ends."""
+    try:
+        finished = await context.fleet.run(queue, work)
+    finally:
+        context.fleet.scheduler.withdraw(queue)
+    assert finished
+    return finished
 
 
 async def _build_probes(context: TrackerContext, problem: Problem) -> tuple[Binary | None, int, Binary | None]:

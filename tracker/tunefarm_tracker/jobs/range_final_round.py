@@ -25,7 +25,7 @@ from tunefarm.search.variants import finalists, regrets_of
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Finished
 from tunefarm_tracker.fleet.leases import Queue, Work
-from tunefarm_tracker.jobs.final_round import store_winner
+from tunefarm_tracker.jobs.final_round import run_round, store_winner
 from tunefarm_tracker.store import entries, jobs
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
@@ -68,14 +68,8 @@ async def run_range_final_round(
     async def race(binaries: Mapping[int, Binary], timed: Sequence[Sizes], without_library: bool = False) -> Finished:
         limit_s = max(spec.budget.run_timeout_s or 0, _LIMITS * run_limit_s(problem.workload))
         queue = Queue(problem, limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
-        try:
-            finished = await context.fleet.run(
-                queue, Work(binaries, final=True, peak_probe=probe, without_library=without_library)
-            )
-        finally:
-            context.fleet.scheduler.withdraw(queue)
-        assert finished
-        return finished
+        work = Work(binaries, final=True, peak_probe=probe, without_library=without_library)
+        return await run_round(context, queue, work)
 
     first = {
         number: one
