@@ -83,8 +83,8 @@ class CpuBench:
         kernels = list(map(self._load, (*binaries, *probes)))
         samplers = list(map(self._sampler, kernels))
         if with_library and isinstance(workload, Computation):
-            # For float16, each of numpy's calls would keep a widened copy of its own.
-            constant = workload.constant_place if arrays[0].dtype == np.float32 else None
+            # For narrow types, each of numpy's calls would keep a widened copy of its own.
+            constant = workload.constant_place if all(one.dtype == np.float32 for one in arrays[:2]) else None
             samplers.append(
                 on_host(cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant))
             )

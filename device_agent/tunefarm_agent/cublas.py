@@ -39,6 +39,7 @@ class Cublas:
         if (
             not isinstance(workload, Contraction)
             or workload.epilogue
+            or workload.weights
             or workload.dtype not in _TYPES
             or workload.out_dtype not in (workload.dtype, FLOAT32)
         ):

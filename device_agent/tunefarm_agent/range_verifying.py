@@ -5,6 +5,7 @@ every size. The periods are prime, so a fault that moves data by whole tiles sti
 """
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from tunefarm_agent.verifying import SEED, Guarded, Verifier, rounded_bounds, sh
 
 _PERIODS = {BATCH: 3, ROWS: 67}
 _MAX_KEPT_BYTES = 192 << 20
+_SPARE_POSITIONS = 3
+"""A KV cache has room for so many more keys, which are poison."""
 
 
 class RangeData:
@@ -61,15 +64,29 @@ def _repeated(array: Array, argument: Argument, sizes: dict[Variable, int]) -> A
     return array
 
 
+def _resized(argument: Argument, axis: int | None, size: int) -> Argument:
+    return replace(argument, shape=tuple(size if place == axis else own for place, own in enumerate(argument.shape)))
+
+
+def _start_of(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else array[tuple(map(slice, shape))]
+
+
 class SizedVerifier(Verifier):
     def __init__(self, data: RangeData, sizes: Sizes) -> None:
         self.workload = data.workload.at(sizes)
         *inputs, low, high = data.at(sizes)
         arguments, shared = self.workload.arguments, data.fixed_buffers
-        self.buffers = [
-            shared.get(place) or Guarded(one.size_bytes, data.offset) for place, one in enumerate(arguments)
+        self.size_parameters = sizes
+        if (capacity := data.workload.capacity) is not None:
+            self.size_parameters += (min(sizes[-1] + _SPARE_POSITIONS, capacity.high),)
+        axes = [one.cache_axis for one in data.workload.arguments]
+        wholes = [_resized(one, axis, self.size_parameters[-1]) for one, axis in zip(arguments, axes, strict=True)]
+        self.buffers = [shared.get(place) or Guarded(one.size_bytes, data.offset) for place, one in enumerate(wholes)]
+        self.arrays = [
+            _start_of(shaped(buffer, whole), one.shape)
+            for buffer, whole, one in zip(self.buffers, wholes, arguments, strict=True)
         ]
-        self.arrays = list(map(shaped, self.buffers, arguments))
         for place in set(range(len(inputs))) - shared.keys():
             self.arrays[place][...] = inputs[place]
         # No call is given the constant itself.

@@ -133,7 +133,10 @@ class RangeBench:
         return load_of(self.workload, sizes, self._accelerator)
 
     def _at(self, sizes: Sizes) -> SizedBench:
-        return self._timed.get(sizes) or self._sized(Within(SizedVerifier(self._data, sizes), sizes, self._programs))
+        if sizes in self._timed:
+            return self._timed[sizes]
+        verifier = SizedVerifier(self._data, sizes)
+        return self._sized(Within(verifier, verifier.size_parameters, self._programs))
 
     @contextlib.contextmanager
     def _sharing_programs(self) -> Iterator[None]:

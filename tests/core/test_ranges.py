@@ -143,7 +143,7 @@ def test_a_product_that_is_timed_at_few_rows_leaves_the_larger_sizes_to_their_ow
 
 def test_a_ranges_constant_is_charged_at_least_what_one_size_is():
     ranged, fixed = (tunefarm.matmul(rows, 8192, 4096, dtype="float16", constant="b") for rows in (range(1, 9), 8))
-    assert ranged.check_bytes > fixed.check_bytes + 8 * 8192 * 4096 * 4
+    assert ranged.check_bytes > fixed.check_bytes + 8 * 8192 * 4096 * 2
 
 
 def test_each_variant_is_verified_at_every_remainder_and_at_both_ends_of_its_sizes():

@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.gpu.ptx.machine import launch
 from tests.gpu.ptx.parser import parse
+from tests.support.decoders import in_a_cache
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
@@ -42,14 +43,16 @@ def run_on(source, arrays, nvrtc=None, sizes=(), **options):
         launch(entries[step.symbol], step.grid, step.block, step.shared_bytes, addresses, arrays, **options)
 
 
-def interpret(source, workload, inputs, **options):
+def interpret(source, workload, inputs, sizes=(), **options):
+    inputs, sizes = in_a_cache(source, workload, inputs, sizes)
     out = np.full(workload.arguments[-1].shape, np.nan, workload.arguments[-1].dtype)
     arrays = list(map(placed, (*inputs, out), source.entrypoint.alignments))
     if (place := workload.constant_place) is not None:
         given = inputs[place].transpose(workload.arguments[place].pack_order)
         packing = replace(source.entrypoint, steps=(source.entrypoint.packing.launch,), dispatch=None)
         packing = replace(packing, workspace_bytes=0)
-        arrays[place].fill(np.nan)
+        room = np.full(source.entrypoint.packing.packed_bytes, 0xFF, np.uint8)
+        arrays[place] = placed(room, source.entrypoint.alignments[place])
         run_on(replace(source, entrypoint=packing), [placed(given, given.itemsize), arrays[place]])
-    run_on(source, arrays, **options)
+    run_on(source, arrays, sizes=sizes, **options)
     return arrays[-1]

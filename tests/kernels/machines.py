@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.decoders import in_a_cache
 from tests.support.programs import need
 from tunefarm.core.schedule import Build
 from tunefarm.kernels.cpu.compiler import compile_source
@@ -46,7 +47,7 @@ class Machine:
         if source is not self._built:
             self._build(source, library)
             self._built = source
-        entrypoint, inputs = source.entrypoint, list(inputs)
+        entrypoint, (inputs, sizes) = source.entrypoint, in_a_cache(source, workload, inputs, sizes)
         if (place := workload.constant_place) is not None:
             given = inputs[place].transpose(workload.arguments[place].pack_order)
             room = np.full(entrypoint.packing.packed_bytes, 0xFF, np.uint8)

@@ -43,11 +43,16 @@ def by_numpy(workload, inputs):
     given = {
         argument.name: values.astype(np.float64) for argument, values in zip(workload.arguments, inputs, strict=False)
     }
+    if workload.group:
+        q, scales, zeros = (one.astype(np.float64) for one in workload.quantization.split(inputs[1]))
+        weights = (q - zeros.repeat(workload.group, 0)) * scales.repeat(workload.group, 0)
+        given["b"] = weights.reshape(workload.indices.shape(workload.indices.b))
     x = np.einsum(workload.indices.equation, given["a"], given["b"])
     for step in workload.epilogue:
         x = {
             "bias": lambda x: x + given["bias"],
             "residual": lambda x: x + given["residual"],
+            "gate": lambda x: x * given["gate"],
             "relu": lambda x: np.maximum(x, 0),
             "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
             "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),

@@ -49,7 +49,11 @@ def by_pytorch(workload, inputs, dtype=torch.float64):
     mask = given[3] if workload.mask else torch.zeros(workload.queries, workload.keys, dtype=dtype)
     if workload.causal:
         mask = mask.masked_fill(torch.ones(mask.shape, dtype=bool).triu(1), -torch.inf)
+    if workload.causal_lower_right:
+        later = torch.ones(mask.shape, dtype=bool).triu(1 + workload.keys - workload.queries)
+        mask = mask.masked_fill(later, -torch.inf)
     q, k, v = (one.permute(order) for one in given[:3])
+    k, v = (one.repeat_interleave(workload.heads // workload.kv_heads, 1) for one in (k, v))
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=workload.scale).permute(order).numpy()
 
 

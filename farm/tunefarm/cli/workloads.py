@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from tunefarm.core.dtypes import STORAGE
+from tunefarm.core.dtypes import STORAGE, WEIGHTS
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.operators.catalogue import OPERATOR_WORDS, OPERATORS
 from tunefarm.core.operators.contraction.steps import STEP_WORDS
@@ -38,12 +38,21 @@ def _options(
     out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
     epilogue: Annotated[str | None, Option(help=f"A product's steps, each {STEP_WORDS}.")] = None,
     constant: Annotated[str | None, Option(metavar="a|b", help="That operand is a weight, packed once.")] = None,
+    weights: Annotated[
+        str | None, Option(help=f"b is a constant kept as {', '.join(WEIGHTS)}.", autocompletion=lambda: list(WEIGHTS))
+    ] = None,
+    group: Annotated[int | None, Option(help="Integer weights: steps that share a scale. Default: 128.")] = None,
     threads: Annotated[int | None, Option(help="Threads on a CPU. Default: 1.")] = None,
     eps: Annotated[float | None, Option(help="Norms: added to the variance. Default: 1e-5.")] = None,
     residual: Annotated[bool, Option("--residual", help="Norms: add a second matrix first.")] = False,
     mask: Annotated[bool, Option("--mask", help="attention: add a mask to the scores.")] = False,
+    mask_per_head: Annotated[bool, Option("--mask-per-head", help="attention: each head has its own mask.")] = False,
     mask_dtype: Annotated[str | None, Option(help="attention: the mask's type, if it is not the operands'.")] = None,
     causal: Annotated[bool, Option("--causal", help="attention: a query sees no later key.")] = False,
+    causal_lower_right: Annotated[
+        bool, Option("--causal-lower-right", help="attention: causal, with the last query at the last key.")
+    ] = False,
+    kv_heads: Annotated[int | None, Option(help="attention: heads of keys and values. Default: H.")] = None,
     keys: Annotated[str | None, Option(metavar="N|LO..HI", help="attention: how many keys. Default: S.")] = None,
     scale: Annotated[float | None, Option(help="attention: the scores' factor. Default: 1 / sqrt(D).")] = None,
     layout: Annotated[str | None, Option(help="attention: bhsd, the default, or bshd.")] = None,

@@ -65,6 +65,8 @@ class Dispatch:
     variants: tuple[RangeVariant, ...]
     table: tuple[TableRow, ...]
     """A trial's table may stop short of the ranges' upper ends."""
+    max_capacity: int = 0
+    """If the kernel also takes its KV cache's capacity, after its sizes, the largest that it may be given."""
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
@@ -76,7 +78,13 @@ class Dispatch:
             for one in data["variants"]
         )
         sizes = tuple(Variable(one["name"], one["low"], one["high"]) for one in data["sizes"])
-        own = cls(data["workload_json"], sizes, variants, read_table(data["table"]))
+        own = cls(
+            data["workload_json"],
+            sizes,
+            variants,
+            read_table(data["table"]),
+            operator.index(data.get("max_capacity", 0)),
+        )
         if not own.table or any(
             len(row.up_to) != len(sizes) or not 0 <= row.variant < len(variants) for row in own.table
         ):
@@ -85,6 +93,15 @@ class Dispatch:
             for formula in (variant.workspace_bytes, *(grid.blocks for grid in variant.grids)):
                 parse_index(formula, sizes)
         return own
+
+    @property
+    def parameters(self) -> int:
+        """How many numbers a call takes."""
+        return len(self.sizes) + bool(self.max_capacity)
+
+    def dense(self, sizes: Sequence[int]) -> list[int]:
+        """A call's numbers, if any KV cache has no more room than keys. Those are the last size."""
+        return [*sizes, sizes[-1]] if self.max_capacity else list(sizes)
 
     def formula(self, text: str) -> Formula:
         return evaluator(parse_index(text, self.sizes), self.sizes)
@@ -105,4 +122,4 @@ class Dispatch:
         return self._workspaces[self.variant_for(sizes)](sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.workload_json, self.sizes, self.variants, self.table)
+        return type(self), (self.workload_json, self.sizes, self.variants, self.table, self.max_capacity)

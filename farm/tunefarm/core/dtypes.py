@@ -130,16 +130,22 @@ INTEGERS = tuple(
     for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long"))
 )
 _BY_NAME: Mapping[str, DType] = {dtype: dtype for dtype in (*STORAGE.values(), FLOAT64, *INTEGERS)}
-INT32, UINT32 = _BY_NAME["int32"], _BY_NAME["uint32"]
+INT32, UINT32, UINT8 = _BY_NAME["int32"], _BY_NAME["uint32"], _BY_NAME["uint8"]
+INTEGER_WEIGHTS = {"int8": 8, "int4": 4}
+WEIGHTS = (FLOAT16, BFLOAT16, *INTEGER_WEIGHTS)
+"""The types in which a product may keep its weight, whatever its other operand's."""
 
 
 def dtype_named(name: str) -> DType:
     return _BY_NAME[name]
 
 
+def type_name(given: object) -> str:
+    """Reads a type that is given as text, or as numpy's or PyTorch's object."""
+    return str(getattr(given, "__name__", given)).lower().removeprefix("torch.")
+
+
 def storage_dtype(given: object) -> DType:
-    """Reads a dtype that is given as text, or as numpy's or PyTorch's object."""
-    name = str(getattr(given, "__name__", given)).lower().removeprefix("torch.")
-    if name not in STORAGE:
+    if (name := type_name(given)) not in STORAGE:
         raise InputError(f"unknown dtype {name!r}; use {', '.join(STORAGE)}")
     return STORAGE[name]

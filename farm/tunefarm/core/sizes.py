@@ -14,6 +14,7 @@ from tunefarm.core.index import Index, Variable, bounds, largest
 
 BATCH, ROWS, QUERIES, KEYS = "batch_size", "num_rows", "num_queries", "num_keys"
 """The sizes that may have a range, as generated source and manifests name them."""
+CAPACITY = "kv_capacity"
 _MAX_PRODUCTS = 2**60
 _MAX_RANGE_END = 2**31 - 1
 _WHOLE = "[-+]?[0-9]{1,40}"

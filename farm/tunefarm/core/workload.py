@@ -19,8 +19,8 @@ from tunefarm.core.sizes import spelt_size
 
 Array = NDArray[Any]
 _COPIES_OF_A_RANGE = 5
-_PACKED_BY_FINALISTS = 36
-"""Bytes for each element of a range's constant, of which nine finalists hold a float32 copy each."""
+_FINALISTS = 9
+"""Each holds its own packed copy of a range's constant."""
 
 
 def changed_options(given: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
@@ -60,6 +60,10 @@ class Argument:
     passed: bool = True
     ranged_shape: tuple[Index, ...] = ()
     """The shape in terms of the workload's ranges. It is empty if the shape is fixed."""
+    cache_axis: int | None = None
+    """Along this axis its buffer may be longer than its shape, by the workload's `capacity`."""
+    holds: str = ""
+    """What its bytes are, if they are several arrays that `Kernel.pack` joins."""
 
     @classmethod
     def shaped(cls, name: str, dtype: DType, shape: Sequence[Index], pack_order: tuple[int, ...] | None = None) -> Self:
@@ -91,6 +95,8 @@ class Argument:
     def check(self, dtype: str, shape: tuple[int, ...]) -> None:
         """A shape that has ranges is checked with the call's other tensors, and not here."""
         if dtype != self.dtype or (shape != self.shape and not self.ranged_shape):
+            if self.holds:
+                raise InputError(f"{self.name} is quantized, and not packed; give it as kernel.pack(q, scales, zeros)")
             raise InputError(
                 f"{self.name} is {dtype} {list(shape)}, but the kernel takes {self.dtype} {self.spelt_shape}; "
                 "convert it, or load the kernel for that workload"
@@ -140,6 +146,16 @@ class Workload(ABC):
     def ranges(self) -> tuple[Variable, ...]:
         """The sizes that a kernel takes at run time, in the order in which it takes them."""
         return tuple(dict.fromkeys(one for one in self.rangeable.values() if isinstance(one, Variable)))
+
+    @property
+    def capacity(self) -> Variable | None:
+        """The positions that its KV cache has room for, if a kernel takes that at run time too."""
+        return None
+
+    @property
+    def size_parameters(self) -> tuple[Variable, ...]:
+        """All that a kernel takes at run time, in order."""
+        return self.ranges if self.capacity is None else (*self.ranges, self.capacity)
 
     @property
     def rangeable(self) -> Mapping[str, Index]:
@@ -207,7 +223,7 @@ class Workload(ABC):
         def bytes_for(argument: Argument) -> int:
             if argument.ranged_shape:  # The reference repeats along the batch and the rows, and so stays small.
                 return _COPIES_OF_A_RANGE * argument.size_bytes
-            packed = _PACKED_BY_FINALISTS if self.ranges and argument.pack_order is not None else 0
+            packed = _FINALISTS * argument.item_bytes if self.ranges and argument.pack_order is not None else 0
             return math.prod(argument.shape) * (packed + (48 if argument.role == "out" else 24))
 
         return sum(map(bytes_for, self.arguments))

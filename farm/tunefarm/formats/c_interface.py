@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tunefarm.core.workload import Argument
 from tunefarm.formats.exporters.exporter import c_literal, exporter_of
 from tunefarm.formats.manifest import Listing
+from tunefarm.kernels.dispatching import size_words
 
 _PACKED = ", which a call takes as its packed copy, aligned to 64 bytes"
 
@@ -52,6 +53,7 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
     arrays = "".join(
         f" *   {one.name}: {one.dtype} {_shape(one)}{'' if one.pack_order is None else _PACKED}\n" for one in given
     )
+    arrays += "".join(f" * {one.name} holds, one after another, {one.holds}.\n" for one in given if one.holds)
     binaries = "".join(
         f" *   {exporter.linked_file(one)}"
         f" ({'verified' if one.schedule.verified else 'neither measured nor verified'};"
@@ -70,8 +72,9 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
         packing = f"#define {symbol.upper()}_PACKED_BYTES {max(sizes)}\n"
         packing += f"int {symbol}_pack(void *const *constant_and_copy, void *unused{more});\n"
     sized, listed, given_sizes = "", "", ""
-    if names := list(map(str, workload.ranges)):
-        arrays += f" * Its sizes, in order: {', '.join(f'{one} ({one.low}..{one.high})' for one in workload.ranges)}.\n"
+    if dispatch := listings[0].entrypoint.dispatch:
+        names = list(map(str, workload.size_parameters))[: dispatch.parameters]
+        arrays += f" * Its sizes, in order: {size_words(dispatch)}.\n"
         packing += f"long {symbol}_workspace_bytes(const long *sizes); /* At most the constant above. */\n"
         parameters += "".join(f", long {name}" for name in names)
         sized, listed, given_sizes = (

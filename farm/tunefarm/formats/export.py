@@ -121,7 +121,8 @@ def _listing(kernel: ExportedKernel) -> Listing:
 def _range(dispatch: Dispatch) -> dict[str, object]:
     data = asdict(dispatch)
     sizes = [{"name": size.name, "low": size.low, "high": size.high} for size in dispatch.sizes]
-    return {"sizes": sizes, "variants": data["variants"], "table": data["table"]}
+    capacity = {"max_capacity": dispatch.max_capacity} if dispatch.max_capacity else {}
+    return {"sizes": sizes, "variants": data["variants"], "table": data["table"], **capacity}
 
 
 def _step(step: Launch) -> dict[str, object]:
@@ -138,6 +139,7 @@ def _argument(argument: Argument, alignment: int, packing: Packing | None) -> di
         "role": argument.role,
         "alignment": alignment,
     }
+    data |= {"holds": argument.holds} if argument.holds else {}
     data |= {"symbol": argument.name, "passed": argument.passed} if argument.symbol else {}
     if packing and argument.pack_order is not None:
         data |= {"pack": packing.symbol, "packed_bytes": packing.packed_bytes}

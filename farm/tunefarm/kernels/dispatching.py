@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tunefarm.core.dispatch import Dispatch, TableRow
 from tunefarm.core.schedule import Config, Entrypoint
+from tunefarm.core.sizes import CAPACITY
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, function
@@ -14,7 +15,8 @@ from tunefarm.kernels.text import Lines, block, function
 def joined_entrypoint(workload: Workload, sources: Sequence[Source], table: Sequence[TableRow]) -> Entrypoint:
     """Its workspace is the largest that the table ever asks for."""
     variants = tuple(source.variant for source in sources if source.variant)
-    dispatch = Dispatch(json.dumps(workload.to_spec()), workload.ranges, variants, tuple(table))
+    capacity = 0 if workload.capacity is None else workload.capacity.high
+    dispatch = Dispatch(json.dumps(workload.to_spec()), workload.ranges, variants, tuple(table), capacity)
     entrypoints = [source.entrypoint for source in sources]
     return replace(
         entrypoints[0],
@@ -36,6 +38,9 @@ def declared_sizes(dispatch: Dispatch) -> str:
 def by_table(dispatch: Dispatch, otherwise: str, body: Callable[[int], Lines]) -> Lines:
     """A function's body that runs the variant's lines, which must return, or outside the range returns `otherwise`."""
     below = " || ".join(f"{size} < {size.low}" for size in dispatch.sizes)
+    if dispatch.max_capacity:
+        capacity = f"sizes[{len(dispatch.sizes)}]"
+        below += f" || {capacity} < {dispatch.sizes[-1]} || {capacity} > {dispatch.max_capacity}"
     lines = [declared_sizes(dispatch), f"if ({below}) return {otherwise};"]
     for row in dispatch.table:
         fits = " && ".join(f"{size} <= {most}" for size, most in zip(dispatch.sizes, row.up_to, strict=True))
@@ -51,4 +56,6 @@ def workspace_function(entrypoint: Entrypoint, dispatch: Dispatch, linkage: str 
 
 
 def size_words(dispatch: Dispatch) -> str:
-    return ", ".join(f"{size} ({size.low}..{size.high})" for size in dispatch.sizes)
+    words = [f"{size} ({size.low}..{size.high})" for size in dispatch.sizes]
+    capacity = f"{CAPACITY} (the positions in the buffers of k and v, {dispatch.sizes[-1]}..{dispatch.max_capacity})"
+    return ", ".join([*words, capacity] if dispatch.max_capacity else words)

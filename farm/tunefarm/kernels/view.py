@@ -45,16 +45,19 @@ class View:
         )
 
 
-def matrix_view(workload: Contraction, *, swapped: bool = False, batch_as_columns: bool = False) -> View:
+def matrix_view(
+    workload: Contraction, *, swapped: bool = False, batch_as_columns: bool = False, a_left: bool = False
+) -> View:
     """Columns are the side that holds the output's last unshared index, or with `swapped` the other side.
 
     With `batch_as_columns`, the batch indices take the columns' place, so that both operands vary along them.
-    A range is always on the batch or the rows, so the left operand of a ranged workload is `a`.
+    A range is always on the batch or the rows, so the left operand of a ranged workload is `a`, as with `a_left`.
+    The accessor of integer weights says nothing of where they lie: their `Quantization` does.
     """
     indices = workload.indices
     unshared = [letter for letter in indices.out if letter not in indices.batch]
     left, right, rows, columns = "a", "b", indices.rows, indices.columns
-    if not workload.ranges and (bool(unshared) and unshared[-1] in rows) != swapped:
+    if not (workload.ranges or a_left) and (bool(unshared) and unshared[-1] in rows) != swapped:
         left, right, rows, columns = right, left, columns, rows
     batch = indices.batch
     if batch_as_columns:
@@ -97,18 +100,22 @@ def row_tensors(workload: RowOperator) -> dict[str, Accessor]:
 
 
 def attention_tensors(workload: Attention) -> dict[str, Accessor]:
-    """The axes are head (of the whole batch), query or key, and depth. The mask has both query and key."""
+    """The axes are query head (of the whole batch), query or key, and depth. The mask has both query and key."""
     extents = {"head": workload.batch_size * workload.heads, "depth": workload.depth}
     extents |= {"query": workload.num_queries, "key": workload.num_keys}
 
-    def heads(batch_stride: Index, head_stride: Index) -> Index:
-        return nested("head", [(workload.heads, head_stride), (workload.batch_size, batch_stride)])
+    def heads(batch_stride: Index, head_stride: Index, sharing: int = 1) -> Index:
+        levels = [(workload.heads // sharing, head_stride), (workload.batch_size, batch_stride)]
+        return nested("head", [(sharing, 0), *levels] if sharing > 1 else levels)
 
-    def by_position(axis: str) -> dict[str, Index]:
-        batch, head, position = workload.strides(extents[axis])
-        return {"head": heads(batch, head), axis: Variable(axis) * position, "depth": Variable("depth")}
+    def by_position(axis: str, positions: Index, sharing: int) -> dict[str, Index]:
+        batch, head, position = workload.strides(workload.heads // sharing, positions)
+        return {"head": heads(batch, head, sharing), axis: Variable(axis) * position, "depth": Variable("depth")}
 
-    queries, keys = by_position("query"), by_position("key")
-    mask = {"head": heads(workload.num_queries * workload.num_keys, 0), "query": Variable("query") * workload.num_keys}
-    maps = {"q": queries, "k": keys, "v": keys, "mask": {**mask, "key": Variable("key")}, "out": queries}
+    queries = by_position("query", workload.num_queries, 1)
+    keys = by_position("key", workload.num_keys if workload.capacity is None else workload.capacity, workload.group)
+    area = workload.num_queries * workload.num_keys
+    by_head = Variable("head") * area if workload.mask_per_head else heads(area, 0)
+    mask = {"head": by_head, "query": Variable("query") * workload.num_keys, "key": Variable("key")}
+    maps = {"q": queries, "k": keys, "v": keys, "mask": mask, "out": queries}
     return {one.name: accessor_of(one, maps[one.name], extents) for one in workload.arguments}

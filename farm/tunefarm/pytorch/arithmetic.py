@@ -9,7 +9,7 @@ from torch import fx
 
 from tunefarm.pytorch.sizes import Sizes, example_of
 
-_PRODUCTS = re.compile(r"_?(addmm|addmv|baddbmm|bmm|mm|mv|dot|i?matmul|linear|int_mm|scaled_mm)")
+_PRODUCTS = re.compile(r"_?(addmm|addmv|baddbmm|bmm|mm|mv|dot|i?matmul|quantized_matmul|linear|int_mm|scaled_mm)")
 _BIAS_FIRST = ("addmm", "addmv", "baddbmm")
 _RECURRENT = re.compile(r"lstm|gru|rnn|multi_head_attention|transformer_encoder_layer")
 

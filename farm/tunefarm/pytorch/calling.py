@@ -38,6 +38,7 @@ class SiteCall:
     def __init__(self, site: Site, kernel: Kernel, sizes: Sizes) -> None:
         self.site, self.kernel, self.on_cpu = site, kernel, example_of(site.result.origin).is_cpu
         self.kernel_sizes = kernel_sizes(kernel.workload, site.workload) or []
+        self.size_parameters = self.kernel_sizes + ([] if kernel.workload.capacity is None else self.kernel_sizes[-1:])
         self.arguments = (kernel.workload.at(self.kernel_sizes) if self.kernel_sizes else kernel.workload).arguments
         """They hold the site's bytes, in the shapes that the kernel knows them by."""
         self.copies = [self._copying_step(place, sizes) for place in range(len(site.operands))]

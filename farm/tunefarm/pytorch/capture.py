@@ -170,7 +170,7 @@ def _check_effects(graph: fx.Graph) -> None:
 
 def _is_custom(source: fx.Node) -> bool:
     operator = getattr(source.target, "overloadpacket", source.target)
-    return not getattr(operator, "_qualified_op_name", "aten::").startswith(("aten::", "prims::"))
+    return not getattr(operator, "_qualified_op_name", "aten::").startswith(("aten::", "prims::", "tunefarm::"))
 
 
 def _autocast_dtypes() -> tuple[torch.dtype, ...]:

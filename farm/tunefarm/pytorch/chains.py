@@ -88,13 +88,13 @@ class ChainCall:
         buffers |= {number: len(given) + place for place, number in enumerate(results)}
         self._outputs = [_maker(reads[number - inputs][0], sizes) for number in results]
         scratch_bytes = _plan_scratch(reads, inputs, buffers)
-        own_sizes = list(dict.fromkeys(size for call, _ in reads for size in call.kernel_sizes))
+        own_sizes = list(dict.fromkeys(size for call, _ in reads for size in call.size_parameters))
         self._scratch_bytes, self._sizes = sizes.shape_reader(scratch_bytes), sizes.shape_reader(own_sizes)
         links = [
             Link(
                 call.kernel._on_host(),
                 [*map(buffers.__getitem__, (*own, inputs + turn))],
-                [*map(own_sizes.index, call.kernel_sizes)],
+                [*map(own_sizes.index, call.size_parameters)],
             )
             for turn, ((call, _), own) in enumerate(zip(reads, keys, strict=True))
         ]

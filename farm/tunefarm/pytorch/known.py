@@ -17,7 +17,7 @@ def is_pure(source: fx.Node) -> bool:
     target = source.target
     if not isinstance(target, torch._ops.OpOverload):
         return source.op == "call_function" and name_of(source) == "getitem"
-    own = target.namespace in ("aten", "prims") and not target._schema.is_mutable
+    own = target.namespace in ("aten", "prims", "tunefarm") and not target._schema.is_mutable
     return own and torch.Tag.nondeterministic_seeded not in target.tags and "empty" not in name_of(source)
 
 

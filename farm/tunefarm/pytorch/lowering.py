@@ -46,6 +46,7 @@ class Lowering:
             **dict.fromkeys(("addmm", "addmv", "baddbmm"), self._biased_product),
             **dict.fromkeys(("_softmax", "_safe_softmax"), self._softmax),
             **dict.fromkeys(_ATTENTIONS, self._attention),
+            "quantized_matmul": self._quantized_product,
             "gelu": self._gelu,
             "masked_fill": self._masked_fill,
             "mean": self._mean,
@@ -78,8 +79,8 @@ class Lowering:
         return node
 
     def _arguments(self, source: fx.Node) -> Arguments | None:
-        """None for an operator that is not PyTorch's own."""
-        if getattr(source.target, "namespace", "") not in ("aten", "prims"):
+        """None for an operator that is neither PyTorch's own nor ours."""
+        if getattr(source.target, "namespace", "") not in ("aten", "prims", "tunefarm"):
             return None
         args, kwargs = self._sizes.fixed((source.args, source.kwargs))
         schema = source.target._schema.arguments  # type: ignore[union-attr]
@@ -156,6 +157,10 @@ class Lowering:
         bias, a, b = (self._of[one] for one in list(arguments.values())[:3])
         product = self._added(replace(node, op="matmul", inputs=[a, b], origin=None, known=lambda: None))
         node.op, node.inputs, node.label, node.flops = "add", [product, bias], "", 0
+
+    def _quantized_product(self, node: Node, arguments: Arguments) -> None:
+        kept = {"weights": f"int{arguments['bits']}", "group": arguments["group"]}
+        self._become(node, "quantized_matmul", arguments["x"], arguments["weight"], **kept)
 
     def _gelu(self, node: Node, arguments: Arguments) -> None:
         self._become(node, "gelu_tanh" if arguments["approximate"] == "tanh" else "gelu", arguments["self"])

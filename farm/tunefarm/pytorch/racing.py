@@ -17,8 +17,9 @@ from tunefarm.pytorch.devices import HOST
 from tunefarm.pytorch.ranged_sizes import RangedSizes
 from tunefarm.pytorch.ranges import kernel_sizes
 from tunefarm.pytorch.rewriting import copy_node
-from tunefarm.pytorch.sizes import Factors, Sizes, example_of, span_of
+from tunefarm.pytorch.sizes import Factors, Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.kv_cache import span_of
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0

@@ -46,7 +46,8 @@ class HostCall(Call):
         shapes, sizes = signature.shapes, None
         if self._sizing:
             given = [*inputs, *(() if out is None else signature.listed(out))]
-            sizes, shapes = self._sizing.read(list(map(with_shape, given)))
+            read, sizes, shapes = self._sizing.read_in_place(shaped := list(map(with_shape, given)))
+            inputs = inputs if read is shaped else read[: len(inputs)]
         for place, value in zip(signature.inputs, inputs, strict=True):
             if place == signature.constant:
                 addresses[place] = (held := packed_for(self, value)).address

@@ -11,6 +11,7 @@ from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.tensors import gpu_of
 from tunefarm.runtime.host_call import HostCall, example_in
 from tunefarm.runtime.loader import Call, Loader, Shortcut, Variant
+from tunefarm.runtime.quantized import joined_weights
 from tunefarm.runtime.signature import Packed, Signature
 
 
@@ -51,16 +52,20 @@ class Kernel:
             self._shortcuts.append(call.shortcut)
         return result
 
-    def pack(self, constant: Any, *, out: Packed | None = None) -> Packed:
+    def pack(self, constant: Any, scales: Any = None, zeros: Any = None, *, out: Packed | None = None) -> Packed:
         """A copy of the workload's constant in the layout that this kernel likes, to pass in its place.
 
+        Integer weights are `q`, `[K, N]`, with `scales` and `zeros`, `[K / group, N]`. Each is (q - zero) × scale.
         With `out`, an earlier copy is overwritten where it lies, so a captured CUDA graph reads the new values.
         """
         if self.workload.constant_place is None:
             raise InputError(f"{self.workload} has no constant to pack; tune it with constant='b'")
         if not isinstance(out, Packed | None):
             raise InputError(f"out is a {type(out).__name__}; give what an earlier pack returned")
-        return self._call_for(constant).pack(constant, out)
+        call = self._call_for(constant)
+        if scales is not None or zeros is not None:
+            constant = joined_weights(self.workload, constant, scales, zeros)
+        return call.pack(constant, out)
 
     def _verified_on(self, gpu: int | None) -> bool:
         """Whether it has a verified binary that runs on that GPU, or with None on the CPU."""

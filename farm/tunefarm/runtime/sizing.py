@@ -12,8 +12,8 @@ from tunefarm.core.index import Variable, evaluator
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
+from tunefarm.runtime.kv_cache import Shape, capacity_of, span_of, strides_of
 
-Shape = tuple[int, ...]
 _MAX_KNOWN = 1024
 
 
@@ -40,6 +40,7 @@ class Sizing:
             next((place, shape.index(size), size.low, size.high) for place, shape in enumerate(shapes) if size in shape)
             for size in ranges
         ]
+        self._dispatch, self._cache_axis = dispatch, self._arguments[1].cache_axis if dispatch.max_capacity else None
         self._known = functools.lru_cache(_MAX_KNOWN)(self._work_out)
 
     def read(self, tensors: Sequence[Any]) -> tuple[list[int], list[Shape]]:
@@ -53,6 +54,19 @@ class Sizing:
             raise InputError(self._fault(tensors))
         return found
 
+    def read_in_place(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], list[int], list[Shape]]:
+        """As `read`, after the tensors. For keys and values that are part of a cache, their first row stands in."""
+        sizes, shapes = self.read(tensors)
+        if self._cache_axis is None or (strides := strides_of(tensors[1])) is None:
+            return tensors, sizes, shapes
+        (q, k, v, *rest), shape = tensors, shapes[1]
+        capacity = capacity_of(shape, strides, self._cache_axis)
+        alike = capacity and (others := strides_of(v)) and capacity_of(shape, others, self._cache_axis) == capacity
+        if not (capacity and alike and capacity <= self._dispatch.max_capacity):
+            return tensors, sizes, shapes
+        span = (span_of(shape, strides),)
+        return [q, k[0, 0, 0], v[0, 0, 0], *rest], [*sizes[:-1], capacity], [shapes[0], span, span, *shapes[3:]]
+
     def _work_out(self, given: tuple[Shape, ...]) -> tuple[list[int], list[Shape]] | None:
         own = dict(zip(self._ranged, given, strict=False))
         values = [own[place][axis] for place, axis, _, _ in self._sources]
@@ -60,7 +74,7 @@ class Sizing:
         inside = all(low <= value <= high for value, (_, _, low, high) in zip(values, self._sources, strict=True))
         if not inside or any(shape != shapes[place] for place, shape in own.items()):
             return None
-        return [formula(values) for formula in self._formulas], shapes
+        return self._dispatch.dense([formula(values) for formula in self._formulas]), shapes
 
     def _fault(self, tensors: Sequence[Any]) -> str:
         first: dict[Variable, tuple[int, str]] = {}

@@ -6,6 +6,7 @@
 | reshape, cast, expand | x | |
 | transpose | x | order |
 | matmul, einsum | a, b | equation |
+| quantized_matmul | x, and a weight's integers | weights, group |
 | add, sub, mul, div, pow, where | as in numpy | |
 | relu, gelu, gelu_tanh, silu, sigmoid, erf, tanh, sqrt, rsqrt, reciprocal, isnan | x | |
 | softmax, mean | x, along its last axis | safe: a row of nothing but -inf gives zeros |

@@ -21,7 +21,8 @@ class Operator:
         return pkgutil.resolve_name(f"{__package__}.{self.folder}.workload:{self.name}")  # type: ignore[no-any-return]
 
 
-_OF_PRODUCTS = ("out_dtype", "epilogue", "constant")
+_OF_PRODUCTS = ("out_dtype", "epilogue", "constant", "weights", "group")
+_OF_ATTENTION = ("keys", "kv_heads", "mask", "mask_per_head", "mask_dtype", "causal", "causal_lower_right")
 EINSUM = Operator("einsum", "'mk,kn->mn' m=8 n=8 k=8", "contraction", _OF_PRODUCTS)
 OPERATORS = {
     operator.name: operator
@@ -32,7 +33,7 @@ OPERATORS = {
         Operator("softmax", "ROWS COLS", "rows"),
         Operator("layernorm", "ROWS COLS", "rows", ("eps", "residual")),
         Operator("rmsnorm", "ROWS COLS", "rows", ("eps", "residual")),
-        Operator("attention", "B H S D", "attention", ("mask", "mask_dtype", "causal", "keys", "scale", "layout")),
+        Operator("attention", "B H S D", "attention", (*_OF_ATTENTION, "scale", "layout")),
     )
 }
 OPERATOR_WORDS = ", ".join(f"{operator.name} {operator.sizes}" for operator in OPERATORS.values())

@@ -51,8 +51,9 @@ class Example:
 
     def __init__(self, listing: Listing) -> None:
         self._symbol = listing.entrypoint.symbol
-        self._sizes = [min(size.high, max(size.low, _EXAMPLE_SIZE)) for size in listing.workload.ranges]
-        self._workload = listing.workload.at(self._sizes) if self._sizes else listing.workload
+        sizes = [min(size.high, max(size.low, _EXAMPLE_SIZE)) for size in listing.workload.ranges]
+        self._workload = listing.workload.at(sizes) if sizes else listing.workload
+        self._sizes = dispatch.dense(sizes) if (dispatch := listing.entrypoint.dispatch) else []
         self.arrays = [one for one in self._workload.arguments if one.value is None]
         names = ["workspace", "packed"] if listing.entrypoint.packing else ["workspace"]
         self.scratch = {name: f"{self._symbol.upper()}_{name.upper()}_BYTES + 64" for name in names}

@@ -8,7 +8,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site, linked, mark_ranged
 from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
-from tunefarm.core.operators.contraction.pattern import contraction_at
+from tunefarm.core.operators.contraction.pattern import contraction_at, quantized_at
 from tunefarm.core.operators.rows.pattern import gather_norms, norm_at, softmax_at
 from tunefarm.core.workload import Workload
 
@@ -21,6 +21,7 @@ _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options
     (("attention", "softmax"), attention_at),
     (("layernorm", "rmsnorm"), norm_at),
     (("matmul", "einsum"), contraction_at),
+    (("quantized_matmul",), quantized_at),
     (("softmax",), softmax_at),
 )
 

@@ -50,7 +50,7 @@ def with_sizes(ranges: Sequence[Variable], body: Lines, array: str = "sizes") ->
 
 def run_tasks(workload: Workload, body: Lines) -> Lines:
     signature = RUN_TASKS.replace(")", ", const long *sizes)") if workload.ranges else RUN_TASKS
-    return function("", signature, with_sizes(workload.ranges, body))
+    return function("", signature, with_sizes(workload.size_parameters, body))
 
 
 def render_entry(workload: Workload, tasks: Index, threads: int, scratch_bytes: Index) -> Lines:

@@ -61,7 +61,9 @@ class AttentionPlan:
         extents = dict(
             zip(AXES, (workload.batch_size * workload.heads, workload.num_queries, columns, depth), strict=True)
         )
-        view = View(extents, tensors[0], tensors[1], {tensor.name: tensor for tensor in tensors}, workload.ranges)
+        view = View(
+            extents, tensors[0], tensors[1], {tensor.name: tensor for tensor in tensors}, workload.size_parameters
+        )
         # Padding needs no register for each turn of a swizzle. But its stores share banks where lines are ragged.
         ragged = self.chunk < next_power_of_two(self.chunk)
         tiling = {

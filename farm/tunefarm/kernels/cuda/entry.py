@@ -36,7 +36,7 @@ def kernel_parameters(workload: Workload) -> list[str]:
 
 
 def size_arguments(workload: Workload) -> list[str]:
-    return [f"Index {size}" for size in workload.ranges]
+    return [f"Index {size}" for size in workload.size_parameters]
 
 
 def variant_of(

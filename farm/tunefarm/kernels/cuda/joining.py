@@ -47,7 +47,7 @@ def _launchers(workload: Workload, entrypoint: Entrypoint, sources: Sequence[Sou
     names = ", ".join(map(argument_words, workload.arguments))
     comment = f"Arguments: {names}. Sizes: {size_words(dispatch)}. Outside the range it queues nothing, and returns -1."
     parameters = "void *const *arguments, void *workspace, const long *sizes, cudaStream_t stream"
-    body = [*declared_parameters(len(workload.arguments), len(dispatch.sizes)), *by_table(dispatch, "-1", launch)]
+    body = [*declared_parameters(len(workload.arguments), dispatch.parameters), *by_table(dispatch, "-1", launch)]
     functions = function(comment, f'extern "C" int {entrypoint.symbol}({parameters})', body)
     if (packing := entrypoint.packing) and packing.launch:
         in_first = replace(packing.launch, symbol=f"variant0::{packing.launch.symbol}")

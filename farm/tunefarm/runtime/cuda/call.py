@@ -18,9 +18,10 @@ from tunefarm.runtime.cuda.tensors import gpu_of
 from tunefarm.runtime.cuda.torch_call import TorchCall
 from tunefarm.runtime.cuda.torch_framework import TorchFramework
 from tunefarm.runtime.host_call import HostParameter, example_in
+from tunefarm.runtime.kv_cache import Shape
 from tunefarm.runtime.loader import Call
 from tunefarm.runtime.signature import Packed, Signature, check_owner
-from tunefarm.runtime.sizing import Shape, sizing_for
+from tunefarm.runtime.sizing import sizing_for
 
 
 class GpuCall(Call):
@@ -40,7 +41,10 @@ class GpuCall(Call):
         """Queues the kernel, and returns without waiting."""
         signature = self.signature
         outs = () if out is None else signature.listed(out)
-        sized = self.sizes_of((*inputs, *outs))
+        sized: tuple[list[int], list[Shape]] = [], signature.shapes
+        if self._sizing:
+            read, sizes, shapes = self._sizing.read_in_place(shaped := list(map(with_shape, (*inputs, *outs))))
+            inputs, sized = inputs if read is shaped else read[: len(inputs)], (sizes, shapes)
         with self.gpu:
             framework = self._framework_of(example_in(inputs or outs))
             if out is None:

@@ -50,7 +50,7 @@ def parse_epilogue(steps: str | Iterable[str]) -> tuple[Step, ...]:
         raise InputError(f"the epilogue has {len(parsed)} steps; use at most {_MAX_STEPS}")
     for step in parsed:
         if operands_of(step.tree) and parsed.count(step) > 1:
-            raise InputError(f"the epilogue names {step} twice; add the two together first and name it once")
+            raise InputError(f"the epilogue names {step} twice; combine the two first and name it once")
     return parsed
 
 

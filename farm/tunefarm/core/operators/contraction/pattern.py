@@ -12,7 +12,7 @@ from tunefarm.core.graph.layouts import fold_input, fold_output
 from tunefarm.core.graph.nodes import Node, NotTakenError, Operand, Options, Site
 from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly
 from tunefarm.core.operators.contraction.steps import ACTIVATIONS
-from tunefarm.core.operators.contraction.workload import einsum
+from tunefarm.core.operators.contraction.workload import einsum, matmul
 from tunefarm.core.workload import Array
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -60,6 +60,18 @@ def contraction_at(node: Node, taken: Collection[Node], options: Options) -> Sit
     if scattered and (transposes := {one for one in views if one.op == "transpose"}):
         return contraction_at(node, {*taken, *transposes}, options)
     return Site(workload, operands, [*folds[0].covered, *folds[1].covered, node, *covered], result)
+
+
+def quantized_at(node: Node, taken: Collection[Node], options: Options) -> Site:
+    x, weight = node.inputs
+    if not weight.weight or x.dtype != node.dtype:
+        raise NotTakenError("its integers are not a weight, or its result has another type than its input")
+    steps, added, covered, result = _epilogue(node, taken)
+    depth = x.sizes[-1]
+    workload = matmul(x.count // depth, node.sizes[-1], depth, epilogue=steps, **node.attributes, **options(node))
+    sources = {"a": x, "b": weight, **added}
+    operands = [Operand(sources[one.name], one.shape) for one in workload.arguments[:-1]]
+    return Site(workload, operands, [node, *covered], result)
 
 
 def _terms(node: Node) -> list[str]:

@@ -13,6 +13,7 @@ STEPS: Mapping[str, tuple[Node, float]] = {
     "gelu_tanh": (X * sigmoid(X * (_TANH_SLOPE + _TANH_SLOPE * 0.044715 * X * X)), 1.13),
     "silu": (X * sigmoid(X), 1.1),
     "residual": (X + Input("residual"), 1.0),
+    "gate": (X * Input("gate"), 1.0),
 }
 """Each with its tree, and with its steepest slope, by which it may magnify a sum's error."""
 ACTIVATIONS = tuple(name for name, (tree, _) in STEPS.items() if not operands_of(tree))

@@ -7,15 +7,18 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from tunefarm.core.dtypes import FLOAT32, DType, storage_dtype
+from tunefarm.core.dtypes import FLOAT32, INTEGER_WEIGHTS, STORAGE, UINT8, WEIGHTS, DType, storage_dtype, type_name
 from tunefarm.core.elementwise import is_transcendental, operands_of
 from tunefarm.core.elementwise_numpy import update
 from tunefarm.core.errors import InputError
 from tunefarm.core.index import Index, Variable
 from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly, parse_epilogue
 from tunefarm.core.operators.contraction.indices import Indices
+from tunefarm.core.operators.contraction.quantization import Quantization
 from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Argument, Array, Computation, changed_options, option_words
+
+USUAL_GROUP = 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +30,21 @@ class Contraction(Computation):
     threads: int
     constant: str = ""
     """The operand that is a weight, if one is."""
+    weights: str = ""
+    """The type in which the constant `b` is kept, if it is not `dtype`."""
+    group: int = 0
+    """For integer weights, how many steps of the sum share a scale and a zero."""
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        if not self.group:
+            return None
+        return Quantization(INTEGER_WEIGHTS[self.weights], self.group, self.extents[3], self.extents[2], self.dtype)
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether a GPU may multiply in `dtype`. Another float's weights need not fit that."""
+        return self.dtype.tensor_cores and self.weights not in STORAGE
 
     def to_spec(self) -> dict[str, Any]:
         indices = self.indices
@@ -87,21 +105,20 @@ class Contraction(Computation):
     def terms(self) -> dict[str, str]:
         """The index letters of each argument, in calling order."""
         indices = self.indices
-        extra = {"bias": indices.out[-1:], "residual": indices.out}
+        extra = {"bias": indices.out[-1:], "residual": indices.out, "gate": indices.out}
         used = {name: extra[name] for step in self.epilogue for name in operands_of(step.tree)}
         return {"a": indices.a, "b": indices.b, **used, "out": indices.out}
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        return tuple(
-            Argument.shaped(
-                name,
-                self.dtype if name in ("a", "b") else self.out_dtype,
-                self.indices.ranged_shape(letters),
-                tuple(map(letters.index, self._packed_term)) if name == self.constant else None,
-            )
-            for name, letters in self.terms.items()
-        )
+        return tuple(map(self._argument, self.terms))
+
+    def _argument(self, name: str) -> Argument:
+        if name == "b" and (integers := self.quantization):
+            return Argument(name, UINT8, (integers.size_bytes,), pack_order=(0,), holds=integers.layout_words)
+        letters, dtypes = self.terms[name], {"a": self.dtype, "b": STORAGE.get(self.weights, self.dtype)}
+        order = tuple(map(letters.index, self._packed_term)) if name == self.constant else None
+        return Argument.shaped(name, dtypes.get(name, self.out_dtype), self.indices.ranged_shape(letters), order)
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -123,12 +140,15 @@ class Contraction(Computation):
 
         Tensor cores get there sooner, since they truncate where other units round.
         """
-        return 2**13 if self.dtype.tensor_cores else 2**18
+        return 2**13 if self.tensor_cores else 2**18
 
     def make_inputs(self, rng: np.random.Generator) -> list[Array]:
         """Magnitudes lie between 0.5 and 1, so a dropped product moves its sum by 0.25 or more."""
         inputs = []
         for argument in self.arguments[:-1]:
+            if argument.holds and self.quantization:
+                inputs.append(self.quantization.random(rng, coarse=self.extents[-1] > self._longest_rounded_sum))
+                continue
             values = np.asarray(rng.random(argument.shape, np.float32) - np.float32(0.5))
             if self.extents[-1] > self._longest_rounded_sum:
                 values = np.copysign(np.float32(1), values)
@@ -138,20 +158,35 @@ class Contraction(Computation):
         return inputs
 
     def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
-        operands = {name: values.astype(np.float64) for name, values in zip(self.terms, inputs, strict=False)}
+        operands = {name: values.astype(np.float64) for name, values in self._named(inputs, np.float64).items()}
         sums = np.empty(self.arguments[-1].shape)
         _contract(self.indices, operands["a"], operands["b"], sums)()
         # Partial sums grow as the root of the length, and so does the number of roundings that add up.
         depth, longest = self.extents[-1], self._longest_rounded_sum
         slack = np.array(2.0**-22 * (min(depth, longest) + 16))
-        if self.dtype.tensor_cores and depth <= longest:
+        if self.tensor_cores and depth <= longest:
             # A tensor core may lose a last place of the partial sum for every four products, always toward zero.
             slack = slack + 2.0**-23 * depth / 4 * (np.abs(sums) + 2 * depth**0.5)
-        return apply_exactly(self.epilogue, sums, slack, operands)
+        # Integer weights reach 2, and a kernel may take a group's zero off its sum and not off each value.
+        return apply_exactly(self.epilogue, sums, slack * (2 if self.group else 1), operands)
+
+    def _named(self, inputs: Sequence[Array], dtype: type[np.floating]) -> dict[str, Array]:
+        """Integer weights are dequantized to the type."""
+        named = dict(zip(self.terms, inputs, strict=False))
+        if self.quantization:
+            named["b"] = self.quantization.dequantized(named["b"], dtype).reshape(self.indices.shape(self.indices.b))
+        return named
+
+    @property
+    def check_bytes(self) -> int:
+        return super().check_bytes + (16 * self.indices.count(self.indices.b) if self.group else 0)
 
     def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
-        """numpy's BLAS has no 16-bit floats, so such operands are widened on each call, which is its fastest way."""
-        given = dict(zip(self.terms, inputs, strict=False))
+        """numpy's BLAS has no 16-bit floats, so such operands are widened on each call, which is its fastest way.
+
+        Integer weights are kept as float32.
+        """
+        given = self._named(inputs, np.float32)
         wide = {name: np.asarray(values, np.float32) for name, values in given.items()}
         sums = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
         contract = _contract(self.indices, wide["a"], wide["b"], sums)
@@ -171,10 +206,12 @@ class Contraction(Computation):
     def _options(self) -> dict[str, Any]:
         steps = [str(step) for step in self.epilogue]
         given = {"dtype": self.dtype, "out_dtype": self.out_dtype, "epilogue": steps, "threads": self.threads}
-        return changed_options({**given, "constant": self.constant}, out_dtype=self.dtype, epilogue=[], constant="")
+        given |= {"constant": "" if self.weights else self.constant, "weights": self.weights, "group": self.group}
+        return changed_options(given, out_dtype=self.dtype, epilogue=[], constant="", weights="", group=0)
 
     def _identity(self) -> tuple[object, ...]:
-        return self.indices.renamed(), self.dtype, self.out_dtype, self.epilogue, self.threads, self.constant
+        types = self.dtype, self.out_dtype, self.weights, self.group
+        return self.indices.renamed(), *types, self.epilogue, self.threads, self.constant
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Contraction) and self._identity() == other._identity()
@@ -213,6 +250,8 @@ class Options(TypedDict, total=False):
     epilogue: str | Iterable[str]
     threads: int
     constant: str | None
+    weights: object
+    group: int | None
 
 
 def einsum(
@@ -225,29 +264,55 @@ def einsum(
     epilogue: str | Iterable[str] = (),
     threads: int = 1,
     constant: str | None = None,
+    weights: object = None,
+    group: int | None = None,
     **named_sizes: int | range,
 ) -> Contraction:
     """Any contraction of two operands, as in `einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64)`.
 
-    Sums are float32 whatever the dtypes. A bias and a residual have the output's dtype.
+    Sums are float32 whatever the dtypes. A bias, a residual and a gate have the output's dtype.
     `constant` names the operand, `a` or `b`, that is a weight and may be packed once.
+    With `weights`, `b` is a constant that is kept in that type. Integers have a scale and a zero per `group` steps.
     An index that is in both `a` and the output may have a range.
     """
     if unknown := [name for name in named_sizes if len(name) > 1]:
-        raise InputError(f"unknown option {unknown[0]!r}; use dtype, out_dtype, epilogue, threads or constant")
+        raise InputError(
+            f"unknown option {unknown[0]!r}; use dtype, out_dtype, epilogue, threads, constant, weights or group"
+        )
     indices, weight = Indices.parse(equation, {**(sizes or {}), **named_sizes}), str(constant or "").lower()
     if weight not in ("", "a", "b"):
         raise InputError(f"the constant is {constant!r}; name one operand, a or b")
+    kept, steps = _weights(indices, weight, weights, group)
+    weight = "b" if kept else weight
     if weight and len(set(term := getattr(indices, weight))) < len(term):
         raise InputError(f"the constant {weight} repeats an index; take its diagonal first")
-    return Contraction(
+    workload = Contraction(
         indices,
         storage_dtype(dtype),
         storage_dtype(dtype if out_dtype is None else out_dtype),
         parse_epilogue(epilogue),
         positive_int("threads", threads),
         weight,
+        "" if kept == storage_dtype(dtype) else kept,
+        steps,
     ).checked()
+    workload.quantization  # noqa: B018  It checks the group.
+    return workload
+
+
+def _weights(indices: Indices, constant: str, weights: object, group: int | None) -> tuple[str, int]:
+    name = "" if weights is None else type_name(weights)
+    if name and name not in WEIGHTS:
+        raise InputError(f"weights cannot be {name!r}; use {', '.join(WEIGHTS)}")
+    if name and constant == "a":
+        raise InputError("weights says how b is kept, but the constant is a; swap the operands")
+    if name not in INTEGER_WEIGHTS:
+        if group is not None:
+            raise InputError(f"only integer weights have groups; add --weights {' or '.join(INTEGER_WEIGHTS)}")
+        return name, 0
+    if indices.b != indices.summed + indices.columns or len(indices.summed) > 1 or len(indices.columns) > 1:
+        raise InputError(f"{name} weights must be one matrix [K, N], which b is not; use matmul")
+    return name, positive_int("the group", USUAL_GROUP if group is None else group)
 
 
 def matmul(m: int | range, n: int, k: int, **options: Unpack[Options]) -> Contraction:
