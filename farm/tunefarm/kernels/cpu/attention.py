@@ -35,6 +35,9 @@ class CpuAttention(Space):
 
     @functools.cached_property
     def _default(self) -> Config:
+        return self._packing_default()
+
+    def _packing_default(self) -> Config:
         classic = {"tile_keys": 6, "tile_depth": 6, "block_keys": 96, "unroll": 2}
         starts = [self.adapt({**classic, "tile_vectors": vectors}) for vectors in (4, 3, 2)]
         return self.best_guess(starts, ("tile_keys", "tile_depth", "block_keys"))
@@ -61,7 +64,7 @@ class CpuAttention(Space):
         block = product(keys, int(config["tile_keys"]), depth) + product(depth, int(config["tile_depth"]), keys)
         block = block / vectors + _SOFTMAX_CYCLES * keys + 2 * depth
         crowded = 4 * source.width * max(keys, depth) > 0.6 * self._caches.l1_bytes
-        wasted = 1 + self.workload.causal * (source.width + keys) / (2 * self.workload.queries)
+        wasted = 1 + self.workload.is_causal * (source.width + keys) / (2 * self.workload.queries)
         cycles = ceil_div(self.workload.keys, keys) * block * (1 + 0.05 * crowded) * wasted
         return self.workload.keys * depth / cycles
 
@@ -72,7 +75,7 @@ class CpuAttention(Space):
             **knob_features(config),
             **self.common_features(config, heads=workload.batch * workload.heads, **sizes),
             "mask": workload.mask,
-            "causal": workload.causal,
+            "causal": workload.is_causal,
             "lanes": self.isa.lanes,
             "threads": workload.threads,
         }

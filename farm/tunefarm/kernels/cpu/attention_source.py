@@ -168,11 +168,11 @@ class AttentionSource:
         for j in range(count):
             scores, masks = (Variable(name) + _KEY * self.width + j * lanes for name in ("scores", "masks"))
             score = self._load(scores) + (f" + {self._load(masks)}" if workload.mask else "")
-            if workload.causal:
+            if workload.is_causal:
                 seen = f"{lane_numbers(vectors, lanes)} + {j * lanes} >= (int)(ahead + key)"
                 score = f"{select(vectors, lanes)}({seen}, {score}, {vectors.splat(lanes, '-__builtin_inff()')})"
             first += [f"v = {score};", f"new_max{j} = {larger(vectors, lanes)}(new_max{j}, v);"]
-            first += [self._store("v", scores)] if workload.mask or workload.causal else []
+            first += [self._store("v", scores)] if workload.mask or workload.is_causal else []
             second += [f"v = {exp}({self._load(scores)} - new_max{j});", self._store("v", scores), f"sum{j} += v;"]
             last += [f"rescale[{j}] = {exp}(row_max[{j}] - new_max{j});", f"row_max[{j}] = new_max{j};"]
             last.append(f"row_sum[{j}] = row_sum[{j}] * rescale[{j}] + sum{j};")
@@ -211,27 +211,30 @@ class AttentionSource:
             f"{each} row_max[j] = {vectors.splat(lanes, '-__FLT_MAX__')}, row_sum[j] = {zero};",
             f"for (long i = 0; i < {depth * width}; i += {lanes}) {clear}",
             f"transpose_q(t->queries, q, rows, {depth});",
-            f"const long end = {minimum(keys, _QUERY0 + _ROWS) if workload.causal else keys};",
+            f"const long end = {minimum(keys, _QUERY0 + _ROWS) if workload.is_causal else keys};",
             *block(f"for (long key0 = 0; key0 < end; key0 += {self.block_keys})", one_block),
             f"{each} row_sum[j] = {select(vectors, lanes)}(row_sum[j] == 0.0f, {zero}, 1.0f / row_sum[j]);",
             "store_rows(out, t->sums, row_sum, rows);",
         ]
         tensors = ", ".join(cursor.parameter for cursor in _by_query(cursors))
         signature = f"static void attend{count}(struct task *t, {tensors}, long query0, long rows{self._declared})"
-        return [*functions, *self._softmax(count), *function(f"For up to {count * lanes} queries.", signature, body)]
+        aligned = " `query0` counts as the keys do." if workload.causal_lower_right else ""
+        comment = f"For up to {count * lanes} queries.{aligned}"
+        return [*functions, *self._softmax(count), *function(comment, signature, body)]
 
     def _run_tasks(self, cursors: dict[str, Cursor]) -> Lines:
         workload, parts, setup = self._workload, self._parts, declare_task(self._scratch)
         starts = ", ".join(str(cursor.start) for cursor in _by_query(cursors))
         left, index = workload.num_queries - _QUERY0, Variable("index")
-        call = f"(t, {starts}, query0, {minimum(self.width, left)}{self._passed});"
+        call = f"(t, {starts}, {_QUERY0 + workload.diagonal}, {minimum(self.width, left)}{self._passed});"
         packs = [
             f"pack_{name}(t->{to}, {cursors[name].start}{self._passed});"
             for name, to in (("k", "keys"), ("v", "values"))
         ]
+        new_keys = f"(query0 == 0 && head % {workload.group} == 0)" if workload.group > 1 else "query0 == 0"
         task = [
             f"const long head = {index // parts}, query0 = {index % parts * self.width};",
-            *block("if (index == first || query0 == 0)", packs),
+            *block(f"if (index == first || {new_keys})", packs),
         ]
         *fewer, full = self._vector_counts()
         for number, count in enumerate(fewer):

@@ -87,7 +87,6 @@ class CpuContraction(Space):
     def describe(self, config: Config) -> list[str]:
         plan = self.plan(config)
         left, right = plan.view.left.name, plan.view.right.name
-        packed = [name for name, packs in ((left, plan.pack_left), (right, plan.pack_right)) if packs]
         ahead = {
             f"operand {left}": "prefetch_left",
             f"operand {right}": "prefetch_right",
@@ -101,12 +100,17 @@ class CpuContraction(Space):
             f"with vectors along the {config['vectorise']}.",
             f"A cache block, in whole tiles, has {plan.block_rows} × {plan.block_columns} outputs "
             f"and a depth of {plan.block_depth}.",
-            *(
-                f"{name} is packed {'once, beforehand' if name == self.workload.constant else 'block by block'}."
-                for name in packed
-            ),
+            *self._packing_words(plan),
             f"It prefetches {', '.join(fetched) or 'nothing'}.",
             *([f"{plan.threads} threads share {plan.tasks} tasks."] if plan.threads > 1 else []),
+        ]
+
+    def _packing_words(self, plan: Plan) -> list[str]:
+        sides = (plan.view.left.name, plan.pack_left), (plan.view.right.name, plan.pack_right)
+        return [
+            f"{name} is packed {'once, beforehand' if name == self.workload.constant else 'block by block'}."
+            for name, packs in sides
+            if packs
         ]
 
     def repair(self, config: Config) -> Config:

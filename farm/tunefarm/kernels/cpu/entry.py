@@ -53,16 +53,30 @@ def run_tasks(workload: Workload, body: Lines) -> Lines:
     return function("", signature, with_sizes(workload.size_parameters, body))
 
 
-def render_entry(workload: Workload, tasks: Index, threads: int, scratch_bytes: Index) -> Lines:
+def render_entry(
+    workload: Workload,
+    tasks: Index,
+    threads: int,
+    scratch_bytes: Index,
+    shared_bytes: Index = 0,
+    last: Sequence[str] = (),
+) -> Lines:
+    """Threads have scratch of their own, or else share the workspace. `last` runs once they are done."""
     if workload.ranges:
-        return share_tasks(VARIANT_ENTRY, "", tasks, threads, scratch_bytes, workload.ranges)
+        return share_tasks(VARIANT_ENTRY, "", tasks, threads, scratch_bytes, workload.ranges, last)
     names = ", ".join(map(argument_words, workload.arguments))
-    comment = f"Arguments: {names}. Workspace: {threads * scratch_bytes} bytes, aligned to 64."
-    return share_tasks(symbol_of(workload), comment, tasks, threads, scratch_bytes)
+    comment = f"Arguments: {names}. Workspace: {threads * scratch_bytes + shared_bytes} bytes, aligned to 64."
+    return share_tasks(symbol_of(workload), comment, tasks, threads, scratch_bytes, (), last)
 
 
 def share_tasks(
-    symbol: str, comment: str, tasks: Index, threads: int, scratch_bytes: Index, ranges: Sequence[Variable] = ()
+    symbol: str,
+    comment: str,
+    tasks: Index,
+    threads: int,
+    scratch_bytes: Index,
+    ranges: Sequence[Variable] = (),
+    after: Sequence[str] = (),
 ) -> Lines:
     """Each thread calls `run_tasks` with an equal share of the tasks, and with its own scratch in the workspace."""
     sizes, shared_sizes, field = (", sizes", ", call->sizes", " const long *sizes;") if ranges else ("", "", "")
@@ -76,13 +90,15 @@ def share_tasks(
         lines = [*_OPENMP, f"struct call {{ void *const *arguments; char *workspace; long parts_taken;{field} }};", ""]
         each = ["struct call *call = data;", *with_sizes(ranges, share, "call->sizes")]
         lines += function("", "static void run_thread(void *data)", each)
-        alone = block(f"if ({tasks} == 1)", [*body, "return 0;"]) if bounds(tasks)[0] <= 1 < largest(tasks) else []
+        alone = (
+            block(f"if ({tasks} == 1)", [*body, *after, "return 0;"]) if bounds(tasks)[0] <= 1 < largest(tasks) else []
+        )
         body = [*alone, f"struct call call = {{arguments, workspace, 0{sizes}}};"]
         body.append(f"GOMP_parallel(run_thread, &call, {threads}, 0);")
     signature = f"int {symbol}(void *const *arguments, void *workspace)"
     if ranges:
         signature = f"static int {symbol}({RANGED_PARAMETERS})"
-    return [*lines, *function(comment, signature, [*with_sizes(ranges, body), "return 0;"])]
+    return [*lines, *function(comment, signature, [*with_sizes(ranges, body), *after, "return 0;"])]
 
 
 def cpu_source(
@@ -93,9 +109,10 @@ def cpu_source(
     scratch_bytes: Index,
     tiles: Mapping[str, tuple[int, ...]],
     packing: Packing | None = None,
+    shared_bytes: Index = 0,
 ) -> Source:
     """`tiles` has `RangeVariant.tiles` by each size's name. A size that it leaves out is only shared among threads."""
-    workspace_bytes, variant = threads * scratch_bytes, None
+    workspace_bytes, variant = threads * scratch_bytes + shared_bytes, None
     if workload.ranges:
         variant = RangeVariant(str(workspace_bytes), tuple(tiles.get(one.name, (threads,)) for one in workload.ranges))
     entrypoint = Entrypoint(symbol_of(workload), largest(workspace_bytes), isa.requires, packing=packing)

@@ -28,6 +28,10 @@ _ASKED_LINE = 0.7
 _FUSED_SHARE = 0.3
 _SHORT_RUN_BYTES = 256
 _LEFT_AFTER_PREFETCH = 0.28
+_DECODE_OPERATION = 0.4
+"""Cycles for a shift or a mask, which may take an FMA's place or may not."""
+_ENOUGH_STREAMS = 4
+"""Panels that one core must read side by side to get all that memory can give it."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +80,16 @@ def _vector_access(plan: Plan, tensor: Accessor, axis: str) -> float:
 def _multiply(plan: Plan, caches: Caches) -> float:
     view, lanes = plan.view, plan.isa.lanes
     axis = "depth" if plan.dot else "column"
-    right = 1.0 if plan.pack_right else _UNALIGNED_LOAD * _vector_access(plan, view.right, axis)
+    decoding = plan.weights if plan.decodes_in_tiles else None
+    right = 1.0 if plan.pack_right or decoding else _UNALIGNED_LOAD * _vector_access(plan, view.right, axis)
     if plan.pack_left:
         left = 1.0
     elif plan.dot or plan.elementwise:
         left = _vector_access(plan, view.left, axis)
     else:
         left = 1.0 if view.left.is_raw_float32 else 6.0
-    direct = [tensor for tensor, packed in ((view.left, plan.pack_left), (view.right, plan.pack_right)) if not packed]
+    sides = (view.left, plan.pack_left), (view.right, plan.pack_right or plan.decodes_in_tiles)
+    direct = [tensor for tensor, packed in sides if not packed]
     indexing = 4 * sum(not tensor.strides["depth"].linear for tensor in direct) + _aliasing(plan, caches)
     # A panel of the right operand stays in L1 only while tiles sweep down beside it.
     resident = plan.config["sweep"] == "down" and 4 * plan.tile_columns * plan.block_depth <= caches.l1_bytes * 0.6
@@ -94,6 +100,10 @@ def _multiply(plan: Plan, caches: Caches) -> float:
             loads = vectors * right + rows * left * (vectors if plan.elementwise else 1)
             streamed = 0 if resident else vectors * lanes * 4 / _L2_BYTES_A_CYCLE
             step = max(rows * vectors / 2, loads / 2, streamed, _FMA_LATENCY) + 0.08 * loads + indexing
+            if decoding:  # A small tile has two sums for each output, and integers are scaled after each run.
+                work = vectors * (rows / 2 + _DECODE_OPERATION * decoding.decode_operations) + 0.15 * rows
+                step = max(work, _FMA_LATENCY / (2 if rows * vectors <= 3 else 1))
+                step += (vectors * (3 + 1.5 * rows) / decoding.run) if decoding.integers else 0
             step += 0.3 / int(plan.config["unroll"])
             steps = ceil_div(plan.depth, lanes) if plan.dot else plan.depth
             ending = _TILE_CALL + (5 * rows * vectors if plan.dot else 0)
@@ -108,7 +118,7 @@ def _aliasing(plan: Plan, caches: Caches) -> float:
     if not plan.pack_left:
         cycles += 0.5 * max(0, plan.tile_rows - 7) * (row_bytes > 0 and row_bytes % 4096 == 0)
         cycles += min(3, left.strides["depth"].step * left.item_bytes / 512) * deep
-    if not plan.pack_right and deep:
+    if not (plan.pack_right or plan.weights) and deep:
         step_bytes, reused = right.strides["depth"].step * right.item_bytes, plan.rows > plan.tile_rows
         cycles += _STRIDED_REUSE * min(1, step_bytes / 2048) * reused
         cycles += _PAGE_WALK * (step_bytes * plan.block_depth > 16 * caches.l2_bytes)
@@ -145,7 +155,12 @@ def _pack(plan: Plan) -> float:
     cycles = 0.0
     if plan.pack_left and plan.prepacked != "left":
         cycles += left_passes * plan.rows * plan.depth * per_element(plan.view.left, "depth", "row")
-    if plan.pack_right and plan.prepacked != "right":
+    if plan.decodes_in_tiles:
+        cycles += left_passes * plan.rows * plan.depth * (2 if plan.workload.group else 0)
+    elif weights := plan.weights:
+        operations = 2 + weights.decode_operations + (2 if weights.integers else 0)
+        cycles += right_passes * plan.columns * plan.depth * operations / 2 / plan.isa.lanes
+    elif plan.pack_right and plan.prepacked != "right":
         axes = ("depth", "column") if plan.dot else ("column", "depth")
         unhidden = _FUSED_SHARE if plan.fused_packing else 1
         cycles += unhidden * right_passes * plan.columns * plan.depth * per_element(plan.view.right, *axes)
@@ -154,6 +169,10 @@ def _pack(plan: Plan) -> float:
 
 def _cold_constant(plan: Plan) -> float:
     """A model's weights come from memory on every call. Only a block that is fetched ahead costs no wait."""
+    if plan.weights:  # Tiles that decode work while they wait.
+        exposed = 0.5 + 0.2 * (plan.tile_vectors < _ENOUGH_STREAMS) / plan.tile_vectors if plan.decodes_in_tiles else 1
+        starts = plan.weights.panels * plan.depth_blocks * _SHORT_RUN_BYTES
+        return exposed * (plan.weights.matrix_bytes + starts) / _DRAM_BYTES_A_CYCLE
     if not plan.prepacked:
         return 0.0
     blocks = plan.packed_bytes / plan.batch / plan.prepacked_block_bytes
@@ -167,7 +186,7 @@ def _misses(plan: Plan, caches: Caches) -> float:
     """Cycles spent waiting for what is not in L2. Long runs and prefetches hide most of the wait."""
     view, config, room = plan.view, plan.config, caches.l2_bytes * 0.55
     left_bytes = plan.rows * plan.depth * view.left.item_bytes
-    right_bytes = plan.columns * plan.depth * view.right.item_bytes
+    right_bytes = plan.weights.matrix_bytes if plan.weights else plan.columns * plan.depth * view.right.item_bytes
     out_bytes = plan.rows * plan.columns * view.out.item_bytes
     if plan.batch * (left_bytes + right_bytes + out_bytes) <= room:
         return 0.0
@@ -193,6 +212,11 @@ def _misses(plan: Plan, caches: Caches) -> float:
     across = config["sweep"] == "across"
     right_run = plan.block_columns if plan.pack_right or (across and plan.block_depth <= 32) else plan.tile_columns
     right_run = plan.block_depth if view.right.strides["depth"].step == 1 else right_run
+    if plan.weights:  # Its first pass is `_cold_constant`'s.
+        right_run, right_bytes = (
+            plan.block_depth * plan.isa.lanes,
+            right_bytes * (right_passes > 1 and right_bytes > room),
+        )
     right_prefetched = config["prefetch_block"] and (plan.rows >= 8 * plan.tile_rows or right_bytes > 16 * room)
     missed = (
         left_bytes

@@ -29,6 +29,10 @@ class Isa:
         """The assembly that makes 32-bit lanes of 16-bit ones, for which gcc would take four instructions."""
         return "uxtl %0.4s, %1.4h" if self.machine == "aarch64" else "vpmovzxwd %1, %0"
 
+    @property
+    def zero_extend_bytes(self) -> str:
+        return "uxtl %0.8h, %1.8b; uxtl %0.4s, %0.4h" if self.machine == "aarch64" else "vpmovzxbd %1, %0"
+
     def narrowest(self, count: int) -> int:
         """Lanes in the narrowest vector that holds `count` values, or in the widest one."""
         return next(lanes for lanes in (4, 8, 16) if lanes >= min(count, self.lanes))

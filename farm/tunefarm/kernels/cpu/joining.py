@@ -34,4 +34,4 @@ def join_variants(
 def _with_suffix(text: str, suffix: object) -> str:
     """C has no namespaces, so the static functions and the structs of each part get a suffix of its own."""
     functions = "|".join(re.findall(r"^static .*?(\w+)\([^(]", text, re.MULTILINE))
-    return re.sub(rf"\b({functions})(?=\()|\bstruct \w+|\brun_thread\b", rf"\g<0>_{suffix}", text)
+    return re.sub(rf"\b({functions or '$^'})(?=\()|\bstruct \w+|\brun_thread\b", rf"\g<0>_{suffix}", text)

@@ -6,6 +6,7 @@ from tunefarm.core.index import Index, Predicate, Variable, ceil_div, less, mini
 from tunefarm.core.schedule import Packing
 from tunefarm.core.sizes import ROWS as NUM_ROWS
 from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cpu.decoding_tile import DecodingTile
 from tunefarm.kernels.cpu.entry import MINIMUM, cpu_heading, cpu_source, render_entry, run_tasks, symbol_of
 from tunefarm.kernels.cpu.packing import line_lister, packers, panel_packer
 from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
@@ -27,6 +28,7 @@ from tunefarm.kernels.cpu.task import (
 )
 from tunefarm.kernels.cpu.tile import M, N, Tile
 from tunefarm.kernels.cpu.vectors import Vectors
+from tunefarm.kernels.cpu.weight_packing import decode_block, pack_weights, prepare_left
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, function
 
@@ -36,7 +38,7 @@ def render_contraction(plan: Plan) -> Source:
     symbol = symbol_of(plan.workload)
     heights = range(plan.tile_rows, 0, -1) if plan.ranged_rows else _tile_sizes(plan.rows, plan.tile_rows)
     tiles = [
-        Tile(plan, vectors, rows, columns)
+        (DecodingTile if plan.decodes_in_tiles else Tile)(plan, vectors, rows, columns)
         for rows in heights
         for columns in _tile_sizes(plan.columns, plan.tile_columns)
     ]
@@ -46,6 +48,8 @@ def render_contraction(plan: Plan) -> Source:
         if plan.fused_packing and (tile.rows == plan.tile_rows or plan.edge_row_packs)
     ]
     functions = [line for packer in packers(plan, vectors) for line in packer.render()]
+    if weights := plan.weights:
+        functions += decode_block(plan, weights, vectors) if plan.pack_right else prepare_left(plan, weights)
     sharing = {tile.columns: tile for tile in (*tiles, *packing) if tile.shares_finish}
     functions += [line for tile in sharing.values() for line in tile.render_finish()]
     functions += [line for tile in (*tiles, *packing) for line in tile.render()]
@@ -57,19 +61,24 @@ def render_contraction(plan: Plan) -> Source:
         sum(plan.scratch_bytes.values()),
     )
     functions += render_entry(plan.workload, tasks, plan.threads, scratch_bytes)
-    constant = Packing(f"{symbol}_pack", plan.packed_bytes) if plan.prepacked else None
-    functions += _pack_constant(plan, vectors, constant.symbol) if constant and not plan.panelled else []
+    constant = Packing(f"{symbol}_pack", plan.packed_bytes) if plan.workload.constant else None
+    functions += _pack_constant(plan, vectors, constant.symbol) if constant and not plan.workload.ranges else []
     heading = cpu_heading(plan.workload, plan.isa, plan.threads, plan.config, [str(plan.view)])
     lines = [*heading, *vectors.definitions(), *render_task(plan), *MINIMUM, *functions]
     splits = int(plan.config["split_rows"])
     cuts = {NUM_ROWS: (plan.tile_rows * splits, plan.block_rows * splits, plan.part_rows * splits)}
     source = cpu_source(plan.workload, plan.isa, lines, plan.threads, scratch_bytes, cuts, constant)
-    return replace(source, packer=_render_packer(plan, constant.symbol)) if constant and plan.panelled else source
+    return (
+        replace(source, packer=_render_packer(plan, constant.symbol)) if constant and plan.workload.ranges else source
+    )
 
 
 def _render_packer(plan: Plan, symbol: str) -> str:
     vectors = Vectors(plan.isa)
-    functions = [*panel_packer(plan, vectors).render(), *_pack_constant(plan, vectors, symbol)]
+    functions = _pack_constant(plan, vectors, symbol)
+    if plan.weights:
+        return "\n".join([*vectors.definitions(), *functions])
+    functions = [*panel_packer(plan, vectors).render(), *functions]
     return "\n".join([*vectors.definitions(), *render_task(plan), *MINIMUM, *functions])
 
 
@@ -133,7 +142,7 @@ def _blocks(plan: Plan) -> Lines:
             return [] if plan.panelled else _packed_block(plan, f"arguments[{plan.workload.constant_place}]")
         return [f"pack_{side}(t);"] if packs else []
 
-    left = ready("left", plan.pack_left)
+    left = ready("left", plan.pack_left) + (["prepare_left(t);"] if plan.decodes_in_tiles else [])
     right = ready("right", plan.pack_right and not plan.fused_packing) + _list_next_block(plan)
     if plan.columns_outermost:
         return _over_columns(plan, _over_depth(plan, [*right, *_over_rows(plan, [*left, "multiply_block(t);"])]))
@@ -191,6 +200,9 @@ def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
             task.append(f"{pointer_to(tensor)} = {_matrix(vectors, tensor, place, batch)};")
     task += [f"t->batch = {own_batch};"] if plan.prepacked else []
     task += [_own_panels(plan, f"arguments[{plan.workload.constant_place}]")] if plan.panelled else []
+    if plan.weights:
+        matrix = Variable(f"(const unsigned char *)arguments[{plan.workload.constant_place}]")
+        task.append(f"t->weights = {matrix + (batch if plan.batch > 1 else 0) * plan.weights.matrix_bytes};")
     part = part_rows if plan.ranged_rows else plan.part_rows
     task += [
         f"{M_BEGIN} = {index // plan.column_parts % row_parts * part};",
@@ -224,6 +236,8 @@ def _packed_block(plan: Plan, constant: str) -> Lines:
 
 
 def _pack_constant(plan: Plan, vectors: Vectors, symbol: str) -> Lines:
+    if plan.weights:
+        return pack_weights(plan, plan.weights, vectors, symbol)
     tensor, part = plan.view.tensors[plan.workload.constant], plan.prepacked_cuts[0]
     over, begin, end, extent = _over_rows, M_BEGIN, M_END, plan.rows
     if plan.prepacked == "right":

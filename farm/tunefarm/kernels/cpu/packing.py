@@ -95,7 +95,7 @@ def packers(plan: Plan, vectors: Vectors) -> list[Packer]:
     found = []
     if plan.pack_left:
         found.append(Packer(plan, vectors, "left", plan.view.left, "row", *along_depth))
-    if plan.panelled:
+    if plan.panelled or plan.weights:
         return found
     if plan.pack_right and plan.dot:
         found.append(Packer(plan, vectors, "right", plan.view.right, "column", *along_depth))

@@ -8,6 +8,7 @@ from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
+from tunefarm.kernels.cpu.weights import narrow_weights
 from tunefarm.kernels.view import View
 
 LINE_BYTES = 64
@@ -56,13 +57,19 @@ class Plan:
         self.column_parts = ceil_div(self.columns, self.part_columns)
         self.tasks = self.batch * self.row_parts * self.column_parts
         self.threads = min(self.workload.threads, self.tasks)
+        self.weights = narrow_weights(self.workload, self.isa.lanes)
+        """The constant's layout, if it stays narrow. To pack the right operand is then to decode a block of it."""
+        self.decodes_in_tiles = bool(self.weights) and not self.pack_right
         self.depth_multiple = self.isa.lanes if self.dot or self.pack_left else 8
+        self.depth_multiple = self.weights.run if self.weights else self.depth_multiple
         self.block_rows = even_block(self.part_rows, int(config["block_rows"]), self.tile_rows)
         self.block_columns = even_block(self.part_columns, int(config["block_columns"]), self.tile_columns)
-        self.block_depth = min(self.depth, even_block(self.depth, int(config["block_depth"]), self.depth_multiple))
+        self.block_depth = even_block(self.depth, int(config["block_depth"]), self.depth_multiple)
+        self.block_depth = self.block_depth if self.weights else min(self.depth, self.block_depth)
         self.depth_blocks = ceil_div(self.depth, self.block_depth)
         self.columns_outermost = config["order"] == "nkm"
-        self.prepacked = {self.view.left.name: "left", self.view.right.name: "right"}.get(self.workload.constant, "")
+        sides = {} if self.weights else {self.view.left.name: "left", self.view.right.name: "right"}
+        self.prepacked = sides.get(self.workload.constant, "")
         """The side whose blocks were all packed before the call."""
         self.panelled = bool(self.prepacked and self.workload.ranges)
         """Whether the constant lies in panels of the whole depth, each one vector wide, or for dot products one column.
@@ -102,6 +109,8 @@ class Plan:
 
     @property
     def packed_bytes(self) -> int:
+        if self.weights:
+            return self.batch * self.weights.matrix_bytes
         if self.panelled:
             return 4 * self.batch * self.panelled_matrix_floats
         blocks = self.batch * self.prepacked_parts * ceil_div(*self.prepacked_cuts) * self.depth_blocks
@@ -122,6 +131,11 @@ class Plan:
     def packed_stride(self) -> int:
         """Floats in a packed row that runs along the depth."""
         return _odd_lines(self.block_depth)
+
+    @property
+    def run_sums_stride(self) -> int:
+        """Floats for each packed row of the left operand, where tiles decode integers."""
+        return 2 * self.block_depth // self.depth_multiple
 
     @cached_property
     def sums_in_output(self) -> bool:
@@ -159,6 +173,8 @@ class Plan:
         sizes = {f"packed_{side}": self._block_bytes(side) for side in packed if packed[side]}
         if self.depth_blocks > 1 and not self.sums_in_output:
             sizes["sums"] = 4 * self.sums_stride * (self.part_rows if self.columns_outermost else self.block_rows)
+        if self.decodes_in_tiles and self.workload.group:
+            sizes["run_sums"] = 4 * self.block_rows * self.run_sums_stride
         if self.lists_lines:
             sizes["lines"] = 8 * (self.ahead_lines + self.ahead_rate * (self.block_depth // STRETCH))
         return {name: round_up(size, LINE_BYTES) for name, size in sizes.items()}

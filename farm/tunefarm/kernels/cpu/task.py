@@ -50,6 +50,7 @@ def render_task(plan: Plan) -> Lines:
     fields = [f"{tensor.pointer_type}{name};" for name, tensor in plan.view.tensors.items()]
     fields += scratch_fields(plan.scratch_bytes)
     fields += [f"float *packed_{plan.prepacked};", "long batch;"] if plan.prepacked else []
+    fields += ["const unsigned char *weights;"] if plan.weights else []
     if plan.config["prefetch_block"] and plan.panelled:
         fields.append("long next_block, lines_a_row; /* Bytes to the next block, and 256ths of its panels' lines. */")
     elif plan.config["prefetch_block"]:

@@ -45,7 +45,7 @@ class Tile:
     def render(self) -> Lines:
         plan = self.plan
         depth = "t->depth" if plan.depth % plan.block_depth else plan.block_depth
-        body = [f"const long depth = {depth};", self.left.declare(), self.right.declare()]
+        body = [f"const long depth = {depth};", self.left.declare(), self._declare_right()]
         body += [self.copy.declare()] if self.packs else []
         body += [self.out.declare()] if not self.shares_finish or plan.config["prefetch_out"] == "this" else []
         body += self._prefetch_output()
@@ -59,6 +59,9 @@ class Tile:
         return function(
             f"The {self.rows} x {self.columns} outputs from row m and column n.", signature, sized(plan, body)
         )
+
+    def _declare_right(self) -> str:
+        return self.right.declare()
 
     def render_finish(self) -> Lines:
         """The end of the tiles of this width that share one. It takes their sums row after row."""

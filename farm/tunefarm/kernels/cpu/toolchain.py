@@ -14,8 +14,10 @@ from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu.attention import CpuAttention
 from tunefarm.kernels.cpu.compiler import compile_source, find_compiler
 from tunefarm.kernels.cpu.contraction import CpuContraction
+from tunefarm.kernels.cpu.decoding_attention import CpuDecodingAttention, attention_space
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.joining import join_variants
+from tunefarm.kernels.cpu.narrow_contraction import CpuNarrowContraction, contraction_space
 from tunefarm.kernels.cpu.probes import render_memory_probe, render_peak_probe
 from tunefarm.kernels.cpu.rows import CpuRows
 from tunefarm.kernels.custom.space import CpuCustom
@@ -25,12 +27,15 @@ from tunefarm.kernels.toolchain import Toolchain
 
 class CpuToolchain(Toolchain):
     spaces: ClassVar = {
-        Contraction: CpuContraction,
+        Contraction: contraction_space,
         RowOperator: CpuRows,
-        Attention: CpuAttention,
+        Attention: attention_space,
         CustomKernel: CpuCustom,
     }
-    templates: ClassVar = {space.template: space.version for space in (CpuContraction, CpuRows, CpuAttention)}
+    templates: ClassVar = {
+        space.template: space.version
+        for space in (CpuContraction, CpuNarrowContraction, CpuRows, CpuAttention, CpuDecodingAttention)
+    }
 
     def check(self) -> None:
         find_compiler(isa_of(self.target))

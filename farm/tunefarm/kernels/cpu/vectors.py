@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunefarm.core.dtypes import FLOAT32, INT32, UINT32, DType, Instructions
+from tunefarm.core.dtypes import FLOAT32, INT32, UINT32, DType, Instructions, dtype_named
 from tunefarm.core.index import Index, Variable
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
@@ -124,7 +124,7 @@ class Vectors:
         parameters = f"{dtype.c_type} *p, long first{declared}, {self.type(piece.lanes)} wide"
         return f"{self.inline('void', name, parameters, body)}({base}, {first}{passed}, {bare(value)});"
 
-    def shuffle(self, lanes: int, low: str, high: str, order: list[int]) -> str:
+    def shuffle(self, lanes: int, low: str, high: str, order: list[int], mask: DType = INT32) -> str:
         macro = [
             "#ifdef __clang__",
             "#define SHUFFLE(mask, x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)",
@@ -133,7 +133,7 @@ class Vectors:
             "#endif",
             "",
         ]
-        return f"{self.define('SHUFFLE', macro)}({self.type(lanes, INT32)}, {low}, {high}, {str(order)[1:-1]})"
+        return f"{self.define('SHUFFLE', macro)}({self.type(lanes, mask)}, {low}, {high}, {str(order)[1:-1]})"
 
     def total(self, lanes: int, value: str) -> str:
         """The sum of a vector's lanes."""
@@ -164,10 +164,13 @@ class Vectors:
         return f"__builtin_ia32_loadups{bits}_mask((const void *)p, ({self.type(piece.lanes)}){{0}}, {mask})"
 
     def _widened(self, dtype: DType, lanes: int, value: str) -> str:
-        if (conversion := dtype.conversion) is None:
+        if dtype is FLOAT32:
             return value
         wide = self.type(lanes)
-        if isinstance(conversion, Instructions):
+        if (conversion := dtype.conversion) is None:  # It is a byte.
+            extended = self._extend(self.isa.zero_extend_bytes, dtype, lanes, INT32)
+            body = [*extended, f"return __builtin_convertvector(u, {wide});"]
+        elif isinstance(conversion, Instructions):
             body = [*self._extend(conversion.assembly[self.isa.machine][0], dtype, lanes, FLOAT32), "return u;"]
         else:
             body = [*self._extend(self.isa.zero_extend, dtype, lanes, UINT32), f"return ({wide})({conversion.widen});"]
@@ -193,13 +196,18 @@ class Vectors:
         """Makes `u` of `v`, by one instruction that gives 32 bits for each lane."""
         lines, source = [f"{self.type(lanes, result)} u;"], "v"
         if (held := self._register_lanes(dtype, lanes)) > lanes:
-            lines.append(f"{self.type(held, dtype)} padded = {{{', '.join(f'v[{lane}]' for lane in range(lanes))}}};")
+            each = ", ".join(f"v[{lane}]" for lane in range(lanes))
+            if dtype.item_bytes == 1:  # As one number, or the compiler would move each byte by itself.
+                whole = self.type(held // lanes, dtype_named(f"uint{8 * lanes}"))
+                lines += [f"{whole} padded = {{({dtype_named(f'uint{8 * lanes}').c_type})v}};"]
+            else:
+                lines.append(f"{self.type(held, dtype)} padded = {{{each}}};")
             source = "padded"
         return [*lines, self._assembly(instruction, "u", source)]
 
     def _register_lanes(self, dtype: DType, lanes: int) -> int:
-        """On x86, assembly takes no vector of under 16 bytes."""
-        return max(lanes, 16 // dtype.item_bytes) if self.isa.machine == "x86_64" else lanes
+        """On x86, assembly takes no vector of under 16 bytes, and on AArch64 none of under 8."""
+        return max(lanes, (16 if self.isa.machine == "x86_64" else 8) // dtype.item_bytes)
 
     def _assembly(self, instruction: str, result: str, source: str) -> str:
         return f'__asm__("{instruction}" : "={self.isa.register}"({result}) : "{self.isa.register}"({source}));'
