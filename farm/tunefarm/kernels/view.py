@@ -12,6 +12,7 @@ from tunefarm.core.index import Index, Variable, largest
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.indices import Indices
 from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.kernels.accessor import Accessor, accessor_of, nested
 
@@ -119,3 +120,16 @@ def attention_tensors(workload: Attention) -> dict[str, Accessor]:
     mask = {"head": by_head, "query": Variable("query") * workload.num_keys, "key": Variable("key")}
     maps = {"q": queries, "k": keys, "v": keys, "mask": mask, "out": queries}
     return {one.name: accessor_of(one, maps[one.name], extents) for one in workload.arguments}
+
+
+def rotary_tensors(workload: Rotary) -> dict[str, Accessor]:
+    """The axes are row, head, the half of a head, and the column in that half."""
+    depth, half = workload.columns, workload.columns // 2
+    extents = {"row": workload.num_rows, "head": workload.heads, "half": 2, "column": half}
+
+    def index_map(heads: int, head_stride: int) -> dict[str, Index]:
+        strides = zip(extents, (heads * depth, head_stride, half, 1), strict=True)
+        return {axis: Variable(axis) * stride for axis, stride in strides}
+
+    maps = {3: index_map(workload.heads, depth), 2: index_map(1, 0)}
+    return {one.name: accessor_of(one, maps[len(one.shape)], extents) for one in workload.arguments}

@@ -14,6 +14,7 @@ from tunefarm.pytorch.sizes import Factors, Sizes, example_of
 from tunefarm.pytorch.state import STATE
 from tunefarm.pytorch.weights import Packing
 from tunefarm.runtime.kernel import Kernel
+from tunefarm.runtime.kv_cache import shared_capacity
 
 MASK_PLACE = 3
 _GPU_ALIGNMENT = 16
@@ -41,12 +42,14 @@ class SiteCall:
         self.size_parameters = self.kernel_sizes + ([] if kernel.workload.capacity is None else self.kernel_sizes[-1:])
         self.arguments = (kernel.workload.at(self.kernel_sizes) if self.kernel_sizes else kernel.workload).arguments
         """They hold the site's bytes, in the shapes that the kernel knows them by."""
+        self.cache_axis = self._strided_cache_axis(sizes)
         self.copies = [self._copying_step(place, sizes) for place in range(len(site.operands))]
         """For each source, what gives those bytes if the source itself does not."""
         self.source_shapes = [sizes.shape_reader(one.source.sizes) for one in site.operands]
         self.strides = sizes.strides(site.result.origin) or ()
         self.writes_result = self._lies_as_result()
         """Whether the kernel's bytes are the result's."""
+        self.may_chain = self.on_cpu and self.writes_result and self.cache_axis is None
         steps = (self._input_step(place, sizes) for place in range(len(site.operands)))
         self._steps = [(place, step) for place, step in enumerate(steps) if step]
         self._finish = self._output_step(sizes)
@@ -55,8 +58,24 @@ class SiteCall:
         inputs = list(sources)
         for place, step in self._steps:
             inputs[place] = step(factors, inputs[place])
+        if self.cache_axis is not None and not (self.on_cpu or self._gpu_reads_in_place(self.cache_axis, *inputs[1:3])):
+            inputs[1:3] = map(_fit_for_gpu, inputs[1:3])
         out: torch.Tensor = self.kernel(*inputs)
         return self._finish(factors, out) if self._finish else out
+
+    def _strided_cache_axis(self, sizes: Sizes) -> int | None:
+        """Set if the keys and values may be part of a cache. The kernel's own call then reads their strides."""
+        if self.kernel.workload.capacity is None:
+            return None
+        operands = self.site.operands[1:3]
+        as_given = all(not one.order and one.source.sizes == self.arguments[1].shape for one in operands)
+        dense = all(is_contiguous(one.source.sizes, sizes.strides(one.source.origin) or ()) for one in operands)
+        return self.kernel.workload.arguments[1].cache_axis if as_given and not dense else None
+
+    def _gpu_reads_in_place(self, axis: int, k: torch.Tensor, v: torch.Tensor) -> bool:
+        aligned = not (k.data_ptr() | v.data_ptr()) % _GPU_ALIGNMENT
+        capacity, most = shared_capacity(k, v, axis), self.kernel.workload.capacity
+        return aligned and capacity is not None and most is not None and capacity <= most.high
 
     def _copying_step(self, place: int, sizes: Sizes) -> Step | None:
         site, kernel, operand = self.site, self.kernel, self.site.operands[place]
@@ -66,7 +85,7 @@ class SiteCall:
             packing = Packing(kernel, operand.shape, order, getattr(torch, argument.dtype))
             return lambda _, weight: STATE.weights.packed(packing, weight)
         shape, order = sizes.shape_reader(operand.shape), operand.order
-        if has_mask(site) and place == MASK_PLACE:
+        if (has_mask(site) and place == MASK_PLACE) or (self.cache_axis is not None and place in (1, 2)):
             return None
         if order:
             return lambda factors, tensor: tensor.reshape(shape(factors)).permute(order).contiguous()
@@ -76,7 +95,7 @@ class SiteCall:
 
     def _input_step(self, place: int, sizes: Sizes) -> Step | None:
         site, copy, wanted = self.site, self.copies[place], self.arguments[place].shape
-        if place == site.workload.constant_place:
+        if place == site.workload.constant_place or (self.cache_axis is not None and place in (1, 2)):
             return copy
         as_site = copy or (has_mask(site) and place == MASK_PLACE)
         given = site.workload.arguments[place].shape if as_site else site.operands[place].source.sizes
@@ -92,7 +111,7 @@ class SiteCall:
 
     def _lies_as_result(self) -> bool:
         shape, order = self.site.result.sizes, self.site.order
-        example = torch.empty(self.site.workload.arguments[-1].shape, device="meta")
+        example = torch.empty(self.site.output_shape, device="meta")
         turned = example.permute(order) if order else example
         viewable = turned.shape == shape or turned.is_contiguous()
         return viewable and _same_strides(shape, turned.reshape(shape).stride(), self.strides)
@@ -105,7 +124,7 @@ class SiteCall:
             return None
         if self.writes_result:
             return lambda factors, out: out.as_strided_(shape(factors), strides(factors))
-        own = sizes.shape_reader(site.workload.arguments[-1].shape)
+        own = sizes.shape_reader(site.output_shape)
 
         def copied(factors: Factors, out: torch.Tensor) -> torch.Tensor:
             arranged = out.reshape(own(factors))

@@ -1,5 +1,6 @@
 """Has AOTAutograd functionalise Dynamo's graph, unless the result might not do just what eager PyTorch does."""
 
+import bisect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
 
 from tunefarm.core.graph.nodes import NotTakenError
@@ -43,6 +45,7 @@ class Capture:
         self._autocast = _autocast_dtypes()
         self._current = threading.local()
         self._wrapper = self._trace(original, example_inputs)
+        _tie_key_lengths(self.module.graph)
         # AOTAutograd passes the tensors that Dynamo's graph holds as attributes first, and then its arguments.
         named = original.named_parameters(remove_duplicate=False), original.named_buffers(remove_duplicate=False)
         self._held = tuple(tensor for kind in named for _, tensor in kind)
@@ -122,10 +125,10 @@ class Capture:
         if self._forms and any(_form(inputs[place]) != form for place, form in self._forms.items()):
             return "a weight's shape, strides or type changed in place after tracing"
         if self._written:
-            spans = {place: _storage_span(inputs[place]) for place in self._tensors}
-            for place in self._written:
-                start, end = spans[place]
-                if sum(first < end and start < last for first, last in spans.values()) > 1:
+            spans = [_storage_span(inputs[place]) for place in self._tensors]
+            starts, ends = map(sorted, zip(*(span for span in spans if span[0] < span[1]), (0, 0), strict=True))
+            for start, end in (_storage_span(inputs[place]) for place in self._written):
+                if bisect.bisect_left(starts, end) - bisect.bisect_right(ends, start) > 1:
                     return _SHARES_MEMORY
         return ""
 
@@ -166,6 +169,17 @@ def _check_effects(graph: fx.Graph) -> None:
         raise NotTakenError(NEEDS_GRADIENT)
     if "_enter_inference_mode" in names and not _TRACES_INFERENCE_MODE:
         raise NotTakenError("the graph enters inference mode, which this PyTorch cannot functionalise")
+
+
+def _tie_key_lengths(graph: fx.Graph) -> None:
+    """A cache's keys and values come with a symbol each. Comparing those makes them one, under a guard of Dynamo's."""
+    for source in graph.nodes:
+        if name_of(source).startswith("_scaled_dot_product"):
+            k, v = (example_of(one).shape[-2] for one in source.args[1:3])
+            masks = (example_of(one) for one in source.all_input_nodes if one not in source.args[:3])
+            for length in (v, *(one.shape[-1] for one in masks if isinstance(one, torch.Tensor) and one.dim())):
+                if {type(k), type(length)} == {torch.SymInt} and not free_unbacked_symbols((k, length)):
+                    bool(k == length)
 
 
 def _is_custom(source: fx.Node) -> bool:

@@ -29,7 +29,7 @@ def join_chains(
     """The open chain's calls and their views, each with the call whose bytes it is."""
     for node in list(graph.nodes):
         call, reads = calls.get(node), not held.keys().isdisjoint(node.all_input_nodes)
-        if call and call.on_cpu and call.writes_result:
+        if call and call.may_chain:
             if any(copy and source in held for copy, source in zip(call.copies, node.args[1:], strict=True)):
                 _close(graph, held, calls, sizes, before=node)
             held[node] = node

@@ -23,6 +23,7 @@ _SAME = {
     **dict.fromkeys(("mm", "bmm", "mv"), "matmul"),
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "where")},
     **{name: name for name in ("relu", "silu", "sigmoid", "tanh", "erf", "isnan", "sqrt", "rsqrt", "reciprocal")},
+    "neg": "negate",
 }
 _RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 _PERHAPS_IDLE = ("clone", "alias", "detach", "slice", "expand", "_to_copy", "convert_element_type")
@@ -47,6 +48,7 @@ class Lowering:
             **dict.fromkeys(("_softmax", "_safe_softmax"), self._softmax),
             **dict.fromkeys(_ATTENTIONS, self._attention),
             "quantized_matmul": self._quantized_product,
+            "cat": self._join,
             "gelu": self._gelu,
             "masked_fill": self._masked_fill,
             "mean": self._mean,
@@ -125,6 +127,13 @@ class Lowering:
                 self._cast_weight_first(node)
         elif node.label == "expand":
             self._become(node, "reshape" if x.count == node.count else "expand", x)
+        elif node.label == "slice" and x.sizes[:-1] == node.sizes[:-1] and arguments["step"] == 1:
+            start = arguments["start"] or 0
+            self._become(node, "slice", x, start=start + x.sizes[-1] if isinstance(start, int) and start < 0 else start)
+
+    def _join(self, node: Node, arguments: Arguments) -> None:
+        if arguments["dim"] in (-1, len(node.sizes) - 1):
+            self._become(node, "join", *arguments["tensors"])
 
     def _cast_weight_first(self, node: Node) -> None:
         """A weight's cast, such as autocast makes, is a weight too. Any views of the weight move after the cast."""

@@ -10,6 +10,7 @@ from torch import fx
 
 from tunefarm.core.graph.nodes import Node, NotTakenError, Site
 from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.workload import Workload
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 from tunefarm.pytorch import coverage
@@ -93,7 +94,10 @@ def sites_of(
 
 
 def _check_callable(site: Site, sizes: Sizes) -> None:
-    """A weight is packed anyway, and attention's operands are often slices of one tensor, so those may be strided."""
+    """A weight is packed anyway, and attention's operands are often slices of one tensor, so those may be strided.
+
+    So may an epilogue's, or its product would be lost with it.
+    """
     sources = sources_of(site)
     if not all((site.result.origin, *sources)):
         raise NotTakenError("its bias is broadcast in another way than along the last axis")
@@ -102,6 +106,7 @@ def _check_callable(site: Site, sizes: Sizes) -> None:
         if strides is None or example_of(source).device != _device(site):
             raise NotTakenError("its tensors are on several devices")
         may_be_strided = place == site.workload.constant_place or isinstance(site.workload, Attention)
+        may_be_strided |= isinstance(site.workload, Contraction) and place > 1
         if not (may_be_strided or is_contiguous(shape, strides)):
             raise NotTakenError("an input is not contiguous")
 

@@ -17,9 +17,8 @@ from tunefarm.pytorch.devices import HOST
 from tunefarm.pytorch.ranged_sizes import RangedSizes
 from tunefarm.pytorch.ranges import kernel_sizes
 from tunefarm.pytorch.rewriting import copy_node
-from tunefarm.pytorch.sizes import Factors, Sizes, example_of
+from tunefarm.pytorch.sizes import Factors, Sizes, example_of, span_of
 from tunefarm.runtime.kernel import Kernel
-from tunefarm.runtime.kv_cache import span_of
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 50
 _RACE_S, _LOSING_RACE_S = 0.1, 1.0
@@ -85,7 +84,7 @@ def _race(call: SiteCall, planned: Sizes, links: int, sizes: Sizes, factors: Fac
     on_gpu = not call.on_cpu
     ours: Callable[[], object] = functools.partial(call.tunefarm_kernel, factors, *inputs)
     repeats = [8, 8] if on_gpu else [1, 1]
-    if call.on_cpu and call.writes_result:
+    if call.may_chain:
         own_sizes, workload = planned.shape_reader(call.kernel_sizes)(factors), call.kernel.workload
         repeats[0] = links if workload.at(own_sizes).flops <= _MAX_CHAINED_FLOPS else 1
         reads = [(call, range(len(inputs)))] * repeats[0]

@@ -16,6 +16,9 @@ from tunefarm.pytorch.ranged_sizes import RangedSizes
 
 _GENEROUS = {BATCH: 64, ROWS: 16384, QUERIES: 2048, KEYS: 2048}
 """The upper ends for sizes that PyTorch knows no bound for. A call that is larger gets twice its own."""
+_GENEROUS_IN_DECODING = {BATCH: 16, KEYS: 8192}
+_MAX_GUESSED_FLOPS = 1e11
+"""Rows that are fixed in this graph are widened on a guess, so only as far as verifying them stays quick."""
 _MAX_BYTES = 512 << 20
 """A range is verified at its upper ends, so those are lowered until its tensors fit this."""
 Limit = tuple[int, int, int]
@@ -82,8 +85,11 @@ class Need:
             raise NotTakenError("it has a shape that is empty")
         self.now = workload.over(self._now).simplified()
         may_vary = [ROWS] if ROWS in extents else []
+        self._decoding: Mapping[str, int] = {}
         if isinstance(workload, Attention):
             may_vary = [name for name, size in extents.items() if size == 1 or name == BATCH]
+            if extents[QUERIES] == 1 and KEYS in self._varying:  # A prefill has a graph of its own.
+                may_vary, self._decoding = [BATCH], _GENEROUS_IN_DECODING
         try:
             self.wanted = self._widened([*self._varying, *may_vary], specialised)
         except InputError:  # Its rows are a constant's, or are scattered.
@@ -100,9 +106,9 @@ class Need:
         extents, lows, highs = extents_of(self._workload), dict[str, int](), dict[str, int]()
         for name in dict.fromkeys(names):
             lows[name], bound = self._sizes.bounds(extents[name])
-            if name not in self._varying or (specialised and name == ROWS):
+            if name not in self._varying or (specialised and name in (ROWS, *self._decoding)):
                 lows[name], bound = 1, math.inf
-            generous = max(_GENEROUS[name], next_power_of_two(2 * self._now[name]))
+            generous = max(self._decoding.get(name, _GENEROUS[name]), next_power_of_two(2 * self._now[name]))
             highs[name] = generous if bound == math.inf else int(bound)
         tied = QUERIES in highs and extents[QUERIES] == extents[KEYS]
         if tied:
@@ -111,7 +117,8 @@ class Need:
             wanted = self._over(lows, highs, tied)
             widest = max(highs, key=lambda name: highs[name] / self._now[name], default="")
             ranged_bytes = sum(one.size_bytes for one in wanted.arguments if one.ranged_shape)
-            if ranged_bytes <= _MAX_BYTES or highs[widest] // 2 < self._now[widest] * 3 // 2:
+            quick = widest != ROWS or ROWS in self._varying or wanted.flops <= _MAX_GUESSED_FLOPS
+            if (ranged_bytes <= _MAX_BYTES and quick) or highs[widest] // 2 < self._now[widest] * 3 // 2:
                 return wanted
             highs[widest] //= 2
 

@@ -19,7 +19,8 @@ from tunefarm.pytorch.known import KnownValues, is_pure
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
 
-_SAME_BYTES = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "detach")
+_SAME_BYTES = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "detach", "slice")
+_TURNS = ("transpose", "permute")
 
 
 def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[Site, Kernel]) -> Callable[..., Any]:
@@ -78,7 +79,9 @@ def _changes_nothing(source: fx.Node) -> bool:
 
 def _is_same_bytes(source: fx.Node, sizes: Sizes) -> bool:
     """Whether it and its input are contiguous, and hold the same."""
-    if not (is_pure(source) and name_of(source) in _SAME_BYTES and isinstance(before := source.args[0], fx.Node)):
+    if not (
+        is_pure(source) and name_of(source) in _SAME_BYTES + _TURNS and isinstance(before := source.args[0], fx.Node)
+    ):
         return False
     forms = set()
     for node in (source, before):

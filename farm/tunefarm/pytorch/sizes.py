@@ -17,6 +17,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of its storage lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 class Symbols:
     """Where in a call's arguments each of a graph's symbols can be read."""
 

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from tunefarm.pytorch import cuda_graphs
+from tunefarm.pytorch.sizes import span_of
 from tunefarm.runtime.kernel import Kernel
-from tunefarm.runtime.kv_cache import span_of
 from tunefarm.runtime.signature import Packed
 
 log = logging.getLogger("tunefarm")

@@ -7,7 +7,18 @@ from typing import Any
 Shape = tuple[int, ...]
 
 
-def capacity_of(shape: Sequence[int], strides: Sequence[int], axis: int) -> int | None:
+def shared_capacity(k: Any, v: Any, axis: int) -> int | None:
+    """That of the caches which these two, of one shape, are parts of. None if they are whole, or lie in another way."""
+    capacities = {strides and _capacity_of(k.shape, strides, axis) for strides in (_strides_of(k), _strides_of(v))}
+    return (capacities.pop() or None) if len(capacities) == 1 else None
+
+
+def cache_span(shape: Sequence[int], axis: int, capacity: int) -> int:
+    """How many elements lie from the first of such a part to its last."""
+    return (math.prod(shape[:axis]) - 1) * capacity * math.prod(shape[axis + 1 :]) + math.prod(shape[axis:])
+
+
+def _capacity_of(shape: Sequence[int], strides: Sequence[int], axis: int) -> int | None:
     """The positions along the axis of the contiguous tensor that has these strides, in elements, if one has."""
     outer = next((place for place in reversed(range(axis)) if shape[place] > 1), None)
     capacity = shape[axis]
@@ -18,15 +29,10 @@ def capacity_of(shape: Sequence[int], strides: Sequence[int], axis: int) -> int 
     return capacity if fits and capacity >= shape[axis] else None
 
 
-def strides_of(tensor: Any) -> Shape | None:
+def _strides_of(tensor: Any) -> Shape | None:
     """In elements, for PyTorch's, numpy's and CuPy's tensors. Any other must be contiguous."""
     if hasattr(tensor, "is_contiguous"):
         return None if tensor.is_nested or tensor.is_sparse or tensor.is_contiguous() else tensor.stride()
     if getattr(getattr(tensor, "flags", None), "c_contiguous", True) or not getattr(tensor.flags, "aligned", True):
         return None
     return tuple(stride // tensor.itemsize for stride in tensor.strides)
-
-
-def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of its storage lie from a tensor's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

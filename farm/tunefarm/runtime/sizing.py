@@ -12,7 +12,7 @@ from tunefarm.core.index import Variable, evaluator
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
-from tunefarm.runtime.kv_cache import Shape, capacity_of, span_of, strides_of
+from tunefarm.runtime.kv_cache import Shape, cache_span, shared_capacity
 
 _MAX_KNOWN = 1024
 
@@ -57,14 +57,12 @@ class Sizing:
     def read_in_place(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], list[int], list[Shape]]:
         """As `read`, after the tensors. For keys and values that are part of a cache, their first row stands in."""
         sizes, shapes = self.read(tensors)
-        if self._cache_axis is None or (strides := strides_of(tensors[1])) is None:
+        if self._cache_axis is None:
             return tensors, sizes, shapes
-        (q, k, v, *rest), shape = tensors, shapes[1]
-        capacity = capacity_of(shape, strides, self._cache_axis)
-        alike = capacity and (others := strides_of(v)) and capacity_of(shape, others, self._cache_axis) == capacity
-        if not (capacity and alike and capacity <= self._dispatch.max_capacity):
+        q, k, v, *rest = tensors
+        if not (capacity := shared_capacity(k, v, self._cache_axis)) or capacity > self._dispatch.max_capacity:
             return tensors, sizes, shapes
-        span = (span_of(shape, strides),)
+        span = (cache_span(shapes[1], self._cache_axis, capacity),)
         return [q, k[0, 0, 0], v[0, 0, 0], *rest], [*sizes[:-1], capacity], [shapes[0], span, span, *shapes[3:]]
 
     def _work_out(self, given: tuple[Shape, ...]) -> tuple[list[int], list[Shape]] | None:

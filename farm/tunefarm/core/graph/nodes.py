@@ -9,6 +9,10 @@
 | quantized_matmul | x, and a weight's integers | weights, group |
 | add, sub, mul, div, pow, where | as in numpy | |
 | relu, gelu, gelu_tanh, silu, sigmoid, erf, tanh, sqrt, rsqrt, reciprocal, isnan | x | |
+| negate | x | |
+| slice | x, along its last axis | start |
+| join | tensors, along their last axis | |
+| rotary | x, cos, sin | |
 | softmax, mean | x, along its last axis | safe: a row of nothing but -inf gives zeros |
 | layernorm | x, weight, bias | eps |
 | rmsnorm | x, weight | eps |
@@ -77,6 +81,11 @@ class Node:
         return None
 
 
+def either_way(node: Node, op: str) -> list[tuple[Node, Node]]:
+    """Its two inputs in both orders, if it is that op."""
+    return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])] if node.op == op else []
+
+
 def linked(nodes: Sequence[Node]) -> list[Node]:
     """The nodes that the outputs need, each with its users and its position."""
     for node in nodes:
@@ -117,6 +126,12 @@ class Site:
     covered: Sequence[Node]
     result: Node
     order: tuple[int, ...] | None = None
+    unflattened: tuple[int, ...] | None = None
+    """The shape whose axes `order` counts, if it is not the output's own."""
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.unflattened or self.workload.arguments[-1].shape
 
 
 Options = Callable[[Node], dict[str, Any]]

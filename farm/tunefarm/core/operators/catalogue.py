@@ -33,6 +33,7 @@ OPERATORS = {
         Operator("softmax", "ROWS COLS", "rows"),
         Operator("layernorm", "ROWS COLS", "rows", ("eps", "residual")),
         Operator("rmsnorm", "ROWS COLS", "rows", ("eps", "residual")),
+        Operator("rotary", "ROWS H D", "rotary"),
         Operator("attention", "B H S D", "attention", (*_OF_ATTENTION, "scale", "layout")),
     )
 }

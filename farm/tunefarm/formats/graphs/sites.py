@@ -9,6 +9,7 @@ from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site,
 from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
 from tunefarm.core.operators.contraction.pattern import contraction_at, quantized_at
+from tunefarm.core.operators.rotary.pattern import gather_rotaries, rotary_at
 from tunefarm.core.operators.rows.pattern import gather_norms, norm_at, softmax_at
 from tunefarm.core.workload import Workload
 
@@ -20,6 +21,7 @@ CANNOT_VARY = "a size varies that cannot have a range, such as a product's colum
 _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options], Site]], ...] = (
     (("attention", "softmax"), attention_at),
     (("layernorm", "rmsnorm"), norm_at),
+    (("rotary",), rotary_at),
     (("matmul", "einsum"), contraction_at),
     (("quantized_matmul",), quantized_at),
     (("softmax",), softmax_at),
@@ -31,6 +33,7 @@ def find_sites(
 ) -> tuple[list[Site], Left]:
     """`check` raises `NotTakenError` for a site that the front end could not call."""
     gather_norms(graph)
+    gather_rotaries(graph)
     if ranged:
         mark_ranged(graph)
     nodes, taken, sites, reasons = linked(graph), set[Node](), [], {}

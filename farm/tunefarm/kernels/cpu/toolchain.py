@@ -7,6 +7,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.schedule import Build, Config
 from tunefarm.core.trial import Measurement
@@ -19,6 +20,7 @@ from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.joining import join_variants
 from tunefarm.kernels.cpu.narrow_contraction import CpuNarrowContraction, contraction_space
 from tunefarm.kernels.cpu.probes import render_memory_probe, render_peak_probe
+from tunefarm.kernels.cpu.rotary import CpuRotary
 from tunefarm.kernels.cpu.rows import CpuRows
 from tunefarm.kernels.custom.space import CpuCustom
 from tunefarm.kernels.space import Source
@@ -28,13 +30,14 @@ from tunefarm.kernels.toolchain import Toolchain
 class CpuToolchain(Toolchain):
     spaces: ClassVar = {
         Contraction: contraction_space,
+        Rotary: CpuRotary,
         RowOperator: CpuRows,
         Attention: attention_space,
         CustomKernel: CpuCustom,
     }
     templates: ClassVar = {
         space.template: space.version
-        for space in (CpuContraction, CpuNarrowContraction, CpuRows, CpuAttention, CpuDecodingAttention)
+        for space in (CpuContraction, CpuNarrowContraction, CpuRows, CpuRotary, CpuAttention, CpuDecodingAttention)
     }
 
     def check(self) -> None:

@@ -7,6 +7,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.schedule import Build, Config
 from tunefarm.core.trial import Measurement
@@ -17,6 +18,7 @@ from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
 from tunefarm.kernels.cuda.joining import join_variants
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.cuda.probes import render_memory_probe, render_peak_probe
+from tunefarm.kernels.cuda.rotary import CudaRotary
 from tunefarm.kernels.cuda.rows import CudaRows
 from tunefarm.kernels.custom.cuda_compiler import compile_custom
 from tunefarm.kernels.custom.space import CudaCustom
@@ -27,12 +29,13 @@ from tunefarm.kernels.toolchain import Toolchain
 class CudaToolchain(Toolchain):
     spaces: ClassVar = {
         Contraction: CudaContraction,
+        Rotary: CudaRotary,
         RowOperator: CudaRows,
         Attention: CudaAttention,
         CustomKernel: CudaCustom,
     }
     templates: ClassVar = {
-        **{space.template: space.version for space in (CudaContraction, CudaRows, CudaAttention)},
+        **{space.template: space.version for space in (CudaContraction, CudaRows, CudaRotary, CudaAttention)},
         TENSOR_TEMPLATE: CudaContraction.version,
     }
 

@@ -10,6 +10,7 @@ import numpy as np
 from tunefarm.core.dtypes import FLOAT32, STORAGE
 from tunefarm.core.graph.layouts import Fold, fold_input, fold_output, lies_as, unfolded
 from tunefarm.core.graph.nodes import CONVERSIONS, Node, NotTakenError, Operand, Options, Site
+from tunefarm.core.operators.attention.grouping import before_repeat, before_transpose
 from tunefarm.core.operators.attention.workload import LAYOUTS, attention
 
 _HIDES = -1e9
@@ -42,6 +43,7 @@ def attention_at(node: Node, taken: Collection[Node], options: Options) -> Site:
     if any(one.dtype not in (parts.q.dtype, FLOAT32) for one in parts.covered if one.op != "isnan"):
         raise NotTakenError("its scores pass through another type than its operands' or float32")
     _trace_mask(parts)
+    _trace_groups(parts)
     return _site_of(parts, taken, options)
 
 
@@ -113,29 +115,35 @@ def _trace_mask(parts: Parts) -> None:
             parts.covered += [mask] if mask.only_user else []
 
 
+def _trace_groups(parts: Parts) -> None:
+    """Takes the keys and values as they were before their heads were repeated, if both were."""
+    keys = before_transpose(parts.k) if parts.keys_last else (parts.k, [], 1.0)
+    if keys and (k := before_repeat(keys[0])) and (v := before_repeat(parts.v)) and k[0].shape == v[0].shape:
+        parts.k, parts.v, parts.keys_last, parts.scale = k[0], v[0], False, parts.scale * keys[2]
+        parts.covered += [*keys[1], *k[1], *v[1]]
+
+
 def _site_of(parts: Parts, taken: Collection[Node], options: Options) -> Site:
     tensors = (parts.q, parts.k, parts.v)
     axes = ((0, 1, 2, 3), (0, 1, 3, 2) if parts.keys_last else (0, 1, 2, 3), (0, 1, 2, 3))
     if any(len(one.sizes) != 4 or one.dtype != parts.result.dtype for one in tensors):
         raise NotTakenError("its tensors are not all [batch, heads, sequence, head dimension] of one type")
-    (batch, heads, queries, depth), keys = parts.q.sizes, parts.v.sizes[2]
-    if {tuple(parts.k.sizes[axis] for axis in axes[1]), parts.v.sizes} != {(batch, heads, keys, depth)}:
-        raise NotTakenError("its queries, keys and values differ in heads or in head dimension")
+    (batch, heads, queries, depth), (_, kv_heads, keys, _) = parts.q.sizes, parts.v.sizes
+    if {tuple(parts.k.sizes[axis] for axis in axes[1]), parts.v.sizes} != {(batch, kv_heads, keys, depth)}:
+        raise NotTakenError("its queries, keys and values differ in batch size or in head dimension")
     folds = [fold_input(one, taken, scaled=one is not parts.v) for one in tensors]
-    layout = (
-        "bshd"
-        if folds[0].order != LAYOUTS["bhsd"] and lies_as(parts.q.sizes, folds[0].order, LAYOUTS["bshd"])
-        else "bhsd"
-    )
+    lead = 0 if keys in (1, queries) else 2  # What lies otherwise is copied, which a KV cache must not be.
+    turned = folds[lead].order != LAYOUTS["bhsd"] and lies_as(tensors[lead].sizes, folds[lead].order, LAYOUTS["bshd"])
+    layout = "bshd" if turned else "bhsd"
     if parts.q.ranged and queries == keys == 1:  # Both fit, and longer sequences are likelier to have this.
         layout = "bshd"
     wanted = LAYOUTS[layout]
     operands = [
         _operand(one, fold, [own[axis] for axis in wanted]) for one, fold, own in zip(tensors, folds, axes, strict=True)
     ]
-    mask, causal = _mask(parts, (batch, 1, queries, keys))
+    mask, masking = _mask(parts, (batch, heads, queries, keys))
     scale = _unrounded(parts.scale * folds[0].factor * folds[1].factor, depth, parts.q.dtype)
-    more: dict[str, Any] = {"mask": bool(mask), "causal": causal, "keys": keys, "scale": scale, "layout": layout}
+    more: dict[str, Any] = {**masking, "kv_heads": kv_heads, "keys": keys, "scale": scale, "layout": layout}
     more |= options(parts.result)
     if mask and parts.mask_dtype != parts.q.dtype:
         more["mask_dtype"] = parts.mask_dtype
@@ -163,23 +171,25 @@ def _operand(node: Node, fold: Fold, wanted: list[int]) -> Operand:
     return Operand(fold.other, tuple(node.sizes[axis] for axis in fold.order), tuple(map(fold.order.index, wanted)))
 
 
-def _mask(parts: Parts, shape: tuple[int, ...]) -> tuple[list[Operand], bool]:
-    """The mask as an operand if it is needed, and whether the attention is causal. Exporters spell that as a mask."""
+def _mask(parts: Parts, shape: tuple[int, ...]) -> tuple[list[Operand], dict[str, bool]]:
+    """The mask as an operand if it is needed, and the workload's options for it. Exporters spell causal as a mask."""
+    given = {"causal": parts.causal}
     if parts.mask is None:
-        return [], parts.causal
+        return [], given
     own = (1,) * (4 - len(parts.mask.sizes)) + parts.mask.sizes
     if (
         parts.mask.shape is None
         or len(own) > 4
         or any(size not in (1, full) for size, full in zip(own, shape, strict=True))
     ):
-        raise NotTakenError("its mask differs from head to head")
+        raise NotTakenError("its mask does not have the shape of its scores")
     if not parts.mask.ranged and (values := parts.mask.known()) is not None:
-        added = np.broadcast_to(np.where(values, *parts.masking) if parts.masking else values, shape)
-        lower = np.tri(shape[2], shape[3]) > 0
+        added = np.broadcast_to(np.where(values, *parts.masking) if parts.masking else values, (*own[:2], *shape[2:]))
         hiding = max(_HIDES, -0.9 * STORAGE.get(parts.mask_dtype, FLOAT32).largest)
         if not added.any():
-            return [], parts.causal
-        if np.where(lower, added == 0, added <= hiding).all():
-            return [], True
-    return [Operand(parts.mask, own, masking=parts.masking)], parts.causal
+            return [], given
+        diagonals = {"causal": 0} | ({"causal_lower_right": shape[3] - shape[2]} if shape[3] > shape[2] else {})
+        for option, diagonal in diagonals.items():
+            if np.where(np.tri(shape[2], shape[3], diagonal) > 0, added == 0, added <= hiding).all():
+                return [], given if parts.causal else {option: True}
+    return [Operand(parts.mask, own, masking=parts.masking)], given | {"mask": True, "mask_per_head": own[1] > 1}

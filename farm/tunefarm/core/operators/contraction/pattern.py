@@ -49,7 +49,7 @@ def contraction_at(node: Node, taken: Collection[Node], options: Options) -> Sit
     steps, added, covered, result = _epilogue(node, taken)
     fold = fold_output(result, taken)
     keeps_bias = "bias" not in added or fold.order[-1:] == (len(out) - 1,)
-    if result.shape == node.shape and keeps_bias and "residual" not in added:
+    if result.shape == node.shape and keeps_bias and added.keys() <= {"bias"}:
         out, covered, result = "".join(out[axis] for axis in fold.order), [*covered, *fold.covered], fold.other
     constant = "ab"[weights.index(True)] if any(weights) else None
     workload = einsum(f"{','.join(spelt)}->{out}", sizes, epilogue=steps, constant=constant, **options(node))
@@ -101,7 +101,7 @@ def _epilogue(product: Node, taken: Collection[Node]) -> tuple[list[str], dict[s
             one in taken or one.refusal or one.shape != node.shape or one.dtype != node.dtype for one in nodes
         ):
             break
-        if step in ("bias", "residual"):
+        if step in ("bias", "residual", "gate"):
             added[step] = next(one for one in nodes[0].inputs if one is not node)
         steps, covered, passed, node = [*steps, step], [*covered, *passed, *nodes], [], nodes[-1]
     return steps, added, covered, covered[-1] if covered else product
@@ -122,7 +122,16 @@ def _next_step(node: Node, product: Node, added: Collection[str]) -> tuple[str, 
         name = "bias" if along_last and "bias" not in added else "residual" if whole else ""
         fits = other.dtype == node.dtype and other.origin is not None and name not in added
         return name if fits else "", [user]
+    if user and user.op == "mul" and "gate" not in added and _is_gate(user, node):
+        return "gate", [user]
     return _spelt_out_activation(node)
+
+
+def _is_gate(product: Node, node: Node) -> bool:
+    """Of two projections that meet in a gated MLP, the later takes the multiplication."""
+    other = next((one for one in product.inputs if one is not node), node)
+    fits = (other.shape, other.dtype) == (node.shape, node.dtype) and other.origin is not None
+    return fits and other.follows_inputs and other.position < node.position
 
 
 def _spelt_out_activation(node: Node) -> tuple[str, list[Node]]:

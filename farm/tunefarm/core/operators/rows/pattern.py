@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from tunefarm.core.dtypes import FLOAT32
-from tunefarm.core.graph.nodes import CONVERSIONS, Node, NotTakenError, Operand, Options, Site
+from tunefarm.core.graph.nodes import CONVERSIONS, Node, NotTakenError, Operand, Options, Site, either_way
 from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
 
 _NORMS = {"layernorm": (layernorm, ("weight", "bias")), "rmsnorm": (rmsnorm, ("weight",))}
@@ -56,7 +56,7 @@ def gather_norms(nodes: Sequence[Node]) -> None:
 
 def _gather_layernorm(node: Node) -> None:
     """It is an RMS norm of x - mean(x), plus a bias."""
-    for scaled, bias in _either_way(node, "add"):
+    for scaled, bias in either_way(node, "add"):
         if (found := _scaled_by_rms(scaled)) and (centred := found[0][0]).op == "sub":
             (_, weight), eps = found
             x, mean = centred.inputs
@@ -72,7 +72,7 @@ def _become_norm(node: Node, op: str, inputs: list[Node], eps: float) -> None:
 def _scaled_by_rms(node: Node) -> tuple[list[Node], float] | None:
     """x and the weight, and eps, if the node is x / sqrt(mean(x²) + eps) × weight. It may be worked out in float32."""
     dtypes = (node.dtype, FLOAT32)
-    for normalised, scale in _either_way(_uncast(node, dtypes), "mul"):
+    for normalised, scale in either_way(_uncast(node, dtypes), "mul"):
         for wide, variance in _divided_by_root(_uncast(normalised, dtypes)):
             x, weight = _last_in(wide, node.dtype), _last_in(scale, node.dtype)
             fits = x and weight and x.shape == node.shape and weight.sizes == node.sizes[-1:] != ()
@@ -85,7 +85,7 @@ def _divided_by_root(node: Node) -> list[tuple[Node, Node]]:
     """The ways in which a node might be one tensor over the square root of another."""
     if node.op == "div":
         return [(node.inputs[0], root.inputs[0]) for root in node.inputs[1:] if root.op == "sqrt"]
-    return [(x, variance) for x, factor in _either_way(node, "mul") if (variance := _under_inverse_root(factor))]
+    return [(x, variance) for x, factor in either_way(node, "mul") if (variance := _under_inverse_root(factor))]
 
 
 def _under_inverse_root(node: Node) -> Node | None:
@@ -99,17 +99,13 @@ def _under_inverse_root(node: Node) -> Node | None:
 
 def _eps_in(variance: Node, x: Node, dtypes: Collection[str]) -> float | None:
     """None unless the node is mean(x²) + eps."""
-    for mean, eps in _either_way(_uncast(variance, dtypes), "add"):
+    for mean, eps in either_way(_uncast(variance, dtypes), "add"):
         if mean.op == "mean" and (square := mean.inputs[0]).op in ("pow", "mul") and eps.number and eps.number > 0:
             factors = square.inputs[:1] if square.op == "pow" and square.inputs[1].number == 2 else square.inputs
             is_square = square.op == "mul" or len(factors) == 1
             if is_square and all(_last_in(one, x.dtype) is x for one in factors):
                 return eps.number
     return None
-
-
-def _either_way(node: Node, op: str) -> list[tuple[Node, Node]]:
-    return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])] if node.op == op else []
 
 
 def _uncast(node: Node, dtypes: Collection[str]) -> Node:
