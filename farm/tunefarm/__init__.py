@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tunefarm.core.network import Network, NetworkInfo
     from tunefarm.core.operators.attention.workload import attention
     from tunefarm.core.operators.contraction.workload import bmm, einsum, matmul
+    from tunefarm.core.operators.rotary.workload import rotary
     from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
     from tunefarm.core.workload import Workload
@@ -53,6 +54,7 @@ __all__ = [
     "read_onnx",
     "refresh",
     "rmsnorm",
+    "rotary",
     "softmax",
 ]
 
@@ -67,6 +69,7 @@ _MODULES = {
     "formats.jobs.files": ("read_job",),
     "pytorch.state": ("backend_reports", "refresh"),
     "core.operators.attention.workload": ("attention",),
+    "core.operators.rotary.workload": ("rotary",),
     "core.operators.rows.workload": ("layernorm", "rmsnorm", "softmax"),
     "core.operators.contraction.workload": ("bmm", "einsum", "matmul"),
     "core.errors": ("AccessDeniedError", "CacheMissError", "InputError", "TunefarmError", "UnreachableError"),

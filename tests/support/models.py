@@ -80,6 +80,22 @@ def small(kind, attention="sdpa", batch=2, length=12):
     return Outputs(model, *inputs).eval(), tuple(inputs.values())
 
 
+def small_decoder(attention="sdpa", layers=2):
+    """A Llama with grouped heads and tied output weights."""
+    torch.manual_seed(0)
+    sizes = _SIZES | {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": layers,
+        "vocab_size": 100,
+    }
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, attn_implementation=attention)
+    model = transformers.LlamaForCausalLM(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
 def to_onnx(model, inputs, path, dynamo=False, axes=None, **options):
     names = [f"input{number}" for number in range(len(inputs))]
     with warnings.catch_warnings(action="ignore"):

@@ -120,7 +120,7 @@ class Contraction(Computation):
         order = tuple(map(letters.index, self._packed_term)) if name == self.constant else None
         return Argument.shaped(name, dtypes.get(name, self.out_dtype), self.indices.ranged_shape(letters), order)
 
-    @property
+    @cached_property
     def extents(self) -> tuple[int, ...]:
         """Batch, rows, columns and reduction length."""
         indices = self.indices
