@@ -60,8 +60,8 @@ def test_prefill_and_decoding_run_on_kernels_with_no_new_trace_or_plan(
 
 
 def test_bfloat16_logits_are_no_further_from_float32s_than_eagers(compiled):
-    model, prompts = small_decoder().bfloat16(), [list(range(1, 30))]
-    exact = generate(copy.deepcopy(model).float(), prompts, 1)
-    ours, eager = (generate(one, prompts, 1) for one in (with_kernels(compiled, model), model))
+    model, ids = small_decoder().bfloat16(), torch.randint(1, 100, (1, 300))
+    exact = copy.deepcopy(model).float()(ids).logits
+    ours, eager = (one(ids).logits for one in (compiled(model, dynamic=False), model))
     assert (ours - exact).norm() <= (eager - exact).norm()
     assert all("--dtype bfloat16" in name for name in hits())
