@@ -36,7 +36,7 @@ def read_onnx(
     A size may be a `range` with no step, or the text LO..HI, and the workloads then have ranges.
     """
     threads, converted = positive_int("threads", threads), None if dtype is None else storage_dtype(dtype)
-    model = _load(Path(path))
+    model = load_model(Path(path))
     from onnx import checker, shape_inference
 
     from tunefarm.formats.graphs.onnx_nodes import read_nodes
@@ -69,7 +69,7 @@ def read_onnx(
     return network_of(sites, left)
 
 
-def _load(path: Path) -> "onnx.ModelProto":
+def load_model(path: Path) -> "onnx.ModelProto":
     try:
         import onnx
         from google.protobuf.message import DecodeError

@@ -7,7 +7,8 @@ import onnx
 from onnx import helper
 
 from tunefarm.core.graph.nodes import NOT_LAST_AXIS, Node
-from tunefarm.formats.graphs.onnx_shapes import Tensor
+from tunefarm.formats.graphs.onnx_nbits import lower_nbits
+from tunefarm.formats.graphs.onnx_shapes import Tensor, is_nbits
 
 _SAME = (
     "MatMul",
@@ -33,7 +34,7 @@ _ROW_OPERATORS = {
     "RMSNormalization": "rmsnorm",
     "SimplifiedLayerNormalization": "rmsnorm",
 }
-_WANTED = ("MatMul", "Gemm", "Einsum", "Attention", *_ROW_OPERATORS)
+_WANTED = ("MatMul", "MatMulNBits", "Gemm", "Einsum", "Attention", *_ROW_OPERATORS)
 
 
 def read_nodes(model: onnx.ModelProto, tensors: Mapping[str, Tensor]) -> list[Node]:
@@ -56,6 +57,8 @@ def read_nodes(model: onnx.ModelProto, tensors: Mapping[str, Tensor]) -> list[No
         first.op, first.inputs, first.label = "other", inputs, source.op_type
         if source.domain in ("", "ai.onnx") and first.shape is not None:
             nodes += _lower(first, attributes, version, extra=len(outputs) > 1)
+        elif is_nbits(source) and first.shape is not None:
+            nodes += lower_nbits(first, source, tensors)
         elif first.shape is None and source.op_type in _WANTED:
             first.refusal = "its shape cannot be worked out"
         for other in others:

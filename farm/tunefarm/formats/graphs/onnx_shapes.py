@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
-from tunefarm.core.dtypes import BFLOAT16, FLOAT32, STORAGE
+from tunefarm.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, STORAGE, UINT8
 from tunefarm.core.workload import Array
 
 _MAX_VALUES = 1 << 22
@@ -50,6 +50,8 @@ def infer(
         given = {name: tensors.get(name, Tensor()) for name in node.input if name}
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             found = {node.output[0]: _stored(node.attribute[0].t, folder)}
+        elif is_nbits(node):
+            found = _nbits_output(node, given)
         else:
             found = _outputs(node, given, opsets)
         for name in node.output:
@@ -59,6 +61,10 @@ def infer(
     return tensors
 
 
+def is_nbits(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) == ("com.microsoft", "MatMulNBits")
+
+
 def _typed(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Tensor:
     tensor = kind.tensor_type
     shape = [dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param, -1) for dim in tensor.shape.dim]
@@ -66,17 +72,16 @@ def _typed(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Tensor:
 
 
 def _stored(tensor: onnx.TensorProto, folder: Path) -> Tensor:
-    """Large floats are weights, whose values do not matter, unless they have a mask's four axes."""
+    """Large floats and bytes are weights, whose values do not matter, unless they have a mask's four axes."""
     count, values = math.prod(tensor.dims), None
-    is_float = Tensor(kind=tensor.data_type).dtype in STORAGE or tensor.data_type == onnx.TensorProto.DOUBLE
-    like_weight = is_float and len(tensor.dims) != 4
+    like_weight = Tensor(kind=tensor.data_type).dtype in (*STORAGE, FLOAT64, UINT8) and len(tensor.dims) != 4
     if count <= (_MAX_STORED if like_weight else _MAX_VALUES):
         with contextlib.suppress(OSError, onnx.checker.ValidationError):  # Its own file need not have come along.
-            values = _values(tensor, folder)
+            values = stored_values(tensor, folder)
     return Tensor(tuple(tensor.dims), tensor.data_type, values, True)
 
 
-def _values(tensor: onnx.TensorProto, folder: Path) -> Array:
+def stored_values(tensor: onnx.TensorProto, folder: Path) -> Array:
     values = numpy_helper.to_array(tensor, str(folder))
     if tensor.data_type == onnx.TensorProto.BFLOAT16 and tensor.raw_data:  # onnx 1.17 misreads these bytes.
         values = np.frombuffer(tensor.raw_data, BFLOAT16.numpy).reshape(tensor.dims)
@@ -88,6 +93,15 @@ def _widened(values: Array, kind: int) -> Array:
     if kind == onnx.TensorProto.BFLOAT16 and values.itemsize == BFLOAT16.item_bytes:
         return values.view(BFLOAT16.numpy).astype(FLOAT32.numpy)
     return values
+
+
+def _nbits_output(node: onnx.NodeProto, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    a, sizes = given[node.input[0]], {one.name: one.i for one in node.attribute}
+    if not (a.shape and "K" in sizes and "N" in sizes):
+        return {}
+    if a.shape[-1] != sizes["K"]:
+        raise ValueError(f"a MatMulNBits with K={sizes['K']} is given {list(a.shape)}")
+    return {node.output[0]: Tensor((*a.shape[:-1], sizes["N"]), a.kind)}
 
 
 def _outputs(node: onnx.NodeProto, given: Mapping[str, Tensor], opsets: Mapping[str, int]) -> dict[str, Tensor]:
