@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from tunefarm.core.workload import Workload
     from tunefarm.formats.bundle import Bundle, load
     from tunefarm.formats.graphs.onnx_file import read_onnx
+    from tunefarm.formats.integer_weights import QuantizedWeight
     from tunefarm.formats.jobs.building import custom_kernel
     from tunefarm.formats.jobs.files import read_job
+    from tunefarm.formats.quantized_files import read_quantized
+    from tunefarm.pytorch.quantized.calls import load_quantized, quantize
     from tunefarm.pytorch.state import backend_reports, refresh
     from tunefarm.runtime.kernel import Kernel
 
@@ -36,6 +39,7 @@ __all__ = [
     "Kernel",
     "Network",
     "NetworkInfo",
+    "QuantizedWeight",
     "ScheduleInfo",
     "TrialInfo",
     "TunefarmError",
@@ -49,9 +53,12 @@ __all__ = [
     "einsum",
     "layernorm",
     "load",
+    "load_quantized",
     "matmul",
+    "quantize",
     "read_job",
     "read_onnx",
+    "read_quantized",
     "refresh",
     "rmsnorm",
     "rotary",
@@ -67,6 +74,9 @@ _MODULES = {
     "formats.graphs.onnx_file": ("read_onnx",),
     "formats.jobs.building": ("custom_kernel",),
     "formats.jobs.files": ("read_job",),
+    "formats.integer_weights": ("QuantizedWeight",),
+    "formats.quantized_files": ("read_quantized",),
+    "pytorch.quantized.calls": ("load_quantized", "quantize"),
     "pytorch.state": ("backend_reports", "refresh"),
     "core.operators.attention.workload": ("attention",),
     "core.operators.rotary.workload": ("rotary",),
