@@ -114,6 +114,7 @@ def test_bfloat16_scales_are_read_with_no_pytorch(tmp_path, rng):
         (gemm, {"bits": 8}, "8-bit AWQ"),
         (gemm, {"version": "gemv_fast"}, "gemv_fast"),
         (gemm, {"backend": "llm-awq"}, "llm-awq"),
+        (gptq, {"bits": float("nan")}, "bits nan"),
         (gptq, {"bits": "4"}, "bits '4'"),
         (gptq, {"group_size": 0}, "group_size 0"),
         (gptq, {"group_size": None}, "group_size None"),

@@ -82,6 +82,12 @@ def test_the_type_is_the_scales_unless_given_and_rotary_frequencies_stay_exact(t
     assert not any(one.is_inference() for one in model.parameters())
 
 
+def test_a_quantized_output_layer_is_not_tied_to_the_embeddings(tmp_path):
+    expected = checkpoint(tmp_path, "llama", DECODER, floats=())
+    change_config(tmp_path, tie_word_embeddings=True)
+    assert_close(tunefarm.load_quantized(tmp_path, dtype="float32")(IDS).logits, expected(IDS).logits)
+
+
 def test_no_float_weight_is_allocated(tmp_path, monkeypatch):
     checkpoint(tmp_path, "llama", DECODER | {"intermediate_size": 1024})
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # A mode sees only its own thread.

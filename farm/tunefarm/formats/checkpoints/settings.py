@@ -87,7 +87,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for name, given in found.items():
         own = _in_one_spelling(given)
-        if key := next((key for key in _SPELLINGS if key in own and merged.get(key, own[key]) != own[key]), None):
+        if key := next((key for key in _SPELLINGS if key in own and key in merged and merged[key] != own[key]), None):
             raise InputError(
                 f"{folder / name} has {key} {own[key]!r}, but {next(iter(found))} has {merged[key]!r}; "
                 "correct the one that is wrong"

@@ -56,10 +56,10 @@ def load_model(checkpoint: Checkpoint, wanted: DType | None, device: Any) -> nn.
         given = floats | {f"{name}.weight": one for name, one in placeholders.items()}
         model, unused = _from_tensors(folder, outline, given, dtype)
         _put_layers(folder, model, layers, placeholders)
-        unused -= {f"{name}.bias" for name in layers}
-        _put_scaled_activations(folder, model, {name: floats[name] for name in unused & set(floats)})
+        scaled = {name: floats.get(name) for name in unused if name.endswith(".scales")}
+        _put_scaled_activations(folder, model, scaled)
         model.to(device).eval()
-    if unused := {name for name in unused if not name.endswith(".scales")}:
+    if unused := unused - {*scaled, *(f"{name}.bias" for name in layers)}:
         log.warning("%s has %d tensors that the model does not use, such as %r", folder, len(unused), min(unused))
     model.name_or_path = model.config.name_or_path = str(folder)
     model.generation_config = generation or model.generation_config
@@ -146,13 +146,13 @@ def _put_layers(
         raise InputError(f"{folder} has the layer {min(unplaced)!r}, for which the model has no place; {_MISMATCH}")
 
 
-def _put_scaled_activations(folder: Path, model: Any, unused: Mapping[str, torch.Tensor]) -> None:
+def _put_scaled_activations(folder: Path, model: Any, scaled: Mapping[str, torch.Tensor | None]) -> None:
     modules = dict(model.named_modules())
-    for name, scales in unused.items():
-        if name.endswith(".scales"):
-            if (activation := modules.get(place := name.removesuffix(".scales"))) is None or scales.dim() != 1:
-                raise InputError(f"{folder} has {name!r}, for which the model has no place; {_MISMATCH}")
-            model.set_submodule(place, ScaledActivation(activation, scales.to(model.dtype)))
+    for name, scales in scaled.items():
+        activation = modules.get(place := name.removesuffix(".scales"))
+        if activation is None or scales is None or scales.dim() != 1:
+            raise InputError(f"{folder} has {name!r}, for which the model has no place; {_MISMATCH}")
+        model.set_submodule(place, ScaledActivation(activation, scales.to(model.dtype)))
 
 
 @contextlib.contextmanager
