@@ -2,9 +2,13 @@
 
 import json
 import re
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
@@ -153,3 +157,17 @@ def test_quantized_experts_and_wrong_options_are_refused(tmp_path):
     save_file({name.replace(".mlp.", ".mlp.experts.0."): one for name, one in tensors.items()}, path)
     with pytest.raises(tunefarm.InputError, match="mixture of experts"):
         tunefarm.load_quantized(tmp_path)
+
+
+def test_the_example_generates_the_float_models_text_on_kernels(compiled, tmp_path, monkeypatch, capsys):
+    expected = checkpoint(tmp_path, "llama", DECODER | {"num_hidden_layers": 1}, act_order=True)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{place}": place for place in range(56)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    (tokenizer := transformers.PreTrainedTokenizerFast(tokenizer_object=words)).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--prompt", "w3 w4 w5", "--tokens", "4", "--dtype", "float32"])
+    real_compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **given: real_compile(f, **given | {"options": {"compare": False}}))
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/generate.py"))
+    assert capsys.readouterr().out.strip() == tokenizer.decode(expected.generate(IDS[:, :3], max_new_tokens=4)[0, 3:])
+    uses = [use for report in tunefarm.backend_reports() for use in report.kernels]
+    assert {use.status for use in uses if "--weights int4" in use.workload} == {"hit"}
