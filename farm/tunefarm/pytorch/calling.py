@@ -15,10 +15,11 @@ from tunefarm.pytorch.state import STATE
 from tunefarm.pytorch.weights import Packing
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.kv_cache import shared_capacity
+from tunefarm.runtime.signature import Packed
 
 MASK_PLACE = 3
 _GPU_ALIGNMENT = 16
-Step = Callable[[Factors, torch.Tensor], Any]
+Step = Callable[[Factors, Any], Any]
 
 
 def sources_of(site: Site) -> list[fx.Node]:
@@ -83,7 +84,7 @@ class SiteCall:
             argument = site.workload.arguments[place]
             order = argument.pack_order if kernel.workload != site.workload else None
             packing = Packing(kernel, operand.shape, order, getattr(torch, argument.dtype))
-            return lambda _, weight: STATE.weights.packed(packing, weight)
+            return lambda _, weight: weight if isinstance(weight, Packed) else STATE.weights.packed(packing, weight)
         shape, order = sizes.shape_reader(operand.shape), operand.order
         if (has_mask(site) and place == MASK_PLACE) or (self.cache_axis is not None and place in (1, 2)):
             return None

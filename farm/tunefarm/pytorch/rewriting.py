@@ -11,7 +11,7 @@ from torch import fx
 
 from tunefarm.core.graph.nodes import Site
 from tunefarm.pytorch.arithmetic import name_of
-from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, is_contiguous, mask_call, sources_of
+from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, Step, has_mask, is_contiguous, mask_call, sources_of
 from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.chains import join_chains
 from tunefarm.pytorch.in_place import writes_in_place
@@ -42,6 +42,8 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
                 if kind not in masks:
                     masks[kind] = graph.call_function(mask_call(site, sizes), (factors, inputs[MASK_PLACE]))
                 inputs[MASK_PLACE] = masks[kind]
+            if call.on_cpu and (place := site.workload.constant_place) is not None:
+                inputs[place] = _packed_first(graph, call.copies[place], factors, inputs[place])
             copies[source] = graph.call_function(_named(call.tunefarm_kernel, "tunefarm_kernel"), (factors, *inputs))
             calls[copies[source]] = call
         elif (tensor := known.foldable(source)) is not None:
@@ -57,6 +59,14 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
     join_chains(graph, calls, views, pure | set(masks.values()), sizes)
     _erase_unused(graph, nodes)
     return fx.GraphModule(attributes, graph).forward
+
+
+def _packed_first(graph: fx.Graph, pack: Step | None, factors: fx.Node, weight: fx.Node) -> fx.Node:
+    """Weights are checked together as the graph starts. After a kernel, that code would have left the CPU's caches."""
+    if pack is None or weight.op != "placeholder":
+        return weight
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        return graph.call_function(_named(pack, "tunefarm_weight"), (factors, weight))
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -15,14 +15,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
+from tunefarm.core.workload import Array
 from tunefarm.pytorch import cuda_graphs
 from tunefarm.pytorch.sizes import span_of
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.signature import Packed
 
 log = logging.getLogger("tunefarm")
-_SAMPLES = 256
+_RUNS = _RUN_ELEMENTS = 16
+"""A sample's elements lie in a few runs, since each run costs a miss of the cache and of the TLB."""
 _MAX_WHOLE_BYTES = 256 << 10
 _OWN_USES = 2
 """A storage is used by its tensor, and by the Python object through which it is asked."""
@@ -176,7 +179,7 @@ class _Snapshot:
         size_bytes = span * weight.itemsize if weight.is_cpu else 0
         raw = memoryview((ctypes.c_char * size_bytes).from_address(weight.data_ptr()))
         memory = np.frombuffer(raw, f"u{weight.itemsize}")
-        self._watched = memory if whole else memory[:: span // _SAMPLES | 1]  # An odd step varies the column.
+        self._watched = memory if whole or not size_bytes else _sample(memory)
         self._whole, self._saved = whole, bytearray(self._watched.tobytes())
         self.on_device = _bits(weight).clone() if whole and not weight.is_cpu else None
 
@@ -187,6 +190,12 @@ class _Snapshot:
         if self._whole:
             return bool(self._saved == self._watched.data)
         return not whole and self._saved == self._watched.tobytes()
+
+
+def _sample(memory: Array) -> Array:
+    """An odd step varies the column."""
+    runs = sliding_window_view(memory, min(_RUN_ELEMENTS, len(memory)))
+    return runs[:: max(1, (len(runs) - 1) // (_RUNS - 1) - 1) | 1]
 
 
 def _bits(weight: torch.Tensor) -> torch.Tensor:
