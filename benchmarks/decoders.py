@@ -135,7 +135,7 @@ def llama_cpp(path, ids):
 
 
 def distances(models, exact, ids):
-    """Of the logits from float32's: after prompts of several lengths, and at steps that are all given the same tokens."""
+    """Of the logits from float32's: after prompts of several lengths, and at steps that all get the same tokens."""
 
     def logits(model, length):
         forced = {"prefix_allowed_tokens_fn": lambda _, so_far: [ids[0, len(so_far)].item()], "max_new_tokens": 8}
