@@ -67,6 +67,17 @@ def _permute(low, high, selectors):
     return result.astype("u4")
 
 
+def _look_up(a, b, c, table):
+    """Each bit of the result is the table's bit number 4a + 2b + c, so the table is the result for 0xF0, 0xCC, 0xAA."""
+    rows = ((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in range(8))
+    return sum(np.where(table >> number & 1, row, 0) for number, row in enumerate(rows))
+
+
+def _on_pairs(compute):
+    """Both float16 halves at once, with subnormals kept. float64 is exact here, but for sums of far-apart terms."""
+    return lambda *words: compute(*(np.array(one).view("f2").astype("f8") for one in words)).astype("f2").view("u4")
+
+
 def _flushed(x):
     return np.where(np.abs(x) < np.finfo("f4").tiny, 0 * x, x)
 
@@ -143,6 +154,10 @@ _define(
     "shf.l.wrap.b32", "b32", ["b32"] * 3, lambda low, high, count: (np.uint64(high) << 32 | low) << (count & 31) >> 32
 )
 _define("prmt.b32", "b32", ["b32"] * 3, _permute)
+_define("lop3.b32", "b32", ["b32"] * 4, _look_up)
+_define("sub.rn.f16x2", "b32", ["b32"] * 2, _on_pairs(operator.sub))
+_define("mul.rn.f16x2", "b32", ["b32"] * 2, _on_pairs(operator.mul))
+_define("fma.rn.f16x2", "b32", ["b32"] * 3, _on_pairs(lambda x, y, z: x * y + z))
 _define("cvt.f32.f16", "f32", ["f16"], lambda x: x.astype("f4"))
 _define("cvt.rn.f16.f32", "f16", ["f32"], lambda x: x.astype("f2"))
 _define("cvta.to.global.u64", "u64", ["u64"], lambda x: x)

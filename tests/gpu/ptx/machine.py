@@ -16,7 +16,8 @@ _FORMS = {
     r"ld\.param\.([ubf]32|[ub]64)": "load_parameter",
     r"ld\.(const)(?:\.v[24])?\.([busf]32)": "load",
     r"(?:atom|red)\.global\.add\.(f32|u32)": "add_atomically",
-    r"ld\.(global)(?:\.nc)?(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
+    r"ld\.global(?:\.nc)?\.u8": "load_byte",
+    r"ld\.(global)(?:\.nc(?:\.L1::no_allocate)?)?(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
     r"ld\.(shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
     r"st\.(global|shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "store",
     r"ldmatrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16": "load_matrices",
@@ -206,6 +207,12 @@ class Threads:
         size_bytes = TYPES[kind].itemsize * (len(names) if isinstance(names, tuple) else 1)
         memory, threads = self._space(space, "load", addresses, size_bytes)
         self._write_elements(names, memory.load(addresses, size_bytes, threads).view(TYPES[kind]))
+
+    def _load_byte(self, instruction):
+        """No register is that narrow, so it is extended with zeros."""
+        addresses = self._addresses(instruction.operands[1])
+        memory, threads = self._space("global", "load", addresses, 1)
+        self._write_elements(instruction.operands[0], memory.load_bytes(addresses, threads).astype("u2")[:, None])
 
     def _store(self, instruction, space, kind):
         addresses, values = self._addresses(instruction.operands[0]), self._elements(instruction.operands[1], kind)

@@ -23,17 +23,33 @@ def _units(addresses, size_bytes, space):
     return (addresses // 2)[:, None] + np.arange(size_bytes // 2)
 
 
+def _start_of(buffers, low, high):
+    for start, buffer in buffers.items():
+        if start <= low and high <= start + buffer.nbytes:
+            return start
+    raise BadAccessError("an access outside every buffer in global memory")
+
+
 class GlobalMemory:
     """A launch's view of numpy arrays, at their own addresses. No two threads may write one place."""
 
     def __init__(self, arrays):
-        self._buffers = {array.ctypes.data: array.reshape(-1).view("u2") for array in arrays if array.size}
+        self._bytes = {array.ctypes.data: array.reshape(-1).view("u1") for array in arrays if array.size}
+        self._buffers = {start: own[start % 2 :] for start, own in self._bytes.items()}
+        self._buffers = {own.ctypes.data: own[: len(own) // 2 * 2].view("u2") for own in self._buffers.values()}
         self._writers = {}
 
     def load(self, addresses, size_bytes, threads):
         start, units = self._find(addresses, size_bytes)
         self._check_writers(start, units, threads)
         return self._buffers[start][units]
+
+    def load_bytes(self, addresses, threads):
+        """A buffer of bytes may start and end between two units."""
+        start = _start_of(self._bytes, addresses.min(), addresses.max() + 1)
+        if start in self._writers:
+            self._check_writers(start, (addresses - start)[:, None] // 2, threads)
+        return self._bytes[start][addresses - start]
 
     def store(self, addresses, values, threads):
         start, units = self._find(addresses, 2 * values.shape[1])
@@ -48,11 +64,9 @@ class GlobalMemory:
         np.add.at(self._buffers[start].view(values.dtype), units[:, 0] * 2 // values.itemsize, values)
 
     def _find(self, addresses, size_bytes):
-        units, low, high = _units(addresses, size_bytes, "global"), addresses.min(), addresses.max() + size_bytes
-        for start, buffer in self._buffers.items():
-            if start <= low and high <= start + buffer.nbytes:
-                return start, units - start // 2
-        raise BadAccessError("an access outside every buffer in global memory")
+        units = _units(addresses, size_bytes, "global")
+        start = _start_of(self._buffers, addresses.min(), addresses.max() + size_bytes)
+        return start, units - start // 2
 
     def _check_writers(self, start, units, threads):
         writers = self._writers[start][units] if start in self._writers else np.zeros(1)

@@ -51,6 +51,12 @@ def narrowed(dtype: DType, value: str) -> str:
     return f"narrow_{dtype.short_name}({bare(value)})" if dtype.conversion else bare(value)
 
 
+def register_type(tensor: Accessor, width: int) -> tuple[str, int]:
+    """The vector that holds one load of so many elements. Narrow ones stay packed in words."""
+    size_bytes = width * tensor.item_bytes
+    return (tensor.dtype.c_type, width) if size_bytes < 4 else ("unsigned", size_bytes // 4)
+
+
 def load_into(target: str, vector: tuple[str, int], tensor: Accessor, place: Place, inside: Predicate) -> Lines:
     """Stored elements, not yet decoded, as so many of a C type. Those that do not exist are 0."""
     load, exists = (

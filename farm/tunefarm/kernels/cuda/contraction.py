@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from tunefarm.core.index import bounds, evaluator, next_power_of_two
 from tunefarm.core.operators.contraction.workload import Contraction
-from tunefarm.core.schedule import Config, Resources, Value
+from tunefarm.core.schedule import Config, Value
 from tunefarm.core.target import Target
-from tunefarm.kernels.cuda.compiler import blocks_per_sm
-from tunefarm.kernels.cuda.cycles import cycle_costs, total_cycles
-from tunefarm.kernels.cuda.engines import ENGINES, engines_for
-from tunefarm.kernels.cuda.entry import checked_limits
+from tunefarm.kernels.cuda.cycles import cycle_costs
+from tunefarm.kernels.cuda.engines import ENGINES
 from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, guess_registers, kernel_counts
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
+from tunefarm.kernels.cuda.product_space import FEW_ROWS, ProductSpace, arithmetic_of
+from tunefarm.kernels.space import Knob, Source, word_features
 from tunefarm.kernels.view import View, matrix_view
 
 TENSOR_TEMPLATE = "cuda.tensor_contraction"
@@ -34,32 +33,20 @@ _CLASSIC_TILINGS = (
     (32, 64, 16, 32),
     (32, 32, 16, 32),
 )
-_FEW_ROWS = 16
-"""With so few, a second launch is a large part of the time, and the default has none."""
 
 
-class CudaContraction(Space):
+class CudaContraction(ProductSpace[Plan]):
     template = "cuda.contraction"
     version = 2
 
     def __init__(self, workload: Contraction, target: Target) -> None:
-        self.limits, self.sm, self.sms = (
-            checked_limits(workload, target),
-            target.properties["sm"],
-            target.properties["sms"],
-        )
-        self.workload = workload.simplified()
-        self.view, tensor_cores = matrix_view(self.workload), workload.dtype.tensor_cores
+        super().__init__(workload, target)
+        self.view, tensor_cores = matrix_view(self.workload), workload.tensor_cores
         self.template = TENSOR_TEMPLATE if tensor_cores else self.template
-        engines = engines_for(workload.dtype, self.sm)
-        self._engine = ENGINES[engines[0]]
+        self._engine = ENGINES[self.engines[0]]
         columns = tuple(size for size in (16, 32, 64, 128, 256) if size >= self._engine.piece_columns)
-        layouts: tuple[Value, ...] = ("outputs", "depth")
-        if workload.ranges and workload.constant:  # All its variants read one packed copy.
-            largest = CudaContraction(workload.at([size.high for size in workload.ranges]), target)
-            layouts = (largest.default()["pack_along"],)
         self.knobs = (
-            Knob("engine", engines),
+            Knob("engine", self.engines),
             Knob("block_rows", (16, 32, 64, 128, 256)),
             Knob("block_columns", columns),
             Knob("block_depth", (16, 32, 64, 128, 256, 512) if tensor_cores else (8, 16, 32, 64, 128, 256)),
@@ -73,10 +60,17 @@ class CudaContraction(Space):
             Knob("store_bytes", (4, 8, 16)),
             Knob("group_rows", (1, 2, 4, 8)),  # The order of the blocks.
             Knob("split_depth", _SPLITS),
-            *([Knob("pack_along", layouts)] if workload.constant else []),  # Which way its lines run.
+            *self._packing_knobs(workload, target),
         )
         self.words = word_features(self.knobs) | {"pack_along=outputs", "pack_along=depth"}
         self.words |= {"engine=m8n8k4", "engine=mma", "layout=padded"} if tensor_cores else set()
+
+    def _packing_knobs(self, workload: Contraction, target: Target) -> list[Knob]:
+        """They say which way a constant's lines run. All of a range's variants read one packed copy."""
+        if workload.ranges and workload.constant:
+            largest = CudaContraction(workload.at([size.high for size in workload.ranges]), target)
+            return [Knob("pack_along", (largest.default()["pack_along"],))]
+        return [Knob("pack_along", ("outputs", "depth"))] if workload.constant else []
 
     def plan(self, config: Config) -> Plan:
         if not self.workload.constant:
@@ -172,7 +166,7 @@ class CudaContraction(Space):
     @functools.cached_property
     def _default(self) -> Config:
         free = [*_TILING, "block_depth", "depth_warps", "buffers", "group_rows", "pack_along"]
-        splits = (1,) if self.view.extents["row"] <= _FEW_ROWS else (1, 2, 4, 8, 32)
+        splits = (1,) if self.view.extents["row"] <= FEW_ROWS else (1, 2, 4, 8, 32)
         common = {"buffers": 2, "load_bytes": 16, "store_bytes": 16, "group_rows": 4}
         starts = (
             self.adapt({**common, **tiling, "split_depth": split})
@@ -182,7 +176,7 @@ class CudaContraction(Space):
         return self.best_guess(starts, [*free, "split_depth"] if splits[1:] else free)
 
     def _classic_tilings(self) -> Iterator[Config]:
-        depth, narrowest = 64 // self.workload.dtype.arithmetic.item_bytes, self._engine.piece_columns
+        depth, narrowest = 64 // arithmetic_of(self.workload).item_bytes, self._engine.piece_columns
 
         def tiled(sizes: tuple[int, ...], **others: int) -> Config:
             return {**dict(zip(_TILING, sizes, strict=True)), "block_depth": depth, **others}
@@ -196,44 +190,15 @@ class CudaContraction(Space):
             matrices = 4 * min(warp_rows // rows, warp_columns // columns)
             yield tiled((4 * warp_rows, 4 * warp_columns, warp_rows, warp_columns), block_batch=matrices)
 
-    def estimate(self, config: Config) -> float:
-        return self._behaviour(self.plan(config), {})["estimate"]
+    def guess_registers(self, plan: Plan) -> int:
+        return guess_registers(plan)
 
-    def _behaviour(self, plan: Plan, resources: Resources) -> dict[str, float]:
-        """Uses ptxas's report where the schedule has been compiled, and a guess at it where it has not."""
-        guess = guess_registers(plan)
-        registers = int(resources.get("registers", min(guess, MAX_REGISTERS)))
-        spill_bytes = resources.get("spill_bytes", 4 * max(0, guess - MAX_REGISTERS))
-        resident = max(1, blocks_per_sm(self.limits, plan.threads, registers, plan.shared_bytes))
-        counts = kernel_counts(plan, self.sms, resident, spill_bytes)
-        total = total_cycles(costs := cycle_costs(counts))
-        return {
-            "estimate": self.workload.flops / (2 * counts.products_a_cycle * self.sms) / total,
-            "registers": registers,
-            "spill_bytes": spill_bytes,
-            "shared_kb": plan.shared_bytes / 1024,
-            "resident_blocks": resident,
-            "occupancy": resident * plan.threads / self.limits.threads_per_sm,
-            "log_waves": math.log2(plan.blocks / (self.sms * resident)),
-            **{f"{cause}_share": cycles / total for cause, cycles in costs.items()},
-        }
+    def costs(self, plan: Plan, resident_blocks: int, spill_bytes: float) -> dict[str, float]:
+        return cycle_costs(kernel_counts(plan, self.sms, resident_blocks, spill_bytes))
 
-    def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
-        plan = self.plan(config)
-        sizes = {**self.view.extents, "steps": plan.steps, "blocks_for_each_sm": plan.blocks / self.sms}
-        padded = plan.blocks * plan.block_rows * plan.strip_columns * plan.steps * plan.block_depth
+    def own_features(self, plan: Plan) -> dict[str, float]:
         return {
-            **knob_features(config),
-            **(behaviour := self._behaviour(plan, resources or {})),
-            "estimate_over_default": behaviour["estimate"] / self.default_estimate,
-            **{f"log_{name}": math.log2(size) for name, size in sizes.items()},
-            "useful_share": self.workload.flops / 2 / padded,
-            "warps": plan.warps,
             "copy_passes": plan.left.passes + plan.right.passes,
             "left_along_depth": plan.left.along_depth,
             "right_along_depth": plan.right.along_depth,
-            "out_item_bytes": self.view.out.item_bytes,
-            "gelu": self.workload.has_transcendental,
-            "sm": self.sm,
-            "sms": self.sms,
         }

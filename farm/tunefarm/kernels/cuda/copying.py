@@ -2,7 +2,7 @@
 
 from tunefarm.core.elementwise import X
 from tunefarm.core.index import Index, Variable, ceil_div, less, minimum
-from tunefarm.kernels.cuda.access import V, load_into, narrowed, printer, widened
+from tunefarm.kernels.cuda.access import V, load_into, narrowed, printer, register_type, widened
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.text import device, pointer, shared_out, thread_number, unrolled, vector_at
 from tunefarm.kernels.cuda.tiles import Tile, render_locating
@@ -11,9 +11,7 @@ from tunefarm.kernels.text import Lines, guarded
 
 
 def _register_type(tile: Tile) -> tuple[str, int]:
-    """What holds one copy. Narrow elements stay packed in words."""
-    size_bytes = tile.width * tile.tensor.item_bytes
-    return (tile.tensor.dtype.c_type, tile.width) if size_bytes < 4 else ("unsigned", size_bytes // 4)
+    return register_type(tile.tensor, tile.width)
 
 
 def held(tile: Tile, name: str) -> str:

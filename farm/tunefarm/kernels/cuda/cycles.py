@@ -11,6 +11,7 @@ from tunefarm.core.index import ceil_div
 LINE_BYTES = 128
 """One request to L2 reaches no further than one line."""
 _WARP = 32
+_WIDEST_ACCESS_BYTES = 16
 _SCHEDULERS = 4
 """An SM's arithmetic is in four parts, and a warp runs on only one."""
 _PORT_BYTES_A_CYCLE = 64
@@ -144,6 +145,12 @@ def cycle_costs(kernel: KernelCounts, constants: Constants = FITTED) -> dict[str
         "latency": waves * _critical_path(kernel, step_multiply, step_shared, constants.memory_latency),
         "launch": kernel.launches * LAUNCH_CYCLES + kernel.reduction_bytes / dram_bytes_a_cycle,
     }
+
+
+def issue_cycles(kernel: KernelCounts, step_arithmetic: float) -> float:
+    """What the busiest SM's schedulers need, if a block's warps have so many arithmetic instructions in a step."""
+    moves = (kernel.step_accesses + kernel.step_shared_bytes / _WIDEST_ACCESS_BYTES) / _WARP
+    return ceil_div(kernel.blocks, kernel.sms) * kernel.steps * (step_arithmetic + moves) / _SCHEDULERS
 
 
 def _critical_path(kernel: KernelCounts, step_multiply: float, step_shared: float, memory_latency: float) -> float:

@@ -69,6 +69,7 @@ def assemble(
 ) -> Source:
     # The margin is for positions past an edge, which are computed and not used.
     counts = [*(one.size_bytes // one.item_bytes for one in workload.arguments), entrypoint.workspace_bytes // 4]
+    counts += [entrypoint.packing.packed_bytes // 4] if entrypoint.packing else []
     wide = max(*counts, workload.extents[-1]) >= 2**30
     # nvcc warns of a function that is never called.
     on_demand = {"read_four(": READ_FOUR, "minimum(": MINIMUM, "pack_halves(": PACK_HALVES, "shifted<": UNALIGNED}

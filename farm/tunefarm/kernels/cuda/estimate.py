@@ -1,7 +1,6 @@
 """What the analytic policy needs to know of a contraction's plan: its registers, and its work in plain numbers."""
 
-from tunefarm.core.index import ceil_div
-from tunefarm.kernels.cuda.cycles import LINE_BYTES, KernelCounts, operand_reads
+from tunefarm.kernels.cuda.cycles import KernelCounts, operand_reads
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.text import WARP
 from tunefarm.kernels.cuda.tiles import Tile
@@ -31,7 +30,7 @@ def _existing_share(plan: Plan, tile: Tile) -> float:
 
 def kernel_counts(plan: Plan, sms: int, resident_blocks: int, spill_bytes: float) -> KernelCounts:
     tiles, item_bytes, out = (plan.left, plan.right), plan.dtype.item_bytes, plan.view.out
-    left_bytes, right_bytes = (plan.view.extents[one.axis] * plan.depth * one.tensor.item_bytes for one in tiles)
+    left_bytes, right_bytes = (plan.view.extents[one.axis] * plan.depth * one.stored_bytes for one in tiles)
     left_reads, right_reads = operand_reads(
         plan.sm,
         sms,
@@ -55,14 +54,9 @@ def kernel_counts(plan: Plan, sms: int, resident_blocks: int, spill_bytes: float
         steps=plan.steps,
         buffers=plan.buffers,
         pipelined=True,
-        step_products=sums * plan.warp_depth,
-        step_fetched_bytes=sum(
-            _existing_share(plan, one) * one.size * one.depth * one.tensor.item_bytes for one in tiles
-        ),
-        step_lines=sum(
-            _existing_share(plan, one) * one.lines * ceil_div(one.length * one.tensor.item_bytes, LINE_BYTES)
-            for one in tiles
-        ),
+        step_products=plan.step_products,
+        step_fetched_bytes=sum(_existing_share(plan, one) * one.size * one.depth * one.stored_bytes for one in tiles),
+        step_lines=sum(_existing_share(plan, one) * one.cache_lines for one in tiles),
         step_accesses=sum(one.copies * (2 if one.unaligned else 1) for one in tiles),
         step_shared_bytes=((plan.block_rows + plan.block_columns) * plan.block_depth + fragment_values) * item_bytes,
         out_bytes=written_bytes / plan.blocks,

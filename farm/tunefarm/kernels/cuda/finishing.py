@@ -5,7 +5,7 @@ from tunefarm.core.index import Index, Predicate, Variable, ceil_div, less, mini
 from tunefarm.kernels.accessor import strided
 from tunefarm.kernels.cuda.access import V, element, printer, read, read_unaligned, write
 from tunefarm.kernels.cuda.engines.base import PIECE_ROWS
-from tunefarm.kernels.cuda.plan import Plan
+from tunefarm.kernels.cuda.plan import Plan, ProductPlan
 from tunefarm.kernels.cuda.strips import read_shifted_sums, read_sums, render_strips, row_of_line
 from tunefarm.kernels.cuda.text import device, pointer, shared_out, unrolled, vector_at
 from tunefarm.kernels.text import Lines, bare, block, guarded
@@ -15,22 +15,22 @@ _PLACE = {"batch": _BATCH, "row": _M, "column": _N}
 _MAX_UNROLLED_PASSES = 8
 
 
-def _call_finish(plan: Plan, name: str = "finish") -> str:
+def call_finish(plan: ProductPlan, name: str = "finish") -> str:
     return (
         f"{name}(values, {', '.join(tensor.name for tensor in plan.finished)}, batch, m, n{plan.size_parameters[1]});"
     )
 
 
 def render_finishing(plan: Plan) -> Lines:
-    lines = [*render_strips(plan), *_render_finish(plan, "finish", plan.out_width)]
-    return [*lines, *_render_finish(plan, "finish_one", 1)] if plan.out_unaligned else lines
+    lines = [*render_strips(plan), *render_finish(plan, "finish", plan.out_width, unaligned=plan.out_unaligned)]
+    return [*lines, *render_finish(plan, "finish_one", 1)] if plan.out_unaligned else lines
 
 
-def _render_finish(plan: Plan, name: str, width: int) -> Lines:
+def render_finish(plan: ProductPlan, name: str, width: int, *, unaligned: bool = False) -> Lines:
     *added, out = plan.finished
     operands = {tensor.name: element(tensor) for tensor in added}
     steps = [f"x = {bare(printer(step.tree, 'x', operands))};" for step in plan.workload.epilogue]
-    reader = read_unaligned if plan.out_unaligned and width > 1 else read
+    reader = read_unaligned if unaligned else read
     body = [line for tensor in added for line in reader(tensor, width, _PLACE)]
     body += write(out, width, _PLACE, [f"float x = values[{V}];", *steps], "x")
     parameters = f"const float *values, {', '.join(map(pointer, plan.finished))}, Index batch, Index m, Index n"
@@ -82,7 +82,7 @@ def _store_rows(plan: Plan) -> Lines:
     if per_line < next_power_of_two(per_line):
         inside &= less(Variable("place"), per_line)
     diagonal = Variable("r", high=plan.block_rows - 1) % plan.warp_rows // plan.slot_rows * plan.slot_columns
-    store = _store_partial(plan) if plan.splits > 1 else [_call_finish(plan)]
+    store = _store_partial(plan) if plan.splits > 1 else [call_finish(plan)]
     body = [f"const int at = place * {width};", "const Index n = n0 + at;"]
     return _each_place(plan, per_line, body + guarded(inside, read_sums(plan, width, diagonal + _AT) + store))
 
@@ -101,8 +101,8 @@ def _store_unaligned_rows(plan: Plan) -> Lines:
             plan, per_line, [*bounds, f"const int at = {at};", "const Index n = n0 + at;", *guarded(inside, store)]
         )
 
-    columns, one = Variable("columns"), [*read_sums(plan, 1, _AT), _call_finish(plan, "finish_one")]
-    wide = [*read_shifted_sums(plan, width, _AT), _call_finish(plan)]
+    columns, one = Variable("columns"), [*read_sums(plan, 1, _AT), call_finish(plan, "finish_one")]
+    wide = [*read_shifted_sums(plan, width, _AT), call_finish(plan)]
     return [
         *part(max(8, plan.block_columns // width), f"head + place * {width}", less(_AT + (width - 1), columns), wide),
         *part(8, "place", less(_AT, Variable("head")) & less(_AT, columns), one),
@@ -144,5 +144,5 @@ def add_partials(plan: Plan, threads: int) -> Lines:
         ),
         f"const Index line = {_GROUP // per_row}, batch = {line // rows}, m = {line % rows};",
         f"const Index n = {_GROUP % per_row * plan.out_width};",
-        _call_finish(plan),
+        call_finish(plan),
     ]

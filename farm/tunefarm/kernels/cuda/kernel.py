@@ -1,15 +1,18 @@
 """A contraction kernel's source: a block steps through the reduction, fetching a tile while it multiplies one."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from tunefarm.core.dtypes import DType
 from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum, total
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
 from tunefarm.core.sizes import BATCH, ROWS
-from tunefarm.core.workload import Argument
 from tunefarm.kernels.cuda.copying import held, render_copying
 from tunefarm.kernels.cuda.entry import assemble, kernel, size_arguments, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import add_partials, render_finishing, store_outputs
-from tunefarm.kernels.cuda.plan import Plan
+from tunefarm.kernels.cuda.plan import Plan, ProductPlan
 from tunefarm.kernels.cuda.text import WARP, device, pointer, thread_number, unrolled
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, guarded, struct
@@ -17,40 +20,61 @@ from tunefarm.kernels.text import Lines, block, guarded, struct
 _ADDING_THREADS = 128
 
 
+class Packer(NamedTuple):
+    """The kernel that packs a constant, if there is one."""
+
+    packing: Packing | None = None
+    source: Sequence[str] = ()
+
+
 def render_contraction(plan: Plan) -> Source:
+    packer = _plain_packer(plan.workload) if plan.workload.constant else Packer()
+    return render_tiled(plan, render_copying(plan, plan.right), held(plan.right, "next_right"), packer)
+
+
+def render_tiled(plan: Plan, right_copying: Lines, next_right: str, packer: Packer) -> Source:
+    """`right_copying` defines `fetch_right` and `stage_right`, and `next_right` declares what passes between them."""
     symbol = symbol_of(plan.workload)
     steps = [Launch(f"{symbol}_multiply", (plan.blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)]
-    kernels, grids = _kernel(plan, steps[0], _multiply(plan)), [plan.own_blocks]
+    kernels, grids = (
+        product_kernel(plan, steps[0], _multiply(plan, next_right), workspace=plan.splits > 1),
+        [plan.own_blocks],
+    )
     if plan.splits > 1:
         grids.append(ceil_div(plan.own_outputs // plan.out_width, _ADDING_THREADS))
         steps.append(Launch(f"{symbol}_add", (largest(grids[1]), 1, 1), (_ADDING_THREADS, 1, 1), 0))
-        kernels += _kernel(plan, steps[1], add_partials(plan, _ADDING_THREADS))
-    packing, packer = None, []
-    if name := plan.workload.constant:
-        constant = plan.workload.arguments["ab".index(name)]
-        blocks = ceil_div(math.prod(constant.shape), _ADDING_THREADS)
-        launch = Launch(f"{symbol}_copy", (blocks, 1, 1), (_ADDING_THREADS, 1, 1), 0)
-        packing, item = Packing(f"{symbol}_pack", constant.size_bytes, launch), constant.dtype.c_type
-        packer = kernel(launch, [f"const {item} *{name}", f"{item} *packed"], _pack(constant))
-    entrypoint = Entrypoint(symbol, plan.workspace_bytes, (f"sm_{plan.sm}",), tuple(steps), plan.alignments, packing)
-    helpers = [*render_copying(plan, plan.left), *render_copying(plan, plan.right)]
+        kernels += product_kernel(plan, steps[1], add_partials(plan, _ADDING_THREADS), workspace=True)
+    requires = (f"sm_{plan.sm}",)
+    entrypoint = Entrypoint(symbol, plan.workspace_bytes, requires, tuple(steps), plan.alignments, packer.packing)
+    helpers = [*render_copying(plan, plan.left), *right_copying]
     helpers += [*plan.engine.render(), *_render_fragments(plan), *render_finishing(plan)]
     tiles = {BATCH: (plan.block_batch,), ROWS: (plan.slot_rows, plan.slot_rows * plan.group)}
     variant = variant_of(plan.workload, steps, grids, tiles, plan.own_workspace_bytes)
-    return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, variant, [str(plan.view)], packer)
+    return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, variant, [str(plan.view)], packer.source)
 
 
-def _kernel(plan: Plan, launch: Launch, body: Lines) -> Lines:
+def product_kernel(plan: ProductPlan, launch: Launch, body: Lines, *, workspace: bool = False) -> Lines:
     # Loads through a restrict pointer may cross a barrier, so the operands' are plain.
     parameters = [
         pointer(one, "" if name in ("a", "b") else "__restrict__ ") for name, one in plan.view.tensors.items()
     ]
     parameters += size_arguments(plan.workload)
-    return kernel(launch, [*parameters, *(["float *__restrict__ workspace"] if plan.workspace_bytes else [])], body)
+    return kernel(launch, [*parameters, *(["float *__restrict__ workspace"] if workspace else [])], body)
 
 
-def _pack(constant: Argument) -> Lines:
-    """Each thread moves one element. This runs once for a weight, so it is plain."""
+def packer_of(workload: Contraction, item: DType, count: int, body: Lines) -> Packer:
+    """Thread `i` runs the body, to write one of `count` items of `packed`. This runs once, so it is plain."""
+    symbol, constant = symbol_of(workload), workload.arguments["ab".index(workload.constant)]
+    launch = Launch(f"{symbol}_copy", (ceil_div(count, _ADDING_THREADS), 1, 1), (_ADDING_THREADS, 1, 1), 0)
+    parameters = [f"const {constant.dtype.c_type} *{constant.name}", f"{item.c_type} *packed"]
+    source = kernel(
+        launch, parameters, [f"const Index i = (Index)blockIdx.x * {_ADDING_THREADS} + threadIdx.x;", *body]
+    )
+    return Packer(Packing(f"{symbol}_pack", count * item.item_bytes, launch), source)
+
+
+def _plain_packer(workload: Contraction) -> Packer:
+    constant = workload.arguments["ab".index(workload.constant)]
     order, shape = constant.pack_order or (), constant.shape
     i, count = Variable("i"), math.prod(shape)
     source = total(
@@ -59,10 +83,7 @@ def _pack(constant: Argument) -> Lines:
             for place, axis in enumerate(order)
         )
     )
-    return [
-        f"const Index i = (Index)blockIdx.x * {_ADDING_THREADS} + threadIdx.x;",
-        f"if (i < {count}) packed[i] = {constant.name}[{source}];",
-    ]
+    return packer_of(workload, constant.dtype, count, [f"if (i < {count}) packed[i] = {constant.name}[{source}];"])
 
 
 def _place(plan: Plan) -> Lines:
@@ -105,7 +126,7 @@ def _render_fragments(plan: Plan) -> Lines:
     return [*struct("Fragments", fields), *device("", signature, body)]
 
 
-def _multiply(plan: Plan) -> Lines:
+def _multiply(plan: Plan, next_right: str) -> Lines:
     """A tensor-core engine loads each slice's fragments before it multiplies the last, across the barrier too."""
     engine, item, items = plan.engine, plan.dtype.c_type, plan.stage_bytes // plan.dtype.item_bytes
 
@@ -146,7 +167,7 @@ def _multiply(plan: Plan) -> Lines:
         f"float sums{engine.sums_shape} = {{}};",
         f"{item} *tiles = ({item} *)shared;",
         f"{held(plan.left, 'next_left')};",
-        f"{held(plan.right, 'next_right')};",
+        f"{next_right};",
         *fetch(0),
         *stage(0),
         *first,

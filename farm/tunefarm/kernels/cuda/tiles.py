@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tunefarm.core.dtypes import DType
 from tunefarm.core.index import Index, Variable, ceil_div, round_up
 from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cuda.cycles import LINE_BYTES
 from tunefarm.kernels.cuda.text import device
 from tunefarm.kernels.cuda.unaligned import worth_shifting
 from tunefarm.kernels.text import Lines
@@ -49,6 +50,16 @@ class Tile:
     def _registers_of_a_copy(self) -> int:
         words = ceil_div(self.width * self.tensor.item_bytes, 4)
         return 2 * words + 2 if self.unaligned else words
+
+    @property
+    def stored_bytes(self) -> float:
+        """What an element takes in global memory."""
+        return self.tensor.item_bytes
+
+    @property
+    def cache_lines(self) -> float:
+        """How many it is fetched from."""
+        return self.lines * ceil_div(self.length * self.tensor.item_bytes, LINE_BYTES)
 
     def address(self, own: tuple[Index, Index], further: tuple[Index, Index]) -> str:
         """The shared address of a lane's position and depth, moved further by constants, where `tile` is this tile."""

@@ -10,32 +10,42 @@ from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.schedule import Build, Config
+from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cuda.attention import CudaAttention
 from tunefarm.kernels.cuda.compiler import compile_source
 from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
 from tunefarm.kernels.cuda.joining import join_variants
+from tunefarm.kernels.cuda.narrow.space import CudaNarrowContraction, has_narrow_weight
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.cuda.probes import render_memory_probe, render_peak_probe
+from tunefarm.kernels.cuda.product_space import arithmetic_of
 from tunefarm.kernels.cuda.rotary import CudaRotary
 from tunefarm.kernels.cuda.rows import CudaRows
 from tunefarm.kernels.custom.cuda_compiler import compile_custom
 from tunefarm.kernels.custom.space import CudaCustom
-from tunefarm.kernels.space import Source
+from tunefarm.kernels.space import Source, Space
 from tunefarm.kernels.toolchain import Toolchain
+
+
+def _contraction_space(workload: Contraction, target: Target) -> Space:
+    return (CudaNarrowContraction if has_narrow_weight(workload) else CudaContraction)(workload, target)
 
 
 class CudaToolchain(Toolchain):
     spaces: ClassVar = {
-        Contraction: CudaContraction,
+        Contraction: _contraction_space,
         Rotary: CudaRotary,
         RowOperator: CudaRows,
         Attention: CudaAttention,
         CustomKernel: CudaCustom,
     }
     templates: ClassVar = {
-        **{space.template: space.version for space in (CudaContraction, CudaRows, CudaRotary, CudaAttention)},
+        **{
+            space.template: space.version
+            for space in (CudaContraction, CudaNarrowContraction, CudaRows, CudaRotary, CudaAttention)
+        },
         TENSOR_TEMPLATE: CudaContraction.version,
     }
 
@@ -51,7 +61,8 @@ class CudaToolchain(Toolchain):
         return join_variants(workload, variants, table)
 
     def peak_probe(self, workload: Workload) -> tuple[Source, int]:
-        return render_peak_probe(self.target, workload.arguments[0].dtype)
+        dtype = arithmetic_of(workload) if isinstance(workload, Contraction) else workload.arguments[0].dtype
+        return render_peak_probe(self.target, dtype)
 
     def memory_probe(self, workload: Workload) -> Source:
         return render_memory_probe(self.target, workload)

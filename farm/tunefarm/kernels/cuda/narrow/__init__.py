@@ -1,0 +1,1 @@
+"""Products whose constant stays narrow in memory, and is decoded in registers."""

@@ -1,0 +1,174 @@
+"""Few rows: weights go from global memory straight to the registers that multiply them, with no barrier."""
+
+from tunefarm.core.index import Index, Variable, less, minimum
+from tunefarm.core.schedule import Entrypoint, Launch
+from tunefarm.core.sizes import ROWS
+from tunefarm.kernels.cuda.access import load_into, register_type
+from tunefarm.kernels.cuda.engines.base import LANE
+from tunefarm.kernels.cuda.entry import assemble, symbol_of, variant_of
+from tunefarm.kernels.cuda.finishing import call_finish, render_finish
+from tunefarm.kernels.cuda.kernel import product_kernel
+from tunefarm.kernels.cuda.narrow.decoding import call_decode, decoded_type, render_decoding
+from tunefarm.kernels.cuda.narrow.layout import LANE_COLUMNS, PANEL, RUN, SLAB, counter
+from tunefarm.kernels.cuda.narrow.packing import render_packer
+from tunefarm.kernels.cuda.narrow.streaming_plan import StreamingPlan
+from tunefarm.kernels.cuda.text import WARP, device, pointer, thread_number, unrolled
+from tunefarm.kernels.space import Source
+from tunefarm.kernels.text import Lines, block, guarded, struct
+
+
+def render_streaming(plan: StreamingPlan) -> Source:
+    symbol, packer = symbol_of(plan.workload), render_packer(plan.layout)
+    launch = Launch(f"{symbol}_multiply", (plan.blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)
+    entrypoint = Entrypoint(symbol, 0, (f"sm_{plan.sm}",), (launch,), plan.alignments, packer.packing)
+    helpers = [*render_decoding(plan.layout, LANE_COLUMNS), *_step(plan), *_fetch(plan), *_multiply(plan)]
+    helpers += [*_store_accumulators(plan), *render_finish(plan, "finish", 1)]
+    body = ["extern __shared__ __align__(128) char shared[];", *_place(plan), "", *_stream(plan), "", *_finish(plan)]
+    variant = variant_of(plan.workload, [launch], [plan.own_row_tiles * plan.column_tiles], {ROWS: (plan.block_rows,)})
+    kernel = product_kernel(plan, launch, body)
+    return assemble(plan.workload, plan.config, entrypoint, helpers, kernel, variant, [str(plan.view)], packer.source)
+
+
+def _sums(plan: StreamingPlan, name: str) -> str:
+    return f"float {name}[{plan.lanes.pieces}][{plan.row_loads}][{plan.lanes.elements}]"
+
+
+def _first_row(plan: StreamingPlan) -> Index:
+    return counter("m0", plan.row_tiles * plan.block_rows, plan.block_rows)
+
+
+def _step(plan: StreamingPlan) -> Lines:
+    run = "Vector<{}, {}> piece[{}];".format(*register_type(plan.view.left, plan.width), RUN // plan.width)
+    fields = [
+        f"Vector<unsigned, 4> words[{plan.warp_slabs}][{plan.layout.vectors}];",
+        *([f"Scales scales[{plan.warp_slabs // plan.scaled_slabs}];"] if plan.layout.groups else []),
+        f"Run activations[{plan.warp_slabs}][{plan.row_loads}];",
+    ]
+    return [*struct("Run", [run]), "/* All that a lane reads in one step. */", *struct("Step", fields)]
+
+
+def _fetch(plan: StreamingPlan) -> Lines:
+    layout, panel, slab = plan.layout, Variable("panel"), counter("slab", plan.warp_slabs)
+    first = counter("first", layout.slabs - plan.warp_slabs + 1, plan.warp_slabs)
+    k, vector = (first + slab) * SLAB + layout.run_of(LANE) * RUN, counter("vector", layout.vectors)
+    at = layout.values_at(panel, first, 0, LANE), layout.values_at(0, slab, vector, 0)
+    load = [f"step.words[slab][vector] = load_once(b + ({at[0]}) + ({at[1]}));"]
+    body = unrolled("slab", plan.warp_slabs, unrolled("vector", layout.vectors, load))
+    if layout.groups:
+        group = layout.group_of(k) if layout.group % SLAB else (first + slab) // (layout.group // SLAB)
+        at_scales = layout.scales_at(panel, group if layout.groups > 1 else 0, layout.column_of(LANE))
+        load = [f"step.scales[{slab // plan.scaled_slabs}] = *(const Scales *)(b + ({at_scales}));"]
+        body += unrolled("slab", plan.warp_slabs, load, plan.scaled_slabs)
+    body += unrolled("slab", plan.warp_slabs, unrolled("load", plan.row_loads, _fetch_activations(plan, k)))
+    parameters = f"{pointer(plan.view.left)}, const unsigned *b, Index m0, Index panel, Index first, unsigned lane"
+    comment = "Past the reduction's end it takes zeros. Past the last row it repeats that, and the sums are dropped."
+    return device(comment, f"Step fetch({parameters}{plan.size_parameters[0]})", ["Step step;", *body, "return step;"])
+
+
+def _fetch_activations(plan: StreamingPlan, k: Index) -> Lines:
+    left, rows = plan.view.left, plan.lanes.load_rows
+    row = _first_row(plan) + counter("load", plan.row_loads) * rows + plan.layout.column_of(LANE) % rows
+    place = {"row": Variable("m"), "depth": counter("k", plan.layout.slabs * SLAB, plan.width)}
+    target, inside = "step.activations[slab][load].piece[piece]", left.inside({"depth": place["depth"]})
+    each = [
+        f"const Index k = {k + counter('piece', RUN // plan.width) * plan.width};",
+        *load_into(target, register_type(left, plan.width), left, place, inside),
+    ]
+    m = [f"const Index m = {minimum(row, plan.view.sizes['row'] - 1)};"] if plan.rows > 1 else []
+    return [*m, *unrolled("piece", RUN // plan.width, each)]
+
+
+def _multiply(plan: StreamingPlan) -> Lines:
+    layout, (kind, count), j = plan.layout, decoded_type(plan.layout), counter("j", LANE_COLUMNS)
+    in_a_vector, scales = LANE_COLUMNS // layout.vectors, counter("slab", plan.warp_slabs) // plan.scaled_slabs
+    words = f"step.words[slab][{j // in_a_vector}]"
+    decode = call_decode(layout, "weights[j]", words, j % in_a_vector, f"step.scales[{scales}]", j)
+    products = ["const Run &activations = step.activations[slab][load];", *plan.lanes.add_products()]
+    each = [
+        f"{kind} weights[{LANE_COLUMNS}][{count}];",
+        *unrolled("j", LANE_COLUMNS, [decode]),
+        *unrolled("load", plan.row_loads, products),
+    ]
+    return device("", f"void multiply({_sums(plan, 'all')}, const Step &step)", unrolled("slab", plan.warp_slabs, each))
+
+
+def _store_accumulators(plan: StreamingPlan) -> Lines:
+    lanes, load, element = plan.lanes, counter("load", plan.row_loads), counter("e", plan.lanes.elements)
+
+    def each_sum(body: Lines) -> Lines:
+        return unrolled("load", plan.row_loads, unrolled("e", lanes.elements, body))
+
+    def store(piece: Index, held: Index) -> Lines:
+        row, column = lanes.place(piece, element)
+        at = (load * lanes.load_rows + row) * lanes.line_stride + column
+        return each_sum([f"strip[{at}] = sums[{held}][load][e];"])
+
+    if lanes.partial:
+        exchange = [
+            "const float low = sums[j][load][e], high = sums[j + by][load][e];",
+            f"const float other = __shfl_xor_sync(0xffffffff, run & by ? low : high, by * {plan.layout.run_stride});",
+            "sums[j][load][e] = (run & by ? high : low) + other;",
+        ]
+        halving = ["#pragma unroll", *block("for (int j = 0; j < by; j++)", each_sum(exchange))]
+        body = [
+            "/* Four lanes have a run each of the same four columns. They trade, so each has all of one column. */",
+            f"const int run = {plan.layout.run_of(LANE)};",
+            "#pragma unroll",
+            *block("for (int by = 2; by > 0; by--)", halving),
+            *store(Variable("run"), 0),
+        ]
+    else:
+        body = unrolled("piece", lanes.pieces, store(Variable("piece"), Variable("piece")))
+    return device("", f"void store_accumulators(float *strip, {_sums(plan, 'sums')}, unsigned lane)", body)
+
+
+def _place(plan: StreamingPlan) -> Lines:
+    """Blocks that run together have the same columns, and so share the weights in L2."""
+    number, warp = Variable("blockIdx.x"), counter("warp", plan.warps)
+    row_tiles = plan.own_row_tiles if plan.row_tiles > 1 else 1
+    return [
+        thread_number(plan.threads),
+        f"const int lane = thread % {WARP}, warp = thread / {WARP};",
+        f"const Index m0 = {number % row_tiles * plan.block_rows}, n0 = {number // row_tiles * plan.block_columns};",
+        f"const Index panel = {Variable('n0') // PANEL + warp // plan.depth_warps};",
+        f"const Index start = {warp % plan.depth_warps * plan.warp_slabs};",
+    ]
+
+
+def _stream(plan: StreamingPlan) -> Lines:
+    slabs, stride = plan.layout.slabs, plan.depth_warps * plan.warp_slabs
+
+    def fetch(first: str) -> str:
+        return f"fetch(a, b, m0, panel, {first}, lane{plan.size_parameters[1]})"
+
+    ahead, step = [], [f"multiply(sums, {fetch('first')});"]
+    if plan.buffers > 1:
+        ahead = [f"Step next = {fetch('start')};"]
+        step = ["const Step now = next;", f"if (first + {stride} < {slabs}) next = {fetch(f'first + {stride}')};"]
+        step += ["multiply(sums, now);"]
+    loop = [*ahead, "#pragma unroll 1", *block(f"for (Index first = start; first < {slabs}; first += {stride})", step)]
+    exists = less(counter("panel", plan.column_tiles * plan.across), plan.layout.panels)
+    return [f"{_sums(plan, 'sums')} = {{}};", *guarded(exists, loop)]
+
+
+def _finish(plan: StreamingPlan) -> Lines:
+    """The warps' sums are added in order, so the result is the same on every run."""
+    rows, place = min(plan.rows, plan.block_rows), Variable("place")
+    row, column = counter("row", rows), counter("column", plan.block_columns)
+    m, n = (
+        counter("m", (plan.row_tiles - 1) * plan.block_rows + rows),
+        counter("n", plan.column_tiles * plan.block_columns),
+    )
+    at = (column // PANEL * plan.depth_warps + Variable("part")) * plan.strip_size + row * plan.lanes.line_stride
+    add = unrolled("part", plan.depth_warps, [f"values[0] += strips[{at + column % PANEL}];"])
+    each = [
+        f"const int row = {place // plan.block_columns}, column = {place % plan.block_columns};",
+        "const Index batch = 0, m = m0 + row, n = n0 + column;",
+        *guarded(plan.view.out.inside({"row": m, "column": n}), ["float values[1] = {};", *add, call_finish(plan)]),
+    ]
+    return [
+        "float *strips = (float *)shared;",
+        f"store_accumulators(strips + warp * {plan.strip_size}, sums, lane);",
+        "__syncthreads();",
+        *block(f"for (unsigned place = thread; place < {rows * plan.block_columns}; place += {plan.threads})", each),
+    ]
