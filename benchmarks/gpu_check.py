@@ -9,10 +9,11 @@ from pathlib import Path
 from tunefarm.core.errors import TunefarmError
 from tunefarm.gpu_check.cases import timed_products
 from tunefarm.gpu_check.check import Options, check_gpu
-from tunefarm.gpu_check.wording import result_line, verdict
+from tunefarm.gpu_check.wording import result_line, verdict, weight_gb_per_s
 from tunefarm_agent.monitor import IfBusy
 
 HEADINGS = ("Workload", "L2", "Trials", "Default µs", "Tuned µs", "Library", "Its µs", "Speed over it", "Share of peak")
+HEADINGS += ("GB/s of weights",)
 
 
 def table_cells(timing):
@@ -25,6 +26,7 @@ def table_cells(timing):
         f"{best_us:.1f}",
         *([timing.library, f"{library_us:.1f}", f"{library_us / best_us:.2f}×"] if library_us else ["-"] * 3),
         f"{timing.workload.flops / best_us / 1e3 / timing.peak_gflops:.0%}",
+        f"{speed:.0f}" if (speed := weight_gb_per_s(timing)) else "-",
     ]
 
 

@@ -1,8 +1,9 @@
-"""What can be counted of the default tensor-core kernels with no GPU. Counts are not times, and it measures none.
+"""What can be counted of the default CUDA kernels with no GPU. Counts are not times, and it measures none.
 
-python -m benchmarks.gpu_counts [--nvdisasm PATH] [--target T] [--bmm B M N K] [--attention B H S D]
+python -m benchmarks.gpu_counts [--nvdisasm PATH] [--target T] [--bmm B M N K] [--attention B H S D] [--weights]
 
-Attention is causal. conda-forge's cuda-nvdisasm 12.9 reads sm_70; version 13 does not.
+Attention is causal. --weights counts few rows by each type of weight.
+conda-forge's cuda-nvdisasm 12.9 reads sm_70; version 13 does not.
 """
 
 import argparse
@@ -11,8 +12,9 @@ import shutil
 import numpy as np
 
 import tunefarm
-from benchmarks.machine_code import count, main_loop, shared_bytes, usual_path, work_after_barriers
+from benchmarks.machine_code import CYCLES_OF_AN_HMMA, count, main_loop, shared_bytes, usual_path, work_after_barriers
 from benchmarks.shapes import SHAPES
+from benchmarks.weight_counts import DECODING, weight_counts
 from tests.gpu.interpreted import placed, run_on, space_on
 from tests.gpu.ptx.profile import Profile
 from tunefarm.core.gpus import catalogued
@@ -27,9 +29,8 @@ WORKLOADS = [
     *(tunefarm.attention(1, 32, 2048, depth, causal=True, dtype="float16") for depth in (32, 64, 80, 128, 256)),
     tunefarm.attention(8, 12, 197, 64, dtype="float16"),
     tunefarm.attention(1, 16, 384, 64, mask=True, dtype="float16"),
+    *DECODING,
 ]
-CYCLES_OF_AN_HMMA = {70: 0.5, 75: 2}
-"""At the SM's peak rate of 512 multiply-adds a cycle."""
 
 
 def count_accesses(workload, source):
@@ -73,15 +74,17 @@ def main():
     parser.add_argument("--target", action="append", choices=("v100", "t4", "rtx2080ti", "sm_70", "sm_75"))
     parser.add_argument("--bmm", action="append", nargs=4, type=int, default=[])
     parser.add_argument("--attention", action="append", nargs=4, type=int, default=[])
+    parser.add_argument("--weights", action="store_true")
     options = parser.parse_args()
     asked = [tunefarm.bmm(*shape, dtype="float16") for shape in options.bmm]
     asked += [tunefarm.attention(*shape, causal=True, dtype="float16") for shape in options.attention]
+    asked += DECODING if options.weights else []
     if not shutil.which(options.nvdisasm):
         parser.error("nvdisasm was not found; install conda-forge's cuda-nvdisasm=12.9, and pass its path")
     for target in options.target or ("v100", "t4"):
         headings = None
         for workload in asked or WORKLOADS:
-            found = counts(workload, target, options.nvdisasm)
+            found = (counts if workload.constant_place is None else weight_counts)(workload, target, options.nvdisasm)
             if list(found) != headings:
                 headings = list(found)
                 print(f"\n{target}\n\n| {' | '.join(headings)} |\n|---{'|--:' * (len(headings) - 1)}|")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 _LINE = r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?([A-Z]\w*)([^;]*);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/"
 _NO_SCOREBOARD = 7
+CYCLES_OF_AN_HMMA = {70: 0.5, 75: 2}
+"""At the SM's peak rate of 512 multiply-adds a cycle."""
 
 
 class Instruction(NamedTuple):
@@ -20,8 +22,8 @@ class Instruction(NamedTuple):
     """The label that stands before it, if one does."""
 
 
-def main_loop(nvdisasm, build):
-    """The first loop that has tensor-core work, in the first kernel. Without one, the list is empty."""
+def main_loop(nvdisasm, build, work=("HMMA",)):
+    """The first loop that has such work, in the first kernel. Without one, the list is empty."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(build.binary.content)
         file.flush()
@@ -37,9 +39,20 @@ def main_loop(nvdisasm, build):
         code.append(Instruction(opcode, rest, control >> 5 & 7, control >> 11 & 63, pending))
         pending = ""
         start = labels.get(re.search(r"\.L_x_\d+", rest)[0]) if opcode == "BRA" else None
-        if start is not None and count(code[start:], "HMMA"):
+        if start is not None and count(code[start:], *work):
             return code[start:]
     return []
+
+
+def scheduler_cycles(code, sm):
+    """How long one warp's code holds its scheduler, or the busiest of that's pipes, on sm_70 and sm_75.
+
+    A pipe has 16 lanes. float16 arithmetic is taken to share the tensor cores' pipe, which is the worse case.
+    """
+    tensor = 4 * CYCLES_OF_AN_HMMA[sm] * count(code, "HMMA") + 2 * count(code, "HADD2", "HMUL2", "HFMA2")
+    floats = count(code, "FFMA", "FMUL", "FADD", "IMAD")
+    integers = count(code, "LOP3", "PRMT", "SHF", "IADD3", "LEA", "ISETP", "SEL", "IMNMX", "MOV")
+    return max(len(code), tensor, 2 * floats, 2 * integers)
 
 
 def count(code, *opcodes):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunefarm.core.dtypes import FLOAT16, FLOAT32, STORAGE
+from tunefarm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, STORAGE
 from tunefarm.core.operators.attention.workload import attention
 from tunefarm.core.operators.contraction.workload import bmm, einsum, matmul
 from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
@@ -22,15 +22,30 @@ PRODUCTS = (
 
 def verified_workloads() -> list[Workload]:
     """Each is small, and ragged where it can be."""
-    return [*(workload for dtype in STORAGE for workload in _verified_in(dtype)), *_verified_ranges()]
+    fixed = (workload for dtype in STORAGE for workload in (*_verified_in(dtype), *_verified_weights(dtype)))
+    return [*fixed, *_verified_ranges()]
 
 
 def _verified_ranges() -> list[Workload]:
     return [
         matmul(range(1, 301), 136, 200, epilogue="bias", constant="b", dtype=FLOAT16),
+        matmul(range(1, 17), 136, 512, weights="int4", group=128, dtype=FLOAT16),
+        matmul(range(1, 301), 136, 192, weights="int4", group=32, epilogue="gate", dtype=BFLOAT16),
         bmm(range(1, 4), range(1, 71), 49, 49),
         attention(range(1, 3), 2, range(1, 141), 64, mask=True, causal=True, layout="bshd", dtype=FLOAT16),
         layernorm(range(1, 38), 768, residual=True, dtype=FLOAT16),
+    ]
+
+
+def _verified_weights(dtype: object) -> list[Workload]:
+    """Few rows are streamed, and many tiled."""
+    return [
+        matmul(1, 1000, 4096, weights="int4", group=128, epilogue="bias", dtype=dtype),
+        matmul(13, 136, 1200, weights="int4", group=48, epilogue="silu,gate", dtype=dtype),
+        matmul(1000, 1000, 320, weights="int4", group=64, dtype=dtype),
+        matmul(5, 100, 1001, weights="int8", group=1001, dtype=dtype),
+        matmul(1000, 1000, 320, weights="int8", group=32, dtype=dtype),
+        matmul(3, 200, 1024, weights=BFLOAT16 if dtype is FLOAT16 else FLOAT16, dtype=dtype),
     ]
 
 
@@ -83,6 +98,10 @@ def timed_workloads() -> list[Workload]:
         attention(1, 32, 1, 128, keys=2048, dtype=FLOAT16),
         matmul(2048, 2048, 2048, dtype=FLOAT16),
         *(matmul(rows, 4096, 4096, constant="b", dtype=FLOAT16) for rows in (1, 16)),
+        *(matmul(rows, 4096, 4096, weights="int4", group=128, dtype=FLOAT16) for rows in (1, 16, 2048)),
+        matmul(1, 4096, 4096, weights="int8", group=128, dtype=FLOAT16),
+        *(matmul(rows, 4096, 4096, constant="b", dtype=BFLOAT16) for rows in (1, 16)),
+        matmul(1, 4096, 4096, weights="int4", group=128, dtype=BFLOAT16),
         bmm(8192, 8, 8, 8, dtype=FLOAT16),
         einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64, dtype=FLOAT16, out_dtype=FLOAT32),
         *timed_products(PRODUCTS),

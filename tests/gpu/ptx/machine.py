@@ -17,7 +17,7 @@ _FORMS = {
     r"ld\.(const)(?:\.v[24])?\.([busf]32)": "load",
     r"(?:atom|red)\.global\.add\.(f32|u32)": "add_atomically",
     r"ld\.global(?:\.nc)?\.u8": "load_byte",
-    r"ld\.(global)(?:\.nc(?:\.L1::no_allocate)?)?(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
+    r"ld\.(global)(?:\.nc)?(?:\.L1::no_allocate)?(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
     r"ld\.(shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "load",
     r"st\.(global|shared)(?:\.v[24])?\.([bus]16|[busf]32|[bus]64)": "store",
     r"ldmatrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16": "load_matrices",

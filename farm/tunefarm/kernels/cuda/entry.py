@@ -52,8 +52,10 @@ def variant_of(
     return RangeVariant(str(workspace_bytes), by_size, own) if workload.ranges else None
 
 
-def kernel(launch: Launch, parameters: Iterable[str], body: Lines) -> Lines:
-    signature = f'extern "C" __global__ void __launch_bounds__({launch.block[0]})\n{launch.symbol}'
+def kernel(launch: Launch, parameters: Iterable[str], body: Lines, min_blocks: int = 1) -> Lines:
+    """ptxas keeps to the registers that let an SM hold `min_blocks`."""
+    limits = f"{launch.block[0]}, {min_blocks}" if min_blocks > 1 else launch.block[0]
+    signature = f'extern "C" __global__ void __launch_bounds__({limits})\n{launch.symbol}'
     return function("", f"{signature}({', '.join(parameters)})", body)
 
 

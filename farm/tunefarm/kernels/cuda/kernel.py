@@ -37,13 +37,13 @@ def render_tiled(plan: Plan, right_copying: Lines, next_right: str, packer: Pack
     symbol = symbol_of(plan.workload)
     steps = [Launch(f"{symbol}_multiply", (plan.blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)]
     kernels, grids = (
-        product_kernel(plan, steps[0], _multiply(plan, next_right), workspace=plan.splits > 1),
+        _kernel(plan, steps[0], _multiply(plan, next_right)),
         [plan.own_blocks],
     )
     if plan.splits > 1:
         grids.append(ceil_div(plan.own_outputs // plan.out_width, _ADDING_THREADS))
         steps.append(Launch(f"{symbol}_add", (largest(grids[1]), 1, 1), (_ADDING_THREADS, 1, 1), 0))
-        kernels += product_kernel(plan, steps[1], add_partials(plan, _ADDING_THREADS), workspace=True)
+        kernels += _kernel(plan, steps[1], add_partials(plan, _ADDING_THREADS))
     requires = (f"sm_{plan.sm}",)
     entrypoint = Entrypoint(symbol, plan.workspace_bytes, requires, tuple(steps), plan.alignments, packer.packing)
     helpers = [*render_copying(plan, plan.left), *right_copying]
@@ -53,13 +53,17 @@ def render_tiled(plan: Plan, right_copying: Lines, next_right: str, packer: Pack
     return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, variant, [str(plan.view)], packer.source)
 
 
-def product_kernel(plan: ProductPlan, launch: Launch, body: Lines, *, workspace: bool = False) -> Lines:
+def _kernel(plan: Plan, launch: Launch, body: Lines) -> Lines:
+    workspace = ["float *__restrict__ workspace"] if plan.workspace_bytes else []
+    return kernel(launch, [*product_parameters(plan), *workspace], body)
+
+
+def product_parameters(plan: ProductPlan) -> list[str]:
     # Loads through a restrict pointer may cross a barrier, so the operands' are plain.
     parameters = [
         pointer(one, "" if name in ("a", "b") else "__restrict__ ") for name, one in plan.view.tensors.items()
     ]
-    parameters += size_arguments(plan.workload)
-    return kernel(launch, [*parameters, *(["float *__restrict__ workspace"] if workspace else [])], body)
+    return [*parameters, *size_arguments(plan.workload)]
 
 
 def packer_of(workload: Contraction, item: DType, count: int, body: Lines) -> Packer:

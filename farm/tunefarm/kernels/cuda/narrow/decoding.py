@@ -4,7 +4,7 @@ An integer becomes a float with no conversion: bit operations set it into the ma
 done to its zero, so their difference is exact, and only the product with the scale may round.
 """
 
-from tunefarm.core.dtypes import BFLOAT16
+from tunefarm.core.dtypes import BFLOAT16, DType
 from tunefarm.core.index import Index, Variable
 from tunefarm.kernels.cuda.access import widened
 from tunefarm.kernels.cuda.narrow.layout import RUN, VECTOR_WORDS, Layout
@@ -21,7 +21,7 @@ _LOAD_ONCE = [
     "/* It leaves L1 to the activations. */",
     "__device__ __forceinline__ Vector<unsigned, 4> load_once(const unsigned *p) {",
     "    Vector<unsigned, 4> v;",
-    '    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"',
+    '    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"',
     '                 : "=r"(v.item[0]), "=r"(v.item[1]), "=r"(v.item[2]), "=r"(v.item[3])',
     '                 : "l"(__cvta_generic_to_global(p)));',
     "    return v;",
@@ -51,7 +51,8 @@ def render_decoding(layout: Layout, scaled_columns: int) -> Lines:
     """Defines `load_once`, `decode`, and `Scales`, which holds the scales and zeros of so many columns."""
     signature = f"void decode({decoded_type(layout)[0]} *weights, const unsigned *words"
     if not layout.groups:
-        return [*_LOAD_ONCE, *device("A run of eight weights.", f"{signature})", _widen(layout))]
+        body = unrolled("i", RUN, [f"weights[i] = {float_in_words(layout.source.dtype)};"])
+        return [*_LOAD_ONCE, *device("A run of eight weights.", f"{signature})", body)]
     words = scaled_columns * layout.scale_words
     scales = [f"struct __align__({4 * min(words, VECTOR_WORDS)}) Scales {{ unsigned item[{words}]; }};", ""]
     helpers, body = ([], _floats(layout)) if layout.engine == "fma" else _pairs(layout)
@@ -115,5 +116,6 @@ def _floats(layout: Layout) -> Lines:
     return body + unrolled("i", RUN, [*each, f"const float q = {q}; /* 32768 + q */", f"weights[i] = {weight};"])
 
 
-def _widen(layout: Layout) -> Lines:
-    return unrolled("i", RUN, [f"weights[i] = {widened(layout.source.dtype, 'words[i / 2] >> i % 2 * 16')};"])
+def float_in_words(dtype: DType) -> str:
+    """Float `i` of those that `words` hold. Taken from a whole word, a bfloat16 costs one instruction."""
+    return widened(dtype, "words[i / 2] >> i % 2 * 16") if dtype.conversion else "__uint_as_float(words[i])"

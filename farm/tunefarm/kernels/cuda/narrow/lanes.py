@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from tunefarm.core.dtypes import FLOAT16
 from tunefarm.core.index import Index, Variable
-from tunefarm.kernels.cuda.access import widened
 from tunefarm.kernels.cuda.engines.base import LANE, issue
 from tunefarm.kernels.cuda.instructions import Instruction, instructions_for
+from tunefarm.kernels.cuda.narrow.decoding import float_in_words
 from tunefarm.kernels.cuda.narrow.layout import COLUMN_STRIDE, LANE_COLUMNS, PANEL, RUN, Layout
 from tunefarm.kernels.cuda.text import unrolled
 from tunefarm.kernels.text import Lines
@@ -53,10 +53,10 @@ class FmaLanes(Lanes):
     def add_products(self) -> Lines:
         dtype = self.layout.workload.dtype
         each = [
-            f"const float x = {widened(dtype, 'stored[i]')};",
+            f"const float x = {float_in_words(dtype)};",
             *unrolled("piece", self.pieces, ["all[piece][load][0] += weights[piece][i] * x;"]),
         ]
-        copy = [f"{dtype.c_type} stored[{RUN}];", "memcpy(stored, &activations, sizeof stored);"]
+        copy = [f"unsigned words[{RUN * dtype.bits // 32}];", "memcpy(words, &activations, sizeof words);"]
         return [*copy, *unrolled("i", RUN, each)]
 
 

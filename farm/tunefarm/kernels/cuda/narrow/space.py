@@ -1,12 +1,13 @@
 """The CUDA template for narrow weights: its two methods' knobs and limits, its default and its features."""
 
 import functools
+import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tunefarm.core.dtypes import BFLOAT16
-from tunefarm.core.index import next_power_of_two
+from tunefarm.core.index import ceil_div, next_power_of_two
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Value
 from tunefarm.core.target import Target
@@ -14,7 +15,7 @@ from tunefarm.kernels.cuda.compiler import REGISTERS_PER_SM
 from tunefarm.kernels.cuda.contraction import CudaContraction
 from tunefarm.kernels.cuda.cycles import cycle_costs, issue_cycles
 from tunefarm.kernels.cuda.engines import ENGINES
-from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, guess_registers, kernel_counts
+from tunefarm.kernels.cuda.estimate import guess_registers, kernel_counts
 from tunefarm.kernels.cuda.narrow.decoding import decoding_instructions
 from tunefarm.kernels.cuda.narrow.lanes import lanes_for
 from tunefarm.kernels.cuda.narrow.layout import PANEL, RUN, SLAB, Layout
@@ -34,7 +35,9 @@ _STREAMING: dict[str, tuple[Value, ...]] = {
     "buffers": (1, 2),  # Steps in registers. With two, the next is on its way while one is multiplied.
 }
 _MAX_WARPS = 16
-_MAX_LOADS = 64
+_SAFE_REGISTERS = 240
+_WARPS_OF_AN_SM = 12
+_MAX_LOADS = 32
 """Of activations in one step, which bounds the length of the code."""
 _PRODUCTS_OF_AN_INSTRUCTION = {"fma": WARP, "m8n8k4": 256, "mma": 1024}
 
@@ -136,7 +139,7 @@ class CudaNarrowContraction(ProductSpace[StreamingPlan | TiledPlan]):
             return self.lower(config, "depth_warps")
         if plan.shared_bytes > self.limits.shared_bytes_per_block:
             return self.lower(config, "depth_warps")
-        if plan.registers > MAX_REGISTERS:
+        if plan.registers > _SAFE_REGISTERS:
             return self.lower(config, "warp_depth", "buffers", "block_rows")
         return plan.registers * plan.threads > REGISTERS_PER_SM and self.lower(config, "depth_warps")
 
@@ -152,20 +155,19 @@ class CudaNarrowContraction(ProductSpace[StreamingPlan | TiledPlan]):
 
     @functools.cached_property
     def _default_of(self) -> dict[Value, Config]:
-        rows = min(FEW_ROWS, next_power_of_two(self.view.extents["row"]))
-        common: Config = {"method": "streaming", "block_rows": rows, "depth_warps": 8}
-        starts = [
-            self.adapt({**common, "warp_depth": depth, "buffers": buffers})
-            for depth in (32, 64, 128)
-            for buffers in (1, 2)
-        ]
-        free = ["block_columns", "depth_warps", "warp_depth", "buffers"]
-        return {
-            "streaming": self.best_guess(
-                starts, free if self.view.extents["row"] <= FEW_ROWS else [*free, "block_rows"]
-            ),
-            "tiles": self.adapt({**self._tiles.default(), "method": "tiles"}),
-        }
+        streaming = self.best_guess(self._streaming_starts(), ("warp_depth", "buffers"))
+        return {"streaming": streaming, "tiles": self.adapt({**self._tiles.default(), "method": "tiles"})}
+
+    def _streaming_starts(self) -> Iterator[Config]:
+        """Blocks are wide only if they outnumber the SMs, and have enough warps to hide each other's waits."""
+        rows = self.view.extents["row"]
+        for block_rows in (next_power_of_two(rows),) if rows <= FEW_ROWS else (FEW_ROWS, 2 * FEW_ROWS):
+            panels = self.layout.panels * ceil_div(rows, block_rows)
+            depth_warps = next_power_of_two(ceil_div(_WARPS_OF_AN_SM * self.sms, panels))
+            for across, buffers in itertools.product((1, 2, 4), (1, 2)):
+                if across == 1 or panels // across >= self.sms:
+                    sizes = {"block_rows": block_rows, "block_columns": across * PANEL, "depth_warps": depth_warps}
+                    yield self.adapt({"method": "streaming", **sizes, "warp_depth": 64, "buffers": buffers})
 
     def guess_registers(self, plan: StreamingPlan | TiledPlan) -> int:
         return guess_registers(plan) if isinstance(plan, TiledPlan) else plan.registers

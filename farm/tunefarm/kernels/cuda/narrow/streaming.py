@@ -5,9 +5,9 @@ from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import ROWS
 from tunefarm.kernels.cuda.access import load_into, register_type
 from tunefarm.kernels.cuda.engines.base import LANE
-from tunefarm.kernels.cuda.entry import assemble, symbol_of, variant_of
+from tunefarm.kernels.cuda.entry import assemble, kernel, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import call_finish, render_finish
-from tunefarm.kernels.cuda.kernel import product_kernel
+from tunefarm.kernels.cuda.kernel import product_parameters
 from tunefarm.kernels.cuda.narrow.decoding import call_decode, decoded_type, render_decoding
 from tunefarm.kernels.cuda.narrow.layout import LANE_COLUMNS, PANEL, RUN, SLAB, counter
 from tunefarm.kernels.cuda.narrow.packing import render_packer
@@ -16,66 +16,82 @@ from tunefarm.kernels.cuda.text import WARP, device, pointer, thread_number, unr
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, guarded, struct
 
+_FIRST = Variable("first")
+_LOADS_FIRST = "__syncwarp(); /* Or the compiler would sink the loads in among the arithmetic. */"
+
 
 def render_streaming(plan: StreamingPlan) -> Source:
     symbol, packer = symbol_of(plan.workload), render_packer(plan.layout)
     launch = Launch(f"{symbol}_multiply", (plan.blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)
     entrypoint = Entrypoint(symbol, 0, (f"sm_{plan.sm}",), (launch,), plan.alignments, packer.packing)
-    helpers = [*render_decoding(plan.layout, LANE_COLUMNS), *_step(plan), *_fetch(plan), *_multiply(plan)]
+    helpers = [*render_decoding(plan.layout, LANE_COLUMNS), *_fetch_run(plan), *_fetch(plan), *_multiply(plan)]
     helpers += [*_store_accumulators(plan), *render_finish(plan, "finish", 1)]
     body = ["extern __shared__ __align__(128) char shared[];", *_place(plan), "", *_stream(plan), "", *_finish(plan)]
     variant = variant_of(plan.workload, [launch], [plan.own_row_tiles * plan.column_tiles], {ROWS: (plan.block_rows,)})
-    kernel = product_kernel(plan, launch, body)
-    return assemble(plan.workload, plan.config, entrypoint, helpers, kernel, variant, [str(plan.view)], packer.source)
+    own = kernel(launch, product_parameters(plan), body, plan.min_blocks)
+    return assemble(plan.workload, plan.config, entrypoint, helpers, own, variant, [str(plan.view)], packer.source)
 
 
 def _sums(plan: StreamingPlan, name: str) -> str:
     return f"float {name}[{plan.lanes.pieces}][{plan.row_loads}][{plan.lanes.elements}]"
 
 
-def _first_row(plan: StreamingPlan) -> Index:
-    return counter("m0", plan.row_tiles * plan.block_rows, plan.block_rows)
+def _where(plan: StreamingPlan) -> str:
+    """The parameters that say which activations a lane's step has."""
+    return f"{pointer(plan.view.left)}, Index m0, Index first, unsigned lane{plan.size_parameters[0]}"
 
 
-def _step(plan: StreamingPlan) -> Lines:
-    run = "Vector<{}, {}> piece[{}];".format(*register_type(plan.view.left, plan.width), RUN // plan.width)
-    fields = [
-        f"Vector<unsigned, 4> words[{plan.warp_slabs}][{plan.layout.vectors}];",
-        *([f"Scales scales[{plan.warp_slabs // plan.scaled_slabs}];"] if plan.layout.groups else []),
-        f"Run activations[{plan.warp_slabs}][{plan.row_loads}];",
+def _at(plan: StreamingPlan, first: Index) -> str:
+    return f"a, m0, {first}, lane{plan.size_parameters[1]}"
+
+
+def _first_step(plan: StreamingPlan) -> Index:
+    """That of the lane's run in one `slab` of those from `first` on."""
+    first = counter("first", plan.layout.slabs - plan.warp_slabs + 1, plan.warp_slabs)
+    return (first + counter("slab", plan.warp_slabs)) * SLAB + plan.layout.run_of(LANE) * RUN
+
+
+def _fetch_run(plan: StreamingPlan) -> Lines:
+    left, rows, pieces = plan.view.left, plan.lanes.load_rows, RUN // plan.width
+    row = counter("m0", plan.row_tiles * plan.block_rows, plan.block_rows) + counter("load", plan.row_loads) * rows
+    m = minimum(row + plan.layout.column_of(LANE) % rows, plan.view.sizes["row"] - 1)
+    k, vector = counter("k", plan.layout.slabs * SLAB, plan.width), register_type(left, plan.width)
+    each = [
+        f"const Index k = {_first_step(plan) + counter('piece', pieces) * plan.width};",
+        *load_into("run.piece[piece]", vector, left, {"row": Variable("m"), "depth": k}, left.inside({"depth": k})),
     ]
-    return [*struct("Run", [run]), "/* All that a lane reads in one step. */", *struct("Step", fields)]
+    body = [*([f"const Index m = {m};"] if plan.rows > 1 else []), "Run run;", *unrolled("piece", pieces, each)]
+    comment = "Past the reduction's end it takes zeros. Past the last row it repeats that, and the sums are dropped."
+    return [
+        *struct("Run", ["Vector<{}, {}> piece[{}];".format(*vector, pieces)]),
+        *device(comment, f"Run fetch_activations(int slab, int load, {_where(plan)})", [*body, "return run;"]),
+    ]
+
+
+def _call_fetch_run(plan: StreamingPlan) -> str:
+    return f"fetch_activations(slab, load, {_at(plan, _FIRST)})"
 
 
 def _fetch(plan: StreamingPlan) -> Lines:
     layout, panel, slab = plan.layout, Variable("panel"), counter("slab", plan.warp_slabs)
-    first = counter("first", layout.slabs - plan.warp_slabs + 1, plan.warp_slabs)
-    k, vector = (first + slab) * SLAB + layout.run_of(LANE) * RUN, counter("vector", layout.vectors)
-    at = layout.values_at(panel, first, 0, LANE), layout.values_at(0, slab, vector, 0)
-    load = [f"step.words[slab][vector] = load_once(b + ({at[0]}) + ({at[1]}));"]
-    body = unrolled("slab", plan.warp_slabs, unrolled("vector", layout.vectors, load))
+    fields = [f"Vector<unsigned, 4> words[{plan.warp_slabs}][{layout.vectors}];"]
+    further = layout.values_at(0, slab, counter("vector", layout.vectors), 0)
+    load = [f"step.words[slab][vector] = load_once({Variable('words') + further});"]
+    body = [f"const unsigned *words = b + ({layout.values_at(panel, _FIRST, 0, LANE)});"]
+    body += unrolled("slab", plan.warp_slabs, unrolled("vector", layout.vectors, load))
     if layout.groups:
-        group = layout.group_of(k) if layout.group % SLAB else (first + slab) // (layout.group // SLAB)
-        at_scales = layout.scales_at(panel, group if layout.groups > 1 else 0, layout.column_of(LANE))
-        load = [f"step.scales[{slab // plan.scaled_slabs}] = *(const Scales *)(b + ({at_scales}));"]
+        fields.append(f"Scales scales[{plan.warp_slabs // plan.scaled_slabs}];")
+        whole_slabs = layout.groups > 1 and layout.group % SLAB == 0
+        group = (_FIRST + slab) // (layout.group // SLAB) if whole_slabs else layout.group_of(_first_step(plan))
+        at = layout.scales_at(panel, group, layout.column_of(LANE))
+        load = [f"step.scales[{slab // plan.scaled_slabs}] = *(const Scales *)(b + ({at}));"]
         body += unrolled("slab", plan.warp_slabs, load, plan.scaled_slabs)
-    body += unrolled("slab", plan.warp_slabs, unrolled("load", plan.row_loads, _fetch_activations(plan, k)))
-    parameters = f"{pointer(plan.view.left)}, const unsigned *b, Index m0, Index panel, Index first, unsigned lane"
-    comment = "Past the reduction's end it takes zeros. Past the last row it repeats that, and the sums are dropped."
-    return device(comment, f"Step fetch({parameters}{plan.size_parameters[0]})", ["Step step;", *body, "return step;"])
-
-
-def _fetch_activations(plan: StreamingPlan, k: Index) -> Lines:
-    left, rows = plan.view.left, plan.lanes.load_rows
-    row = _first_row(plan) + counter("load", plan.row_loads) * rows + plan.layout.column_of(LANE) % rows
-    place = {"row": Variable("m"), "depth": counter("k", plan.layout.slabs * SLAB, plan.width)}
-    target, inside = "step.activations[slab][load].piece[piece]", left.inside({"depth": place["depth"]})
-    each = [
-        f"const Index k = {k + counter('piece', RUN // plan.width) * plan.width};",
-        *load_into(target, register_type(left, plan.width), left, place, inside),
-    ]
-    m = [f"const Index m = {minimum(row, plan.view.sizes['row'] - 1)};"] if plan.rows > 1 else []
-    return [*m, *unrolled("piece", RUN // plan.width, each)]
+    if plan.early_activations:
+        fields.append(f"Run activations[{plan.warp_slabs}][{plan.row_loads}];")
+        load = [f"step.activations[slab][load] = {_call_fetch_run(plan)};"]
+        body += unrolled("slab", plan.warp_slabs, unrolled("load", plan.row_loads, load))
+    signature = f"void fetch(Step &step, const unsigned *b, Index panel, {_where(plan)})"
+    return ["/* What a lane has on its way at once. */", *struct("Step", fields), *device("", signature, body)]
 
 
 def _multiply(plan: StreamingPlan) -> Lines:
@@ -83,13 +99,14 @@ def _multiply(plan: StreamingPlan) -> Lines:
     in_a_vector, scales = LANE_COLUMNS // layout.vectors, counter("slab", plan.warp_slabs) // plan.scaled_slabs
     words = f"step.words[slab][{j // in_a_vector}]"
     decode = call_decode(layout, "weights[j]", words, j % in_a_vector, f"step.scales[{scales}]", j)
-    products = ["const Run &activations = step.activations[slab][load];", *plan.lanes.add_products()]
+    run = "step.activations[slab][load]" if plan.early_activations else _call_fetch_run(plan)
     each = [
         f"{kind} weights[{LANE_COLUMNS}][{count}];",
         *unrolled("j", LANE_COLUMNS, [decode]),
-        *unrolled("load", plan.row_loads, products),
+        *unrolled("load", plan.row_loads, [f"const Run activations = {run};", *plan.lanes.add_products()]),
     ]
-    return device("", f"void multiply({_sums(plan, 'all')}, const Step &step)", unrolled("slab", plan.warp_slabs, each))
+    signature = f"void multiply({_sums(plan, 'all')}, const Step &step, {_where(plan)})"
+    return device("", signature, unrolled("slab", plan.warp_slabs, each))
 
 
 def _store_accumulators(plan: StreamingPlan) -> Lines:
@@ -136,19 +153,27 @@ def _place(plan: StreamingPlan) -> Lines:
 
 
 def _stream(plan: StreamingPlan) -> Lines:
+    """With two buffers the loop has two steps, so that they change roles and no register is copied."""
     slabs, stride = plan.layout.slabs, plan.depth_warps * plan.warp_slabs
 
-    def fetch(first: str) -> str:
-        return f"fetch(a, b, m0, panel, {first}, lane{plan.size_parameters[1]})"
+    def fetch(step: str, first: Index) -> str:
+        return f"fetch({step}, b, panel, {_at(plan, first)});"
 
-    ahead, step = [], [f"multiply(sums, {fetch('first')});"]
+    def multiply(step: str) -> Lines:
+        return [_LOADS_FIRST, f"multiply(sums, {step}, {_at(plan, _FIRST)});"]
+
+    def turn(now: str, later: str) -> Lines:
+        ahead = f"if (first + {stride} < {slabs}) {fetch(later, _FIRST + stride)}"
+        return [ahead, *multiply(now), f"if ((first += {stride}) >= {slabs}) break;"]
+
     if plan.buffers > 1:
-        ahead = [f"Step next = {fetch('start')};"]
-        step = ["const Step now = next;", f"if (first + {stride} < {slabs}) next = {fetch(f'first + {stride}')};"]
-        step += ["multiply(sums, now);"]
-    loop = [*ahead, "#pragma unroll 1", *block(f"for (Index first = start; first < {slabs}; first += {stride})", step)]
+        before, head = ["Step even, odd;", fetch("even", Variable("start"))], "for (Index first = start;;)"
+        step = [*turn("even", "odd"), *turn("odd", "even")]
+    else:
+        before, head = ["Step step;"], f"for (Index first = start; first < {slabs}; first += {stride})"
+        step = [fetch("step", _FIRST), *multiply("step")]
     exists = less(counter("panel", plan.column_tiles * plan.across), plan.layout.panels)
-    return [f"{_sums(plan, 'sums')} = {{}};", *guarded(exists, loop)]
+    return [f"{_sums(plan, 'sums')} = {{}};", *guarded(exists, [*before, "#pragma unroll 1", *block(head, step)])]
 
 
 def _finish(plan: StreamingPlan) -> Lines:

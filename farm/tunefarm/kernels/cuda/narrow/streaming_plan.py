@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tunefarm.core.index import Index, ceil_div
+from tunefarm.kernels.cuda.compiler import REGISTERS_PER_SM
 from tunefarm.kernels.cuda.cycles import LINE_BYTES, KernelCounts, operand_reads
 from tunefarm.kernels.cuda.estimate import products_a_cycle
 from tunefarm.kernels.cuda.narrow.decoding import decoded_type
@@ -13,8 +14,11 @@ from tunefarm.kernels.cuda.plan import ProductPlan
 from tunefarm.kernels.cuda.text import WARP
 from tunefarm.kernels.cuda.tiles import CHUNK_BYTES
 
-_EARLY_REGISTERS = 32
-"""Of a step's activations, ptxas holds about so many at once unless the schedule makes it hold them all."""
+_MAX_EARLY_REGISTERS = 16
+"""If a slab's activations take more, they are loaded as they are needed, and not with the weights."""
+_LATE_REGISTERS = 28
+"""ptxas then holds about so many of them, for each buffer."""
+_LEAN_REGISTERS = 128
 
 
 @dataclass
@@ -36,6 +40,10 @@ class StreamingPlan(ProductPlan):
         self.row_loads = self.block_rows // self.lanes.load_rows
         self.width = self.view.left.widest_access("depth", CHUNK_BYTES)
         """How many activations one load takes."""
+        self._slab_activation_registers = (
+            self.row_loads * RUN // self.width * ceil_div(self.width * self.view.left.item_bytes, 4)
+        )
+        self.early_activations = self._slab_activation_registers <= _MAX_EARLY_REGISTERS
         self.scaled_slabs = (
             self.warp_slabs if layout.groups < 2 else max(1, math.gcd(layout.group, self.warp_depth) // SLAB)
         )
@@ -66,13 +74,17 @@ class StreamingPlan(ProductPlan):
     @property
     def registers(self) -> int:
         """A guess at what ptxas will report."""
-        activations = self.activation_loads * ceil_div(self.width * self.view.left.item_bytes, 4)
-        held = self.buffers * (
-            self._weight_words + (activations if self.buffers > 1 else min(activations, _EARLY_REGISTERS))
-        )
+        early = self.warp_slabs * self._slab_activation_registers
+        held = self.buffers * (self._weight_words + (early if self.early_activations else 0))
+        held += 0 if self.early_activations else self.buffers * _LATE_REGISTERS
         sums = self.lanes.pieces * self.row_loads * self.lanes.elements
-        pointers = 0 if isinstance(self.view.sizes["row"], int) else self.row_loads
+        pointers = 0 if self.early_activations or not self.view.ranges else self.row_loads
         return 20 + sums + held + pointers + LANE_COLUMNS * decoded_type(self.layout)[1]
+
+    @property
+    def min_blocks(self) -> int:
+        """Left alone, ptxas may take a few registers over 128, and halve the warps on an SM."""
+        return REGISTERS_PER_SM // (_LEAN_REGISTERS * self.threads) if self.registers <= _LEAN_REGISTERS else 1
 
     def counts(self, sms: int, resident_blocks: int, spill_bytes: float) -> KernelCounts:
         left, out, rows = self.view.left, self.view.out, min(self.rows, self.block_rows)
