@@ -124,6 +124,12 @@ def test_a_gpu_agent_reports_its_driver_its_heat_and_its_clocks(stand_in, rig):
     assert total(text, "tunefarm_agent_gpu_throttled") == 1
 
 
+def test_a_range_with_integer_weights_is_tuned_and_verified(fleet):
+    workload = tunefarm.matmul(range(1, 4), 32, 64, dtype="float16", weights="int4", group=32)
+    result = fleet.farm.submit(workload, target="v100", trials=2, run_timeout=60).wait()
+    assert (result.outcomes, result.best.template, result.best.verified) == ({"ok": 2}, "cuda.narrow_contraction", True)
+
+
 def test_a_range_is_tuned_on_a_gpu_and_a_fault_at_one_remainder_is_caught(fleet, monkeypatch):
     render, tried = CudaContraction.render, []
 

@@ -130,6 +130,15 @@ def test_a_constant_is_timed_flushed(stand_in):
     assert (timing["timing"], timing["library_latency_us"]) == ("flushed", pytest.approx(LIBRARY_US + COLD_US))
 
 
+def test_integer_weights_are_verified_and_timed_with_their_bandwidth(stand_in):
+    words = "matmul 1 256 256 --dtype float16 --weights int4 --group 128"
+    printed = run("gpu-check", "--samples", 1, "--trials", 2, "--time", words, cwd=stand_in).stdout
+    (timing,) = json.loads((stand_in / "gpu-check.json").read_text())["timings"]
+    assert (timing["template"], timing["timing"], timing["library"]) == ("cuda.narrow_contraction", "flushed", None)
+    assert [trial["outcome"] for trial in timing["trials"]] == ["ok"] * 2
+    assert f"{(256 * 128 + 2 * 256 * 3) / timing['latency_us'] / 1e3:.0f} GB/s of weights" in printed
+
+
 def test_on_an_exclusive_gpu_the_sanitizer_gets_its_turn_and_its_report_counts(stand_in, monkeypatch):
     (stand_in / "compute-sanitizer").write_text(SANITIZER)
     (stand_in / "compute-sanitizer").chmod(0o755)
@@ -221,7 +230,9 @@ def test_the_sanitizer_gets_each_path_of_the_tensor_core_kernels(gpu):
     chosen = most_varied(sample_schedules(cases, 2 * len(cases)), 32)
     on_tensor_cores = [one for one in chosen if one.case.engine in ("m8n8k4", "mma")]
     assert any(one.case.workload.ranges for one in on_tensor_cores)
-    plans = [one.case.space.plan(one.config) for one in on_tensor_cores if not one.case.workload.ranges]
+    assert {one.config.get("method") for one in on_tensor_cores} == {None, "streaming", "tiles"}
+    plain = [one for one in on_tensor_cores if not (one.case.workload.ranges or "method" in one.config)]
+    plans = [one.case.space.plan(one.config) for one in plain]
     products = [plan for plan in plans if not isinstance(plan.workload, Attention)]
     assert {one.case.space.template for one in chosen} == {case.space.template for case in cases}
     assert any(plan.splits > 1 for plan in products) and any(plan.depth_warps > 1 for plan in products)

@@ -56,6 +56,42 @@ def test_faults_and_unknown_instructions_are_refused(body, error, words):
         run(body)
 
 
+@pytest.mark.parametrize(
+    ("table", "function"),
+    [
+        (0x80, lambda a, b, c: a & b & c),
+        (0xFE, lambda a, b, c: a | b | c),
+        (0x40, lambda a, b, c: a & b & ~c),
+        (0x1A, lambda a, b, c: (a & b | c) ^ a),
+    ],
+)
+def test_lop3_agrees_with_the_examples_of_the_isa(table, function):
+    values = np.random.default_rng(0).integers(-(2**31), 2**31, (3, 64), "i4")
+    body = f'asm("lop3.b32 %0, %1, %2, %3, {table};" : "=r"(x[t]) : "r"(x[t]), "r"(x[64 + t]), "r"(x[128 + t]));'
+    np.testing.assert_array_equal(run(body, values)[0], function(*values))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "x", "y", "z", "expected"),
+    [
+        ("sub.rn.f16x2 %0, %1, %2", (2050, 2**-14), (-1, 2**-24), (0, 0), (2052, 2**-14 - 2**-24)),
+        ("mul.rn.f16x2 %0, %1, %2", (3, 256), (683, 256), (0, 0), (2048, np.inf)),
+        ("fma.rn.f16x2 %0, %1, %2, %3", (3, 256), (683, 256), (-2048, -64), (1, 65472)),
+    ],
+)
+def test_float16_pairs_round_once_to_the_nearest_even_and_keep_subnormals(instruction, x, y, z, expected):
+    body = f'if (!t) asm("{instruction};" : "=r"(x[0]) : "r"(x[0]), "r"(x[1]), "r"(x[2]));'
+    assert tuple(run(body, np.array([x, y, z], "f2"))[0]) == expected
+
+
+def test_bytes_load_from_any_address_up_to_an_odd_buffers_end():
+    body = "if (t < 2) x[t] = ((const unsigned char *)x)[{} + t];"
+    values = np.array([0] * 9 + [200, 7], "u1")
+    assert list(run(body.format(9), values)[:8].view("i4")) == [200, 7]
+    with pytest.raises(BadAccessError, match="outside every buffer"):
+        run(body.format(10), values)
+
+
 def test_a_warp_barrier_orders_its_own_lanes():
     assert list(run("s[t] = t; __syncwarp(); x[t] = s[t ^ 1];")[:4]) == [1, 0, 3, 2]
 

@@ -37,6 +37,8 @@ _STREAMING: dict[str, tuple[Value, ...]] = {
 _MAX_WARPS = 16
 _SAFE_REGISTERS = 240
 _WARPS_OF_AN_SM = 12
+_MAX_STREAMED_ROWS = 64
+"""With more, streaming decodes each weight so often that the default is not left to the estimate."""
 _MAX_LOADS = 32
 """Of activations in one step, which bounds the length of the code."""
 _PRODUCTS_OF_AN_INSTRUCTION = {"fma": WARP, "m8n8k4": 256, "mma": 1024}
@@ -149,9 +151,9 @@ class CudaNarrowContraction(ProductSpace[StreamingPlan | TiledPlan]):
         return changed if changed["method"] == config["method"] else self._default_of[changed["method"]]
 
     def default(self) -> Config:
-        if self.view.extents["row"] <= FEW_ROWS:
-            return self._default_of["streaming"]
-        return max(self._default_of.values(), key=self.estimate)
+        if FEW_ROWS < (rows := self.view.extents["row"]) <= _MAX_STREAMED_ROWS:
+            return max(self._default_of.values(), key=self.estimate)
+        return self._default_of["streaming" if rows <= FEW_ROWS else "tiles"]
 
     @functools.cached_property
     def _default_of(self) -> dict[Value, Config]:
