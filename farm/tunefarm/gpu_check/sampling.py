@@ -85,7 +85,9 @@ def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
 def _traits(sample: Sample) -> list[set[object]]:
     """A knob such as `split_depth` has code of its own once it is over 1. The source's names show its other paths."""
     uses = [(name, min(value, 2) if isinstance(value, int) else value) for name, value in sample.config.items()]
-    names = re.findall(r"[A-Za-z_][\w.]*", sample.render().text)
+    text = sample.render().text
+    # With a variable's type, since either operand may be the one that is copied in an unusual way.
+    names = [*re.findall(r"[A-Za-z_][\w.]*", text), *re.findall(r"(\w+)<[^<>]*> (\w+)", text)]
     return [{(sample.case.space.template, sample.case.engine, one) for one in kind} for kind in (uses, names)]
 
 
