@@ -3,7 +3,7 @@
 Tiles of keys and of values take turns in two buffers. While one is multiplied, the next waits in registers.
 """
 
-from tunefarm.core.index import Index, Variable, divisor_of, minimum
+from tunefarm.core.index import Index, Variable, bounds, divisor_of, minimum
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import KEYS, QUERIES
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
@@ -50,7 +50,9 @@ class AttentionSource:
         entrypoint = Entrypoint(symbol, 0, (f"sm_{plan.sm}",), (launch,), plan.alignments)
         body = [*self._place(), "", *self._load_queries(), "", *self._steps(), "", *self._finish()]
         blocks = scores.view.sizes["batch"] * scores.own_row_tiles
-        tiles = {QUERIES: (max(scores.block_rows, plan.keys), plan.keys), KEYS: (plan.keys,)}
+        # A diagonal that starts among the keys needs a second step's edge to have a whole step before it.
+        edges = (2 * plan.keys,) if workload.causal_lower_right else ()
+        tiles = {QUERIES: (max(scores.block_rows, plan.keys), plan.keys), KEYS: (plan.keys, *edges)}
         kernels = kernel(launch, kernel_parameters(workload), body)
         return assemble(
             workload, plan.config, entrypoint, helpers, kernels, variant_of(workload, [launch], [blocks], tiles)
@@ -70,8 +72,9 @@ class AttentionSource:
         workload, scores, number = self._workload, self._plan.scores, Variable("blockIdx.x")
         tiles, heads = scores.own_row_tiles, divisor_of(scores.view.sizes["batch"])
         head, tile = number // tiles, number % tiles
-        if workload.causal:
-            most = max(1, _SHARED_KEYS_BYTES // (2 * workload.keys * workload.depth * workload.dtype.item_bytes))
+        if workload.is_causal:
+            head_bytes = 2 * workload.keys * workload.depth * workload.dtype.item_bytes
+            most = max(1, _SHARED_KEYS_BYTES // head_bytes) * workload.group
             group = max(count for count in range(1, min(most, heads) + 1) if heads % count == 0)
             head, tile = number // (tiles * group) * group + number % group, tiles - 1 - number // group % tiles
         return [
@@ -105,10 +108,20 @@ class AttentionSource:
         first, size = 2 * self._plan.buffer_bytes, self._plan.scores.left.size_bytes
         return Variable("buffers") + first // self._item_bytes + chunk * (size // self._item_bytes)
 
-    def _steps(self) -> Lines:
-        """Steps before `whole` hide no key, and have a next one. The rest are the edge."""
-        plan, workload, m0 = self._plan, self._workload, Variable("m0")
+    def _bounds(self) -> Lines:
+        """Steps before `whole` hide no key, and have a next one. The rest are the edge. `end` may be negative."""
+        plan, workload, lines = self._plan, self._workload, []
         end, whole = workload.num_keys, (workload.num_keys - 1) // plan.keys * plan.keys
+        if workload.is_causal:
+            last_seen = Variable("m0") + workload.diagonal
+            end = minimum(end, last_seen + plan.scores.block_rows)
+            if bounds(last_seen)[0] < 0:
+                lines, last_seen = [f"const Index last_seen = max({last_seen}, (Index)0);"], Variable("last_seen")
+            whole = minimum(whole, last_seen // plan.keys * plan.keys)
+        return [*lines, f"const Index end = {end};", f"const Index whole = {whole};"]
+
+    def _steps(self) -> Lines:
+        plan = self._plan
         step = [
             *self._softmax.fetch_mask(),
             f"float scores{self._engine.sums_shape} = {{}};",
@@ -120,8 +133,7 @@ class AttentionSource:
         ]
         loop = block(f"for (; key0 < (edge ? end : whole); key0 += {plan.keys})", step)
         return [
-            f"const Index end = {minimum(end, m0 + plan.scores.block_rows) if workload.causal else end};",
-            f"const Index whole = {minimum(whole, m0 // plan.keys * plan.keys) if workload.causal else whole};",
+            *self._bounds(),
             f"float sums[{plan.chunks}]{plan.values.engine.sums_shape} = {{}};",
             *self._softmax.start(),
             self._stage(0),

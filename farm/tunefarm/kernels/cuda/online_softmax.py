@@ -4,6 +4,7 @@ import math
 
 from tunefarm.core.dtypes import FLOAT16
 from tunefarm.core.index import Index, Predicate, Variable, minimum
+from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.access import load_into, widened
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
@@ -14,10 +15,11 @@ from tunefarm.kernels.text import Lines, block, float_literal
 EXP2 = device(
     "", "float exp2_fast(float x)", ["float y;", 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));', "return y;"]
 )
-_LOG2_E = math.log2(math.e)
+LOWEST = "-3.402823466e38f"
+LOG2_E = math.log2(math.e)
 _MAX_ROUNDED = 2.0**22
 """Below this, the rounding of a scaled row max changes a row's weights by a factor near 1, which cancels."""
-_MAX_GROWTH = 8.0
+MAX_GROWTH = 8.0
 """How far a score may exceed the row max in use. Its weight is then still far from float16's limit."""
 _FOLDED_SCALES = 1e-6, 1e6
 """Between these, every score with its float16 mask lies above -1e30, and that times the scale is finite."""
@@ -37,9 +39,9 @@ class OnlineSoftmax:
         """Whether the scale, log2(e) and the row max take one FFMA between them."""
 
     def start(self) -> Lines:
-        firsts = {"row_max": "-3.402823466e38f", "row_sum": "0.0f"}
+        firsts = {"row_max": LOWEST, "row_sum": "0.0f"}
         if self._folded:
-            firsts |= {"row_max": "-1e30f", "scaled_max": "-3.402823466e38f", "factor": "1.0f"}
+            firsts |= {"row_max": "-1e30f", "scaled_max": LOWEST, "factor": "1.0f"}
         return [
             "/* The row max stays finite, so a query that has seen no key has weights of 0, and never NaN. */",
             f"float {', '.join(name + self._row_shape for name in firsts)};",
@@ -75,7 +77,7 @@ class OnlineSoftmax:
     def finish(self) -> Lines:
         return self._each_row(
             [
-                *(f"row_sum[i][r] += {_from_lane('row_sum[i][r]', bit)};" for bit in self._lane_bits),
+                *(f"row_sum[i][r] += {from_lane('row_sum[i][r]', bit)};" for bit in self._lane_bits),
                 "const float inverse = row_sum[i][r] == 0.0f ? 0.0f : __fdividef(1.0f, row_sum[i][r]);",
                 *self._scale_sums("inverse"),
             ]
@@ -85,24 +87,24 @@ class OnlineSoftmax:
         """The log2 of a score's weight."""
         if self._folded:
             return f"fmaf({score}, factor[i][r], -scaled_max[i][r])"
-        return f"({score} - row_max[i][r]) * {float_literal(_LOG2_E)}"
+        return f"({score} - row_max[i][r]) * {float_literal(LOG2_E)}"
 
     def _find_maxima(self) -> Lines:
         """Of this lane's own scores."""
         row = [
             f"float &most = step_max[i][r] = {NEGATIVE_INFINITY};",
             *self._in_row(self._engine.column_pieces, "most = fmaxf(most, scores[i][j][e]);"),
-            f"grown |= {self._excess('most')} > {float_literal(_MAX_GROWTH)};",
+            f"grown |= {self._excess('most')} > {float_literal(MAX_GROWTH)};",
         ]
         return [f"float step_max{self._row_shape};", "bool grown = false;", *self._each_row(row)]
 
     def _rescale(self) -> Lines:
         """A row max that is a little out of date serves as well, so most steps leave the sums alone."""
         row = ["float most = step_max[i][r];"]
-        row += [f"most = fmaxf(most, {_from_lane('most', bit)});" for bit in self._lane_bits]
+        row += [f"most = fmaxf(most, {from_lane('most', bit)});" for bit in self._lane_bits]
         row.append("const float new_max = fmaxf(row_max[i][r], most);")
         if self._folded:
-            factor = self._workload.scale * _LOG2_E
+            factor = self._workload.scale * LOG2_E
             usual, exact = float_literal(factor), float_literal(2.0 ** math.ceil(math.log2(factor)))
             row += [
                 "/* Where the rounding of the scaled max could overflow the weights, the factor is a power of 2,",
@@ -113,7 +115,7 @@ class OnlineSoftmax:
                 "scaled_max[i][r] = scaled;",
             ]
         else:
-            row.append(f"const float rescale = exp2_fast((row_max[i][r] - new_max) * {float_literal(_LOG2_E)});")
+            row.append(f"const float rescale = exp2_fast((row_max[i][r] - new_max) * {float_literal(LOG2_E)});")
         row += ["row_max[i][r] = new_max, row_sum[i][r] *= rescale;", *self._scale_sums("rescale")]
         return block("if (__any_sync(0xffffffff, grown))", self._each_row(row))
 
@@ -129,9 +131,9 @@ class OnlineSoftmax:
 
     def _hide(self) -> Lines:
         workload, e = self._workload, Variable("e")
-        if not workload.causal and workload.num_keys % self._plan.keys == 0:
+        if not workload.is_causal and workload.num_keys % self._plan.keys == 0:
             return []
-        last = minimum(self._query(e), workload.num_keys - 1) if workload.causal else workload.num_keys - 1
+        last = last_key(workload, self._query(e))
         key = self._engine.column(self._j, LANE, e)
         hide = f"if ({key} > {last - Variable('key0')}) scores[i][j][e] = {NEGATIVE_INFINITY};"
         return block("if (edge)", self._each_score([hide]))
@@ -160,5 +162,11 @@ class OnlineSoftmax:
         return unrolled("j", pieces, unrolled("own", count, [f"const int e = {element};", statement]))
 
 
-def _from_lane(value: str, bit: int) -> str:
+def last_key(workload: Attention, query: Index) -> Index:
+    """The last that a query sees. It is negative if the query sees none."""
+    last = workload.num_keys - 1
+    return minimum(query + workload.diagonal, last) if workload.is_causal else last
+
+
+def from_lane(value: str, bit: int) -> str:
     return f"__shfl_xor_sync(0xffffffff, {value}, {bit})"
