@@ -18,6 +18,7 @@ class Grid:
 
     launch: str
     blocks: str
+    """At sizes where there are none, it is not launched."""
 
 
 @dataclass(frozen=True)

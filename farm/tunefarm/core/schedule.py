@@ -84,7 +84,8 @@ class Entrypoint:
             return self.steps
         named = {step.symbol: step for step in self.steps}
         grids = dispatch.variants[dispatch.variant_for(sizes)].grids
-        return tuple(replace(named[one.launch], grid=(dispatch.formula(one.blocks)(sizes), 1, 1)) for one in grids)
+        steps = (replace(named[one.launch], grid=(dispatch.formula(one.blocks)(sizes), 1, 1)) for one in grids)
+        return tuple(step for step in steps if step.grid[0])
 
     def workspace_at(self, sizes: Sequence[int]) -> int:
         return self.dispatch.workspace_bytes(sizes) if self.dispatch else self.workspace_bytes

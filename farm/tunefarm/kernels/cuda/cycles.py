@@ -104,6 +104,10 @@ def shared_bytes_a_cycle(sm: int) -> int:
     return _chip(sm).shared_bytes_a_cycle
 
 
+def dram_cycles(sm: int, sms: int, size_bytes: float) -> float:
+    return size_bytes / (_DRAM_EFFICIENCY * _chip(sm).dram_bytes_a_cycle * sms)
+
+
 def operand_reads(
     sm: int, sms: int, *, left_bytes: float, right_bytes: float, row_tiles: int, column_tiles: int, group_rows: int
 ) -> tuple[float, float]:

@@ -52,9 +52,9 @@ def variant_of(
     return RangeVariant(str(workspace_bytes), by_size, own) if workload.ranges else None
 
 
-def kernel(launch: Launch, parameters: Iterable[str], body: Lines, min_blocks: int = 1) -> Lines:
-    """ptxas keeps to the registers that let an SM hold `min_blocks`."""
-    limits = f"{launch.block[0]}, {min_blocks}" if min_blocks > 1 else launch.block[0]
+def kernel(launch: Launch, parameters: Iterable[str], body: Lines, min_blocks: int = 0) -> Lines:
+    """ptxas keeps to the registers that let an SM hold `min_blocks`, and delays no load to save more of them."""
+    limits = f"{launch.block[0]}, {min_blocks}" if min_blocks else launch.block[0]
     signature = f'extern "C" __global__ void __launch_bounds__({limits})\n{launch.symbol}'
     return function("", f"{signature}({', '.join(parameters)})", body)
 
@@ -118,13 +118,14 @@ def declared_parameters(arguments: int, sizes: int = 0) -> Lines:
     return [f"void *parameters[] = {{{', '.join([*places, '&workspace'])}}};", "cudaError_t error = cudaSuccess;"]
 
 
-def launching(step: Launch, blocks: object) -> Lines:
+def launching(step: Launch, blocks: object, may_be_empty: bool = False) -> Lines:
     entry, lines = f"(const void *){step.symbol}", []
     if step.shared_bytes > _SHARED_WITHOUT_ASKING:
         attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
         lines.append(f"if (!error) error = cudaFuncSetAttribute({entry}, {attribute}, {step.shared_bytes});")
     sizes = f"dim3({blocks}), dim3({step.block[0]}), parameters, {step.shared_bytes}"
-    return [*lines, f"if (!error) error = cudaLaunchKernel({entry}, {sizes}, stream);"]
+    needed = f" && {blocks} > 0" if may_be_empty else ""
+    return [*lines, f"if (!error{needed}) error = cudaLaunchKernel({entry}, {sizes}, stream);"]
 
 
 def _launcher(symbol: str, names: Sequence[str], steps: Iterable[Launch], workspace_bytes: int) -> Lines:

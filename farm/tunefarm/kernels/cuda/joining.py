@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunefarm.core.dispatch import TableRow
+from tunefarm.core.index import bounds, parse_index
 from tunefarm.core.schedule import Config, Entrypoint
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.cuda.entry import build_note, declared_parameters, for_nvcc, launching
@@ -42,7 +43,8 @@ def _launchers(workload: Workload, entrypoint: Entrypoint, sources: Sequence[Sou
     def launch(number: int) -> Lines:
         steps = zip(sources[number].entrypoint.steps, dispatch.variants[number].grids, strict=True)
         named = [(replace(step, symbol=f"variant{number}::{step.symbol}"), grid.blocks) for step, grid in steps]
-        return [*(line for step, blocks in named for line in launching(step, blocks)), "return error;"]
+        each = (launching(step, blocks, bounds(parse_index(blocks, dispatch.sizes))[0] < 1) for step, blocks in named)
+        return [*(line for lines in each for line in lines), "return error;"]
 
     names = ", ".join(map(argument_words, workload.arguments))
     comment = f"Arguments: {names}. Sizes: {size_words(dispatch)}. Outside the range it queues nothing, and returns -1."
@@ -52,4 +54,7 @@ def _launchers(workload: Workload, entrypoint: Entrypoint, sources: Sequence[Sou
     if (packing := entrypoint.packing) and packing.launch:
         in_first = replace(packing.launch, symbol=f"variant0::{packing.launch.symbol}")
         entrypoint = replace(entrypoint, packing=replace(packing, launch=in_first))
-    return for_nvcc(entrypoint, [*functions, *workspace_function(entrypoint, dispatch, 'extern "C" ')])
+    functions += workspace_function(entrypoint, dispatch, 'extern "C" ')
+    if any("minimum(" in line for line in functions):
+        functions = [*function("", "static long minimum(long x, long y)", ["return x < y ? x : y;"]), *functions]
+    return for_nvcc(entrypoint, functions)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import struct
 import weakref
 from collections import defaultdict
@@ -125,7 +126,7 @@ class _Launches:
     def queue(self, words: Sequence[int], stream: int, blocks: Sequence[int] = ()) -> None:
         """The driver reads the parameters while other threads run, so each call takes a buffer for itself.
 
-        `blocks` has each launch's, where that follows from a range.
+        `blocks` has each launch's, where that follows from a range. One that has none is left out.
         """
         idle = self._idle[len(words)]
         try:
@@ -133,10 +134,12 @@ class _Launches:
         except IndexError:
             prepared = _Prepared(self._launches, len(words))
         prepared.write(prepared.buffer, 0, stream, *words)
+        calls = prepared.calls
         if blocks:
+            calls = list(itertools.compress(calls, blocks))
             for grid, count in zip(prepared.grids, blocks, strict=True):
                 grid.value = count
-        for arguments in prepared.calls:
+        for arguments in calls:
             if code := self._launch(*arguments):
                 raise driver().error("cuLaunchKernel", code)
         idle.append(prepared)

@@ -28,7 +28,7 @@ def render_streaming(plan: StreamingPlan) -> Source:
     helpers += [*_store_accumulators(plan), *render_finish(plan, "finish", 1)]
     body = ["extern __shared__ __align__(128) char shared[];", *_place(plan), "", *_stream(plan), "", *_finish(plan)]
     variant = variant_of(plan.workload, [launch], [plan.own_row_tiles * plan.column_tiles], {ROWS: (plan.block_rows,)})
-    own = kernel(launch, product_parameters(plan), body, plan.min_blocks)
+    own = kernel(launch, product_parameters(plan), body, plan.min_blocks if plan.min_blocks > 1 else 0)
     return assemble(plan.workload, plan.config, entrypoint, helpers, own, variant, [str(plan.view)], packer.source)
 
 
