@@ -87,11 +87,17 @@ class RangeSpace(Space):
         return self._toolchain.join(self.workload, [(one, self._whole.render(one)) for one in variants], table)
 
     def _reach(self, config: Config, top: Sizes) -> Sizes:
-        """Halves the sizes that are furthest above their lower ends until the variant serves them."""
+        """Halves the sizes that are furthest above their lower ends until the variant serves them.
+
+        A size that was not in the way then gets its upper end back.
+        """
         sizes, lows = list(top), corners(self.workload)[0]
         while not self.serves(config, sizes) and tuple(sizes) != lows:
             place = max(range(len(sizes)), key=lambda one: sizes[one] / lows[one])
             sizes[place] = max(lows[place], sizes[place] // 2)
+        for place, high in enumerate(top):
+            if self.serves(config, [*sizes[:place], high, *sizes[place + 1 :]]):
+                sizes[place] = high
         return tuple(sizes)
 
 
