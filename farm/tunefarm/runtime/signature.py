@@ -1,6 +1,7 @@
 """How a call's tensors map to a kernel's arguments, on any device."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,8 +34,10 @@ class Signature:
         self.updated = [number for number, place in enumerate(self.inputs) if arguments[place].role == "inout"]
         self.scalars = [0 if one.value is None else one.bits for one in arguments]
         """Each scalar's bits in its place, and 0 in a tensor's."""
+        # A cache may have more room than its range has keys.
+        max_bytes = [one.size_bytes if one.cache_axis is None else sys.maxsize for one in arguments]
         self._apart = [
-            (written, other, -arguments[other].size_bytes, arguments[written].size_bytes)
+            (written, other, -max_bytes[other], arguments[written].size_bytes)
             for written in self.given
             for other in self.given
             if arguments[written].role != "in" and other not in (written, self.constant)
