@@ -62,6 +62,13 @@ class CupyArray(Tensor):
     shape = property(lambda self: self.array.shape)
     dtype = property(lambda self: self.array.dtype)
     flags = property(lambda self: self.array.flags)
+    strides = property(lambda self: self.array.strides)
+    itemsize = property(lambda self: self.array.itemsize)
+
+    def __getitem__(self, index):
+        view = copy.copy(self)
+        view.array = self.array[index]
+        return view
 
     def __dlpack__(self, **options):
         assert self.gpu == current_gpu(), "CuPy would order the export after another device's stream"
