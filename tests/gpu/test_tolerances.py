@@ -40,14 +40,15 @@ def test_a_product_in_one_unbroken_sum(target, workload):
 
 
 @pytest.mark.parametrize("target", ["v100", "t4"])
+@pytest.mark.parametrize("method", ["tiled", "decoding"])
 @pytest.mark.parametrize(("queries", "depth", "keys"), [(16, 32, 4096), (16, 256, 256), (1, 32, 32768)])
-def test_attention(target, queries, depth, keys):
+def test_attention(target, method, queries, depth, keys):
     def drop_a_step_of_the_scores(inputs):
         inputs[0][..., -SMALLEST_STEP:] = 0
 
     workload = tunefarm.attention(1, 1, queries, depth, keys=keys, dtype="float16")
     space = space_on(target, workload)
-    source, end = space.render(space.default()), f"end = {keys};"
+    source, end = space.render({**space.default(), "method": method}), f"end = {keys};"
     assert verdict(workload, source) is None
     assert "outputs are wrong" in verdict(workload, source, drop_a_step_of_the_scores)
     short = source.text.replace(end, f"end = {keys - space.default()['block_keys']};")

@@ -1,146 +1,100 @@
-"""The CUDA attention template: its knobs, limits, default and features."""
+"""The CUDA attention template. Its `method` knob chooses between the tiled kernel and the decoding one."""
 
 import functools
-import itertools
-import math
+import random
+from collections.abc import Sequence
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.index import ceil_div, round_up
+from tunefarm.core.index import bounds, evaluator
 from tunefarm.core.operators.attention.workload import Attention
-from tunefarm.core.schedule import Config, Resources, Value
+from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
+from tunefarm.kernels.cuda.attention_method import AttentionMethod
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
-from tunefarm.kernels.cuda.attention_source import AttentionSource
-from tunefarm.kernels.cuda.compiler import blocks_per_sm
-from tunefarm.kernels.cuda.cycles import LAUNCH_CYCLES, shared_bytes_a_cycle
-from tunefarm.kernels.cuda.engines import ENGINES, engines_for
-from tunefarm.kernels.cuda.entry import checked_limits
-from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, products_a_cycle
+from tunefarm.kernels.cuda.attention_tiled import TiledAttention
+from tunefarm.kernels.cuda.decoding import DecodingAttention
+from tunefarm.kernels.cuda.decoding_plan import DecodingPlan
 from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_features
 
 _MAX_DEPTH = 256
-_MAX_WARPS = 8
-_MAX_PASSES = 24
-_FEW_KEYS, _COPYING_QUERIES = 64, 64
-_TILE_CYCLES = 300
-"""The least that a tile takes, for its barrier and for the part of a load's latency that nothing hides."""
-_PLACES = ("registers", "shared")
+_FEW_QUERIES = 16
+"""The decoding kernel is proposed for up to so many. In a range it serves twice that, to reach the next timed size."""
+_METHOD = Knob("method", ("tiled", "decoding"))
 
 
 class CudaAttention(Space):
     template = "cuda.attention"
-    version = 2
+    version = 3
 
     def __init__(self, workload: Attention, target: Target) -> None:
-        self.workload, self.limits = workload.simplified(), checked_limits(workload, target)
-        self.sm, self.sms = target.properties["sm"], target.properties["sms"]
+        self.workload = workload.simplified()
+        self._tiled, self._decoding = TiledAttention(self.workload, target), DecodingAttention(self.workload, target)
+        self.limits, self.sm, self.sms = self._tiled.limits, self._tiled.sm, self._tiled.sms
         if workload.depth > _MAX_DEPTH:
             raise InputError(f"on a GPU, the head dimension may be at most {_MAX_DEPTH}; use bmm and softmax")
-        engines = engines_for(workload.dtype, self.sm)
-        self._piece = ENGINES[engines[0]].piece_columns
-        self.knobs = (
-            Knob("engine", engines),
-            Knob("block_queries", (16, 32, 64, 128, 256)),
-            Knob("warp_queries", (16, 32)),
-            Knob("block_keys", tuple(keys for keys in (16, 32, 64, 128) if keys >= self._piece)),
-            Knob("block_depth", tuple(range(self._piece, 97, self._piece))),  # A tile's share of the head dimension.
-            Knob("queries_in", _PLACES if workload.dtype.tensor_cores else ("shared",)),
-        )
-        self.words = word_features([Knob("engine", tuple(ENGINES)), Knob("queries_in", _PLACES)])
+        self.knobs = (_METHOD, *self._tiled.knobs, *self._decoding.knobs)
+        self.words = {*word_features([_METHOD]), *self._tiled.words}
+        self._may_decode = bounds(workload.num_queries)[0] <= _FEW_QUERIES
 
-    def plan(self, config: Config) -> AttentionPlan:
-        return AttentionPlan(self.workload, self.sm, config)
+    def _method(self, config: Config) -> AttentionMethod:
+        return self._tiled if config["method"] == "tiled" else self._decoding
+
+    def plan(self, config: Config) -> AttentionPlan | DecodingPlan:
+        return self._method(config).plan(config)
+
+    @functools.cached_property
+    def _defaults(self) -> Config:
+        """The other method's knobs rest at these, so a change of method alone gives a good schedule."""
+        return {**self._tiled.default(), **self._decoding.default()}
 
     def default(self) -> Config:
         return self._default
 
     @functools.cached_property
     def _default(self) -> Config:
-        """Each step has a fixed cost for its softmax, so steps are as long as they can be with no spill."""
-        names = ("block_queries", "warp_queries", "block_keys", "block_depth")
-        sizes = itertools.product((128, 64), (16, 32), (64, 32), (96, 64))
-        configs = [self.adapt(dict(zip(names, one, strict=True))) for one in sizes]
-        if safe := [config for config in configs if not self.plan(config).may_spill]:
-            return max(safe, key=lambda config: (config["block_keys"], self.estimate(config)))
-        return max(configs, key=self.estimate)
+        methods = _METHOD.values if self.workload.queries <= _FEW_QUERIES else ("tiled",)
+        return max(({"method": method, **self._defaults} for method in methods), key=self.estimate)
 
     def repair(self, config: Config) -> Config:
-        fixed = dict(config)
-        self.lower_to(fixed, "block_keys", self.workload.keys)
-        # With many keys and few queries the work is in copying, so warps that have no query may stay to share it.
-        copying = _COPYING_QUERIES if self.workload.keys > _FEW_KEYS else 1
-        self.lower_to(fixed, "block_queries", max(self.workload.queries, copying))
-        while self._shrink(fixed):
-            pass
-        return fixed
+        """At one size any method stays, since a range's variants are judged there, and must be judged as they are."""
+        if self.workload.ranges and not self._may_decode:
+            config = {**config, "method": "tiled"}
+        method = self._method(config)
+        own = method.repair({knob.name: config[knob.name] for knob in method.knobs})
+        return {"method": config["method"], **self._defaults, **own}
 
-    def _shrink(self, config: dict[str, Value]) -> bool:
-        """Takes one step toward the device's limits, if one is needed."""
-        chunks = ceil_div(self.workload.depth, int(config["block_depth"]))
-        config["block_depth"] = round_up(ceil_div(self.workload.depth, chunks), self._piece)
-        config["warp_queries"] = min(int(config["warp_queries"]), int(config["block_queries"]))
-        plan = self.plan(config)
-        if plan.warps > _MAX_WARPS:
-            return self.lower(config, "block_queries")
-        if plan.shared_bytes > self.limits.shared_bytes_per_block:
-            larger = 4 * plan.buffer_bytes > plan.shared_bytes
-            return self.lower(
-                config, *(("block_keys", "block_depth") if larger else ()), "block_queries", "block_depth"
-            )
-        if plan.scores.right.passes > _MAX_PASSES:
-            return self.lower(config, "block_keys", "block_depth")
-        if plan.registers <= MAX_REGISTERS:
-            return False
-        least = {**config, "warp_queries": 16, "block_keys": self._piece, "block_depth": self._piece}
-        if plan.queries_in_registers and self.plan(least).registers > MAX_REGISTERS:
-            config["queries_in"] = "shared"
-            return True
-        return self.lower(config, "warp_queries", "block_keys", "block_depth")
+    def serves(self, config: Config, sizes: Sequence[int]) -> bool:
+        queries = evaluator(self.workload.num_queries, self.workload.ranges)(sizes)
+        return config["method"] == "tiled" or queries <= 2 * _FEW_QUERIES
+
+    def sample(self, rng: random.Random) -> Config:
+        return super().sample(rng) if self._may_decode else {**self.default(), **self._tiled.sample(rng)}
+
+    def vary(self, config: Config, rng: random.Random) -> Config:
+        """It spends no change on a knob of the other method."""
+        method = self._method(config)
+        if self._may_decode and rng.randrange(len(method.knobs) + 1) == 0:
+            return {**config, "method": _METHOD.neighbour(config["method"], rng)}
+        return method.vary(config, rng)
 
     def estimate(self, config: Config) -> float:
-        """Rough cycles on the busiest SM: for multiplying, for shared memory, for the softmax and for waiting."""
-        plan, rate = self.plan(config), products_a_cycle(self.sm, str(config["engine"]))
-        scores, depth, engine = plan.scores, plan.chunks * plan.chunk, plan.scores.engine
-        resident = max(
-            1, blocks_per_sm(self.limits, plan.threads, min(MAX_REGISTERS, plan.registers), plan.shared_bytes)
-        )
-        blocks, area = ceil_div(plan.blocks, self.sms), scores.block_rows * plan.keys
-        lines = 2 * plan.keys + (0 if plan.queries_in_registers else scores.warp_rows)
-        shared_bytes = (plan.warps * lines * engine.fragment_reads + 2 * plan.keys) * depth * scores.dtype.item_bytes
-        # An SM has 64 lanes for the softmax: some six instructions for each score, and a rescale for each sum.
-        softmax = (6 * area + scores.block_rows * (depth + 80)) / 64
-        work = math.hypot(2 * area * depth / rate, shared_bytes / shared_bytes_a_cycle(self.sm), softmax)
-        # Each of four schedulers needs two warps, for one's softmax to overlap the other's products.
-        issue_utilisation = min(1.0, plan.warps * min(blocks, resident) / 8) ** 0.7
-        waiting = ceil_div(blocks, resident) * 2 * plan.chunks * _TILE_CYCLES
-        steps = plan.values.steps
-        if self.workload.causal:
-            steps = min(steps, ceil_div((scores.row_tiles + 1) * scores.block_rows, 2 * plan.keys))
-        cycles = LAUNCH_CYCLES + steps * math.hypot(blocks * work / issue_utilisation, waiting)
-        return float(self.workload.flops / (2 * rate * self.sms) / cycles)
+        return self._method(config).estimate(config)
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
-        workload, plan = self.workload, self.plan(config)
-        sizes = {"queries": workload.queries, "keys": workload.keys, "depth": workload.depth}
+        workload = self.workload
+        sizes = {"queries": workload.queries, "keys": workload.keys, "depth": workload.depth, "group": workload.group}
         return {
-            **knob_features(config),
-            **self.common_features(config, blocks_for_each_sm=plan.blocks / self.sms, **sizes),
-            "registers": (resources or {}).get("registers", plan.registers),
-            "shared_kb": plan.shared_bytes / 1024,
+            **{knob.name: 0.0 for knob in self.knobs if not isinstance(knob.values[0], str)},
+            **knob_features({"method": config["method"]}),
+            **self._method(config).features(config, resources),
+            **self.common_features(config, **sizes),
             "mask": workload.mask,
-            "causal": workload.causal,
+            "causal": workload.is_causal,
             "sm": self.sm,
         }
 
     def describe(self, config: Config) -> list[str]:
-        plan = self.plan(config)
-        place = "registers" if plan.queries_in_registers else "shared memory"
-        return [
-            f"Each of {plan.blocks} blocks takes {config['block_queries']} queries through the keys, "
-            f"{plan.keys} at a time, with {plan.scores.engine.words}.",
-            f"A warp has {config['warp_queries']} queries, in {place}. Its scores and sums stay in registers.",
-            f"Keys and values pass through shared memory {plan.chunk} of the head dimension at a time.",
-        ]
+        return self._method(config).describe(config)
 
     def render(self, config: Config) -> Source:
-        return AttentionSource(self.plan(config)).render()
+        return self._method(config).render(config)

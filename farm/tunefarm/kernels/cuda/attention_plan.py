@@ -32,6 +32,8 @@ def _operands(workload: Attention) -> dict[str, Accessor]:
 class AttentionPlan:
     """The head dimension is cut into `chunks`. A tile holds one chunk of one step's keys, or of its values."""
 
+    launches = 1
+
     def __init__(self, workload: Attention, sm: int, config: Config) -> None:
         self.workload, self.sm, self.config = workload, sm, config
         self.keys, self.chunk = int(config["block_keys"]), int(config["block_depth"])

@@ -168,5 +168,5 @@ def last_key(workload: Attention, query: Index) -> Index:
     return minimum(query + workload.diagonal, last) if workload.is_causal else last
 
 
-def from_lane(value: str, bit: int) -> str:
+def from_lane(value: str, bit: Index) -> str:
     return f"__shfl_xor_sync(0xffffffff, {value}, {bit})"
