@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tunefarm.core.index import largest
 from tunefarm.core.operators.attention.workload import LAYOUTS, Attention
 from tunefarm_agent.gpu import Library
 
@@ -18,11 +19,19 @@ def attention_call(workload: Attention, device: str) -> Callable[[], torch.Tenso
     q, k, v, *masks = (
         torch.from_numpy(values.astype(np.float32)).to(device, getattr(torch, workload.dtype)) for values in inputs
     )
-    mask, causal = next(iter(masks), None), workload.causal
-    if mask is not None and causal:  # PyTorch takes only one of the two.
-        mask, causal = mask.masked_fill(torch.ones_like(mask, dtype=torch.bool).triu(1), -torch.inf), False
+    mask, causal = next(iter(masks), None), workload.is_causal and largest(workload.diagonal) < workload.keys - 1
+    if causal and (mask is not None or workload.diagonal):  # PyTorch's flag allows no mask, and no other diagonal.
+        mask, causal = _with_later_keys_hidden(workload, mask, q), False
     q, k, v = (tensor.permute(order) for tensor in (q, k, v))
-    return lambda: scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=workload.scale).permute(order)
+    grouped = workload.group > 1
+    return lambda: scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, scale=workload.scale, enable_gqa=grouped
+    ).permute(order)
+
+
+def _with_later_keys_hidden(workload: Attention, mask: torch.Tensor | None, q: torch.Tensor) -> torch.Tensor:
+    mask = q.new_zeros(workload.queries, workload.keys) if mask is None else mask
+    return mask.masked_fill(torch.ones_like(mask, dtype=torch.bool).triu(1 + largest(workload.diagonal)), -torch.inf)
 
 
 class _Replayed:
