@@ -150,6 +150,7 @@ class _Variants:
 
     def __init__(self, dispatch: Dispatch, steps: Mapping[str, tuple[int, ...]], arguments: int) -> None:
         self._variant_for, self._sizes = dispatch.variant_for, slice(arguments, arguments + len(dispatch.sizes))
+        self._workspace_place = arguments + dispatch.parameters
         self._variants: list[tuple[_Launches, list[Formula]]] = [
             (_Launches([steps[one.launch] for one in own.grids]), [dispatch.formula(one.blocks) for one in own.grids])
             for own in dispatch.variants
@@ -157,6 +158,8 @@ class _Variants:
 
     def queue(self, words: Sequence[int], stream: int) -> None:
         launches, formulas = self._variants[self._variant_for(sizes := words[self._sizes])]
+        if len(words) == self._workspace_place:  # A variant may take a workspace, and need none at these sizes.
+            words = [*words, 0]
         launches.queue(words, stream, [blocks(sizes) for blocks in formulas])
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Entrypoint
 from tunefarm.runtime.cuda.launcher import Launcher
 from tunefarm.runtime.signature import Packed, Signature
@@ -37,7 +38,15 @@ class TorchCall:
             return None
         outs = () if out is None else signature.listed(out)
         addresses, example = signature.scalars.copy(), None
-        for number, value in enumerate((*inputs, *outs) if outs else inputs):
+        given, shapes, workspace_bytes = (*inputs, *outs) if outs else inputs, signature.shapes, self._workspace_bytes
+        if self._sizing:
+            try:
+                given, sizes, shapes = self._sizing.read_in_place(given)
+            except InputError:
+                return None
+            addresses += sizes
+            workspace_bytes = workspace_bytes and self._workspace_at(sizes)
+        for number, value in enumerate(given):
             place, address_of, alignment = self._given[number]
             if address_of:
                 address = addresses[place] = address_of(example := value)
@@ -49,11 +58,6 @@ class TorchCall:
                 return None
         if example is None:
             return None
-        shapes, workspace_bytes = signature.shapes, self._workspace_bytes
-        if self._sizing:
-            sizes, shapes = self._sizing.read((*inputs, *outs))
-            addresses += sizes
-            workspace_bytes = workspace_bytes and self._workspace_at(sizes)
         if workspace_bytes:  # Once it is dropped, the allocator gives it only to later work on this stream.
             workspace = example.new_empty(-(-workspace_bytes // example.itemsize))
             if type(workspace) is not self._tensor:  # As under a FakeTensorMode.
