@@ -232,3 +232,13 @@ def test_the_pytorch_baseline_is_given_the_same_attention(queries, keys, mask):
     workload = tunefarm.attention(2, 6, queries, 16, keys=keys, kv_heads=2, causal_lower_right=True, **mask)
     expected, _ = workload.reference(workload.make_inputs(np.random.default_rng(0)))
     np.testing.assert_allclose(attention_call(workload, "cpu")(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_the_tiled_kernels_shifted_loads_keep_out_what_lies_past_the_keys(layout):
+    options = {"keys": range(1, 40), "kv_heads": 2, "layout": layout, "dtype": "float16"}
+    space = space_on("t4", workload := tunefarm.attention(1, 4, 3, 19, **options))
+    source = space.render(config := {**space.default(), "method": "tiled"})
+    assert "shifted<" in source.text
+    for sizes in [(1,), (17,), (39,)]:
+        check_at(workload, sizes, functools.partial(interpret, source, sizes=sizes), config)
