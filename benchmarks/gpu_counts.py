@@ -42,7 +42,8 @@ def count_accesses(workload, source):
 
 def counts(workload, target, nvdisasm):
     space = space_on(target, workload)
-    plan, source = space.plan(space.default()), space.render(space.default())
+    config = space.adapt({**space.default(), "method": "tiled"})  # Decoding has a benchmark of its own.
+    plan, source = space.plan(config), space.render(config)
     build, profile = compile_for(catalogued(target), source), count_accesses(workload, source)
     loop, registers = main_loop(nvdisasm, build), build.resources["registers"]
     found = {"Workload": f"`{workload}`".replace(" --dtype float16", "")}

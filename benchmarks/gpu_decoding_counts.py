@@ -8,16 +8,13 @@ memory ran at the data sheet's bandwidth and the SMs at its boost clock.
 """
 
 import argparse
-import re
 import shutil
-import subprocess
-import tempfile
 from collections import Counter
 
 import numpy as np
 
 import tunefarm
-from benchmarks.machine_code import Instruction, count
+from benchmarks.machine_code import count, main_loop
 from tests.gpu.interpreted import placed, run_on, space_on
 from tests.gpu.ptx.profile import Profile
 from tunefarm.core.dtypes import FLOAT32
@@ -60,19 +57,6 @@ def cache_reads(workload, source, mask=None):
     return reads
 
 
-def loop_over_keys(nvdisasm, build):
-    """The first loop of the first kernel."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-        file.write(build.binary.content)
-        listing = subprocess.check_output([nvdisasm, "-c", "-hex", file.name], text=True)
-    listing = listing.split(f"\n.text.{build.binary.entrypoint.steps[0].symbol}:")[1]
-    loop = re.search(r"^(\.L_x_\d+):$.*?BRA `\(\1\).*?\n.*?\n", listing, re.M | re.S)[0]
-    found = re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\w*)([^;]*);.*\n\s+/\* (0x\w+)", loop)
-    return [
-        Instruction(name, rest, int(word, 16) >> 46 & 7, int(word, 16) >> 52 & 63, "") for name, rest, word in found
-    ]
-
-
 def bytes_in_flight(loop):
     """What a warp has asked for in wide loads when it first waits for one of them."""
     pending = loads = 0
@@ -88,7 +72,7 @@ def counts(workload, target, nvdisasm):
     space, gpu = space_on(target, workload), catalogued(target)
     plan, source = space.plan(space.default()), space.render(space.default())
     build, reads = compile_for(gpu, source), cache_reads(workload, source)
-    loop, registers = loop_over_keys(nvdisasm, build), build.resources["registers"]
+    loop, registers = main_loop(nvdisasm, build, ("FFMA",)), build.resources["registers"]
     lane_bytes = 2 * plan.lane_keys * plan.lane_depth * workload.dtype.item_bytes
     gflops, gigabytes = published_limits(gpu, FLOAT32)  # An SM issues two instructions for each FMA that it can do.
     return {

@@ -230,8 +230,10 @@ def test_the_sanitizer_gets_each_path_of_the_tensor_core_kernels(gpu):
     chosen = most_varied(sample_schedules(cases, 2 * len(cases)), 48)
     on_tensor_cores = [one for one in chosen if one.case.engine in ("m8n8k4", "mma")]
     assert any(one.case.workload.ranges for one in on_tensor_cores)
-    assert {one.config.get("method") for one in on_tensor_cores} == {None, "streaming", "tiles"}
-    plain = [one for one in on_tensor_cores if not (one.case.workload.ranges or "method" in one.config)]
+    assert {one.config.get("method") for one in on_tensor_cores} == {None, "streaming", "tiles", "tiled", "decoding"}
+    plain = [
+        one for one in on_tensor_cores if not one.case.workload.ranges and one.config.get("method") in (None, "tiled")
+    ]
     plans = [one.case.space.plan(one.config) for one in plain]
     products = [plan for plan in plans if not isinstance(plan.workload, Attention)]
     assert {one.case.space.template for one in chosen} == {case.space.template for case in cases}

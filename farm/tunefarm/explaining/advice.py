@@ -77,6 +77,8 @@ def _is_small(workload: Workload) -> bool:
 def on_a_gpu(problem: Problem, facts: Explanation, _: int) -> Iterator[str]:
     workload, occupancy = problem.workload, facts.occupancy
     bound, sms = facts.roofline and facts.roofline.bound, problem.target.properties["sms"]
+    if isinstance(workload, Contraction) and workload.dtype.tensor_cores and not workload.tensor_cores:
+        yield f"{workload.weights} weights rule out tensor cores. If they fit float16, pass --weights float16."
     if isinstance(workload, Contraction | Attention) and not workload.dtype.tensor_cores:
         yield (
             "float16 would use this GPU's tensor cores, and sums stay float32. "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tunefarm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, STORAGE
 from tunefarm.core.operators.attention.workload import attention
 from tunefarm.core.operators.contraction.workload import bmm, einsum, matmul
+from tunefarm.core.operators.rotary.workload import rotary
 from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
 from tunefarm.core.workload import Workload
 
@@ -22,7 +23,11 @@ PRODUCTS = (
 
 def verified_workloads() -> list[Workload]:
     """Each is small, and ragged where it can be."""
-    fixed = (workload for dtype in STORAGE for workload in (*_verified_in(dtype), *_verified_weights(dtype)))
+    fixed = (
+        workload
+        for dtype in STORAGE
+        for workload in (*_verified_in(dtype), *_verified_weights(dtype), *_verified_decoding(dtype))
+    )
     return [*fixed, *_verified_ranges()]
 
 
@@ -33,6 +38,10 @@ def _verified_ranges() -> list[Workload]:
         matmul(range(1, 301), 136, 192, weights="int4", group=32, epilogue="gate", dtype=BFLOAT16),
         bmm(range(1, 4), range(1, 71), 49, 49),
         attention(range(1, 3), 2, range(1, 141), 64, mask=True, causal=True, layout="bshd", dtype=FLOAT16),
+        attention(
+            range(1, 3), 8, range(1, 5), 64, keys=range(1, 301), kv_heads=2, causal_lower_right=True, dtype=FLOAT16
+        ),
+        rotary(range(1, 38), 9, 64, dtype=BFLOAT16),
         layernorm(range(1, 38), 768, residual=True, dtype=FLOAT16),
     ]
 
@@ -46,6 +55,16 @@ def _verified_weights(dtype: object) -> list[Workload]:
         matmul(5, 100, 1001, weights="int8", group=1001, dtype=dtype),
         matmul(1000, 1000, 320, weights="int8", group=32, dtype=dtype),
         matmul(3, 200, 1024, weights=BFLOAT16 if dtype is FLOAT16 else FLOAT16, dtype=dtype),
+    ]
+
+
+def _verified_decoding(dtype: object) -> list[Workload]:
+    return [
+        attention(1, 9, 1, 64, keys=1000, kv_heads=3, mask=True, dtype=dtype),
+        attention(2, 8, 3, 128, keys=333, kv_heads=2, mask_per_head=True, layout="bshd", dtype=dtype),
+        attention(1, 8, 1, 256, keys=500, kv_heads=1, dtype=dtype),
+        attention(1, 4, 150, 64, keys=301, kv_heads=2, causal_lower_right=True, dtype=dtype),
+        rotary(37, 3, 44, dtype=dtype),
     ]
 
 
@@ -96,6 +115,8 @@ def timed_workloads() -> list[Workload]:
         attention(1, 16, 1024, 80, dtype=FLOAT16),
         *(attention(1, 1024 // depth, 2048, depth, causal=True, dtype=FLOAT16) for depth in (64, 128, 256)),
         attention(1, 32, 1, 128, keys=2048, dtype=FLOAT16),
+        attention(1, 32, 1, 128, keys=4096, kv_heads=8, dtype=FLOAT16),
+        attention(1, 9, 1, 64, keys=4096, kv_heads=3, dtype=BFLOAT16),
         matmul(2048, 2048, 2048, dtype=FLOAT16),
         *(matmul(rows, 4096, 4096, constant="b", dtype=FLOAT16) for rows in (1, 16)),
         *(matmul(rows, 4096, 4096, weights="int4", group=128, dtype=FLOAT16) for rows in (1, 16, 2048)),
