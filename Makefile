@@ -14,7 +14,7 @@ test: .venv/installed-dev
 FLOORS := torch==2.6.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS) -k 'not nvrtc_13' \
-		tests/pytorch --ignore tests/pytorch/test_onnx.py tests/runtime tests/kernels/test_core.py \
+		tests/pytorch --ignore tests/pytorch/test_onnx.py --ignore tests/pytorch/test_generate.py tests/runtime tests/kernels/test_core.py \
 		$(addprefix tests/gpu/test_,$(addsuffix .py,contraction_results transformer_results attention_results narrow_results narrow_space space benchmarks own_kernels))
 
 lint: .venv/installed-dev

@@ -177,6 +177,11 @@ class Workload(ABC):
         return self.over({name: substitute(extent, values) for name, extent in self.rangeable.items()})
 
     @property
+    def arithmetic(self) -> DType:
+        """The type in which a GPU multiplies."""
+        return self.arguments[0].dtype.arithmetic
+
+    @property
     def judged_by_default(self) -> bool:
         """Whether the default schedule's output is the reference."""
         return False

@@ -20,7 +20,7 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         schedule.peak_gflops,
         schedule.memory_floor_us,
     )
-    dtype, accelerator = workload.arguments[0].dtype, problem.target.kind.accelerator
+    dtype, accelerator = workload.arithmetic, problem.target.kind.accelerator
     alike = [
         (one, info.peak_gflops, info.memory_floor_us)
         for one, info in others
@@ -28,7 +28,7 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         and info.memory_floor_us
         and one.threads == workload.threads
         and info.timing == problem.reported_timing
-        and (not accelerator or one.arguments[0].dtype.arithmetic is dtype.arithmetic)
+        and (not accelerator or one.arithmetic is dtype)
     ]
     if not peak_gflops and (published := published_limits(problem.target, dtype)):
         origin, peak_gflops, memory_us = "published", published[0], workload.moved_bytes / published[1] / 1e3

@@ -13,7 +13,7 @@ from tunefarm.kernels.cuda.engines import ENGINES
 from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, guess_registers, kernel_counts
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.cuda.product_space import FEW_ROWS, ProductSpace, arithmetic_of
+from tunefarm.kernels.cuda.product_space import FEW_ROWS, ProductSpace
 from tunefarm.kernels.space import Knob, Source, word_features
 from tunefarm.kernels.view import View, matrix_view
 
@@ -176,7 +176,7 @@ class CudaContraction(ProductSpace[Plan]):
         return self.best_guess(starts, [*free, "split_depth"] if splits[1:] else free)
 
     def _classic_tilings(self) -> Iterator[Config]:
-        depth, narrowest = 64 // arithmetic_of(self.workload).item_bytes, self._engine.piece_columns
+        depth, narrowest = 64 // self.workload.arithmetic.item_bytes, self._engine.piece_columns
 
         def tiled(sizes: tuple[int, ...], **others: int) -> Config:
             return {**dict(zip(_TILING, sizes, strict=True)), "block_depth": depth, **others}

@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from typing import Generic, TypeVar
 
-from tunefarm.core.dtypes import FLOAT32, DType
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
@@ -22,17 +21,13 @@ FEW_ROWS = 16
 OwnPlan = TypeVar("OwnPlan", bound=ProductPlan)
 
 
-def arithmetic_of(workload: Contraction) -> DType:
-    return workload.dtype if workload.tensor_cores else FLOAT32
-
-
 class ProductSpace(Space, Generic[OwnPlan]):
     view: View
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.limits, self.workload = checked_limits(workload, target), workload.simplified()
         self.sm, self.sms = target.properties["sm"], target.properties["sms"]
-        self.engines = engines_for(arithmetic_of(workload), self.sm)
+        self.engines = engines_for(workload.arithmetic, self.sm)
 
     @abstractmethod
     def plan(self, config: Config) -> OwnPlan: ...

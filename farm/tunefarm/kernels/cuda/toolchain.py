@@ -20,7 +20,6 @@ from tunefarm.kernels.cuda.joining import join_variants
 from tunefarm.kernels.cuda.narrow.space import CudaNarrowContraction, has_narrow_weight
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.kernels.cuda.probes import render_memory_probe, render_peak_probe
-from tunefarm.kernels.cuda.product_space import arithmetic_of
 from tunefarm.kernels.cuda.rotary import CudaRotary
 from tunefarm.kernels.cuda.rows import CudaRows
 from tunefarm.kernels.custom.cuda_compiler import compile_custom
@@ -61,8 +60,7 @@ class CudaToolchain(Toolchain):
         return join_variants(workload, variants, table)
 
     def peak_probe(self, workload: Workload) -> tuple[Source, int]:
-        dtype = arithmetic_of(workload) if isinstance(workload, Contraction) else workload.arguments[0].dtype
-        return render_peak_probe(self.target, dtype)
+        return render_peak_probe(self.target, workload.arithmetic)
 
     def memory_probe(self, workload: Workload) -> Source:
         return render_memory_probe(self.target, workload)

@@ -46,6 +46,10 @@ class Contraction(Computation):
         """Whether a GPU may multiply in `dtype`. Another float's weights need not fit that."""
         return self.dtype.tensor_cores and self.weights not in STORAGE
 
+    @property
+    def arithmetic(self) -> DType:
+        return self.dtype if self.tensor_cores else FLOAT32
+
     def to_spec(self) -> dict[str, Any]:
         indices = self.indices
         return {"operator": "einsum", "equation": indices.equation, "sizes": indices.spelt_sizes, **self._options()}
