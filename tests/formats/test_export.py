@@ -45,7 +45,17 @@ def test_it_runs_twice_in_a_fresh_process_from_the_manifest_alone(tmp_path):
     assert output(sys.executable, "-c", FROM_THE_MANIFEST, cwd=export(tmp_path)).split() == ["True", "True"]
 
 
-@pytest.mark.parametrize(("workload", "printed"), [(WORKLOAD, "40"), (FUSED, "0x5410 (float16)")])
+@pytest.mark.parametrize(
+    ("workload", "printed"),
+    [
+        (WORKLOAD, "40"),
+        (FUSED, "0x5410 (float16)"),
+        (tunefarm.matmul(range(1, 17), 40, 96, weights="int4", group=32), "96"),
+        (tunefarm.matmul(40, 40, 96, weights="int8", group=48, dtype="float16", out_dtype="float32"), "96"),
+        (tunefarm.attention(1, 4, 1, 16, keys=range(1, 600), kv_heads=1, threads=2), "1"),
+        (tunefarm.rotary(3, 2, 16), "0"),
+    ],
+)
 def test_the_example_builds_as_its_comment_says_and_from_the_source(tmp_path, workload, printed):
     command = (export(tmp_path, workload) / "example.c").read_text().splitlines()[2].strip(" *")
     assert (

@@ -46,7 +46,7 @@ def test_gradients_other_types_and_other_strides_are_left_to_pytorch(compiled):
         fast(x).sum().backward()
     assert_close(layer.bias.grad, torch.full([48], 8.0))
     strided = torch.randn(8, 64)[:, ::2]
-    assert_same(fast(strided), layer(strided))
+    assert_same(compiled(lambda a, b: a @ b)(strided, x.T), strided @ x.T)
     assert_same(fast.double()(x.double()), layer(x.double()))
     assert not any(report.kernels for report in tunefarm.backend_reports())
     assert all(cause in reasons() for cause in ("gradient", "not contiguous", "float64"))

@@ -135,3 +135,23 @@ def test_a_gate_goes_into_the_later_projection(compiled, spelling, epilogues):
     inputs = nn.Linear(24, 24, bias=False), nn.Linear(24, 24, bias=False), torch.randn(24, 24)
     assert_same(compiled(spelling)(*inputs), spelling(*inputs))
     assert {name.partition("--epilogue ")[2].partition(" ")[0] for name in hits()} == epilogues
+
+
+def test_an_attention_that_is_not_fused_costs_no_plan_or_kernel_for_each_step(compiled):
+    def soft_capped(layer, q, k, v):
+        return layer((q @ by_expanding(k).transpose(2, 3)).tanh().softmax(-1) @ by_expanding(v))
+
+    fast, layer = compiled(soft_capped, dynamic=True), nn.Linear(16, 8)
+    for keys in (7, 8, 9):
+        assert_same(fast(layer, *heads(keys=keys)), soft_capped(layer, *heads(keys=keys)))
+    assert len(tunefarm.backend_reports()) == 1
+    assert list(hits()) == ["matmul 1..16384 8 16 --epilogue bias --constant b"]
+
+
+def test_the_output_layer_takes_the_last_position_of_each_prompt(compiled):
+    def last(layer, hidden):
+        return layer(hidden[:, -1:])
+
+    inputs = nn.Linear(16, 40, bias=False), torch.randn(3, 5, 16)
+    assert_same(compiled(last)(*inputs), last(*inputs))
+    assert list(hits().values()) == [1]

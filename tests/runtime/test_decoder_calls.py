@@ -56,6 +56,7 @@ def test_the_weight_is_q_less_its_zero_times_its_scale(weights, most, dtype):
         (lambda q, s, z: (q, s.astype("f2"), z), "scales is float16"),
         (lambda q, s, z: (q.astype("i1"), s, z), r"q is int8 \[64, 24\], but the kernel takes uint8"),
         (lambda q, s, z: (q, s), "need both scales and zeros"),
+        (lambda q, s, z: (q, s, 8), r"each \[2, 24\]; for symmetric ones, fill the zeros with 8"),
         (lambda q, s, z: (q,), r"kernel.pack\(q, scales, zeros\)"),
     ],
 )
@@ -102,6 +103,7 @@ def test_each_option_is_in_the_key_and_survives_its_words_and_its_spec():
     workloads = list(map(read_line, lines))
     assert list(map(str, workloads)) == lines
     assert [workload_from_spec(one.to_spec()) for one in workloads] == workloads
+    assert read_line("matmul 1 8 100 --weights int8 --group -1").group == 100
     assert len({one.digest for one in workloads}) == len(lines)
     assert read_line("matmul 1 8 8 --dtype float16 --weights float16") == read_line(
         "matmul 1 8 8 --dtype float16 --constant b"
@@ -127,6 +129,14 @@ def test_part_of_a_cache_is_read_in_place(layout, framework):
         tracemalloc.stop()
         np.testing.assert_array_equal(out, expected)
         assert allocated_bytes < 100_000
+
+
+def test_a_cache_that_means_more_than_its_bytes_is_read_rightly_or_refused():
+    kernel = kernel_for(tunefarm.attention(1, 2, 1, 8, keys=range(1, 65)))
+    q, part = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 40, 8)._neg_view()[:, :, :9]
+    assert torch.equal(kernel(q, part, part), kernel(q, part.clone(), part.clone()))
+    with pytest.raises(tunefarm.InputError, match="k is float64, but the kernel takes float32"):
+        kernel(q, *[torch.randn(1, 2, 40, 8).double()[:, :, :9]] * 2)
 
 
 def test_keys_that_lie_in_any_other_way_are_copied():

@@ -97,8 +97,9 @@ class Argument:
         if dtype != self.dtype or (shape != self.shape and not self.ranged_shape):
             if self.holds:
                 raise InputError(f"{self.name} is quantized, and not packed; give it as kernel.pack(q, scales, zeros)")
+            given = dtype if self.cache_axis else f"{dtype} {list(shape)}"  # A cache's first row stands in for it.
             raise InputError(
-                f"{self.name} is {dtype} {list(shape)}, but the kernel takes {self.dtype} {self.spelt_shape}; "
+                f"{self.name} is {given}, but the kernel takes {self.dtype} {self.spelt_shape}; "
                 "convert it, or load the kernel for that workload"
             )
 

@@ -94,9 +94,9 @@ def sites_of(
 
 
 def _check_callable(site: Site, sizes: Sizes) -> None:
-    """A weight is packed anyway, and attention's operands are often slices of one tensor, so those may be strided.
+    """Some operands may be strided, and are then copied: attention's, and those of a product that has a weight.
 
-    So may an epilogue's, or its product would be lost with it.
+    An epilogue's may be too, or its product would be lost with it.
     """
     sources = sources_of(site)
     if not all((site.result.origin, *sources)):
@@ -105,7 +105,7 @@ def _check_callable(site: Site, sizes: Sizes) -> None:
         shape, strides = sizes.of(example_of(source).shape), sizes.strides(source)
         if strides is None or example_of(source).device != _device(site):
             raise NotTakenError("its tensors are on several devices")
-        may_be_strided = place == site.workload.constant_place or isinstance(site.workload, Attention)
+        may_be_strided = site.workload.constant_place is not None or isinstance(site.workload, Attention)
         may_be_strided |= isinstance(site.workload, Contraction) and place > 1
         if not (may_be_strided or is_contiguous(shape, strides)):
             raise NotTakenError("an input is not contiguous")

@@ -8,6 +8,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import NotTakenError, Site
 from tunefarm.core.index import Index, Variable, bounds, divisor_of, largest, next_power_of_two
 from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.sizes import BATCH, KEYS, QUERIES, ROWS
 from tunefarm.core.workload import Workload
@@ -30,12 +31,19 @@ def extents_of(workload: Workload) -> dict[str, int]:
 
 
 def pinned_symbols(sites: Iterable[Site], sizes: RangedSizes) -> set[Any]:
-    """Those that are only ever sizes that cannot have a range, such as a width. Each of their values gets a plan."""
-    ranged, others = set[Any](), set[Any]()
-    for site in sites:
-        ranged.update(*map(sizes.symbols_in, extents_of(site.workload).values()))
-        others.update(*map(sizes.symbols_in, site.workload.fixed_extents))
-    return others - ranged
+    """Those that are only ever sizes that cannot have a range, such as a width. Each of their values gets a plan.
+
+    The keys of an attention that is not fused grow at each step, so they stay free, and it stays with PyTorch. They
+    are the columns of one product of activations, and the sum of another.
+    """
+    ranged, others, columns, sums = set[Any](), set[Any](), set[Any](), set[Any]()
+    for workload in (site.workload for site in sites):
+        ranged.update(*map(sizes.symbols_in, extents_of(workload).values()))
+        others.update(*map(sizes.symbols_in, workload.fixed_extents))
+        if isinstance(workload, Contraction) and not workload.constant:
+            own_columns, own_sum = map(sizes.symbols_in, workload.extents[2:])
+            columns, sums = columns | (own_columns - own_sum), sums | (own_sum - own_columns)
+    return others - ranged - (columns & sums)
 
 
 def kernel_sizes(tuned: Workload, workload: Workload) -> list[int] | None:

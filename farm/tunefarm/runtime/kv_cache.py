@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tunefarm.runtime.torch_tensors import is_dense, is_lazy, is_tensor
+
 Shape = tuple[int, ...]
 
 
@@ -30,9 +32,9 @@ def _capacity_of(shape: Sequence[int], strides: Sequence[int], axis: int) -> int
 
 
 def _strides_of(tensor: Any) -> Shape | None:
-    """In elements, for PyTorch's, numpy's and CuPy's tensors. Any other must be contiguous."""
-    if hasattr(tensor, "is_contiguous"):
-        return None if tensor.is_nested or tensor.is_sparse or tensor.is_contiguous() else tensor.stride()
+    """In elements, for PyTorch's, numpy's and CuPy's tensors. None for one that is contiguous, or must be copied."""
+    if is_tensor(tensor):
+        return None if not is_dense(tensor) or tensor.is_contiguous() or is_lazy(tensor) else tensor.stride()
     if getattr(getattr(tensor, "flags", None), "c_contiguous", True) or not getattr(tensor.flags, "aligned", True):
         return None
     return tuple(stride // tensor.itemsize for stride in tensor.strides)

@@ -13,9 +13,10 @@ from tunefarm.runtime.host_call import HostParameter
 def joined_weights(workload: Workload, q: Any, scales: Any, zeros: Any) -> Array:
     if not (isinstance(workload, Contraction) and (integers := workload.quantization)):
         raise InputError(f"{workload} has no scales or zeros; pack its constant alone, or tune it with weights='int4'")
-    if scales is None or zeros is None:
+    if scales is None or zeros is None or isinstance(zeros, int):
         raise InputError(
-            f"integer weights need both scales and zeros; for symmetric ones, give zeros of {1 << integers.bits - 1}"
+            f"integer weights need both scales and zeros, each {integers.parts[1].spelt_shape}; "
+            f"for symmetric ones, fill the zeros with {1 << integers.bits - 1}"
         )
     given = zip(integers.parts, (q, scales, zeros), strict=True)
     return integers.join(*(HostParameter(part).array(_on_host(value)) for part, value in given))

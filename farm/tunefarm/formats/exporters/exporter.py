@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Entrypoint
 from tunefarm.core.workload import Argument, Workload
 from tunefarm.formats.manifest import HEADER, Listing
@@ -74,11 +75,22 @@ class Example:
 
     def fill(self) -> str:
         return "".join(
-            f"    for (size_t i = 0; i < {math.prod(one.shape)}; i++) "
-            f"{one.name}[i] = {c_literal(replace(one, value=1))};\n"
+            f"    for (size_t i = {first}; i < {end}; i++) {target}[i] = {value};\n"
             for one in self.arrays
             if one.role != "out"
+            for target, first, end, value in self._ones(one)
         )
+
+    def _ones(self, array: Argument) -> list[tuple[str, int, int, str]]:
+        """Where to fill which value. Integer weights get scales of 1, zeros of 0 and values of 1."""
+        if not (array.holds and isinstance(self._workload, Contraction) and (integers := self._workload.quantization)):
+            return [(array.name, 0, math.prod(array.shape), c_literal(replace(array, value=1)))]
+        scales, name = replace(integers.parts[1], value=1), array.name
+        return [
+            (f"(({scales.dtype.header_type} *){name})", 0, math.prod(scales.shape), c_literal(scales)),
+            (name, integers.zeros_offset, integers.values_offset, "0"),
+            (name, integers.values_offset, integers.size_bytes, "0x11" if integers.bits == 4 else "1"),
+        ]
 
     def show(self) -> str:
         out = next(one for one in reversed(self.arrays) if one.role != "in")

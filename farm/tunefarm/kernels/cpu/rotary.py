@@ -40,6 +40,10 @@ class CpuRotary(Space):
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         return knob_features(config) | self.common_features(config, elements=math.prod(self.workload.extents))
 
+    def describe(self, config: Config) -> list[str]:
+        shared = [f"{threads} threads share the rows."] if (threads := self._threads(config)) > 1 else []
+        return ["A row's angles stay in registers while its heads are turned.", *shared]
+
     def render(self, config: Config) -> Source:
         workload, vectors, threads = self.workload, Vectors(self.isa), self._threads(config)
         row = [line for piece in pieces(self.isa, workload.columns // 2) for line in self._turn(vectors, piece)]

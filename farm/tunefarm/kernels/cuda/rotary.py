@@ -50,6 +50,9 @@ class CudaRotary(Space):
         own = self.common_features(config, elements=math.prod(self.workload.extents))
         return knob_features(config) | own | {"sm": self.sm, "sms": self.sms}
 
+    def describe(self, config: Config) -> list[str]:
+        return [f"Each of a block's {config['block_threads']} threads turns {self._width(config)} adjacent pairs."]
+
     def render(self, config: Config) -> Source:
         workload, threads, width = self.workload, int(config["block_threads"]), self._width(config)
         symbol, blocks = symbol_of(workload), ceil_div(self._count(config), threads)

@@ -316,6 +316,8 @@ def _weights(indices: Indices, constant: str, weights: object, group: int | None
         return name, 0
     if indices.b != indices.summed + indices.columns or len(indices.summed) > 1 or len(indices.columns) > 1:
         raise InputError(f"{name} weights must be one matrix [K, N], which b is not; use matmul")
+    if group == -1:  # As GPTQ spells it.
+        return name, indices.count(indices.summed)
     return name, positive_int("the group", USUAL_GROUP if group is None else group)
 
 
