@@ -227,7 +227,7 @@ def test_every_engine_is_sampled_in_the_source_for_the_gpu_and_for_older_ones(gp
 @pytest.mark.parametrize("gpu", ["v100", "t4"])
 def test_the_sanitizer_gets_each_path_of_the_tensor_core_kernels(gpu):
     cases, _ = find_cases(verified_workloads(), catalogued(gpu))
-    chosen = most_varied(sample_schedules(cases, 2 * len(cases)), 48)
+    chosen = most_varied(sample_schedules(cases, 2 * len(cases)), 96)
     on_tensor_cores = [one for one in chosen if one.case.engine in ("m8n8k4", "mma")]
     assert any(one.case.workload.ranges for one in on_tensor_cores)
     assert {one.config.get("method") for one in on_tensor_cores} == {None, "streaming", "tiles", "tiled", "decoding"}

@@ -109,7 +109,7 @@ ROTARIES = {
         False,
     ),
     "angles for each head": (lambda x, c, s: turned(x, c[:, None], s[:, None]), False),
-    "one sequence's angles": (lambda x, c, s: turned(x, c[:1, :, None], s[:1, :, None]), False),
+    "one sequence's angles": (lambda x, c, s: turned(x, c[:1, :, None], s[:1, :, None]), True),
 }
 
 

@@ -20,7 +20,7 @@ from tunefarm.gpu_check.runner import ChildFailedError, ChildHungError, Runner
 from tunefarm.gpu_check.sampling import Sample, most_varied
 from tunefarm_agent.monitor import IfBusy
 
-_SANITIZED, _SANITIZER_S = 48, 50.0
+_SANITIZED, _SANITIZER_S = 96, 100.0
 _GRACE_S = 20.0  # A tool that is killed gives no summary, so a schedule that has begun may run over.
 _SANITIZER_FAULT = re.compile(r"Invalid |Race reported|Error: |SUMMARY: [1-9]")
 

@@ -88,6 +88,9 @@ class SiteCall:
         shape, order = sizes.shape_reader(operand.shape), operand.order
         if (has_mask(site) and place == MASK_PLACE) or (self.cache_axis is not None and place in (1, 2)):
             return None
+        if operand.repeats != 1:
+            repeats = sizes.reader(operand.repeats)
+            return lambda factors, tensor: tensor.reshape(shape(factors)).repeat(repeats(factors), 1)
         if order:
             return lambda factors, tensor: tensor.reshape(shape(factors)).permute(order).contiguous()
         if not is_contiguous(operand.source.sizes, sizes.strides(operand.source.origin) or ()):

@@ -115,6 +115,8 @@ class Operand:
     order: tuple[int, ...] | None = None
     masking: tuple[float, float] | None = None
     """For a mask of booleans, what to add to a score where it is true, and where it is false."""
+    repeats: int = 1
+    """How many times the whole of it follows itself along its first axis."""
 
 
 @dataclass(frozen=True, eq=False)

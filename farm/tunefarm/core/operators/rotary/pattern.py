@@ -36,12 +36,14 @@ def rotary_at(node: Node, taken: Collection[Node], options: Options) -> Site:
     fold = fold_input(x, taken)
     for axis, order in _ORDERS.items() if len(x.sizes) == 4 else ():
         shared = (*x.sizes[:axis], 1, *x.sizes[axis + 1 :])
-        fits = all((1,) * (4 - len(one.sizes)) + one.sizes == shared for one in angles)
+        fits = all((1,) * (4 - len(one.sizes)) + one.sizes in (shared, (1, *shared[1:])) for one in angles)
         if fits and lies_as(x.sizes, fold.order, order):
             heads, depth = x.sizes[axis], x.sizes[-1]
             workload = rotary(x.count // (heads * depth), heads, depth, **options(node))
-            sources = fold.other, *map(_before_reshapes, angles)
-            operands = [Operand(one, own.shape) for one, own in zip(sources, workload.arguments, strict=False)]
+            operands = [Operand(fold.other, workload.arguments[0].shape)]
+            for one in angles:  # A batch may share one sequence's.
+                rows = one.count // depth
+                operands.append(Operand(_before_reshapes(one), (rows, depth), repeats=workload.rows // rows))
             return Site(workload, operands, [node, *fold.covered], node, order, tuple(x.sizes[one] for one in order))
     raise NotTakenError("a position's heads do not lie side by side, or its angles are not one row for each position")
 
