@@ -3,8 +3,8 @@
     python examples/generate.py path/to/Qwen2.5-0.5B-Instruct-GPTQ-Int4
     python examples/generate.py HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4
 
-It needs `pip install '.[checkpoints]'`. The first run tunes for a few minutes, and later runs find the kernels in the
-cache.
+It needs `pip install '.[checkpoints]'`. The first run tunes for some minutes (over ten on two slow cores), and later
+runs find the kernels in the cache.
 """
 
 import argparse

@@ -45,7 +45,11 @@ class AttentionSource:
         self._scratch = {name: 4 * round_up(count, 16) for name, count in floats.items()}
 
     def render(self) -> Source:
-        workload, isa, cursors = self._workload, self._vectors.isa, self._cursors()
+        workload, isa, cursors = (
+            self._workload,
+            self._vectors.isa,
+            attention_cursors(self._workload, self._vectors, _QUERY0, 1),
+        )
         tasks = workload.batch_size * workload.heads * self._parts
         threads, scratch_bytes = min(workload.threads, largest(tasks)), total(*self._scratch.values())
         functions = [*self._pack(cursors["k"]), *self._pack(cursors["v"]), *self._load_lanes(cursors["q"], "depth")]
@@ -68,22 +72,6 @@ class AttentionSource:
         if isinstance(queries := self._workload.num_queries, int):
             return sorted({ceil_div((queries - 1) % self.width + 1, self._lanes), full})
         return list(range(1, full + 1))
-
-    def _cursors(self) -> dict[str, Cursor]:
-        """Each is at the task's head and first query, and is passed to functions under its tensor's name."""
-        tensors, corner = attention_tensors(self._workload), {"head": _HEAD, "query": _QUERY0}
-        tensors["q"] = replace(tensors["q"], decode=X * self._workload.scale)
-        return {
-            name: Cursor(
-                self._vectors,
-                name,
-                one,
-                Variable(name),
-                {axis: corner.get(axis, 0) for axis in one.strides},
-                {"head": 1},
-            )
-            for name, one in tensors.items()
-        }
 
     def _load(self, address: Index) -> str:
         return self._vectors.load(FLOAT32, address, self._whole)
@@ -245,6 +233,18 @@ class AttentionSource:
         task.append(f"{'else ' if fewer else ''}attend{full}{call}")
         body = [*argument_pointers(workload), *setup, *block("for (long index = first; index < last; index++)", task)]
         return run_tasks(workload, body)
+
+
+def attention_cursors(workload: Attention, vectors: Vectors, query: Index, heads: int) -> dict[str, Cursor]:
+    """Each is at the first of a task's `heads` and at `query`, and is passed to functions under its tensor's name."""
+    tensors, corner = attention_tensors(workload), {"head": _HEAD, "query": query}
+    tensors["q"] = replace(tensors["q"], decode=X * workload.scale)
+    return {
+        name: Cursor(
+            vectors, name, one, Variable(name), {axis: corner.get(axis, 0) for axis in one.strides}, {"head": heads}
+        )
+        for name, one in tensors.items()
+    }
 
 
 def _by_query(cursors: dict[str, Cursor]) -> list[Cursor]:

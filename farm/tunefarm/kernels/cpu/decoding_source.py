@@ -7,11 +7,11 @@ along the head dimension in both products, and along the keys in the online soft
 from dataclasses import replace
 
 from tunefarm.core.dtypes import FLOAT32
-from tunefarm.core.elementwise import X
 from tunefarm.core.index import Index, Variable, largest, minimum, round_up
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config
 from tunefarm.core.sizes import KEYS, QUERIES
+from tunefarm.kernels.cpu.attention_source import attention_cursors
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.entry import (
     MINIMUM,
@@ -29,7 +29,6 @@ from tunefarm.kernels.cpu.transposing import lane_totals
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, function, size_parameters, struct
-from tunefarm.kernels.view import attention_tensors
 
 _H, _KEY, _D, _INDEX, _ROW = map(Variable, ("h", "key", "d", "index", "row"))
 _HIDDEN = "-__builtin_inff()"
@@ -51,7 +50,8 @@ class DecodingSource:
         self.workspace_bytes = self.tasks * partial_bytes if self._splits > 1 else 0
 
     def render(self) -> Source:
-        workload, isa, heads, cursors = self._workload, self._vectors.isa, self._heads, self._cursors()
+        workload, isa, heads = self._workload, self._vectors.isa, self._heads
+        cursors = attention_cursors(workload, self._vectors, Variable("query"), heads)
         threads = min(workload.threads, largest(self.tasks))
         functions = [*self._score(cursors), *self._softmax(), *self._add_values(cursors), *self._attend(cursors)]
         functions += [*self._finish(cursors["out"]), *self._run_tasks(cursors)]
@@ -65,23 +65,6 @@ class DecodingSource:
         lines += ["/* What some keys give for one query of a few heads. */", *struct("partial", partial), *functions]
         tiles = {QUERIES: (threads,), KEYS: (self._lanes * self._splits, self._block, self._block * self._splits)}
         return cpu_source(workload, isa, lines, threads, 0, tiles, shared_bytes=self.workspace_bytes)
-
-    def _cursors(self) -> dict[str, Cursor]:
-        """Each is at the task's first head and its query, and is passed to functions under its tensor's name."""
-        tensors = attention_tensors(self._workload)
-        tensors["q"] = replace(tensors["q"], decode=X * self._workload.scale)
-        corner: dict[str, Index] = {"head": Variable("head"), "query": Variable("query")}
-        return {
-            name: Cursor(
-                self._vectors,
-                name,
-                one,
-                Variable(name),
-                {axis: corner.get(axis, 0) for axis in one.strides},
-                {"head": self._heads},
-            )
-            for name, one in tensors.items()
-        }
 
     def _load(self, address: Index | str) -> str:
         return self._vectors.load(FLOAT32, Variable(str(address)), self._whole)
