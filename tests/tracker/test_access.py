@@ -39,13 +39,14 @@ READ |= {
 }
 READ |= {"/cache", "/cache/{key}", "/cache/{key}/export.zip", "/roofline"}
 OPEN = {"Check", "/healthz", "/static/style.css", "/static/live.js", "/static/icon.svg"}
+SUBMIT = {"SubmitJob", "SubmitJobs", "CancelJob", "CancelJobs"}
 MAY = {
     None: OPEN,
     "wrong": OPEN,
     "revoked": OPEN,
     "reader": OPEN | READ,
-    "submitter": OPEN | READ | {"SubmitJob", "CancelJob"},
-    "kernel-author": OPEN | READ | {"SubmitJob", "CancelJob", "PutChunk"},
+    "submitter": OPEN | READ | SUBMIT,
+    "kernel-author": OPEN | READ | SUBMIT | {"PutChunk"},
     "agent": OPEN | {"GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk", "GetStatus"},
 }
 

@@ -98,7 +98,8 @@ async def serve(
         server = grpc.aio.server(options=_OPTIONS)
         bound = listeners.bind(server)
         advertised = str(listeners.for_others(bound))
-        site = Site(context, jobs, access, listeners)
+        calls = guard.Calls(access)
+        site = Site(context, jobs, calls, listeners)
         services = {
             jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(context, jobs),
             cache_pb2.DESCRIPTOR.services_by_name["Cache"]: CacheService(context, jobs),
@@ -110,7 +111,9 @@ async def serve(
                 context, access, "" if embedded_host else advertised, site
             ),
         }
-        server.add_generic_rpc_handlers(guard.handlers(services, access, lambda: not database.trouble))
+        for descriptor, service in services.items():
+            calls.add(descriptor, service)
+        server.add_generic_rpc_handlers(guard.handlers(calls, lambda: not database.trouble))
         await server.start()
         stack.push_async_callback(_stop_serving, server, fleet)
         background_tasks = [

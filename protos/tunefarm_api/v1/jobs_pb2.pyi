@@ -66,6 +66,38 @@ class SubmitJobRequest(google.protobuf.message.Message):
 global___SubmitJobRequest = SubmitJobRequest
 
 @typing.final
+class SubmitJobsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SubmitJobRequest]: ...
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[global___SubmitJobRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___SubmitJobsRequest = SubmitJobsRequest
+
+@typing.final
+class SubmitJobsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: builtins.int
+    @property
+    def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]: ...
+    def __init__(
+        self,
+        *,
+        items: collections.abc.Iterable[global___Job] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items"]) -> None: ...
+
+global___SubmitJobsResponse = SubmitJobsResponse
+
+@typing.final
 class PutChunkResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -113,6 +145,40 @@ class CancelJobRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
 
 global___CancelJobRequest = CancelJobRequest
+
+@typing.final
+class CancelJobsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVERYONE_FIELD_NUMBER: builtins.int
+    everyone: builtins.bool
+    """Other submitters' too. Only an admin may."""
+    def __init__(
+        self,
+        *,
+        everyone: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["everyone", b"everyone"]) -> None: ...
+
+global___CancelJobsRequest = CancelJobsRequest
+
+@typing.final
+class CancelJobsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The jobs that this call cancelled, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids"]) -> None: ...
+
+global___CancelJobsResponse = CancelJobsResponse
 
 @typing.final
 class Job(google.protobuf.message.Message):

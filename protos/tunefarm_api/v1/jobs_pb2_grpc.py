@@ -40,6 +40,11 @@ class JobsStub(object):
                 request_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.SubmitJobs = channel.unary_unary(
+                '/tunefarm_api.v1.Jobs/SubmitJobs',
+                request_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobsRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobsResponse.FromString,
+                _registered_method=True)
         self.PutChunk = channel.unary_unary(
                 '/tunefarm_api.v1.Jobs/PutChunk',
                 request_serializer=tunefarm__api_dot_v1_dot_common__pb2.Chunk.SerializeToString,
@@ -54,6 +59,11 @@ class JobsStub(object):
                 '/tunefarm_api.v1.Jobs/CancelJob',
                 request_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobRequest.SerializeToString,
                 response_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
+        self.CancelJobs = channel.unary_unary(
+                '/tunefarm_api.v1.Jobs/CancelJobs',
+                request_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobsRequest.SerializeToString,
+                response_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobsResponse.FromString,
                 _registered_method=True)
         self.ListJobs = channel.unary_unary(
                 '/tunefarm_api.v1.Jobs/ListJobs',
@@ -78,6 +88,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitJobs(self, request, context):
+        """Up to 5,000 workloads, all or none. The answer follows their order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutChunk(self, request, context):
         """Stores a chunk of the data of a user's kernel, ahead of its job. With no content, it only asks if it is stored.
         """
@@ -93,6 +110,13 @@ class JobsServicer(object):
 
     def CancelJob(self, request, context):
         """Keeps the trials that finished. A job that has ended stays as it is. Only its submitter or an admin may.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJobs(self, request, context):
+        """Cancels all of the caller's unfinished jobs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,6 +144,11 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.Job.SerializeToString,
             ),
+            'SubmitJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJobs,
+                    request_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobsRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobsResponse.SerializeToString,
+            ),
             'PutChunk': grpc.unary_unary_rpc_method_handler(
                     servicer.PutChunk,
                     request_deserializer=tunefarm__api_dot_v1_dot_common__pb2.Chunk.FromString,
@@ -134,6 +163,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.CancelJob,
                     request_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobRequest.FromString,
                     response_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'CancelJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJobs,
+                    request_deserializer=tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobsRequest.FromString,
+                    response_serializer=tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobsResponse.SerializeToString,
             ),
             'ListJobs': grpc.unary_unary_rpc_method_handler(
                     servicer.ListJobs,
@@ -173,6 +207,33 @@ class Jobs(object):
             '/tunefarm_api.v1.Jobs/SubmitJob',
             tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Jobs/SubmitJobs',
+            tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobsRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_jobs__pb2.SubmitJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -254,6 +315,33 @@ class Jobs(object):
             '/tunefarm_api.v1.Jobs/CancelJob',
             tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobRequest.SerializeToString,
             tunefarm__api_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tunefarm_api.v1.Jobs/CancelJobs',
+            tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobsRequest.SerializeToString,
+            tunefarm__api_dot_v1_dot_jobs__pb2.CancelJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,6 @@
-"""Every gRPC call passes here: its version and its token are checked, it is timed, and its errors become statuses."""
+"""Every call passes here: its version and its token are checked, it is timed, and its errors become statuses."""
 
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -11,6 +12,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
+from prometheus_client import Counter, Histogram
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.channel import STATUS_CODES
@@ -23,20 +25,61 @@ log = logging.getLogger(__name__)
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 
 
-def handlers(
-    services: Mapping[ServiceDescriptor, object], access: Access, healthy: Callable[[], bool]
-) -> list[grpc.GenericRpcHandler]:
-    names = [descriptor.full_name for descriptor in services]
-    own = [_service(descriptor, service, access) for descriptor, service in services.items()]
-    return [*own, _health(names, healthy), _reflection([*names, _HEALTH, reflection.SERVICE_NAME], access)]
+class Calls:
+    """The services' methods by name, as callers reach them over gRPC or HTTP."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.services: list[ServiceDescriptor] = []
+        self._methods: dict[str, Callable[[Any], Awaitable[Message]]] = {}
+
+    def add(self, descriptor: ServiceDescriptor, service: object) -> None:
+        self.services.append(descriptor)
+        self._methods.update({method.name: getattr(service, method.name) for method in descriptor.methods})
+
+    async def call(
+        self, name: str, request: Message, authorization: str, metadata: Mapping[str, object] | None = None
+    ) -> Any:
+        """Makes a call for the holder of a token. Any exception but a `TunefarmError` is a bug, and has been logged."""
+        started, code = time.perf_counter(), grpc.StatusCode.CANCELLED
+        try:
+            caller.set(self.access.admit(authorization, name))
+            check_caller(metadata or {})
+            response = await self._methods[name](request)
+            if name != "RevokeToken":  # A call may wait for long, and its token be revoked meanwhile.
+                self.access.admit(authorization, name)
+            code = grpc.StatusCode.OK
+            return response
+        except TunefarmError as error:
+            code = _status(error)
+            raise
+        except Exception:
+            log.exception("%s failed", name)
+            code = grpc.StatusCode.INTERNAL
+            raise
+        finally:
+            seconds, count = _metrics_of(name, code)
+            seconds.observe(time.perf_counter() - started)
+            count.inc()
 
 
-def _service(descriptor: ServiceDescriptor, service: object, access: Access) -> grpc.GenericRpcHandler:
+@functools.cache
+def _metrics_of(name: str, code: grpc.StatusCode) -> tuple[Histogram, Counter]:
+    return metrics.RPC_SECONDS.labels(name), metrics.RPCS.labels(name, code.name)
+
+
+def handlers(calls: Calls, healthy: Callable[[], bool]) -> list[grpc.GenericRpcHandler]:
+    names = [descriptor.full_name for descriptor in calls.services]
+    own = [_service(descriptor, calls) for descriptor in calls.services]
+    return [*own, _health(names, healthy), _reflection([*names, _HEALTH, reflection.SERVICE_NAME], calls.access)]
+
+
+def _service(descriptor: ServiceDescriptor, calls: Calls) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(
         descriptor.full_name,
         {
             method.name: grpc.unary_unary_rpc_method_handler(
-                _guarded(getattr(service, method.name), method.name, access),
+                _guarded(calls, method.name),
                 GetMessageClass(method.input_type).FromString,
                 GetMessageClass(method.output_type).SerializeToString,
             )
@@ -45,27 +88,17 @@ def _service(descriptor: ServiceDescriptor, service: object, access: Access) -> 
     )
 
 
-def _guarded(method: Callable[[Any], Awaitable[Message]], name: str, access: Access) -> Callable[[Any, Any], Any]:
-    seconds, succeeded = metrics.RPC_SECONDS.labels(name), metrics.RPCS.labels(name, "OK")
+def _guarded(calls: Calls, name: str) -> Callable[[Any, Any], Any]:
+    _metrics_of(name, grpc.StatusCode.OK)
 
-    async def handle(request: Message, context: Any) -> Message | None:
-        started, metadata = time.perf_counter(), dict(context.invocation_metadata() or ())
+    async def handle(request: Message, context: Any) -> Any:
+        metadata = dict(context.invocation_metadata() or ())
         try:
-            caller.set(access.admit(authorization := str(metadata.get("authorization", "")), name))
-            check_caller(metadata)
-            response = await method(request)
-            if name != "RevokeToken":  # A call may wait for long, and its token be revoked meanwhile.
-                access.admit(authorization, name)
-            succeeded.inc()
-            return response
+            return await calls.call(name, request, str(metadata.get("authorization", "")), metadata)
         except TunefarmError as error:
             code, text = _status(error), str(error)
-        except Exception as error:
-            log.exception("%s failed", name)
+        except Exception as error:  # noqa: BLE001 - it has been logged
             code, text = grpc.StatusCode.INTERNAL, type(error).__name__
-        finally:
-            seconds.observe(time.perf_counter() - started)
-        metrics.RPCS.labels(name, code.name).inc()
         await context.abort(code, text[:1500])
         return None
 

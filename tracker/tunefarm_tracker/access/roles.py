@@ -36,7 +36,7 @@ _ALLOWED = {
     **dict.fromkeys(
         ("ListModels", "ExportModel", "ServerReflectionInfo", "OpenDashboard", "/metrics", PAGES), _READERS
     ),
-    **dict.fromkeys(("SubmitJob", "CancelJob"), _SUBMITTERS),
+    **dict.fromkeys(("SubmitJob", "SubmitJobs", "CancelJob", "CancelJobs"), _SUBMITTERS),
     **dict.fromkeys(("PutChunk", _SOURCE), ("kernel-author", "admin")),
     **dict.fromkeys(("GetSelfTest", "Register", "Sync", "Heartbeat", "GetChunk"), ("agent", "admin")),
 }

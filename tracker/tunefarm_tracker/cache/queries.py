@@ -1,6 +1,5 @@
 """Answers queries: an exact entry, else a tuned range, else a tuned neighbour's schedule, else a prediction."""
 
-import asyncio
 import functools
 import itertools
 import logging
@@ -68,13 +67,15 @@ class Cache:
             aim = f" --target {targets[0].device_class}" if targets[0].kind.accelerator else ""
             miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
-        await asyncio.to_thread(tasks.check_space, problems[0])
+        await self._workers.run_for_caller(tasks.check_space, problems[0])
         for problem in [] if workload.recorded or workload.ranges else problems:
             if neighbour := await self._neighbour(problem):
                 config = tasks.space_of(problem).adapt(neighbour.schedule.config)
                 return await self._guess(problem, config, neighbour.problem.workload, with_build)
         problem = await self._database.read(with_choices, problems[0])
-        config = await self._workers.run(tasks.predict, problem, await self._learner.guidance(problem, warnings))
+        config = await self._workers.run_for_caller(
+            tasks.predict, problem, await self._learner.guidance(problem, warnings)
+        )
         return await self._guess(problem, config, None, with_build)
 
     async def remove(self, workload: Workload, targets: Sequence[Target]) -> ScheduleInfo:
@@ -110,7 +111,7 @@ class Cache:
             if current and isinstance(space, RangeSpace) and (whole := entry.describe().range):
                 again = space.join(whole.variants, whole.table)
             again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
-            build = await self._workers.run(backends.build_source, problem.target, again)
+            build = await self._workers.run_for_caller(backends.build_source, problem.target, again)
         if build and build.binary.digest == entry.binary_digest:
             await self._database.write(entries.repair, entry, build)
             warnings.append(f"the stored kernel for {problem.workload} was damaged, and has been rebuilt")
@@ -134,7 +135,9 @@ class Cache:
             target=problem.target.name,
             neighbour=str(neighbour) if neighbour else None,
         )
-        build = (
-            await self._workers.run(backends.build_source, problem.target, space.render(config)) if with_build else None
-        )
+        build = await self._workers.run_for_caller(_build, problem, config) if with_build else None
         return Answer(schedule, build)
+
+
+def _build(problem: Problem, config: Config) -> Build:
+    return backends.build_source(problem.target, tasks.space_of(problem).render(config))

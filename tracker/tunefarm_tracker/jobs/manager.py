@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from tunefarm.core.backends import backend_named
 from tunefarm.core.budget import Budget
@@ -26,6 +28,13 @@ from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 _SWEEP_S = 5.0
+_MANY = 20
+
+
+class Request(NamedTuple):
+    workload: Workload
+    target: str
+    budget: Budget
 
 
 class Jobs:
@@ -63,21 +72,43 @@ class Jobs:
             if asked.lower() not in own.device_classes and all(one.kind is not own for one in named):
                 raise InputError(f"this kernel's source is for a {own.device_word}; choose another --target")
 
-    async def submit(self, request_id: str, workload: Workload, asked: str, budget: Budget, by: TokenInfo) -> JobInfo:
-        if earlier := await self._database.read(jobs.find_request, request_id):
-            return await self.describe(earlier, resume=True)
-        allowed = await self.known_targets(workload, asked)
-        for target in allowed if budget.takes_cached else []:
+    async def submit(self, requests: Mapping[str, Request], by: TokenInfo) -> list[JobInfo]:
+        """Takes jobs by their request ids, all or none. One that the cache answers makes no job."""
+        ids, hits, specs = await self._database.read(jobs.find_requests, requests), {}, {}
+        for request_id, (workload, asked, budget) in requests.items():
+            if request_id in ids:
+                continue
+            allowed = await self.known_targets(workload, asked)
+            if budget.takes_cached and (entry := await self._cached(workload, allowed)):
+                hits[request_id] = _cache_hit(entry, workload)
+                continue
+            await self._check(workload, asked, allowed)
+            target_name = asked or (allowed[0].device_class if allowed else "")
+            precedence = max(0, budget.priority) if by.role == "admin" else 0
+            specs[request_id] = JobSpec(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
+        if specs:
+            await self.resume()
+            # Shielded, so that a job that is stored also starts if its caller has hung up.
+            ids |= await asyncio.shield(self.accept(specs))
+        read = self._database.read if len(ids) < _MANY else self._database.read_much
+        found = await read(jobs.describe_all, ids.values()) if ids else {}
+        if any(info.state not in ENDED_STATES for info in found.values()):
+            await self.resume()
+        return [hits.get(one) or self.annotate(found[ids[one]]) for one in requests]
+
+    async def accept(self, specs: Mapping[str, JobSpec]) -> dict[str, str]:
+        ids = await self._database.write(jobs.create, specs)
+        for request_id, spec in specs.items():
+            if ids[request_id] == spec.id:
+                self._start(spec)
+        return ids
+
+    async def _cached(self, workload: Workload, allowed: list[Target]) -> entries.Entry | None:
+        for target in allowed:
             if entry := await self._database.read(entries.find, Problem(workload, target)):
                 metrics.QUERIES.labels("exact").inc()
-                return _cache_hit(entry, workload)
-        await self._check(workload, asked, allowed)
-        await self.resume()
-        target_name = asked or (allowed[0].device_class if allowed else "")
-        precedence = max(0, budget.priority) if by.role == "admin" else 0
-        spec = JobSpec(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
-        # Shielded, so that a job that is stored also starts if its caller has hung up.
-        return await self.describe(await asyncio.shield(self._accept(request_id, spec)))
+                return entry
+        return None
 
     async def resume(self) -> None:
         if not self._resumed:
@@ -130,8 +161,13 @@ class Jobs:
         submitter = (await self._database.read(jobs.require, job)).submitter
         if by.role != "admin" and submitter != by.name:
             raise AccessDeniedError(f"job {job} was submitted by {submitter}; only they or an admin can cancel it")
-        await asyncio.shield(self._cancel(job))
+        await asyncio.shield(self._cancel([job], None))
         return await self.describe(job)
+
+    async def cancel_all(self, by: TokenInfo, everyone: bool) -> list[str]:
+        if everyone and by.role != "admin":
+            raise AccessDeniedError("only an admin can cancel everyone's jobs")
+        return await asyncio.shield(self._cancel(None, None if everyone else by.name))
 
     async def close(self) -> None:
         """Stops the jobs and leaves them unfinished, for the next tracker to resume."""
@@ -140,16 +176,19 @@ class Jobs:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
 
-    async def _cancel(self, job: str) -> None:
+    async def _cancel(self, ids: list[str] | None, submitter: str | None) -> list[str]:
         async with self._starting:
-            if await self._database.write(jobs.update, job, state="cancelled", message="its finished trials are kept"):
-                metrics.JOBS_ENDED.labels("cancelled").inc()
-            self._paused.pop(job, None)
-            task = self.running[job].task if job in self.running else None
-        if task:
+            cancelled = await self._database.write(jobs.cancel, ids, submitter)
+            metrics.JOBS_ENDED.labels("cancelled").inc(len(cancelled))
+            for job in cancelled:
+                self._paused.pop(job, None)
+            stopping = [self.running[job].task for job in {*cancelled, *(ids or ())} if job in self.running]
+        for task in stopping:
             if not task.cancelling():
                 task.cancel()
-            await asyncio.wait([task])
+        if stopping:
+            await asyncio.wait(stopping)
+        return cancelled
 
     async def _start_unfinished(self) -> None:
         async with self._starting:
@@ -189,14 +228,8 @@ class Jobs:
             self.lacks_compiler = True
             raise
         if able:
-            await asyncio.to_thread(tasks.check_space, Problem(workload, able[0].target))
+            await self._context.workers.run_for_caller(tasks.check_space, Problem(workload, able[0].target))
         return able
-
-    async def _accept(self, request_id: str, spec: JobSpec) -> str:
-        job = await self._database.write(jobs.create, request_id, spec)
-        if job == spec.id:
-            self._start(spec)
-        return job
 
     def _start(self, spec: JobSpec) -> None:
         if spec.id not in self.running and not self._closed:

@@ -158,7 +158,7 @@ class Learner:
         self._trained[template] = stored.info.trials
         if content := await self._database.read(artifacts.load, stored.digest):
             try:
-                await self._workers.run(tasks.check_model, model := PackedModel.of(content))
+                await self._workers.run_for_caller(tasks.check_model, model := PackedModel.of(content))
                 return model
             except InputError as error:
                 cause = f"the stored cost model cannot be used ({str(error).partition(';')[0]})"

@@ -1,7 +1,6 @@
 """The schedule cache: the best verified kernel for each problem."""
 
 import math
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from tunefarm.core.target import FLUSHED, WARM, Problem, Target
 from tunefarm.core.trial import Origin, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.store import artifacts
+from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem
 from tunefarm_tracker.store.schema import entries, problems, trials
 from tunefarm_tracker.store.trials import of_default
@@ -84,7 +84,7 @@ def save(
         origin=problem.target.origin,
         device=device,
         figures=dict(figures),
-        updated_unix_s=time.time(),
+        updated_unix_s=stamp(connection),
     )
     connection.execute(insert)
     return _read(connection.execute(_FIND.where(entries.c.slot == slot), {"key": problem.key}).one(), problem)

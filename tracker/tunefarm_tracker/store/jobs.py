@@ -1,10 +1,11 @@
 """The table of jobs."""
 
 import time
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, Row, func, select
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError, TunefarmError
@@ -14,6 +15,7 @@ from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm_tracker.fleet.shares import Claim
+from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.problems import reported_timing, save_problem
 from tunefarm_tracker.store.schema import jobs, problems, trials
 
@@ -35,32 +37,62 @@ class JobSpec:
     spent_s: float = 0.0
     timing: str = ""
     """A job that has settled on a timing method keeps it, so that all its trials compare."""
+    verifies: bool = False
+    """Such a job has no search, and only verifies the problem's imported schedules."""
 
     @property
     def claim(self) -> Claim:
         return Claim(self.id, self.submitter, self.budget.priority, self.precedence)
 
 
-def create(connection: Connection, request_id: str, spec: JobSpec) -> str:
-    """Stores a job and returns its id, which is an earlier job's if the request is a repeat."""
-    if earlier := find_request(connection, request_id):
-        return earlier
-    unfinished = select(func.count()).where(_OPEN, jobs.c.submitter == spec.submitter)
-    if connection.execute(unfinished).scalar_one() >= MAX_UNFINISHED:
+def create(connection: Connection, specs: Mapping[str, JobSpec]) -> dict[str, str]:
+    """Stores one submitter's jobs by their request ids, all or none. A repeated request gives the earlier job's id."""
+    earlier = find_requests(connection, specs)
+    if new := {request: spec for request, spec in specs.items() if request not in earlier}:
+        check_room(connection, next(iter(new.values())).submitter, len(new))
+        fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}
+        fresh["stamp"] = stamp(connection)
+        connection.execute(jobs.insert(), [{"request_id": one, **_row(spec), **fresh} for one, spec in new.items()])
+    return {request: earlier.get(request, spec.id) for request, spec in specs.items()}
+
+
+def check_room(connection: Connection, submitter: str, more: int) -> None:
+    own = select(func.count()).where(_OPEN, jobs.c.submitter == submitter, ~jobs.c.verifies)
+    if (count := connection.execute(own).scalar_one()) + more > MAX_UNFINISHED:
+        if more == 1:
+            raise TunefarmError(
+                f"{submitter} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
+            )
         raise TunefarmError(
-            f"{spec.submitter} has {MAX_UNFINISHED:,} unfinished jobs, which is the limit; wait, or cancel some"
+            f"{submitter} may have {MAX_UNFINISHED:,} unfinished jobs, and has {count:,}, so none of these {more:,} "
+            "was submitted; submit fewer, or use `tunefarm tune`, which takes any number"
         )
-    budget = {name: value for name, value in asdict(spec.budget).items() if value is not None}
-    asked = {"request_id": request_id, "workload": spec.workload.to_spec(), "target": spec.target, "budget": budget}
-    fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}
-    connection.execute(
-        jobs.insert().values(id=spec.id, submitter=spec.submitter, precedence=spec.precedence, **asked, **fresh)
-    )
-    return spec.id
 
 
-def find_request(connection: Connection, request_id: str) -> str | None:
-    found: str | None = connection.scalar(select(jobs.c.id).where(jobs.c.request_id == request_id))
+def _row(spec: JobSpec) -> dict[str, Any]:
+    return {
+        "id": spec.id,
+        "workload": spec.workload.to_spec(),
+        "target": spec.target,
+        "budget": {name: value for name, value in asdict(spec.budget).items() if value is not None},
+        "submitter": spec.submitter,
+        "precedence": spec.precedence,
+        "verifies": spec.verifies,
+    }
+
+
+def find_requests(connection: Connection, request_ids: Collection[str]) -> dict[str, str]:
+    query = select(jobs.c.request_id, jobs.c.id).where(jobs.c.request_id.in_(list(request_ids)))
+    return dict(connection.execute(query).tuples().all())
+
+
+def cancel(connection: Connection, ids: Collection[str] | None = None, submitter: str | None = None) -> list[str]:
+    """Cancels those unfinished jobs that have one of the ids and the submitter, where given, and says which."""
+    chosen: list[ColumnElement[bool]] = [_OPEN]
+    chosen += [] if ids is None else [jobs.c.id.in_(list(ids))]
+    chosen += [] if submitter is None else [jobs.c.submitter == submitter]
+    found = list(connection.scalars(select(jobs.c.id).where(*chosen).order_by(jobs.c.number)))
+    connection.execute(jobs.update().where(*chosen).values(state="cancelled", message="its finished trials are kept"))
     return found
 
 
@@ -84,6 +116,7 @@ def spec_of(connection: Connection, job: str) -> JobSpec | None:
             row.precedence,
             row.spent_s,
             row.timing or "",
+            row.verifies,
         )
     )
 
@@ -111,6 +144,11 @@ def require(connection: Connection, job: str) -> Row[Any]:
 
 def describe(connection: Connection, job: str) -> JobInfo:
     return _describe(connection, require(connection, job))
+
+
+def describe_all(connection: Connection, ids: Collection[str]) -> dict[str, JobInfo]:
+    rows = connection.execute(select(jobs).where(jobs.c.id.in_(list(ids)))).all()
+    return {row.id: _describe(connection, row) for row in rows}
 
 
 def page(connection: Connection, before: int | None, size: int) -> list[tuple[int, JobInfo]]:

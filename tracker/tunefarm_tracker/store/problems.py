@@ -1,6 +1,5 @@
 """Targets and problems: what the other tables refer to."""
 
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +7,8 @@ from sqlalchemy import Connection, Table, select
 
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import IMPORTED, Problem, Target
+from tunefarm.core.workload import Workload
+from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.schema import devices, problems, targets
 
 WITH_TARGETS = problems.join(targets)
@@ -36,7 +37,7 @@ def fleet_targets(connection: Connection) -> list[Target]:
 
 def save_problem(connection: Connection, problem: Problem, template: str | None) -> None:
     """Stores a problem. Given its template, it is marked as just used, which keeps it in that template's pool."""
-    used = {"family": template, "used_unix_s": time.time()} if template else {}
+    used = {"family": template, "used_unix_s": stamp(connection)} if template else {}
     if connection.execute(
         problems.update().where(problems.c.key == problem.key).values(timing=problem.timing, **used)
     ).rowcount:
@@ -44,9 +45,12 @@ def save_problem(connection: Connection, problem: Problem, template: str | None)
     workload, target = problem.workload, problem.target
     put(connection, targets, name=target.name, spec=target.to_spec())
     values = {"workload": workload.to_spec(), "variant": workload.variant, "timing": problem.timing, **used}
-    connection.execute(
-        problems.insert().values(key=problem.key, target=target.name, choices=problem.choices or None, **values)
-    )
+    values |= {"choices": problem.choices or None, "extents": extents_of(workload)}
+    connection.execute(problems.insert().values(key=problem.key, target=target.name, **values))
+
+
+def extents_of(workload: Workload) -> str | None:
+    return None if workload.ranges else " ".join(map(str, workload.extents))
 
 
 def with_choices(connection: Connection, problem: Problem) -> Problem:

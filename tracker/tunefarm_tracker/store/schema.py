@@ -3,6 +3,7 @@
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -13,13 +14,16 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
-REVISION = "0007"
+REVISION = "0008"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
+
+clock = Table("clock", metadata, Column("unix_s", Double, nullable=False))  # One row: the last stamp.
 
 targets = Table(
     "targets",
@@ -62,6 +66,7 @@ problems = Table(
     Column("family", Text),  # The template that tunes it.
     Column("used_unix_s", Double, nullable=False, server_default="0"),
     Column("choices", LargeBinary),
+    Column("extents", Text),  # The workload's sizes, with spaces between them. Null for a range.
     Index("problems_by_variant", "variant", "target"),
     Index("problems_by_family", "family", "used_unix_s"),
 )
@@ -83,6 +88,8 @@ jobs = Table(
     Column("created_unix_s", Double, nullable=False),
     Column("submitter", Text, nullable=False, server_default="owner"),
     Column("precedence", Integer, nullable=False, server_default="0"),
+    Column("stamp", Double, nullable=False, server_default="0"),  # When it was accepted, in the store's sequence.
+    Column("verifies", Boolean, nullable=False, server_default=false()),  # It only verifies imported schedules.
     Index("jobs_by_state", "state"),
     UniqueConstraint("id", name="one_job_an_id"),
     UniqueConstraint("request_id", name="one_job_a_request"),
@@ -143,7 +150,31 @@ entries = Table(
     Column("origin", Text, nullable=False),
     Column("device", Text, nullable=False),
     Column("figures", JSON, nullable=False),
-    Column("updated_unix_s", Double, nullable=False),
+    Column("updated_unix_s", Double, nullable=False),  # A stamp.
+    Index("entries_in_order", "updated_unix_s"),
+)
+
+imported_schedules = Table(
+    "imported_schedules",
+    metadata,
+    Column("problem", Text, ForeignKey("problems.key"), primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("version", Integer, nullable=False),
+    Column("variants", JSON, nullable=False),  # One config, or those of a range.
+    Column("dispatch", JSON(none_as_null=True)),  # A range's table.
+    Column("state", Text, nullable=False),  # waiting, verified or failed
+    Column("message", Text, nullable=False),
+    Column("submitter", Text, nullable=False),
+    Index("imported_schedules_by_state", "state", "problem"),
+)
+
+staged_imports = Table(
+    "staged_imports",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("import_id", Text, nullable=False),
+    Column("content", LargeBinary, nullable=False),  # Some of its trials. An empty one says that all are here.
+    sqlite_autoincrement=True,
 )
 
 models = Table(

@@ -1,7 +1,6 @@
 """Trials. A row is made when a candidate is built, gets a token when it is leased, and gets its result once."""
 
 import functools
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, read_by_size
 from tunefarm.kernels.backends import space_for
+from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.jobs import require
 from tunefarm_tracker.store.problems import reported_timing
 from tunefarm_tracker.store.schema import entries, jobs, trials
@@ -94,7 +94,7 @@ def _drop_disputed(connection: Connection, job: str, problem: Problem) -> None:
 
 def supersede(connection: Connection, job: str, problem: Problem) -> None:
     """Sets aside the problem's trials from before the job."""
-    earlier = func.coalesce(trials.c.finished_unix_s, 0) < require(connection, job).created_unix_s
+    earlier = func.coalesce(trials.c.finished_unix_s, 0) < require(connection, job).stamp
     update = trials.update().where(
         trials.c.problem == problem.key, earlier, trials.c.job != job, trials.c.set_aside.is_(None)
     )
@@ -125,7 +125,7 @@ def record(
     """
     stored, common = (
         [],
-        {"device": device, "lease": None, "finished_unix_s": time.time(), **({"token": token} if token else {})},
+        {"device": device, "lease": None, "finished_unix_s": stamp(connection), **({"token": token} if token else {})},
     )
     for trial, result in results.items():
         timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.baseline_us}

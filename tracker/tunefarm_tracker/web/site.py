@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.address import Address
+from tunefarm_tracker.access.guard import Calls
 from tunefarm_tracker.access.listening import Listeners
-from tunefarm_tracker.access.roles import Access
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.web.sessions import BrowserSessions
 
 
 class Site:
-    def __init__(self, context: TrackerContext, jobs: Jobs, access: Access, listeners: Listeners) -> None:
-        self._context, self._jobs, self._access, self._listeners = context, jobs, access, listeners
-        self._sessions = BrowserSessions(access)
+    def __init__(self, context: TrackerContext, jobs: Jobs, calls: Calls, listeners: Listeners) -> None:
+        self._context, self._jobs, self._calls, self._listeners = context, jobs, calls, listeners
+        self._sessions = BrowserSessions(calls.access)
         self._serving, self._starting = contextlib.AsyncExitStack(), asyncio.Lock()
         self.url: str | None = None
 
@@ -26,7 +26,7 @@ class Site:
 
         async with self._starting:
             if not self.url:
-                app = make_app(self._context, self._jobs, self._access, self._sessions)
+                app = make_app(self._context, self._jobs, self._calls.access, self._sessions)
                 self.url = await self._serving.enter_async_context(
                     serve_http(app, listen, flag, self._listeners.identity)
                 )

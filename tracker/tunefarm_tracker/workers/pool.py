@@ -4,17 +4,13 @@ import asyncio
 import contextlib
 import functools
 import logging
-import os
-import secrets
 import shutil
-import site
 import socket
 import sys
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -22,6 +18,7 @@ from typing import Any, ParamSpec, TypeVar
 from tunefarm.core.errors import TunefarmError
 from tunefarm.runtime.cores import lowest_core, spare_core
 from tunefarm.wire.address import Address
+from tunefarm_tracker.workers import ray_settings
 from tunefarm_tracker.workers.janitor import clearing_up
 
 Arguments = ParamSpec("Arguments")
@@ -29,21 +26,6 @@ Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
-# Left alone, a new Ray asks cloud metadata addresses where it is, and a public DNS address for its own.
-# These three, with a home that holds an empty bootstrap file, keep it on loopback.
-_QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
-_LEAN = {
-    "OPENBLAS_NUM_THREADS": "1",
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # A call made as Ray is replaced would start one with none of our settings.
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would print a stack trace for a plain SIGTERM.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-}
-_OBJECT_STORE_BYTES = 100 << 20
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
 
 
@@ -59,7 +41,7 @@ class Workers:
         """
         self._head_start_s = head_start_s
         self.address = Address.parse(address) if address else None
-        self.count = len(os.sched_getaffinity(0))
+        self.count = ray_settings.local_workers()
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
         self._waits: set[asyncio.Timeout] = set()
@@ -89,6 +71,12 @@ class Workers:
     ) -> Result:
         """Runs on Ray once `start` has finished, and until then in a thread of this process."""
         return await self._run(function, args, kwargs, aside=False)
+
+    async def run_for_caller(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Runs a task that a caller is waiting for, so it queues behind no job's."""
+        return await asyncio.to_thread(function, *args, **kwargs)
 
     async def run_aside(
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
@@ -174,13 +162,6 @@ class Workers:
             else "Ray did not start"
         )
 
-    def _arguments(self, folder: Path) -> dict[str, Any]:
-        if self.address:  # Ray would try for many minutes.
-            socket.create_connection((self.address.socket_host, self.address.port), 5).close()
-            return {"address": self.address.place}
-        sizes = {"num_cpus": self.count, "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
-        return {"address": "local", "include_dashboard": False, "_temp_dir": str(folder), **sizes}
-
     def _keep_ray(self, started: Future[Any], closing: threading.Event) -> None:
         """Linux ends Ray's processes when the thread that started them ends, even if this process is killed."""
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
@@ -188,13 +169,14 @@ class Workers:
         try:
             folder = Path(tempfile.mkdtemp(prefix="tf-", dir=None if short else "/tmp"))
             with clearing_up(folder):
-                with _quiet_environment(folder, self.address):
+                with ray_settings.quiet_environment(folder, self.address):
                     import ray
 
-                    ray.init(log_to_driver=False, logging_level=logging.ERROR, **self._arguments(folder))
+                    arguments = ray_settings.init_arguments(folder, self.address)
+                    ray.init(log_to_driver=False, logging_level=logging.ERROR, **arguments)
                     self.count = max(1, int(ray.cluster_resources().get("CPU", 1)))
                 log.info("Ray has started")
-                started.set_result(ray.remote(max_retries=8)(_call))
+                started.set_result(ray.remote(**ray_settings.TASK_OPTIONS)(_call))
                 closing.wait()
                 ray.shutdown()
         except Exception as error:
@@ -206,32 +188,6 @@ class Workers:
         finally:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _quiet_environment(home: Path, cluster: Address | None) -> Iterator[None]:
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(_QUIET)
-    if cluster is None:
-        os.environ.update(RAY_AUTH_MODE="token")
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    else:
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-        if (own := Path.home() / ".ray/auth_token").exists():
-            os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(own))
-        if not cluster.is_loopback:  # Workers on other hosts must be able to call back.
-            del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
-    inherited = {**_LEAN, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "TUNEFARM_TOKEN": ""}
-    before = {name: os.environ.get(name) for name in inherited}
-    os.environ.update(inherited)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 def _call(
