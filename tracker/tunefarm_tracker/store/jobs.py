@@ -83,7 +83,7 @@ def _row(spec: JobSpec) -> dict[str, Any]:
 
 def find_requests(connection: Connection, request_ids: Collection[str]) -> dict[str, str]:
     query = select(jobs.c.request_id, jobs.c.id).where(jobs.c.request_id.in_(list(request_ids)))
-    return dict(connection.execute(query).tuples().all())
+    return {row.request_id: row.id for row in connection.execute(query)}
 
 
 def cancel(connection: Connection, ids: Collection[str] | None = None, submitter: str | None = None) -> list[str]:
