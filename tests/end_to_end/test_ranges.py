@@ -208,7 +208,7 @@ def test_a_ranges_trials_and_those_of_fixed_sizes_share_the_pool(farm, rig):
     assert all(space.repair(one) == one for one in variants)
     samples = [one for raw in read(pool.sample, TEMPLATE) if raw.problem.workload.ranges for one in raw.parse()]
     assert len(samples) > 2 and all(len(one.trials) == 12 and not one.problem.workload.ranges for one in samples)
-    assert read(pool.hints, Problem(LINEAR.at([3]), cpu_target()), TEMPLATE)[0] in variants
+    assert read(hints, Problem(LINEAR.at([3]), cpu_target()), TEMPLATE)[0] in variants
     assert run_json("model", "train")["items"][0]["trials"] > 18
 
 

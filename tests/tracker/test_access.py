@@ -30,6 +30,7 @@ READ |= {
     "GetStatus",
     "Explain",
     "ListRelatives",
+    "ExportSchedules",
     "OpenDashboard",
     "/metrics",
     "/",

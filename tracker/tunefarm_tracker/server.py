@@ -12,7 +12,7 @@ from tunefarm.wire.channel import MESSAGE_OPTIONS  # isort: skip - it quietens g
 import grpc
 
 from tunefarm.core.host.ownership import claim_database
-from tunefarm_api.v1 import admin_pb2, cache_pb2, fleet_pb2, jobs_pb2, models_pb2
+from tunefarm_api.v1 import admin_pb2, cache_pb2, fleet_pb2, jobs_pb2, models_pb2, sharing_pb2
 from tunefarm_tracker.access import guard
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.access.roles import Access
@@ -22,6 +22,8 @@ from tunefarm_tracker.fleet.dispatch import Fleet
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.fleet.health_checker import HealthChecker
 from tunefarm_tracker.jobs.manager import Jobs
+from tunefarm_tracker.jobs.verifier import Verifier
+from tunefarm_tracker.learning.importer import Importer
 from tunefarm_tracker.learning.learner import Learner
 from tunefarm_tracker.learning.policy import Policy
 from tunefarm_tracker.services.admin import AdminService
@@ -29,7 +31,8 @@ from tunefarm_tracker.services.cache import CacheService
 from tunefarm_tracker.services.fleet import FleetService
 from tunefarm_tracker.services.jobs import JobsService
 from tunefarm_tracker.services.models import ModelsService
-from tunefarm_tracker.store import devices, problems, tokens
+from tunefarm_tracker.services.sharing import SharingService
+from tunefarm_tracker.store import devices, imported_trials, problems, tokens
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.web.site import Site
@@ -94,6 +97,8 @@ async def serve(
         learner = Learner(database, workers, settings.policy)
         context = TrackerContext(database, workers, fleet, learner, Cache(database, workers, learner))
         jobs = Jobs(context, embedded_host)
+        importer = Importer(database, workers, learner, await database.read(imported_trials.staged))
+        verifier = Verifier(context, jobs)
         health_checker = HealthChecker(context, jobs.restart_on, settings.check_every_s, clock)
         server = grpc.aio.server(options=_OPTIONS)
         bound = listeners.bind(server)
@@ -106,7 +111,8 @@ async def serve(
             fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]: FleetService(
                 context, health_checker, jobs, access, embedded_host
             ),
-            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(context, jobs),
+            models_pb2.DESCRIPTOR.services_by_name["Models"]: ModelsService(context, jobs, importer),
+            sharing_pb2.DESCRIPTOR.services_by_name["Sharing"]: SharingService(context, jobs, verifier),
             admin_pb2.DESCRIPTOR.services_by_name["Admin"]: AdminService(
                 context, access, "" if embedded_host else advertised, site
             ),
@@ -118,7 +124,13 @@ async def serve(
         stack.push_async_callback(_stop_serving, server, fleet)
         background_tasks = [
             asyncio.create_task(loop)
-            for loop in (fleet.expire_leases(), health_checker.keep_checking(), jobs.restart_stalled())
+            for loop in (
+                fleet.expire_leases(),
+                health_checker.keep_checking(),
+                jobs.restart_stalled(),
+                importer.finish_abandoned(),
+                verifier.keep_verifying(),
+            )
         ]
         stack.push_async_callback(_stop, background_tasks, jobs, learner)
         stack.push_async_callback(site.close)

@@ -22,7 +22,9 @@ MIN_TRIALS = 16
 HINTS_FROM_EACH = 16
 SIZES_OF_A_RANGE = 4
 """A range joins the pool as so many problems of fixed sizes."""
-_NEIGHBOURS = 6
+NEIGHBOURS = 6
+BATCH_WEIGHT = 0.25
+"""The first extent is the batch size, which counts for less in a distance."""
 _UNLIKE = 2.0
 _HELD_OUT_ONE_IN = 8
 
@@ -104,11 +106,10 @@ def half_share(problems: int) -> int:
     return MAX_TRIALS // max(1, problems) // 2
 
 
-def distance(one: Workload, other: Workload) -> float:
-    """Sums the log2 ratios of two workloads' sizes. The first is the batch size, which counts for less."""
-    sizes = itertools.zip_longest(one.extents, other.extents, fillvalue=1)
-    steps = [abs(math.log2(ours / theirs)) for ours, theirs in sizes]
-    return sum(steps) - 0.75 * sum(steps[:1])
+def distance(one: Sequence[int], other: Sequence[int]) -> float:
+    """Sums the log2 ratios of two workloads' extents."""
+    steps = [abs(math.log2(ours / theirs)) for ours, theirs in itertools.zip_longest(one, other, fillvalue=1)]
+    return sum(steps) - (1 - BATCH_WEIGHT) * sum(steps[:1])
 
 
 def nearest_sizes(ranged: Workload, other: Workload) -> Sizes:
@@ -118,18 +119,34 @@ def nearest_sizes(ranged: Workload, other: Workload) -> Sizes:
     return tuple(min(max(size, one.low), one.high) for one, size in wanted)
 
 
+class Likeness(NamedTuple):
+    """What makes two problems near or far."""
+
+    extents: Sequence[int]
+    variant: str
+    target: str
+    timing: str
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Likeness":
+        return cls(problem.workload.extents, problem.workload.variant, problem.target.name, problem.timing)
+
+    def remoteness(self, other: "Likeness") -> float:
+        unlike = (other.target != self.target) + (other.variant != self.variant)
+        unlike += {other.timing, self.timing} == {WARM, FLUSHED}
+        return distance(self.extents, other.extents) + _UNLIKE * unlike
+
+
 def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
-    variant = problem.workload.variant
+    own = Likeness.of(problem)
 
     def remoteness(other: Problem) -> float:
-        workload = other.workload
-        if workload.ranges:
-            workload = (whole := workload.simplified()).at(nearest_sizes(whole, problem.workload))
-        unlike = (other.target.name != problem.target.name) + (workload.variant != variant)
-        unlike += {other.timing, problem.timing} == {WARM, FLUSHED}
-        return distance(problem.workload, workload) + _UNLIKE * unlike
+        if other.workload.ranges:
+            whole = other.workload.simplified()
+            other = replace(other, workload=whole.at(nearest_sizes(whole, problem.workload)))
+        return own.remoteness(Likeness.of(other))
 
-    return sorted((other for other in others if other.key != problem.key), key=remoteness)[:_NEIGHBOURS]
+    return sorted((other for other in others if other.key != problem.key), key=remoteness)[:NEIGHBOURS]
 
 
 def interleave(fastest: Iterable[Sequence[Config]]) -> list[Config]:

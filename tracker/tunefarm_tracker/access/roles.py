@@ -34,7 +34,8 @@ _ALLOWED = {
         _READERS,
     ),
     **dict.fromkeys(
-        ("ListModels", "ExportModel", "ServerReflectionInfo", "OpenDashboard", "/metrics", PAGES), _READERS
+        ("ListModels", "ExportModel", "ExportSchedules", "ServerReflectionInfo", "OpenDashboard", "/metrics", PAGES),
+        _READERS,
     ),
     **dict.fromkeys(("SubmitJob", "SubmitJobs", "CancelJob", "CancelJobs"), _SUBMITTERS),
     **dict.fromkeys(("PutChunk", _SOURCE), ("kernel-author", "admin")),

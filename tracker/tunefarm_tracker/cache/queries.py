@@ -17,7 +17,7 @@ from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm.kernels import backends
 from tunefarm.kernels.ranges import RangeSpace
-from tunefarm.search.pool import distance
+from tunefarm_tracker.cache.neighbours import Neighbours
 from tunefarm_tracker.learning.learner import Learner
 from tunefarm_tracker.store import artifacts, entries
 from tunefarm_tracker.store.database import Database
@@ -28,7 +28,6 @@ from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
-_NEAR = 2.0
 _FINDERS: Mapping[RangeUse, Sequence[Callable[[Connection, Problem], Entry | None]]] = {
     RangeUse.NEVER: [entries.find],
     RangeUse.ALLOWED: [entries.find, entries.find_range],
@@ -46,6 +45,7 @@ class Answer:
 class Cache:
     def __init__(self, database: Database, workers: Workers, learner: Learner) -> None:
         self._database, self._workers, self._learner = database, workers, learner
+        self.neighbours = Neighbours()
 
     async def query(
         self,
@@ -67,10 +67,10 @@ class Cache:
             aim = f" --target {targets[0].device_class}" if targets[0].kind.accelerator else ""
             miss = f"{workload} is not tuned for {targets[0].name}; run `tunefarm tune {workload}{aim}`"
             raise CacheMissError("; ".join([*warnings, miss]))
-        await self._workers.run_for_caller(tasks.check_space, problems[0])
+        await check_space(self._workers, problems[0])
         for problem in [] if workload.recorded or workload.ranges else problems:
-            if neighbour := await self._neighbour(problem):
-                config = tasks.space_of(problem).adapt(neighbour.schedule.config)
+            if neighbour := await self._database.read(self.neighbours.nearest, problem, tasks.template_of(problem)):
+                config = await self._workers.run_for_caller(_adapt, problem, neighbour.schedule.config)
                 return await self._guess(problem, config, neighbour.problem.workload, with_build)
         problem = await self._database.read(with_choices, problems[0])
         config = await self._workers.run_for_caller(
@@ -88,15 +88,6 @@ class Cache:
         await self._database.write(entries.remove_all, found[0].problem)
         log.info("removed %s for %s from the cache", workload, found[0].problem.target.name)
         return found[0].describe(workload)
-
-    async def _neighbour(self, problem: Problem) -> Entry | None:
-        """Returns the entry of the nearest tuned workload, if that is near enough."""
-        template, relatives = tasks.template_of(problem), await self._database.read(entries.relatives, problem)
-        found = [entry for entry in relatives if (entry.schedule.template, entry.schedule.version) == template]
-        near = [entry for entry in found if distance(problem.workload, entry.problem.workload) <= _NEAR]
-        # A user's kernel may have several entries.
-        near.sort(key=lambda entry: (entry.problem.timing != problem.timing, entry.figures["latency_us"]))
-        return min(near, key=lambda entry: distance(problem.workload, entry.problem.workload), default=None)
 
     async def build_of(self, entry: Entry, warnings: list[str]) -> Build | None:
         """Loads an entry's kernel. A damaged one is rebuilt if that gives the same bytes, and is otherwise dropped."""
@@ -137,6 +128,18 @@ class Cache:
         )
         build = await self._workers.run_for_caller(_build, problem, config) if with_build else None
         return Answer(schedule, build)
+
+
+async def check_space(workers: Workers, problem: Problem) -> None:
+    """Raises if the problem has no schedule. Only a user's space must be searched for one."""
+    if problem.workload.custom:
+        await workers.run_for_caller(tasks.check_space, problem)
+    elif not problem.target.recorded:
+        await workers.run_for_caller(tasks.template_of, problem)
+
+
+def _adapt(problem: Problem, config: Config) -> Config:
+    return tasks.space_of(problem).adapt(config)
 
 
 def _build(problem: Problem, config: Config) -> Build:

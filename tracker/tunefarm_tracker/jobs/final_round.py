@@ -7,9 +7,9 @@ from sqlalchemy import Connection
 
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.schedule import Binary, Build, Schedule
+from tunefarm.core.schedule import Binary, Build, Config, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Observation, Outcome, run_limit_s
+from tunefarm.core.trial import Measurement, Outcome, run_limit_s
 from tunefarm.core.wording import summary
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import memory_probe, peak_probe
@@ -17,7 +17,7 @@ from tunefarm.search.finals import choose_winner
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Finished
 from tunefarm_tracker.fleet.leases import Queue, Work
-from tunefarm_tracker.store import entries, jobs, trials
+from tunefarm_tracker.store import entries, imported_schedules, jobs, trials
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
@@ -25,13 +25,12 @@ _FINALISTS = 8
 
 
 async def run_final_round(
-    context: TrackerContext, spec: JobSpec, problem: Problem, history: Sequence[Observation], notes: list[str]
+    context: TrackerContext, spec: JobSpec, problem: Problem, promising: Sequence[Config], notes: list[str]
 ) -> None:
     """Puts the winner in the cache and marks the job done, in one transaction."""
     space = tasks.space_of(problem)
     default = space.schedule(space.default())
-    timed = sorted((trial for trial in history if trial.latency_us), key=lambda trial: trial.latency_us or 0)
-    fastest = [space.schedule(trial.config) for trial in timed[:_FINALISTS]]
+    fastest = list(map(space.schedule, promising[:_FINALISTS]))
     schedules = list(dict.fromkeys([default, *fastest] if space.has_baseline else fastest))
     builds = await asyncio.gather(*(context.workers.run(tasks.build, problem, one.config) for one in schedules))
     contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
@@ -50,9 +49,14 @@ async def run_final_round(
     finished = await run_round(context, queue, Work(binaries, final=True, peak_probe=probe, memory_probe=memory_kernel))
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
+    if spec.verifies:
+        own = builds[schedules.index(fastest[0])]
+        await require_sound(
+            context, spec, [results[digests.index(own.binary.identity)] if isinstance(own, Build) else own]
+        )
     if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
         notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
-        await context.database.write(jobs.finish, spec.id, entry.describe(spec.workload), "; ".join(notes))
+        await context.database.write(finish, spec, entry, "; ".join(notes))
         return
     if kept and 0 not in samples_us:
         notes.append(f"the cached kernel now fails ({results[0].outcome}: {summary(results[0].message)})")
@@ -80,6 +84,14 @@ async def run_final_round(
     await context.database.write(
         store_winner, spec, problem, *contenders[winner], finished.device, figures, "; ".join(notes)
     )
+
+
+async def require_sound(context: TrackerContext, spec: JobSpec, imported: Sequence[Measurement]) -> None:
+    """Ends a job that verifies an imported schedule if that has failed, so that it leaves no entry."""
+    if failed := next((one for one in imported if one.outcome is not Outcome.OK), None):
+        message = f"the imported schedule fails here ({failed.outcome}: {summary(failed.message)})"
+        await context.database.write(imported_schedules.reject, spec.id, message)
+        raise TunefarmError(message)
 
 
 async def run_round(context: TrackerContext, queue: Queue, work: Work) -> Finished:
@@ -119,4 +131,9 @@ def store_winner(
     if spec.budget.remeasure:
         trials.supersede(connection, spec.id, problem)
     entry = entries.save(connection, problem, schedule, build, device, figures)
-    jobs.finish(connection, spec.id, entry.describe(spec.workload), message)
+    finish(connection, spec, entry, message)
+
+
+def finish(connection: Connection, spec: JobSpec, entry: entries.Entry, message: str) -> None:
+    if jobs.finish(connection, spec.id, entry.describe(spec.workload), message) and spec.verifies:
+        imported_schedules.accept(connection, spec.id)

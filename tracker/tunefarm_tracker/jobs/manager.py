@@ -18,14 +18,15 @@ from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import check_toolchain
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
+from tunefarm_tracker.cache.queries import check_space
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet import targets
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
-from tunefarm_tracker.jobs.run import JobRun
+from tunefarm_tracker.jobs.run import Gates, JobRun
+from tunefarm_tracker.jobs.slots import Slots
 from tunefarm_tracker.jobs.turns import Turns
 from tunefarm_tracker.store import entries, jobs, problems
 from tunefarm_tracker.store.jobs import JobSpec
-from tunefarm_tracker.workers import tasks
 
 _SWEEP_S = 5.0
 _MANY = 20
@@ -41,8 +42,9 @@ class Jobs:
     def __init__(self, context: TrackerContext, embedded_host: EmbeddedHost | None) -> None:
         self._context, self._database, self._embedded_host = context, context.database, embedded_host
         self.running: dict[str, JobRun] = {}
-        self._turns = Turns()
-        self._resumed, self._starting = False, asyncio.Lock()
+        lanes = context.fleet.scheduler.lanes
+        self._gates = Gates(asyncio.Semaphore(2), Turns(), Slots(lambda target: len(lanes[target].members)))
+        self.resumed, self._starting = False, asyncio.Lock()
         self._paused: dict[str, str] = {}
         self._closed = self.lacks_compiler = False
 
@@ -89,18 +91,34 @@ class Jobs:
         if specs:
             await self.resume()
             # Shielded, so that a job that is stored also starts if its caller has hung up.
-            ids |= await asyncio.shield(self.accept(specs))
+            ids |= await asyncio.shield(self._accept(specs))
         read = self._database.read if len(ids) < _MANY else self._database.read_much
         found = await read(jobs.describe_all, ids.values()) if ids else {}
         if any(info.state not in ENDED_STATES for info in found.values()):
             await self.resume()
         return [hits.get(one) or self.annotate(found[ids[one]]) for one in requests]
 
-    async def accept(self, specs: Mapping[str, JobSpec]) -> dict[str, str]:
+    def start(self, spec: JobSpec) -> JobRun | None:
+        """Runs a job that is stored, unless the tracker is stopping."""
+        if spec.id not in self.running and not self._closed:
+            run = self.running[spec.id] = JobRun(self._context, spec, self._gates, self._prepare)
+            run.task.add_done_callback(lambda _: self.running.pop(spec.id))
+        return self.running.get(spec.id)
+
+    def devices(self) -> dict[str, list[Device]]:
+        """Returns each target's devices that can take work. An embedded farm starts its agents when a job needs them."""
+        found = [one.device for one in self._context.fleet.scheduler.sessions.values() if one.available]
+        by_target: dict[str, list[Device]] = {}
+        for device in self._embedded_host.agents if self._embedded_host else found:
+            by_target.setdefault(device.target.name, []).append(device)
+        return by_target
+
+    async def _accept(self, specs: Mapping[str, JobSpec]) -> dict[str, str]:
         ids = await self._database.write(jobs.create, specs)
         for request_id, spec in specs.items():
             if ids[request_id] == spec.id:
-                self._start(spec)
+                self.start(spec)
+                await asyncio.sleep(0)
         return ids
 
     async def _cached(self, workload: Workload, allowed: list[Target]) -> entries.Entry | None:
@@ -111,15 +129,16 @@ class Jobs:
         return None
 
     async def resume(self) -> None:
-        if not self._resumed:
+        if not self.resumed:
             await self._start_unfinished()
 
     async def restart_stalled(self) -> None:
         """Starts stored jobs that are not running, as happens if the store fails while one is accepted or ends."""
         while True:
             await asyncio.sleep(_SWEEP_S)
+            self._gates.slots.admit_more()
             with contextlib.suppress(StoreDownError):
-                if self._resumed and not self._closed:
+                if self.resumed and not self._closed:
                     await self._start_unfinished()
 
     def restart_on(self, target: Target) -> None:
@@ -129,13 +148,13 @@ class Jobs:
                 run.restart()
 
     def waiting_for_devices(self) -> int:
-        return sum(not run.problem or bool(run.wait_reason()) for run in self.running.values())
+        return sum(not run.problem or (not run.in_line and bool(run.wait_reason())) for run in self.running.values())
 
     def wants(self, target: Target) -> bool:
         return any(run.problem and run.problem.target.name == target.name for run in self.running.values())
 
     async def describe(self, job: str, wait_s: float = 0.0, resume: bool = False) -> JobInfo:
-        if resume and not self._resumed and (await self._database.read(jobs.describe, job)).state not in ENDED_STATES:
+        if resume and not self.resumed and (await self._database.read(jobs.describe, job)).state not in ENDED_STATES:
             await self.resume()
         if resume and job in self._paused:
             raise TunefarmError(f"job {job} stays paused: {self._paused[job]}")
@@ -147,7 +166,7 @@ class Jobs:
         """Adds what a job is doing or waiting for, which is not stored."""
         if info.job in self._paused:
             return replace(info, message=f"paused: {self._paused[info.job]}")
-        if info.state in ENDED_STATES or (self._resumed and info.job not in self.running):
+        if info.state in ENDED_STATES or (self.resumed and info.job not in self.running):
             return info
         if info.job not in self.running:
             return replace(info, message=f"paused; `tunefarm watch {info.job}` resumes it")
@@ -182,10 +201,11 @@ class Jobs:
             metrics.JOBS_ENDED.labels("cancelled").inc(len(cancelled))
             for job in cancelled:
                 self._paused.pop(job, None)
-            stopping = [self.running[job].task for job in {*cancelled, *(ids or ())} if job in self.running]
-        for task in stopping:
+            stopping = [self.running[job].task for job in ids or cancelled if job in self.running]
+        for task in reversed(stopping):  # The latest first, so that none takes the place of one that ends.
             if not task.cancelling():
                 task.cancel()
+            await asyncio.sleep(0)
         if stopping:
             await asyncio.wait(stopping)
         return cancelled
@@ -202,10 +222,10 @@ class Jobs:
                 try:
                     if self._embedded_host:  # A job that this farm cannot run is left for one that can.
                         await self._able_devices(spec)
-                    self._start(spec)
+                    self.start(spec)
                 except TunefarmError as error:
                     self._paused[job] = str(error)
-            self._resumed = True
+            self.resumed = True
 
     async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
         """Returns the known devices that can take the job. Raises if it is plain already that none ever will."""
@@ -228,13 +248,8 @@ class Jobs:
             self.lacks_compiler = True
             raise
         if able:
-            await self._context.workers.run_for_caller(tasks.check_space, Problem(workload, able[0].target))
+            await check_space(self._context.workers, Problem(workload, able[0].target))
         return able
-
-    def _start(self, spec: JobSpec) -> None:
-        if spec.id not in self.running and not self._closed:
-            run = self.running[spec.id] = JobRun(self._context, spec, self._turns, self._prepare)
-            run.task.add_done_callback(lambda _: self.running.pop(spec.id))
 
     async def _prepare(self, spec: JobSpec) -> None:
         if self._embedded_host:

@@ -16,17 +16,17 @@ from tunefarm.core.ranges import Sizes, corners, load_of
 from tunefarm.core.reports import RangeInfo, SizeTiming
 from tunefarm.core.schedule import Binary, Build, Config, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Outcome, run_limit_s
+from tunefarm.core.trial import Measurement, Outcome, run_limit_s
 from tunefarm.core.wording import summary
 from tunefarm.kernels import backends
 from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.search.finals import choose_winner
-from tunefarm.search.variants import finalists, regrets_of
+from tunefarm.search.variants import regrets_of
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Finished
 from tunefarm_tracker.fleet.leases import Queue, Work
-from tunefarm_tracker.jobs.final_round import run_round, store_winner
-from tunefarm_tracker.store import entries, jobs
+from tunefarm_tracker.jobs.final_round import finish, require_sound, run_round, store_winner
+from tunefarm_tracker.store import entries
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
@@ -43,7 +43,7 @@ async def run_range_final_round(
     context: TrackerContext,
     spec: JobSpec,
     problem: Problem,
-    history: Sequence[Observation],
+    promising: Sequence[Config],
     notes: list[str],
     built: Mapping[Schedule, Build],
 ) -> None:
@@ -53,8 +53,8 @@ async def run_range_final_round(
     kept = await context.cache.build_of(entry, notes) if entry else None
     earlier = entry.describe().range if entry and kept else None
     old_variants = earlier.variants if entry and earlier and space.owns(entry.schedule) else ()
-    promising = finalists(space, history)
-    listed = map(space.schedule, [space.default(), *promising[: len(space.bands)], *old_variants, *promising])
+    leading = promising if spec.verifies else promising[: len(space.bands)]
+    listed = map(space.schedule, [space.default(), *leading, *old_variants, *promising])
     configs = [one.config for one in dict.fromkeys(listed)][:_CONTENDERS]
 
     async def build_of(config: Config) -> Build | Measurement:
@@ -76,6 +76,9 @@ async def run_range_final_round(
         for number, one in (await race(alone, space.timed, without_library=True)).report.results.items()
         if number in alone
     }
+    if spec.verifies:
+        own = [first.get(number, one) for number, one in enumerate(builds) if configs[number] in promising]
+        await require_sound(context, spec, [one for one in own if isinstance(one, Measurement)])
     failures = [f"{one.outcome}: {summary(one.message)}" for one in first.values() if one.outcome is not Outcome.OK]
     if not (samples_us := _by_size(first, space.timed)):
         raise TunefarmError(f"no finalist passed the final round ({failures[0] if failures else 'none compiled'})")
@@ -101,7 +104,7 @@ async def run_range_final_round(
         notes.append(f"a variant was dropped ({results[_JOINED].outcome}: {summary(results[_JOINED].message)})")
     if entry and _INCUMBENT in contenders and results[_INCUMBENT].outcome is Outcome.RUN_TIMEOUT:
         notes.append("the cached kernel passed its time limit, so it could not be compared, and stays")
-        await context.database.write(jobs.finish, spec.id, entry.describe(spec.workload), "; ".join(notes))
+        await context.database.write(finish, spec, entry, "; ".join(notes))
         return
     passed = {
         one: results[one].samples_us for one in (_JOINED, _INCUMBENT) if one in contenders and results[one].samples_us

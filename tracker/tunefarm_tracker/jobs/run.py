@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tunefarm.core.errors import DiskFullError, TunefarmError
 from tunefarm.core.host.logs import about
+from tunefarm.core.schedule import Build, Config, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import drift_corrected
+from tunefarm.core.trial import Observation, drift_corrected
 from tunefarm.kernels.backends import outdated
+from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.search.variants import finalists
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
 from tunefarm_tracker.context import TrackerContext
@@ -18,8 +21,9 @@ from tunefarm_tracker.fleet import targets
 from tunefarm_tracker.jobs.final_round import run_final_round
 from tunefarm_tracker.jobs.pipeline import Pipeline
 from tunefarm_tracker.jobs.range_final_round import run_range_final_round
+from tunefarm_tracker.jobs.slots import Slots
 from tunefarm_tracker.jobs.turns import Turns
-from tunefarm_tracker.store import entries, jobs, problems, trials
+from tunefarm_tracker.store import entries, imported_schedules, jobs, problems, trials
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 from tunefarm_tracker.workers.pool import RayFailedError
@@ -28,15 +32,26 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
 _FINISHING = "timing the finalists again"
+_IN_LINE = "waiting for its submitter's earlier jobs"
 _MAX_RAY_FAILURES = 5
+
+
+@dataclass(frozen=True)
+class Gates:
+    """What jobs wait at, in this order."""
+
+    starting: asyncio.Semaphore
+    """A thousand jobs may start or wake at once. They pass here in turn, so that calls are answered in between."""
+    turns: Turns
+    slots: Slots
 
 
 class JobRun:
     def __init__(
-        self, context: TrackerContext, spec: JobSpec, turns: Turns, prepare: Callable[[JobSpec], Awaitable[None]]
+        self, context: TrackerContext, spec: JobSpec, gates: Gates, prepare: Callable[[JobSpec], Awaitable[None]]
     ) -> None:
         """`prepare` is called before each start."""
-        self._context, self._database, self._turns, self._prepare = context, context.database, turns, prepare
+        self._context, self._database, self._gates, self._prepare = context, context.database, gates, prepare
         self.spec, self.doing = spec, ""
         self.problem: Problem | None = None
         self._attempt: asyncio.Task[None] | None = None
@@ -51,6 +66,10 @@ class JobRun:
     def _give_way(self) -> None:
         if self.doing != _FINISHING:
             self.restart()
+
+    @property
+    def in_line(self) -> bool:
+        return self.doing == _IN_LINE
 
     def wait_reason(self) -> str:
         """Says why no device can work for the job, or nothing if one can."""
@@ -96,40 +115,55 @@ class JobRun:
                 await asyncio.sleep(_RETRY_S * max(1, ray_failures))
 
     async def _tune(self) -> None:
-        context, spec = self._context, await self._database.read(jobs.spec_of, self.spec.id)
-        if spec is None:
-            return
-        await self._prepare(spec)
-        problem = self.problem = await self._database.read(problems.with_choices, await self._await_device(spec))
+        async with self._gates.starting:
+            if (spec := await self._database.read(jobs.spec_of, self.spec.id)) is None:
+                return
+            await self._prepare(spec)
+        problem = self.problem = await self._await_device(spec)
+        waits = self._gates.turns.is_taken(problem.key)
+        self.doing = "waiting for an equal job, whose trials it will build on" if waits else ""
+        async with self._gates.turns.take(problem.key, spec.claim, self._give_way):
+            self.doing = _IN_LINE
+            owner = spec.submitter, spec.verifies
+            async with self._gates.slots.take(problem.target.name, owner, spec.budget.priority):
+                self.doing = ""
+                await self._work(spec, await self._database.read(problems.with_choices, problem))
+
+    async def _work(self, spec: JobSpec, problem: Problem) -> None:
         template, notes = tasks.template_of(problem), list(self._caveats(problem))
-        await self._database.write(jobs.settle_on, spec.id, problem, template.name)
+        await self._database.write(jobs.settle_on, spec.id, problem, None if spec.verifies else template.name)
         if await self._database.write(trials.release_outdated, spec.id, template.version):
             spec = replace(spec, spent_s=0.0)
             notes.append(f"it started again, since an upgrade brought version {template.version} of {template.name}")
-        waits = self._turns.is_taken(problem.key)
-        self.doing = "waiting for an equal job, whose trials it will build on" if waits else ""
-        async with self._turns.take(problem.key, spec.claim, self._give_way):
-            past = await self._database.write(trials.reopen, spec.id, problem, spec.budget.remeasure)
-            entry = await self._database.read(entries.find, problem)
-            if entry and spec.budget.takes_cached:
-                await self._database.write(jobs.finish, spec.id, entry.describe(spec.workload), "an equal job did it")
-                return
-            await self._database.write(jobs.update, spec.id, state="running")
-            self.doing = ""
-            pipeline, past = Pipeline(context, spec, problem, past), []
-            pipeline.notes += notes
-            try:
-                async with context.workers.searching():
-                    await pipeline.run()
-                    self.doing = _FINISHING
-                ending = context, spec, problem, drift_corrected(pipeline.history), pipeline.notes
-                await (
-                    run_range_final_round(*ending, pipeline.built)
-                    if problem.workload.ranges
-                    else run_final_round(*ending)
-                )
-            finally:
-                context.learner.catch_up(template)
+        past = await self._database.write(trials.reopen, spec.id, problem, spec.budget.remeasure)
+        entry = await self._database.read(entries.find, problem)
+        if entry and spec.budget.takes_cached and not spec.verifies:
+            await self._database.write(jobs.finish, spec.id, entry.describe(spec.workload), "an equal job did it")
+            return
+        await self._database.write(jobs.update, spec.id, state="running")
+        async with self._gates.starting:  # Finding the default takes a tenth of a second, and the space keeps it.
+            await asyncio.to_thread(tasks.check_space, problem)
+        if spec.verifies:
+            self.doing = _FINISHING
+            imported = await self._database.read(imported_schedules.to_verify, spec.id, template)
+            await self._finish(spec, problem, imported, ["it was imported", *notes], {})
+            return
+        pipeline, past = Pipeline(self._context, spec, problem, past), []
+        pipeline.notes += notes
+        try:
+            async with self._context.workers.searching():
+                await pipeline.run()
+                self.doing = _FINISHING
+            ranked = _promising(problem, drift_corrected(pipeline.history))
+            await self._finish(spec, problem, ranked, pipeline.notes, pipeline.built)
+        finally:
+            self._context.learner.catch_up(template)
+
+    async def _finish(
+        self, spec: JobSpec, problem: Problem, ranked: list[Config], notes: list[str], built: Mapping[Schedule, Build]
+    ) -> None:
+        ending = self._context, spec, problem, ranked, notes
+        await (run_range_final_round(*ending, built) if problem.workload.ranges else run_final_round(*ending))
 
     def _caveats(self, problem: Problem) -> Iterator[str]:
         if bundle := self._context.learner.policy.under_training:
@@ -142,7 +176,17 @@ class JobRun:
 
     async def _await_device(self, spec: JobSpec) -> Problem:
         while True:
-            members = self._context.fleet.scheduler.sessions.values()
-            if problem := targets.problem_for(spec.workload, spec.target, spec.timing, members):
-                return problem
+            async with self._gates.starting:
+                await asyncio.sleep(0)
+                members = self._context.fleet.scheduler.sessions.values()
+                if problem := targets.problem_for(spec.workload, spec.target, spec.timing, members):
+                    return problem
             await self._context.fleet.await_new_device()
+
+
+def _promising(problem: Problem, history: Sequence[Observation]) -> list[Config]:
+    if isinstance(space := tasks.space_of(problem), RangeSpace):
+        return finalists(space, history)
+    return [
+        one.config for one in sorted((one for one in history if one.latency_us), key=lambda one: one.latency_us or 0)
+    ]

@@ -18,6 +18,7 @@ from tunefarm_tracker import metrics
 from tunefarm_tracker.learning.policy import Guidance, PackedModel, Policy
 from tunefarm_tracker.store import artifacts, models, pool
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.hints import hints
 from tunefarm_tracker.store.models import StoredModel
 from tunefarm_tracker.workers import tasks
 from tunefarm_tracker.workers.pool import Workers
@@ -55,9 +56,9 @@ class Learner:
             return replace(earlier, model=model)
         if isinstance(space := tasks.space_of(problem), RangeSpace):
             sized = [replace(problem, workload=space.workload.at(sizes)) for sizes in space.middles]
-            bands = [await self._database.read(pool.hints, one, template, own=True) for one in sized]
+            bands = [await self._database.read(hints, one, template, own=True) for one in sized]
             return Guidance(model, (), learns=True, band_hints=bands)
-        return Guidance(model, await self._database.read(pool.hints, problem, template), learns=True)
+        return Guidance(model, await self._database.read(hints, problem, template), learns=True)
 
     def is_under_training(self, model: PackedModel) -> bool:
         return model in self._under_training.values()

@@ -1,33 +1,27 @@
 """Cost models and imported trials."""
 
-import asyncio
 import time
 from dataclasses import replace
-from typing import Any
 
-from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.gpus import catalogued
-from tunefarm.core.recording import TemplateRecording, tied_to
 from tunefarm.core.reports import ModelInfo
 from tunefarm.core.target import IMPORTED, Problem
-from tunefarm.core.wording import knobs
-from tunefarm.kernels.backends import TEMPLATES, space_for
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.search.pool import MIN_TRIALS, TemplateId
 from tunefarm.wire import messages, model_messages
 from tunefarm_api.v1 import models_pb2
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
+from tunefarm_tracker.learning.importer import Importer
 from tunefarm_tracker.services import paging
 from tunefarm_tracker.store import models, pool
 from tunefarm_tracker.workers import tasks
 
-_Import = tuple[Problem, list[dict[str, Any]]]
-
 
 class ModelsService:
-    def __init__(self, context: TrackerContext, jobs: Jobs) -> None:
+    def __init__(self, context: TrackerContext, jobs: Jobs, importer: Importer) -> None:
+        self._importer = importer
         self._database, self._learner, self._jobs = context.database, context.learner, jobs
 
     async def ListModels(self, request: models_pb2.ListModelsRequest) -> models_pb2.ListModelsResponse:
@@ -84,24 +78,8 @@ class ModelsService:
 
     async def ImportTrials(self, request: models_pb2.ImportTrialsRequest) -> models_pb2.ImportTrialsResponse:
         tied = await self._tied_problem(request) if request.workload_json else None
-
-        def read() -> list[_Import | None]:
-            recordings = list(map(model_messages.read_recording, request.recordings))
-            if isinstance(workload := tied and tied.workload, CustomKernel):
-                recordings = [tied_to(workload, one) for one in recordings]
-            return [
-                *((problem := tied or one.imported, pool.import_rows(problem, one)) for one in recordings),
-                *map(_template_import, map(model_messages.read_template_recording, request.template_recordings)),
-            ]
-
-        found = await asyncio.to_thread(read)
-        imports = list(filter(None, found))
-        added = await self._database.write(pool.add_imports, imports)
-        for template in {TemplateId(rows[0]["template"], rows[0]["version"]) for _, rows in imports if added}:
-            self._learner.catch_up(template)
-        return models_pb2.ImportTrialsResponse(
-            added=added, targets=[one[0].target.name if one else "" for one in found]
-        )
+        added, targets = await self._importer.add(request, tied)
+        return models_pb2.ImportTrialsResponse(added=added, targets=targets)
 
     async def _tied_problem(self, request: models_pb2.ImportTrialsRequest) -> Problem:
         workload = messages.read_workload(request.workload_json)
@@ -111,17 +89,3 @@ class ModelsService:
         if not (target := targets[0] if targets else catalogued(request.target)):
             raise InputError(f"no {request.target} device has ever joined this farm; run `tunefarm agent` on one")
         return Problem(workload, target, IMPORTED)
-
-
-def _template_import(recording: TemplateRecording) -> _Import | None:
-    """Returns None for another version of the template, whose configs mean other code."""
-    problem = recording.imported
-    if TEMPLATES.get(recording.template) != recording.version:
-        return None
-    space, rows = space_for(problem), {}
-    for row in recording.rows:
-        config = space.adapt(row.config)  # It also spells each value as the space does.
-        if config != row.config or space.template != recording.template:
-            raise InputError(f"{problem.workload} has no schedule {knobs(row.config)[:300]}; copy the report again")
-        rows[space.schedule(config)] = replace(row, config=config)
-    return problem, pool.import_rows(problem, replace(recording, rows=tuple(rows.values())))

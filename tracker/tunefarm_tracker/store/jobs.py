@@ -1,11 +1,11 @@
 """The table of jobs."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, select
 
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import InputError, TunefarmError
@@ -22,6 +22,11 @@ from tunefarm_tracker.store.schema import jobs, problems, trials
 MAX_UNFINISHED = 1000
 """Each submitter may have this many unfinished jobs."""
 _OPEN = jobs.c.state.in_(("queued", "running"))
+_TALLY = (
+    select(trials.c.job, trials.c.outcome, func.count())
+    .where(trials.c.job.in_(bindparam("jobs", expanding=True)), trials.c.outcome.is_not(None))
+    .group_by(trials.c.job, trials.c.outcome)
+)
 
 
 @dataclass(frozen=True)
@@ -49,14 +54,15 @@ def create(connection: Connection, specs: Mapping[str, JobSpec]) -> dict[str, st
     """Stores one submitter's jobs by their request ids, all or none. A repeated request gives the earlier job's id."""
     earlier = find_requests(connection, specs)
     if new := {request: spec for request, spec in specs.items() if request not in earlier}:
-        check_room(connection, next(iter(new.values())).submitter, len(new))
+        if not (first := next(iter(new.values()))).verifies:
+            _check_room(connection, first.submitter, len(new))
         fresh = {"state": "queued", "message": "", "spent_s": 0.0, "created_unix_s": time.time()}
         fresh["stamp"] = stamp(connection)
         connection.execute(jobs.insert(), [{"request_id": one, **_row(spec), **fresh} for one, spec in new.items()])
     return {request: earlier.get(request, spec.id) for request, spec in specs.items()}
 
 
-def check_room(connection: Connection, submitter: str, more: int) -> None:
+def _check_room(connection: Connection, submitter: str, more: int) -> None:
     own = select(func.count()).where(_OPEN, jobs.c.submitter == submitter, ~jobs.c.verifies)
     if (count := connection.execute(own).scalar_one()) + more > MAX_UNFINISHED:
         if more == 1:
@@ -121,7 +127,7 @@ def spec_of(connection: Connection, job: str) -> JobSpec | None:
     )
 
 
-def settle_on(connection: Connection, job: str, problem: Problem, template: str) -> None:
+def settle_on(connection: Connection, job: str, problem: Problem, template: str | None) -> None:
     save_problem(connection, problem, template)
     update(connection, job, problem=problem.key, target=problem.target.name)
 
@@ -143,28 +149,36 @@ def require(connection: Connection, job: str) -> Row[Any]:
 
 
 def describe(connection: Connection, job: str) -> JobInfo:
-    return _describe(connection, require(connection, job))
+    return _describe(connection, [require(connection, job)])[0]
 
 
 def describe_all(connection: Connection, ids: Collection[str]) -> dict[str, JobInfo]:
     rows = connection.execute(select(jobs).where(jobs.c.id.in_(list(ids)))).all()
-    return {row.id: _describe(connection, row) for row in rows}
+    return {row.id: info for row, info in zip(rows, _describe(connection, rows), strict=True)}
 
 
 def page(connection: Connection, before: int | None, size: int) -> list[tuple[int, JobInfo]]:
     query = select(jobs).order_by(jobs.c.number.desc()).limit(size)
     rows = connection.execute(query if before is None else query.where(jobs.c.number < before)).all()
-    return [(row.number, _describe(connection, row)) for row in rows]
+    return [(row.number, info) for row, info in zip(rows, _describe(connection, rows), strict=True)]
 
 
-def _describe(connection: Connection, row: Row[Any]) -> JobInfo:
+def _describe(connection: Connection, rows: Sequence[Row[Any]]) -> list[JobInfo]:
+    outcomes: dict[str, dict[str, int]] = {row.id: {} for row in rows}
+    if begun := [row.id for row in rows if row.problem]:
+        for job, outcome, count in connection.execute(_TALLY, {"jobs": begun}):
+            outcomes[job][outcome] = count
+    return [_info(connection, row, outcomes[row.id]) for row in rows]
+
+
+def _info(connection: Connection, row: Row[Any], outcomes: dict[str, int]) -> JobInfo:
     workload, budget = workload_from_spec(row.workload), Budget(**row.budget)
-    counts = select(trials.c.outcome, func.count()).where(trials.c.job == row.id, trials.c.outcome.is_not(None))
+    best = _winner(connection, row) if row.best else None
     return JobInfo(
         job=row.id,
         state=row.state,
-        outcomes={tally[0]: tally[1] for tally in connection.execute(counts.group_by(trials.c.outcome))},
-        best=_winner(connection, row) if row.best else _fastest_trial(connection, row, workload),
+        outcomes=outcomes,
+        best=best or (_fastest_trial(connection, row, workload) if outcomes else None),
         message=row.message,
         workload=str(workload),
         target=row.target or None,

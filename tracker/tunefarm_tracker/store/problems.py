@@ -49,8 +49,17 @@ def save_problem(connection: Connection, problem: Problem, template: str | None)
     connection.execute(problems.insert().values(key=problem.key, target=target.name, **values))
 
 
+def mark_used(connection: Connection, key: str, template: str) -> None:
+    used = {"family": template, "used_unix_s": stamp(connection)}
+    connection.execute(problems.update().where(problems.c.key == key).values(**used))
+
+
 def extents_of(workload: Workload) -> str | None:
     return None if workload.ranges else " ".join(map(str, workload.extents))
+
+
+def read_extents(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split()))
 
 
 def with_choices(connection: Connection, problem: Problem) -> Problem:

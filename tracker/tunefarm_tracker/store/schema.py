@@ -159,10 +159,11 @@ imported_schedules = Table(
     metadata,
     Column("problem", Text, ForeignKey("problems.key"), primary_key=True),
     Column("digest", Text, primary_key=True),
+    Column("template", Text, nullable=False),
     Column("version", Integer, nullable=False),
     Column("variants", JSON, nullable=False),  # One config, or those of a range.
-    Column("dispatch", JSON(none_as_null=True)),  # A range's table.
-    Column("state", Text, nullable=False),  # waiting, verified or failed
+    Column("job", Text),  # The last that set out to verify it.
+    Column("state", Text, nullable=False),  # waiting, verifying, verified, failed or guiding
     Column("message", Text, nullable=False),
     Column("submitter", Text, nullable=False),
     Index("imported_schedules_by_state", "state", "problem"),

@@ -31,8 +31,8 @@ def upgrade() -> None:
         sa.Column("digest", sa.Text, primary_key=True),
         sa.Column("version", sa.Integer, nullable=False),
         sa.Column("variants", sa.JSON, nullable=False),
-        sa.Column("dispatch", sa.JSON(none_as_null=True)),
-        *(sa.Column(name, sa.Text, nullable=False) for name in ("state", "message", "submitter")),
+        sa.Column("job", sa.Text),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("template", "state", "message", "submitter")),
     )
     op.create_index("imported_schedules_by_state", "imported_schedules", ["state", "problem"])
     op.create_table(

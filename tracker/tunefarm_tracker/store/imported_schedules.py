@@ -1,0 +1,148 @@
+"""Schedules from other farms. Each guides searches, and enters the cache only through a job that verifies it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Row, exists, select
+
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.schedule import Config
+from tunefarm.core.sharing import MAX_CHARACTERS_AT_ONCE, ImportState, SharedSchedule
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Origin
+from tunefarm.search.pool import TemplateId
+from tunefarm_tracker.store import entries, jobs, schema
+from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem, save_problem
+from tunefarm_tracker.store.schema import imported_schedules as imported
+from tunefarm_tracker.store.schema import problems
+
+_WITH_JOBS = imported.outerjoin(schema.jobs, schema.jobs.c.id == imported.c.job)
+
+
+class Key(NamedTuple):
+    problem: str
+    digest: str
+
+
+class Waiting(NamedTuple):
+    key: Key
+    problem: Problem
+    submitter: str
+
+
+def key_of(schedule: SharedSchedule) -> Key:
+    return Key(schedule.imported.key, schedule.digest)
+
+
+def shared(entry: Entry) -> SharedSchedule:
+    whole, schedule = entry.describe().range, entry.schedule
+    variants = tuple(whole.variants) if whole else (schedule.config,)
+    return SharedSchedule(entry.problem.workload, entry.problem.target, schedule.template, schedule.version, variants)
+
+
+def export(connection: Connection, after: str, size: int) -> tuple[list[str], str]:
+    """Returns a page of the cache as lines, and the next page's token. Replayed entries are left out."""
+    keys = select(schema.entries.c.problem).where(schema.entries.c.problem > after).distinct()
+    page = connection.scalars(keys.order_by(schema.entries.c.problem).limit(size)).all()
+    lines, characters = [], 0
+    for key in page:
+        for entry in entries.fastest_of(connection, [key]).values():
+            if entry.origin == Origin.MEASURED:
+                lines.append(shared(entry).to_line(entry.figures["latency_us"]))
+                characters += len(lines[-1])
+        if characters > MAX_CHARACTERS_AT_ONCE:
+            return lines, key
+    return lines, page[-1] if len(page) == size else ""
+
+
+def add(connection: Connection, schedules: Iterable[SharedSchedule], submitter: str) -> int:
+    """Returns how many were new. One whose job was cancelled, or failed for another cause, waits again."""
+    added = 0
+    for one in schedules:
+        key = key_of(one)
+        if known := states(connection, [key]).get(key):
+            if known[0] is ImportState.FAILED:
+                again = imported.update().where(*_at(key), imported.c.state == ImportState.VERIFYING)
+                connection.execute(again.values(state=ImportState.WAITING, job=None))
+            continue
+        entry = entries.find(connection, Problem(one.workload, one.target))
+        cached = entry is not None and shared(entry).digest == one.digest
+        state = ImportState.GUIDING if one.workload.custom else ImportState.WAITING
+        save_problem(connection, one.imported, None)
+        values = {"template": one.template, "version": one.version, "variants": list(map(dict, one.variants))}
+        values |= {"state": ImportState.VERIFIED if cached else state, "message": "", "submitter": submitter}
+        connection.execute(imported.insert().values(**key._asdict(), **values))
+        added += not cached
+    return added
+
+
+def states(connection: Connection, keys: Collection[Key]) -> dict[Key, tuple[ImportState, str]]:
+    job = schema.jobs.c.state.label("job_state"), schema.jobs.c.message.label("job_message")
+    query = select(imported.c.problem, imported.c.digest, imported.c.state, imported.c.message, *job)
+    rows = connection.execute(
+        query.select_from(_WITH_JOBS).where(imported.c.problem.in_({one.problem for one in keys}))
+    )
+    return {Key(row.problem, row.digest): _state(row) for row in rows}
+
+
+def _state(row: Row[Any]) -> tuple[ImportState, str]:
+    if row.state != ImportState.VERIFYING or row.job_state in ("queued", "running"):
+        return ImportState(row.state), row.message
+    return ImportState.FAILED, row.job_message if row.job_state == "failed" else "its job was cancelled"
+
+
+def waiting(connection: Connection, target: str, after: str, limit: int) -> list[Waiting]:
+    own = imported.c.state == ImportState.WAITING, problems.c.target == target
+    query = select(imported.c.problem, imported.c.digest, imported.c.submitter, *PROBLEM_COLUMNS)
+    query = query.select_from(WITH_TARGETS.join(imported)).where(*own, imported.c.problem > after)
+    return [
+        Waiting(Key(row.problem, row.digest), replace(read_problem(row), timing=""), row.submitter)
+        for row in connection.execute(query.order_by(imported.c.problem).limit(limit))
+    ]
+
+
+def begin_verifying(connection: Connection, specs: Mapping[Key, JobSpec]) -> None:
+    for key, spec in specs.items():
+        jobs.create(connection, {f"verify-{spec.id}": spec})
+        connection.execute(imported.update().where(*_at(key)).values(state=ImportState.VERIFYING, job=spec.id))
+
+
+def to_verify(connection: Connection, job: str, template: TemplateId) -> list[Config]:
+    row = connection.execute(select(imported).where(*_of_job(job))).first()
+    if row is None or (row.template, row.version) != template:
+        raise TunefarmError(f"the imported schedule is not for version {template.version} of {template.name}")
+    return list(row.variants)
+
+
+def accept(connection: Connection, job: str) -> None:
+    connection.execute(imported.update().where(*_of_job(job)).values(state=ImportState.VERIFIED))
+
+
+def reject(connection: Connection, job: str, message: str) -> None:
+    connection.execute(imported.update().where(*_of_job(job)).values(state=ImportState.FAILED, message=message))
+
+
+def has_usable(template: TemplateId) -> ColumnElement[bool]:
+    """Returns the SQL condition that a problem has a schedule that may guide a search."""
+    return exists().where(imported.c.problem == problems.c.key, *_usable(template))
+
+
+def configs(connection: Connection, problem: Problem, template: TemplateId) -> list[Config]:
+    query = select(imported.c.variants).where(imported.c.problem == problem.key, *_usable(template))
+    return [config for variants in connection.scalars(query.limit(4)) for config in variants]
+
+
+def _usable(template: TemplateId) -> Sequence[ColumnElement[bool]]:
+    own = imported.c.template == template.name, imported.c.version == template.version
+    return [*own, imported.c.state != ImportState.FAILED]
+
+
+def _of_job(job: str) -> Sequence[ColumnElement[bool]]:
+    return imported.c.state == ImportState.VERIFYING, imported.c.job == job
+
+
+def _at(key: Key) -> Sequence[ColumnElement[bool]]:
+    return imported.c.problem == key.problem, imported.c.digest == key.digest
