@@ -23,6 +23,7 @@ from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.gpu import LockedOutError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.bench import Bench, Setup
+from tunefarm_agent.contention import Usage, contention
 from tunefarm_agent.monitor import BusyError, IfBusy
 from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import Timer
@@ -37,7 +38,7 @@ class Benches:
     """Keeps the latest workloads ready, since jobs take turns on a device and a reference is slow to compute."""
 
     def __init__(self, backend: Backend, setup: Setup) -> None:
-        self._timer, self._backend, self._setup = Timer(), backend, setup
+        self._timer, self.backend, self._setup = Timer(), backend, setup
         self._ready: dict[tuple[str, str], Bench | RangeBench] = {}
 
     def get(self, workload_json: str, timing: str, chunks: Mapping[str, bytes]) -> Bench | RangeBench | None:
@@ -59,7 +60,7 @@ class Benches:
                 > _MAX_KEPT_BYTES
             ):
                 del self._ready[next(iter(self._ready))]
-            bench = self._backend.part("bench")(workload, self._timer, replace(self._setup, timing=timing))
+            bench = self.backend.part("bench")(workload, self._timer, replace(self._setup, timing=timing))
         self._ready[workload_json, timing] = bench
         return bench
 
@@ -88,7 +89,9 @@ def answer(lease: Lease, benches: Benches) -> Report:
                 else bench.measure(binary, baseline, best_ratios)
             )
 
-        return Report(results={key: write_measurement(measure(one)) for key, one in binaries.items()})
+        before = None if lease.job or benches.backend.accelerator else Usage.now()
+        results = {key: write_measurement(measure(one)) for key, one in binaries.items()}
+        return Report(results=results, contention=contention(before, Usage.now()) if before else None)
     probes = [read_binary(probe) for probe in (lease.peak_probe, lease.memory_probe) if probe.sha256]
     if isinstance(bench, RangeBench):
         race = bench.race(list(binaries.values()), probes[0], list(best_ratios), not lease.without_library)

@@ -41,6 +41,7 @@ class TrialRunner:
         """`fetch` gets a chunk of a workload's data by its digest."""
         self._fetch, self._chunks = fetch, dict[str, bytes]()
         self._sandbox, self._device, self._self_test, self._abandon = sandbox, device, self_test, abandon
+        self._contention = 0.0
 
     def check_device(self, tries: int = 3) -> None:
         test, cores = self._self_test, self._device.cores[:1]
@@ -71,6 +72,7 @@ class TrialRunner:
                 for candidate in lease.candidates:
                     result = self._judge(lease, candidate, cores)
                     report.results[candidate.id].CopyFrom(write_measurement(result))
+                    report.contention = 0.0 if lease.job else self._contention
         except AbandonedError:
             pass
         except BusyError as error:
@@ -127,6 +129,7 @@ class TrialRunner:
         except ChildHungError:
             message = f"the trial passed its limit of {lease.run_limit_s:.3g} s; raise it with --run-timeout"
             return Measurement(Outcome.RUN_TIMEOUT, message=message)
+        self._contention = report.contention
         return read_measurement(self._finished(report).results[candidate.id])
 
     def _expect(self, request: Lease, cores: Sequence[int], limit_s: float, step: str) -> Report:
@@ -149,7 +152,7 @@ class TrialRunner:
 
 
 def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:
-    kept = ("workload_json", "best_ratio", "timing", "timed_sizes", "final_round", "without_library")
+    kept = ("workload_json", "best_ratio", "timing", "timed_sizes", "final_round", "without_library", "job")
     part = Lease(candidates=candidates, **{name: getattr(lease, name) for name in kept})
     if lease.HasField("yardstick"):
         part.yardstick.CopyFrom(lease.yardstick)

@@ -1,8 +1,13 @@
 import contextlib
+import os
+import subprocess
+import time
 
 import pytest
+from sqlalchemy import func, select
 
 import tunefarm
+from tests.support.clocks import step_wall_clock
 from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import planted
 from tests.support.programs import until
@@ -11,8 +16,12 @@ from tunefarm.core.backends import backend_named
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
+from tunefarm_agent.contention import Usage, contention
+from tunefarm_agent.devices import find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_tracker.fleet.health import DeviceHealth, after_check
+from tunefarm_tracker.fleet.health_checker import HealthChecker
+from tunefarm_tracker.store.schema import entries
 
 WORKLOAD, OTHER = tunefarm.matmul(48, 80, 40), tunefarm.matmul(40, 64, 32)
 
@@ -55,13 +64,105 @@ def test_only_a_lasting_slowdown_is_drift_and_a_new_driver_resets_the_baseline()
     assert (checks(100, 50, 50).baseline_us, checks(100, 50, 50, 50).baseline_us) == (100, 50)
 
 
+def test_a_slowdown_that_other_work_accounts_for_is_no_drift():
+    def after(result, contention=1.0, times=3):
+        found = checks(100, backend="cpu")
+        for _ in range(times):
+            found = after_check(found, result, "a", backend_named("cpu"), 1, contention)
+        return found
+
+    slow, timeout = Measurement(Outcome.OK, (900.0,)), Measurement(Outcome.RUN_TIMEOUT)
+    assert (after(slow, 8).takes_work, after(slow, 8).baseline_us) == (True, 100)
+    assert "9.00 times" in after(slow, 4).quarantine
+    assert after(Measurement(Outcome.WRONG_RESULT), 8, times=1).quarantine
+    for unfinished in (timeout, Measurement(Outcome.LOST)):
+        assert not after(unfinished, times=2).quarantine and unfinished.outcome in after(unfinished).quarantine
+
+
+def test_contention_counts_the_wait_for_a_core_and_a_busy_hyper_thread():
+    start = Usage(0, 0, {1: (0, 0)})
+    assert contention(start, Usage(1, 1, {1: (100, 100)})) == contention(start, Usage(1, 1, {1: (0, 0)})) == 1
+    assert contention(start, Usage(1, 0.25, {1: (50, 100)})) == 6
+
+
+def test_a_real_cpu_that_becomes_overloaded_keeps_passing_its_checks(tmp_path):
+    device = find_cpu()
+    with contextlib.closing(Rig(tmp_path / "farm.db", check_every_s=0.01)) as rig, contextlib.ExitStack() as stack:
+        name = rig.add_agent(device=device).device.description.id
+        until(lambda: rig.states() and health(rig, name).baseline_us)
+        for _ in range(6):
+            rival = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"], process_group=0))
+            stack.callback(rival.kill)
+            os.sched_setaffinity(rival.pid, device.cores[:1])
+        for _ in range(4):
+            passed = health(rig, name).sound_unix_s
+            check_until(rig, lambda at=passed: health(rig, name).sound_unix_s > at or health(rig, name).quarantine)
+            assert health(rig, name).takes_work
+
+
+def pass_a_check(rig, name="puppet"):
+    """The first check to end may have begun earlier."""
+    for _ in range(2):
+        passed = health(rig, name).sound_unix_s
+        check_until(rig, lambda at=passed: health(rig, name).sound_unix_s > at)
+
+
+def quarantine(rig, name="puppet"):
+    puppet = rig.tracker.context.fleet.scheduler.members[name]
+    rig.run(
+        HealthChecker(rig.tracker.context, rig.tracker.jobs.restart_on, 0, time.monotonic).quarantine(puppet, "bad")
+    )
+
+
+@pytest.mark.parametrize("step_s", [-86_400, 1e11], ids=["back", "forward"])
+def test_a_quarantine_falls_back_on_the_last_confirmed_entry_whatever_the_wall_clock_does(
+    watched, step_s, monkeypatch, tmp_path
+):
+    rig, puppet, near = watched, watched.add_puppet().serve(), tunefarm.matmul(48, 80, 48)
+    with monkeypatch.context() as stepped:
+        step_wall_clock(stepped, step_s)
+        rig.farm.tune(WORKLOAD, trials=1)
+        puppet.latency_us = lambda *_: 101.0
+        confirmed = rig.farm.tune(WORKLOAD, trials=1, remeasure=True)
+    pass_a_check(rig)
+    step_wall_clock(monkeypatch, -2 * 86_400)
+    for latency_us in (102.0, 103.0):
+        puppet.latency_us = lambda *_, own=latency_us: own
+        rig.farm.tune(WORKLOAD, trials=2, remeasure=True)
+    rig.farm.tune(OTHER, trials=1)
+    assert (rig.farm.query(WORKLOAD).latency_us, rig.farm.query(near).match) == (103, "nearest")
+    rig.admin.prune()
+    latest = rig.run(last_stamp(rig))
+    quarantine(rig)
+    assert rig.farm.cache() == [confirmed.best] and rig.run(last_stamp(rig)) > latest
+    assert rig.farm.query(near).neighbour == str(WORKLOAD)
+    assert rig.farm.export(WORKLOAD, tmp_path / "export")
+    assert [trial.message for trial in rig.farm.job(confirmed.job).trials()] == [""]
+
+
+async def last_stamp(rig):
+    return await rig.tracker.context.database.read(lambda one: one.scalar(select(func.max(entries.c.updated_unix_s))))
+
+
+def test_a_quarantine_brings_back_another_devices_entry_but_none_that_an_admin_removed(rig):
+    rig.add_puppet("sound").serve()
+    first, _ = (rig.farm.tune(one, trials=1) for one in (WORKLOAD, OTHER))
+    rig.admin.manage_device("sound", "drain")
+    rig.add_puppet("bad").serve().latency_us = lambda *_: 1.0
+    for one in (WORKLOAD, OTHER):
+        rig.farm.tune(one, trials=1, remeasure=True)
+    rig.admin.remove_entry(OTHER)
+    rig.restart()
+    quarantine(rig, "bad")
+    assert rig.farm.cache() == [first.best]
+    quarantine(rig, "sound")
+    assert rig.farm.cache() == []
+
+
 def test_a_drifting_device_is_quarantined_and_its_recent_work_leaves_the_cache_and_the_model(watched):
     rig, puppet = watched, watched.add_puppet().serve()
     rig.farm.tune(OTHER, trials=2)
-    passed = health(rig).sound_unix_s
-    for _ in range(2):
-        check_until(rig, lambda passed=passed: health(rig).sound_unix_s > passed)
-        passed = health(rig).sound_unix_s
+    pass_a_check(rig)
     until(lambda: rig.states() == {"puppet": "idle"})
     puppet.latency_us = lambda *_: 300.0
     doubtful = rig.farm.tune(WORKLOAD, trials=16)

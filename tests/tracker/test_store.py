@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 import shutil
 import sqlite3
 import subprocess
@@ -22,13 +23,24 @@ from tunefarm.core.recording import Recorded
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
-from tunefarm_tracker.store import artifacts, schema
+from tunefarm_tracker.store import artifacts, clock, entry_history, imported_trials, schema
 from tunefarm_tracker.store.backups import back_up, restore
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 SAVED = sorted(Path(__file__).with_name("databases").glob("*.sql"))
+OTHER_ROWS = """
+UPDATE clock SET unix_s = 1e11;
+INSERT INTO tokens VALUES ('id', 'digest', 'ada', 'reader', 1, NULL);
+INSERT INTO models VALUES (1, 'cpu.contraction', 1, 'digest', 'retired', 'trained', 2, 2, '{}', 1);
+INSERT INTO staged_imports VALUES (1, 'import', x'00ff');
+INSERT INTO imported_schedules (problem, digest, template, version, variants, state, message, submitter)
+    SELECT problem, 'digest', template, version, '[{}]', 'guiding', '', 'ada' FROM entries;
+INSERT INTO entry_history (problem, slot, device, verified_unix_s, entry)
+    SELECT problem, slot, 'other', 1, figures FROM entries
+    UNION ALL SELECT problem, slot, 'other', 2, NULL FROM entries;
+"""
 
 
 def open_store(url):
@@ -158,6 +170,35 @@ def test_a_backup_of_a_running_farm_restores_whole_onto_either_store(
             restore(file, Location.named(url))
 
 
+def rows_in(url):
+    engine = Location.named(url).engine()
+    with engine.connect() as connection:
+        found = {table.name: connection.execute(table.select()).all() for table in schema.metadata.sorted_tables}
+    engine.dispose()
+    return {name: sorted(map(tuple, rows), key=repr) for name, rows in found.items()}
+
+
+def test_every_row_of_every_table_passes_through_a_restore_and_a_backup(store_url, tmp_path):
+    with contextlib.closing(sqlite3.connect(first := tmp_path / "first.db")) as connection:
+        connection.executescript(SAVED[-1].read_text())
+        connection.executescript(OTHER_ROWS)
+    before = rows_in(str(first))
+    assert [name for name, rows in before.items() if not rows] == []
+    make_state_folder()
+    restore(first, Location.named(store_url))
+    assert back_up(Location.named(store_url), tmp_path / "second.db") == {name: len(before[name]) for name in before}
+    assert rows_in(store_url) == rows_in(str(tmp_path / "second.db")) == before
+
+    async def go_on(database):
+        await database.write(imported_trials.stage, "later", [b"rows"])
+        row = await database.read(lambda one: one.execute(schema.entries.select()).one())
+        await database.write(entry_history.withdraw, row, row.device, math.inf)
+        return await database.write(clock.stamp)
+
+    with open_store(store_url) as database:
+        assert asyncio.run(go_on(database)) > 1e11
+
+
 def test_a_backup_overwrites_nothing_and_a_damaged_one_restores_nothing(rig, store_url, tmp_path):
     rig.admin.create_token("reader")
     back_up(Location.named(str(rig.database)), file := tmp_path / "backup")
@@ -175,11 +216,11 @@ def test_pruning_deletes_only_what_nothing_refers_to(rig_on_each_store, tmp_path
     rig = rig_on_each_store
     fill(rig, tmp_path)
     rig.farm.tune(other := tunefarm.matmul(9, 9, 9), trials=1)
-    assert rig.admin.prune() == (0, 0)
+    assert not any(rig.admin.prune())
     rig.admin.remove_entry(other)
     until(lambda: not rig.tracker.busy)
-    before, (count, size_bytes) = contents(rig), rig.admin.prune(dry_run=True)
-    assert (count, rig.admin.prune(), rig.admin.prune()) == (2, (2, size_bytes), (0, 0))
+    before, foreseen = contents(rig), rig.admin.prune(dry_run=True)
+    assert (foreseen.artifacts, rig.admin.prune(), any(rig.admin.prune())) == (2, foreseen, False)
     assert contents(rig) == before
     assert rig.farm.export(WORKLOAD, tmp_path / "export")
 

@@ -1,13 +1,17 @@
 """The commands that look after the store."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from tunefarm.cli import options as o
+from tunefarm.core.errors import InputError
 from tunefarm.core.host.logs import printable
+
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}  # An "m" might be meant as months.
 
 
 def backup(
@@ -39,16 +43,29 @@ def restore(
 
 
 def prune(
+    older_than: Annotated[
+        str | None,
+        Option(metavar="AGE", help="Also delete trials, jobs and offline devices of this age, such as 90d or 12h."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say how much would go.")] = False,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Delete the stored sources and binaries that nothing uses."""
+    """Delete the stored sources and binaries that nothing uses. What the cache and the cost model need always stays."""
+    older_than_s = None if older_than is None else _age_s(older_than)
     with o.open_admin(tracker, token_file) as admin:
-        count, size_bytes = admin.prune(dry_run)
-    text = f"{'would delete' if dry_run else 'deleted'} {count:,} unused artifacts, {size_bytes / 2**20:,.1f} MiB"
-    print(json.dumps({"artifacts": count, "size_bytes": size_bytes}) if as_json else text)
+        gone = admin.prune(dry_run, older_than_s)
+    text = f"{gone.artifacts:,} unused artifacts, {gone.size_bytes / 2**20:,.1f} MiB"
+    if older_than is not None:
+        text = f"{gone.trials:,} trials, {gone.jobs:,} jobs, {gone.devices:,} offline devices and {text}"
+    print(json.dumps(gone._asdict()) if as_json else f"{'would delete' if dry_run else 'deleted'} {text}")
+
+
+def _age_s(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+)", text.strip().lower())) or found[2] not in _SECONDS:
+        raise InputError(f"--older-than is {text[:40]!r}; give a number and one of s, min, h, d or w, such as 90d")
+    return float(found[1]) * _SECONDS[found[2]]
 
 
 def _report(done: str, rows: dict[str, int], as_json: bool) -> None:

@@ -1,6 +1,9 @@
 """Calls that manage a farm: its tokens, its devices, its cache and its store."""
 
+from typing import NamedTuple
+
 from tunefarm.client.session import Session
+from tunefarm.core.errors import TunefarmError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.reports import DeviceInfo, ScheduleInfo, TokenInfo
 from tunefarm.core.workload import Workload
@@ -12,6 +15,14 @@ from tunefarm_api.v1.cache_pb2_grpc import CacheStub
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
 
 _PRUNE_S = 300.0
+
+
+class Pruned(NamedTuple):
+    artifacts: int = 0
+    size_bytes: int = 0
+    trials: int = 0
+    jobs: int = 0
+    devices: int = 0
 
 
 class Admin(Session):
@@ -48,7 +59,14 @@ class Admin(Session):
         response = self.call(AdminStub, "OpenDashboard", admin_pb2.OpenDashboardRequest(port=port))
         return response.url, response.embedded
 
-    def prune(self, dry_run: bool = False) -> tuple[int, int]:
-        """Deletes unused artifacts, and returns their number and their bytes."""
-        response = self.call(AdminStub, "Prune", admin_pb2.PruneRequest(dry_run=dry_run), _PRUNE_S)
-        return response.artifacts, response.size_bytes
+    def prune(self, dry_run: bool = False, older_than_s: float | None = None) -> Pruned:
+        """Deletes unused artifacts and, given an age, the older trials, jobs and offline devices that nothing needs."""
+        request, total = admin_pb2.PruneRequest(dry_run=dry_run, older_than_s=older_than_s), Pruned()
+        while True:
+            response = self.call(AdminStub, "Prune", request, _PRUNE_S)
+            if older_than_s is not None and not response.HasField("trials"):
+                raise TunefarmError("this tracker prunes only unused artifacts; upgrade it to prune by age")
+            total = Pruned(*(count + getattr(response, name) for name, count in total._asdict().items()))
+            if not response.next_page_token:
+                return total
+            request.page_token = response.next_page_token

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/admin.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\x12\n\x10GetStatusRequest\"o\n\x06Status\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0f\n\x07trouble\x18\x04 \x01(\t\x12\x0f\n\x07targets\x18\x05 \x03(\t\x12\x16\n\x0e\x64\x65vices_online\x18\x06 \x01(\r\"w\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x16\n\x0e\x63reated_unix_s\x18\x04 \x01(\x01\x12\x1b\n\x0erevoked_unix_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_revoked_unix_s\"@\n\x12\x43reateTokenRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"M\n\x13\x43reateTokenResponse\x12%\n\x05token\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"8\n\x11ListTokensRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"T\n\x12ListTokensResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1f\n\x0cPruneRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"6\n\rPruneResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"$\n\x14OpenDashboardRequest\x12\x0c\n\x04port\x18\x01 \x01(\r\"6\n\x15OpenDashboardResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x10\n\x08\x65mbedded\x18\x02 \x01(\x08\x32\xf5\x03\n\x05\x41\x64min\x12G\n\tGetStatus\x12!.tunefarm_api.v1.GetStatusRequest\x1a\x17.tunefarm_api.v1.Status\x12X\n\x0b\x43reateToken\x12#.tunefarm_api.v1.CreateTokenRequest\x1a$.tunefarm_api.v1.CreateTokenResponse\x12U\n\nListTokens\x12\".tunefarm_api.v1.ListTokensRequest\x1a#.tunefarm_api.v1.ListTokensResponse\x12J\n\x0bRevokeToken\x12#.tunefarm_api.v1.RevokeTokenRequest\x1a\x16.tunefarm_api.v1.Token\x12\x46\n\x05Prune\x12\x1d.tunefarm_api.v1.PruneRequest\x1a\x1e.tunefarm_api.v1.PruneResponse\x12^\n\rOpenDashboard\x12%.tunefarm_api.v1.OpenDashboardRequest\x1a&.tunefarm_api.v1.OpenDashboardResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/admin.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\x12\n\x10GetStatusRequest\"o\n\x06Status\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0f\n\x07trouble\x18\x04 \x01(\t\x12\x0f\n\x07targets\x18\x05 \x03(\t\x12\x16\n\x0e\x64\x65vices_online\x18\x06 \x01(\r\"w\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x16\n\x0e\x63reated_unix_s\x18\x04 \x01(\x01\x12\x1b\n\x0erevoked_unix_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_revoked_unix_s\"@\n\x12\x43reateTokenRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"M\n\x13\x43reateTokenResponse\x12%\n\x05token\x18\x01 \x01(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"8\n\x11ListTokensRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"T\n\x12ListTokensResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"_\n\x0cPruneRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\x12\x19\n\x0colder_than_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x03 \x01(\tB\x0f\n\r_older_than_s\"\x8e\x01\n\rPruneResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x13\n\x06trials\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04jobs\x18\x04 \x01(\x04\x12\x0f\n\x07\x64\x65vices\x18\x05 \x01(\x04\x12\x17\n\x0fnext_page_token\x18\x06 \x01(\tB\t\n\x07_trials\"$\n\x14OpenDashboardRequest\x12\x0c\n\x04port\x18\x01 \x01(\r\"6\n\x15OpenDashboardResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x10\n\x08\x65mbedded\x18\x02 \x01(\x08\x32\xf5\x03\n\x05\x41\x64min\x12G\n\tGetStatus\x12!.tunefarm_api.v1.GetStatusRequest\x1a\x17.tunefarm_api.v1.Status\x12X\n\x0b\x43reateToken\x12#.tunefarm_api.v1.CreateTokenRequest\x1a$.tunefarm_api.v1.CreateTokenResponse\x12U\n\nListTokens\x12\".tunefarm_api.v1.ListTokensRequest\x1a#.tunefarm_api.v1.ListTokensResponse\x12J\n\x0bRevokeToken\x12#.tunefarm_api.v1.RevokeTokenRequest\x1a\x16.tunefarm_api.v1.Token\x12\x46\n\x05Prune\x12\x1d.tunefarm_api.v1.PruneRequest\x1a\x1e.tunefarm_api.v1.PruneResponse\x12^\n\rOpenDashboard\x12%.tunefarm_api.v1.OpenDashboardRequest\x1a&.tunefarm_api.v1.OpenDashboardResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,13 +49,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVOKETOKENREQUEST']._serialized_start=621
   _globals['_REVOKETOKENREQUEST']._serialized_end=653
   _globals['_PRUNEREQUEST']._serialized_start=655
-  _globals['_PRUNEREQUEST']._serialized_end=686
-  _globals['_PRUNERESPONSE']._serialized_start=688
-  _globals['_PRUNERESPONSE']._serialized_end=742
-  _globals['_OPENDASHBOARDREQUEST']._serialized_start=744
-  _globals['_OPENDASHBOARDREQUEST']._serialized_end=780
-  _globals['_OPENDASHBOARDRESPONSE']._serialized_start=782
-  _globals['_OPENDASHBOARDRESPONSE']._serialized_end=836
-  _globals['_ADMIN']._serialized_start=839
-  _globals['_ADMIN']._serialized_end=1340
+  _globals['_PRUNEREQUEST']._serialized_end=750
+  _globals['_PRUNERESPONSE']._serialized_start=753
+  _globals['_PRUNERESPONSE']._serialized_end=895
+  _globals['_OPENDASHBOARDREQUEST']._serialized_start=897
+  _globals['_OPENDASHBOARDREQUEST']._serialized_end=933
+  _globals['_OPENDASHBOARDRESPONSE']._serialized_start=935
+  _globals['_OPENDASHBOARDRESPONSE']._serialized_end=989
+  _globals['_ADMIN']._serialized_start=992
+  _globals['_ADMIN']._serialized_end=1493
 # @@protoc_insertion_point(module_scope)

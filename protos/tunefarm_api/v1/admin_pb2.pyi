@@ -190,13 +190,22 @@ class PruneRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DRY_RUN_FIELD_NUMBER: builtins.int
+    OLDER_THAN_S_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
+    older_than_s: builtins.float
+    page_token: builtins.str
+    """The last answer's next_page_token."""
     def __init__(
         self,
         *,
         dry_run: builtins.bool = ...,
+        older_than_s: builtins.float | None = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_older_than_s", b"_older_than_s", "older_than_s", b"older_than_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_older_than_s", b"_older_than_s", "dry_run", b"dry_run", "older_than_s", b"older_than_s", "page_token", b"page_token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_older_than_s", b"_older_than_s"]) -> typing.Literal["older_than_s"] | None: ...
 
 global___PruneRequest = PruneRequest
 
@@ -206,15 +215,31 @@ class PruneResponse(google.protobuf.message.Message):
 
     ARTIFACTS_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
+    TRIALS_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     artifacts: builtins.int
     size_bytes: builtins.int
+    trials: builtins.int
+    """Unset if the tracker's release prunes only artifacts."""
+    jobs: builtins.int
+    devices: builtins.int
+    next_page_token: builtins.str
+    """Empty once all is done."""
     def __init__(
         self,
         *,
         artifacts: builtins.int = ...,
         size_bytes: builtins.int = ...,
+        trials: builtins.int | None = ...,
+        jobs: builtins.int = ...,
+        devices: builtins.int = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["artifacts", b"artifacts", "size_bytes", b"size_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trials", b"_trials", "trials", b"trials"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trials", b"_trials", "artifacts", b"artifacts", "devices", b"devices", "jobs", b"jobs", "next_page_token", b"next_page_token", "size_bytes", b"size_bytes", "trials", b"trials"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_trials", b"_trials"]) -> typing.Literal["trials"] | None: ...
 
 global___PruneResponse = PruneResponse
 

@@ -331,6 +331,7 @@ class Report(google.protobuf.message.Message):
     BUSY_FIELD_NUMBER: builtins.int
     FAULT_FIELD_NUMBER: builtins.int
     MEMORY_PROBE_FIELD_NUMBER: builtins.int
+    CONTENTION_FIELD_NUMBER: builtins.int
     LACKS_CHUNKS_FIELD_NUMBER: builtins.int
     LOCKED_OUT_FIELD_NUMBER: builtins.int
     lease_token: builtins.str
@@ -341,6 +342,8 @@ class Report(google.protobuf.message.Message):
     """Why the device's times cannot be trusted just now. The rest is queued again, with no attempt counted."""
     fault: builtins.str
     """How a known-good kernel has failed here. The device is quarantined."""
+    contention: builtins.float
+    """For a CPU's check, how many times longer other work on its host may have made it. Unset means 1."""
     lacks_chunks: builtins.bool
     """Only from a child to its agent."""
     locked_out: builtins.bool
@@ -369,11 +372,12 @@ class Report(google.protobuf.message.Message):
         busy: builtins.str = ...,
         fault: builtins.str = ...,
         memory_probe: global___Measurement | None = ...,
+        contention: builtins.float = ...,
         lacks_chunks: builtins.bool = ...,
         locked_out: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["library", b"library", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "failure", b"failure", "fault", b"fault", "lacks_chunks", b"lacks_chunks", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "locked_out", b"locked_out", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "contention", b"contention", "failure", b"failure", "fault", b"fault", "lacks_chunks", b"lacks_chunks", "lease_token", b"lease_token", "library", b"library", "library_name", b"library_name", "locked_out", b"locked_out", "memory_probe", b"memory_probe", "peak_probe", b"peak_probe", "results", b"results"]) -> None: ...
 
 global___Report = Report
 

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _REST_S = 1.0
 _WATCH_S = 0.25
+_TURNS_TO_MARK_SEEN = 1200  # Five minutes.
 _STALL_S = 2.0
 _JOIN_WAIT_S = 2.0
 _REFUSED = f"{StoreDownError.PREFIX}has lost track of a lease"
@@ -42,6 +43,7 @@ class Report:
     library_name: str = ""
     busy: str = ""
     memory_probe: Measurement | None = None
+    contention: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,9 @@ class Fleet:
 
     async def register(self, device: Device, token: str, may_take: Callable[[str], bool]) -> str:
         """A device stays with the token that registered it. `may_take` says if this one may take another's."""
-        await self._database.write(devices.save, device, self._health_for(device, token, may_take))
+        saved = await self._database.write(devices.save, device, self._health_for(device, token, may_take))
         health, earlier = self._health_for(device, token, may_take), self.scheduler.members.get(device.id)
+        health = replace(health, sound_unix_s=health.sound_unix_s or saved.sound_unix_s)
         with about(device=device.id):
             if earlier and earlier.session:
                 log.warning("joined again while in the fleet; if that goes on, two agents share it, or one keeps dying")
@@ -137,7 +140,9 @@ class Fleet:
             self._wake_member(member)
 
     async def expire_leases(self) -> None:
-        while True:
+        for turn in itertools.count(1):
+            if turn % _TURNS_TO_MARK_SEEN == 0 and (online := self.scheduler.sessions.values()):
+                self._database.write(devices.mark_seen, [member.device.id for member in online])
             before = time.monotonic()
             await asyncio.sleep(_WATCH_S)
             if (stalled_s := time.monotonic() - before) > _STALL_S:
@@ -160,7 +165,7 @@ class Fleet:
                 f"the device {device.id} is known under another token; use that one, or have an admin revoke it "
                 "or run `tunefarm devices remove`"
             )
-        return replace(health, token=token, sound_unix_s=health.sound_unix_s or time.time())
+        return replace(health, token=token)
 
     def _lease(self, member: Member) -> Lease | None:
         lease = None if member.lease else self.scheduler.lease(member)

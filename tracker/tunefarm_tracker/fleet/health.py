@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from tunefarm.core.backends import Backend
-from tunefarm.core.trial import Measurement
+from tunefarm.core.trial import Measurement, Outcome
 
 MAX_STRIKES = 3
+_UNFINISHED = (Outcome.RUN_TIMEOUT, Outcome.LOST)  # An overloaded host gives these too.
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class DeviceHealth:
     strikes: int = 0
     """This counts the checks in a row that were far from the baseline: above 0 if slower, below if faster."""
     sound_unix_s: float = 0.0
-    """The device last passed a check at this time."""
+    """The device last passed a check at this stamp of the store's."""
 
     @property
     def takes_work(self) -> bool:
@@ -33,23 +34,31 @@ class DeviceHealth:
 
 
 def after_check(
-    before: DeviceHealth, result: Measurement, setting: str, backend: Backend, now_unix_s: float
+    before: DeviceHealth, result: Measurement, setting: str, backend: Backend, stamp: float, contention: float = 1.0
 ) -> DeviceHealth:
-    """Applies a check. `setting` names the driver and binary. The fastest sample counts, as noise only adds time."""
+    """Applies a check. `setting` names the driver and binary. The fastest sample counts, as noise only adds time.
+
+    `contention` is the slowdown that other work on the device's host accounts for.
+    """
     if not result.samples_us:
-        return replace(before, quarantine=f"a known-good kernel gave {result.outcome}: {result.message[:200]}")
+        why = f"a known-good kernel gave {result.outcome}: {result.message[:200]}"
+        return _struck(before, why) if result.outcome in _UNFINISHED else replace(before, quarantine=why)
     latency_us, tolerance = min(result.samples_us), backend.drift_tolerance
-    passed = replace(before, strikes=0, sound_unix_s=now_unix_s)
+    passed = replace(before, strikes=0, sound_unix_s=stamp)
     if result.message:  # It says that it is hot or shared, so its time shows no drift.
         return passed
     afresh = replace(passed, baseline_us=latency_us, baseline_for=setting)
     if before.baseline_us is None or before.baseline_for != setting:
         return afresh
     ratio = latency_us / before.baseline_us
-    if ratio > tolerance:
-        strikes = max(0, before.strikes) + 1
-        why = f"a known kernel took {ratio:.2f} times as long as it used to, {strikes} times in a row"
-        return replace(before, strikes=strikes, quarantine=why if strikes >= MAX_STRIKES else "")
+    if ratio > tolerance * contention:
+        return _struck(before, f"a known kernel took {ratio:.2f} times as long as it used to")
     if ratio < 1 / tolerance:  # The baseline was taken on a bad day.
         return afresh if 1 - before.strikes >= MAX_STRIKES else replace(passed, strikes=min(0, before.strikes) - 1)
     return passed
+
+
+def _struck(before: DeviceHealth, why: str) -> DeviceHealth:
+    strikes = max(0, before.strikes) + 1
+    quarantine = f"{why}, {strikes} times in a row" if strikes >= MAX_STRIKES else before.quarantine
+    return replace(before, strikes=strikes, quarantine=quarantine)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +22,7 @@ from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.health import DeviceHealth, after_check
 from tunefarm_tracker.fleet.leases import Member, Queue, Work
 from tunefarm_tracker.store import devices
+from tunefarm_tracker.store.clock import stamp
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +91,11 @@ class HealthChecker:
             self._context.fleet.expel(filter(None, [self._scheduler.members.pop(device, None)]), removed=True)
             info = replace(member.describe(), state="removed")
         else:
+            now = await self._context.database.write(stamp)
+            member = self._scheduler.members.get(device, member)  # Its agent may have joined again meanwhile.
             afresh = action == "resume" and member.health.quarantine
             health = (
-                DeviceHealth(member.health.token, sound_unix_s=time.time())
+                DeviceHealth(member.health.token, sound_unix_s=now)
                 if afresh
                 else replace(member.health, drained=action == "drain")
             )
@@ -114,7 +116,11 @@ class HealthChecker:
             finished = await self._context.fleet.run(queue, Work({0: binary})) if member.session else None
             if finished:
                 result, setting = finished.report.results[0], f"{device.driver}/{binary.digest[:16]}"
-                health = after_check(member.health, result, setting, device.target.kind, time.time())
+                now = await self._context.database.write(stamp) if result.samples_us else 0.0
+                member = self._scheduler.members.get(device.id, member)
+                health = after_check(
+                    member.health, result, setting, device.target.kind, now, finished.report.contention
+                )
                 if health.quarantine:
                     await self.quarantine(member, health.quarantine)
                     return

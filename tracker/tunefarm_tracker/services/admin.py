@@ -6,8 +6,8 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm_api.v1 import admin_pb2
 from tunefarm_tracker.access.roles import Access, caller
 from tunefarm_tracker.context import TrackerContext
+from tunefarm_tracker.pruning import Pruner
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import artifacts
 from tunefarm_tracker.web.site import Site
 
 
@@ -52,5 +52,7 @@ class AdminService:
             fleet.expel(member for member in fleet.scheduler.sessions.values() if member.token in revoked)
 
     async def Prune(self, request: admin_pb2.PruneRequest) -> admin_pb2.PruneResponse:
-        count, size_bytes = await self._context.database.write(artifacts.prune, request.dry_run)
-        return admin_pb2.PruneResponse(artifacts=count, size_bytes=size_bytes)
+        older_than_s = request.older_than_s if request.HasField("older_than_s") else None
+        pruner = Pruner(self._context.database, self._context.fleet.scheduler.members, older_than_s, request.dry_run)
+        token = await pruner.run(request.page_token)
+        return admin_pb2.PruneResponse(next_page_token=token, **pruner.counts)

@@ -108,6 +108,7 @@ def _read_report(report: fleet_pb2.Report) -> Report:
         messages.storable(report.library_name),
         report.busy[:200],
         messages.read_measurement(report.memory_probe) if report.HasField("memory_probe") else None,
+        report.contention if report.contention > 1 else 1.0,
     )
 
 

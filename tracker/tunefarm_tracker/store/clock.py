@@ -1,5 +1,6 @@
 """The store's sequence, by which events are ordered whatever the wall clock does."""
 
+import math
 import time
 
 from sqlalchemy import Connection, bindparam, select
@@ -7,6 +8,7 @@ from sqlalchemy import Connection, bindparam, select
 from tunefarm_tracker.store.schema import clock
 
 _TICK_S = 1e-6
+_LAST = select(clock.c.unix_s)
 _ADVANCE = clock.update().where(clock.c.unix_s < bindparam("now")).values(unix_s=bindparam("now"))
 
 
@@ -17,8 +19,9 @@ def stamp(connection: Connection) -> float:
     """
     if connection.execute(_ADVANCE, {"now": (now := time.time())}).rowcount:
         return now
-    if (last := connection.scalar(select(clock.c.unix_s))) is None:
+    if (last := connection.scalar(_LAST)) is None:
         connection.execute(clock.insert().values(unix_s=now))
         return now
-    connection.execute(clock.update().values(unix_s=last + _TICK_S))
-    return float(last + _TICK_S)
+    following = float(last + max(_TICK_S, math.ulp(last)))  # Centuries ahead, a tick would be rounded away.
+    connection.execute(_ADVANCE, {"now": following})
+    return following

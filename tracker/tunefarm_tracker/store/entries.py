@@ -1,11 +1,12 @@
 """The schedule cache: the best verified kernel for each problem."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, func, select
 
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.ranges import breadth, schedule_within, sizes_within
@@ -14,13 +15,15 @@ from tunefarm.core.schedule import Build, Entrypoint, Schedule
 from tunefarm.core.target import FLUSHED, WARM, Problem, Target
 from tunefarm.core.trial import Origin, Outcome
 from tunefarm.core.workload import Workload
-from tunefarm_tracker.store import artifacts
+from tunefarm_tracker.store import artifacts, entry_history
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem
 from tunefarm_tracker.store.schema import entries, problems, trials
+from tunefarm_tracker.store.scopes import Scope, best_of, default_digest
 from tunefarm_tracker.store.trials import of_default
 
 _ENTRIES = select(entries, *PROBLEM_COLUMNS).select_from(WITH_TARGETS.join(entries))
+_ROWS = select(entries).where(entries.c.problem == bindparam("key"))
 _FIND = _ENTRIES.where(entries.c.problem == bindparam("key"))
 
 
@@ -63,14 +66,15 @@ class Entry:
 def save(
     connection: Connection, problem: Problem, schedule: Schedule, build: Build, device: str, figures: Mapping[str, Any]
 ) -> Entry:
-    """Stores an entry. A user's slower ones stay, for narrower lists of values; a faster one is out of date."""
+    """Stores an entry. A user's other schedules stay, for narrower lists of values."""
+    now, slot = stamp(connection), schedule.digest if problem.workload.custom else ""
     if warm := _warm_twin(problem):
-        remove_all(connection, warm)
-    slot = schedule.digest if problem.workload.custom else ""
-    for row in connection.execute(_FIND, {"key": problem.key}).all():
-        contradicted = problem.workload.allows(row.config) and row.figures["latency_us"] <= figures["latency_us"]
-        if row.slot == slot or contradicted:
-            connection.execute(entries.delete().where(entries.c.problem == problem.key, entries.c.slot == row.slot))
+        for row in connection.execute(_ROWS.where(entries.c.slot == slot), {"key": warm.key}).all():
+            entry_history.withdraw(connection, row, device, now)
+    rows = connection.execute(_ROWS, {"key": problem.key}).all()
+    for row in rows:
+        if row.slot == slot:
+            entry_history.displace(connection, row, device)
     insert = entries.insert().values(
         problem=problem.key,
         slot=slot,
@@ -84,7 +88,9 @@ def save(
         origin=problem.target.origin,
         device=device,
         figures=dict(figures),
-        updated_unix_s=stamp(connection),
+        updated_unix_s=now,
+        verified_unix_s=now,
+        scope=asdict(Scope.of_winner(problem, slot, figures["latency_us"], rows)) if slot else None,
     )
     connection.execute(insert)
     return _read(connection.execute(_FIND.where(entries.c.slot == slot), {"key": problem.key}).one(), problem)
@@ -113,18 +119,12 @@ def _warm_twin(problem: Problem) -> Problem | None:
 def _find(connection: Connection, problem: Problem) -> Entry | None:
     rows = [row for row in connection.execute(_FIND, {"key": problem.key}) if problem.workload.allows(row.config)]
     if rows and problem.workload.judged_by_default:
-        # The default is not in the key. An entry holds for it only if the two were known to agree when it was made.
+        # The default is not in the key. An entry holds for it only if it was checked against it, or if the two were
+        # known to agree when it was made.
         agreed = select(func.min(trials.c.finished_unix_s)).where(*of_default(problem), trials.c.outcome == Outcome.OK)
-        since = connection.scalar(agreed) or math.inf
-        rows = [row for row in rows if row.updated_unix_s >= since]
-    return _read(min(rows, key=lambda row: row.figures["latency_us"]), problem) if rows else None
-
-
-def relatives(connection: Connection, problem: Problem) -> list[Entry]:
-    """Returns the entries for the same target whose workloads differ from this one in their sizes alone."""
-    alike = {"variant": problem.workload.variant, "target": problem.target.name}
-    query = _ENTRIES.where(*(problems.c[name] == value for name, value in alike.items()))
-    return [_read(row) for row in connection.execute(query.where(entries.c.problem != problem.key))]
+        since, default = connection.scalar(agreed) or math.inf, default_digest(problem)
+        rows = [row for row in rows if Scope.of(row).defaults.get(default, row.verified_unix_s >= since)]
+    return _read(best_of(rows), problem) if rows else None
 
 
 def latest(connection: Connection, target: str, limit: int) -> list[Entry]:
@@ -140,8 +140,10 @@ def newest_first(connection: Connection) -> list[tuple[str, str]]:
 
 def fastest_of(connection: Connection, keys: Iterable[str] | Select[Any]) -> dict[str, Entry]:
     """Returns each problem's fastest entry, ignoring a user's lists of values."""
-    rows = connection.execute(_ENTRIES.where(entries.c.problem.in_(keys))).all()
-    return {row.problem: _read(row) for row in sorted(rows, key=lambda row: -row.figures["latency_us"])}
+    found: defaultdict[str, list[Row[Any]]] = defaultdict(list)
+    for row in connection.execute(_ENTRIES.where(entries.c.problem.in_(keys))):
+        found[row.problem].append(row)
+    return {key: _read(best_of(rows)) for key, rows in found.items()}
 
 
 def repair(connection: Connection, entry: Entry, build: Build) -> None:
@@ -152,13 +154,33 @@ def repair(connection: Connection, entry: Entry, build: Build) -> None:
 
 
 def remove(connection: Connection, entry: Entry) -> None:
-    own = (entries.c.problem == entry.problem.key) & (entries.c.binary == entry.binary_digest)
-    connection.execute(entries.delete().where(own))
+    """Removes an entry for good, as when it is damaged."""
+    for row in _rows_of(connection, entry):
+        connection.execute(entries.delete().where(*_slot_of(row)))
+        entry_history.forget(connection, row.problem, row.slot)
+
+
+def reject(connection: Connection, entry: Entry, device: str) -> None:
+    """Stops serving a user's entry that has failed on the device, except to other defaults that it agrees with."""
+    for row in _rows_of(connection, entry):
+        if scope := Scope.of(row).without_default(entry.problem):
+            connection.execute(entries.update().where(*_slot_of(row)).values(scope=asdict(scope)))
+        else:
+            entry_history.withdraw(connection, row, device, stamp(connection))
 
 
 def remove_all(connection: Connection, problem: Problem) -> None:
-    keys = [one.key for one in (problem, _warm_twin(problem)) if one]
-    connection.execute(entries.delete().where(entries.c.problem.in_(keys)))
+    for one in filter(None, (problem, _warm_twin(problem))):
+        connection.execute(entries.delete().where(entries.c.problem == one.key))
+        entry_history.forget(connection, one.key)
+
+
+def _rows_of(connection: Connection, entry: Entry) -> Sequence[Row[Any]]:
+    return connection.execute(_ROWS.where(entries.c.binary == entry.binary_digest), {"key": entry.problem.key}).all()
+
+
+def _slot_of(row: Row[Any]) -> list[ColumnElement[bool]]:
+    return [entries.c.problem == row.problem, entries.c.slot == row.slot]
 
 
 def page(connection: Connection, after: str, size: int) -> list[tuple[str, ScheduleInfo]]:

@@ -54,7 +54,10 @@ def job_times(connection: Connection, job: str, limit: int) -> list[tuple[float,
     fastest = query.where(trials.c.outcome == Outcome.OK).order_by(trials.c.latency_us).limit(limit // 4)
     rows = [row for row in {*connection.execute(earliest), *connection.execute(fastest)} if row.latency_us]
     timed = drift_corrected([Observation({}, row.latency_us, row.yardstick_us) for row in rows])
-    return sorted((row.finished_unix_s or 0, one.latency_us or 0) for row, one in zip(rows, timed, strict=True))
+    # Stamps run ahead of a wall clock that has stepped back.
+    ahead_s = connection.scalar(select(jobs.c.stamp - jobs.c.created_unix_s).where(jobs.c.id == job)) or 0
+    moments = [(row.finished_unix_s or 0) - ahead_s for row in rows]
+    return sorted(zip(moments, (one.latency_us or 0 for one in timed), strict=True))
 
 
 def job_problem(connection: Connection, job: str) -> Problem | None:

@@ -42,7 +42,7 @@ def add(
         "created_unix_s": time.time(),
     }
     insert = models.insert().values(artifact=artifacts.save(connection, content), state="rejected", **values, **origin)
-    number = connection.execute(insert.returning(models.c.id)).scalar_one()
+    (number,) = connection.execute(insert).inserted_primary_key or ()
     stored = promote_model(connection, number, "retired") if promote else require(connection, number)
     for state, kept in _KEPT.items():
         old = _of(template).where(models.c.state == state).order_by(models.c.id.desc()).offset(kept)
@@ -78,7 +78,8 @@ def withdraw_since(connection: Connection, template: TemplateId, trial: int) -> 
 
 
 def remove(connection: Connection, number: int) -> None:
-    digest = connection.scalar(models.delete().where(models.c.id == number).returning(models.c.artifact))
+    digest = connection.scalar(select(models.c.artifact).where(models.c.id == number))
+    connection.execute(models.delete().where(models.c.id == number))
     if not connection.scalar(select(models.c.id).where(models.c.artifact == digest).limit(1)):
         connection.execute(artifact_table.delete().where(artifact_table.c.digest == digest))
 

@@ -1,5 +1,7 @@
 """The tables. A change here needs a migration, and `REVISION` then names it."""
 
+import time
+
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -42,6 +44,7 @@ devices = Table(
     Column("memory_bytes", BigInteger, nullable=False),
     Column("driver", Text, nullable=False, server_default=""),
     Column("standing", JSON(none_as_null=True)),  # A DeviceHealth.
+    Column("seen_unix_s", Double, nullable=False, server_default="0"),
 )
 
 tokens = Table(
@@ -90,10 +93,12 @@ jobs = Table(
     Column("precedence", Integer, nullable=False, server_default="0"),
     Column("stamp", Double, nullable=False, server_default="0"),  # When it was accepted, in the store's sequence.
     Column("verifies", Boolean, nullable=False, server_default=false()),  # It only verifies imported schedules.
+    Column("changed_unix_s", Double, onupdate=lambda: time.time()),  # So for one that has ended, when it did.
     Index("jobs_by_state", "state"),
     UniqueConstraint("id", name="one_job_an_id"),
     UniqueConstraint("request_id", name="one_job_a_request"),
 )
+UNFINISHED = jobs.c.state.in_(("queued", "running"))
 
 trials = Table(
     "trials",
@@ -150,8 +155,29 @@ entries = Table(
     Column("origin", Text, nullable=False),
     Column("device", Text, nullable=False),
     Column("figures", JSON, nullable=False),
-    Column("updated_unix_s", Double, nullable=False),  # A stamp.
+    Column("updated_unix_s", Double, nullable=False),  # The stamp at which it entered this table.
+    Column("verified_unix_s", Double, nullable=False, server_default="0"),  # Earlier, if a quarantine brought it back.
+    Column("scope", JSON(none_as_null=True)),  # For a user's kernel, a Scope.
     Index("entries_in_order", "updated_unix_s"),
+    Index("entries_by_source", "source"),
+    Index("entries_by_binary", "binary"),
+)
+
+entry_history = Table(
+    "entry_history",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("problem", Text, ForeignKey("problems.key"), nullable=False),
+    Column("slot", Text, nullable=False),
+    Column("device", Text, nullable=False),
+    Column("verified_unix_s", Double, nullable=False),
+    Column("entry", JSON(none_as_null=True)),  # A whole row of entries. Null says that the device emptied the slot.
+    Column("source", Text),
+    Column("binary", Text),
+    Index("entry_history_by_slot", "problem", "slot"),
+    Index("entry_history_by_source", "source"),
+    Index("entry_history_by_binary", "binary"),
+    sqlite_autoincrement=True,
 )
 
 imported_schedules = Table(

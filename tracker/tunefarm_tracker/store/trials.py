@@ -1,6 +1,5 @@
 """Trials. A row is made when a candidate is built, gets a token when it is leased, and gets its result once."""
 
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +9,18 @@ from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, or_, 
 from tunefarm.core.reports import TrialInfo
 from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Observation, Outcome, read_by_size
-from tunefarm.kernels.backends import space_for
+from tunefarm.core.trial import Measurement, Observation, Origin, Outcome, read_by_size
+from tunefarm_tracker.store import entry_history
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.jobs import require
 from tunefarm_tracker.store.problems import reported_timing
 from tunefarm_tracker.store.schema import entries, jobs, trials
+from tunefarm_tracker.store.scopes import Scope, default_digest
 
+_SUPERSEDED = "job {} measured its workload afresh"
 _PENDING = trials.c.outcome.is_(None)
 # These run for every trial, and building a statement costs more than running it.
-_ADD = trials.insert().returning(trials.c.id)
+_ADD = trials.insert()
 _UPDATE = trials.update().where(trials.c.id == bindparam("trial"), _PENDING)
 _RECORD = _UPDATE.where(trials.c.lease == bindparam("token"))
 # A lost trial says nothing of its schedule. Nor does a failure in a job that failed, where the compiler or the
@@ -71,41 +72,47 @@ def release_outdated(connection: Connection, job: str, version: int) -> bool:
 
 def of_default(problem: Problem) -> list[ColumnElement[bool]]:
     """Returns the SQL conditions that select the default schedule's trials."""
-    digest = _default_digest(problem)
+    digest = default_digest(problem)
     return [trials.c.problem == problem.key, trials.c.schedule == digest, trials.c.set_aside.is_(None)]
-
-
-@functools.lru_cache(maxsize=16)
-def _default_digest(problem: Problem) -> str:
-    """Caches the default's digest, since finding the default of a user's space may take a search."""
-    space = space_for(problem)
-    return space.schedule(space.default()).digest
 
 
 def _drop_disputed(connection: Connection, job: str, problem: Problem) -> None:
     """If the default was once judged wrong, all that was judged then had another reference."""
-    wrong = select(trials.c.id).where(
-        *of_default(problem), trials.c.outcome == Outcome.WRONG_RESULT, trials.c.job != job
+    query = select(trials.c.device, trials.c.finished_unix_s).where(
+        *of_default(problem), trials.c.outcome == Outcome.WRONG_RESULT, trials.c.job.is_distinct_from(job)
     )
-    if connection.scalar(wrong.limit(1)):
-        supersede(connection, job, problem)
-        connection.execute(entries.delete().where(entries.c.problem == problem.key))
+    if (wrong := connection.execute(query.order_by(trials.c.id).limit(1)).first()) is None:
+        return
+    _set_aside_before(connection, job, problem, f"the default of job {job} had been judged wrong")
+    for row in connection.execute(select(entries).where(entries.c.problem == problem.key)).all():
+        if not Scope.of(row).outlives_dispute(problem):
+            entry_history.withdraw(connection, row, wrong.device or "", wrong.finished_unix_s or 0)
 
 
 def supersede(connection: Connection, job: str, problem: Problem) -> None:
     """Sets aside the problem's trials from before the job."""
+    _set_aside_before(connection, job, problem, _SUPERSEDED.format(job))
+
+
+def reinstate(connection: Connection, job: str, key: str) -> None:
+    """Undoes `supersede`."""
+    superseded = trials.c.problem == key, trials.c.set_aside == _SUPERSEDED.format(job)
+    connection.execute(trials.update().where(*superseded).values(set_aside=None))
+
+
+def _set_aside_before(connection: Connection, job: str, problem: Problem, why: str) -> None:
     earlier = func.coalesce(trials.c.finished_unix_s, 0) < require(connection, job).stamp
-    update = trials.update().where(
-        trials.c.problem == problem.key, earlier, trials.c.job != job, trials.c.set_aside.is_(None)
-    )
-    connection.execute(update.values(set_aside=f"job {job} measured its workload afresh"))
+    others = trials.c.job.is_distinct_from(job), trials.c.origin.is_distinct_from(Origin.IMPORTED.value)
+    update = trials.update().where(trials.c.problem == problem.key, earlier, *others, trials.c.set_aside.is_(None))
+    connection.execute(update.values(set_aside=why))
 
 
 def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
     values = {"template": schedule.template, "version": schedule.version, "config": dict(schedule.config)}
     built = {"binary": build.binary.identity, "resources": dict(build.resources) or None} if build else {}
     own = {"job": job, "problem": problem.key, "schedule": schedule.digest, "origin": problem.target.origin.value}
-    return int(connection.execute(_ADD, {**own, **built, **values}).scalar_one())
+    (number,) = connection.execute(_ADD, {**own, **built, **values}).inserted_primary_key or ()
+    return int(number)
 
 
 def add_unbuilt(connection: Connection, job: str, problem: Problem, schedule: Schedule, failure: Measurement) -> None:
