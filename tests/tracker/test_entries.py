@@ -30,7 +30,7 @@ def problem_of(*ways, timing=WARM):
 
 
 def win(connection, problem, way, latency_us):
-    build = Build(Binary(Entrypoint("f"), bytes([way])), SOURCE, "cc")
+    build = Build(Binary(Entrypoint("f", 0, ()), bytes([way])), SOURCE, "cc")
     problems.save_problem(connection, problem, None)
     entries.save(connection, problem, space_for(problem).schedule({"way": way}), build, "a", {"latency_us": latency_us})
 

@@ -50,7 +50,7 @@ def test_old_trials_and_jobs_go_and_the_cache_the_model_and_running_jobs_keep_th
     rig_on_each_store, monkeypatch, tmp_path
 ):
     rig = rig_on_each_store
-    rig.add_puppet().serve().latency_us = lambda one, _: 200 - one.id
+    rig.add_puppet().serve().latency_us = lambda one, _: 100 + 100 / (1 + one.id)
     old, built_on = rig.farm.tune(WORKLOAD, trials=9), rig.farm.tune(OTHER, trials=6)
     with Models(rig.address, TOKEN) as models:
         models.import_trials([made_up(tmp_path)])
