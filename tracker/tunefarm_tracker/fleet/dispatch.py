@@ -19,6 +19,7 @@ from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.leases import Lease, Member, Queue, Work
 from tunefarm_tracker.fleet.scheduler import MAX_ATTEMPTS, Scheduler
 from tunefarm_tracker.store import devices, trials
+from tunefarm_tracker.store.batching import Batcher
 from tunefarm_tracker.store.database import Database
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ _REST_S = 1.0
 _WATCH_S = 0.25
 _TURNS_TO_MARK_SEEN = 1200  # Five minutes.
 _STALL_S = 2.0
+_CROWD, _LINGER_S = 100, 0.01
 _JOIN_WAIT_S = 2.0
 _REFUSED = f"{StoreDownError.PREFIX}has lost track of a lease"
 
@@ -61,6 +63,7 @@ class Fleet:
         clock: Callable[[], float],
     ) -> None:
         self._database, self.scheduler = database, Scheduler(known, clock, self._drop)
+        self._recorder = Batcher(database, trials.record)
         self._awaited: dict[Work, asyncio.Future[Finished | None]] = {}
         self._idle: defaultdict[str, dict[Member, asyncio.Future[None]]] = defaultdict(dict)
         self.real_targets = {target for target in targets if not target.recorded}
@@ -170,7 +173,7 @@ class Fleet:
     def _lease(self, member: Member) -> Lease | None:
         lease = None if member.lease else self.scheduler.lease(member)
         if lease and lease.holds_trials:  # Writes keep their order, so this is made before any result can be.
-            self._database.write(trials.lease, lease.token, [trial for work in lease.works for trial in work.binaries])
+            self._record(trials.Leased(lease.token, [trial for work in lease.works for trial in work.binaries]))
         return lease
 
     def _close_lease(self, member: Member, report: Report) -> bool:
@@ -210,12 +213,17 @@ class Fleet:
             self._resolve(works, write.exception() or (StoreDownError(_REFUSED) if refused else finished))
             if not write.exception():
                 metrics.count_trials(queue.problem.target, (results[trial].outcome for trial in write.result()))
-                with about(job=queue.claim.job, device=finished.device, trials=write.result()):
-                    log.debug("recorded")
+                if log.isEnabledFor(logging.DEBUG):
+                    with about(job=queue.claim.job, device=finished.device, trials=write.result()):
+                        log.debug("recorded")
 
-        write = self._database.write(trials.record, token, finished.device or None, results)
+        write = self._record(trials.Results(token, finished.device or None, results))
         write.add_done_callback(stored)
         return write
+
+    def _record(self, event: trials.Leased | trials.Results) -> asyncio.Future[list[int]]:
+        """A commit costs more than its rows, so in a crowd it waits a moment for other devices' reports."""
+        return self._recorder.add(event, _LINGER_S if len(self.scheduler.sessions) >= _CROWD else 0.0)
 
     def _drop(self, queue: Queue, work: Work) -> None:
         message = f"no result after {MAX_ATTEMPTS} attempts; the last time, {work.failure}"

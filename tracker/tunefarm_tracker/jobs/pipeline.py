@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Coroutine, Sequence
@@ -22,6 +23,7 @@ from tunefarm_tracker.fleet.leases import Queue, Work
 from tunefarm_tracker.learning.policy import Guidance
 from tunefarm_tracker.learning.trial_log import TrialLog
 from tunefarm_tracker.store import jobs, trials
+from tunefarm_tracker.store.batching import Batcher
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.store.trials import PastTrial
 from tunefarm_tracker.workers import tasks
@@ -68,6 +70,9 @@ class Pipeline:
         self._pending: dict[Schedule, tuple[Guidance, Scores]] = {}
         self._guidance: Guidance | None = None
         self._proposing = False
+        self._adder = Batcher(context.database, functools.partial(trials.add, job=spec.id, problem=problem))
+        self._compile_seconds = metrics.COMPILE_SECONDS.labels(metrics.device_class(problem.target))
+        self._template = tasks.template_of(problem)
         # A log counts each context's trials from 0, so a resumed job gets a new one.
         self._log = TrialLog(context.learner, problem, spec.id + (f"+{len(self._own)}" if self._own else ""))
 
@@ -144,8 +149,11 @@ class Pipeline:
 
     def _spawn(self, step: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(step))
-        task.add_done_callback(self._ended.append)
-        task.add_done_callback(lambda _: self._task_ended.set())
+        task.add_done_callback(self._note_end)
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        self._ended.append(task)
+        self._task_ended.set()
 
     async def _propose(self, count: int) -> None:
         guidance = self._guidance = await self._context.learner.guidance(self._problem, self.notes, self._guidance)
@@ -161,7 +169,7 @@ class Pipeline:
             self._spawn(self._try(schedule))
 
     async def _try(self, schedule: Schedule) -> None:
-        with metrics.COMPILE_SECONDS.labels(metrics.device_class(self._problem.target)).time():
+        with self._compile_seconds.time():
             build = await self._context.workers.run(tasks.build, self._problem, schedule.config)
         result = await self._measure(schedule, build)
         if result and result.by_size and isinstance(build, Build):
@@ -185,7 +193,7 @@ class Pipeline:
                 Observation(schedule.config, result.latency_us, result.baseline_us, resources, result.by_size)
             )
             self._log.add(schedule.config, *chosen_by, result)
-            self._context.learner.count_trial(tasks.template_of(self._problem))
+            self._context.learner.count_trial(self._template)
 
     def _observe(self, trial: Observation) -> None:
         self.history.append(trial)
@@ -205,9 +213,8 @@ class Pipeline:
 
     async def _measure(self, schedule: Schedule, build: Build | Measurement) -> Measurement | None:
         """Runs a trial. Returns None if its binary is an earlier schedule's, or if the budget ran out."""
-        database, identity = self._context.database, (self._spec.id, self._problem, schedule)
         if isinstance(build, Measurement):
-            await database.write(trials.add_unbuilt, *identity, build)
+            await self._context.database.write(trials.add_unbuilt, self._spec.id, self._problem, schedule, build)
             metrics.count_trials(self._problem.target, [build.outcome])
             return build
         # The default is the baseline for all the others, so they wait until it is known to work.
@@ -220,7 +227,7 @@ class Pipeline:
                 return None
         self._repeats = 0
         self._binaries.add(build.binary.identity)
-        trial = await database.write(trials.add, *identity, build)
+        trial = await self._adder.add((schedule, build))
         finished = await self._context.fleet.run(self._queue, Work({trial: build.binary}))
         return finished.report.results[trial] if finished else None
 

@@ -1,8 +1,8 @@
 """Trials. A row is made when a candidate is built, gets a token when it is leased, and gets its result once."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, or_, select
 
@@ -22,13 +22,26 @@ _PENDING = trials.c.outcome.is_(None)
 # These run for every trial, and building a statement costs more than running it.
 _ADD = trials.insert()
 _UPDATE = trials.update().where(trials.c.id == bindparam("trial"), _PENDING)
-_RECORD = _UPDATE.where(trials.c.lease == bindparam("token"))
+_NEWEST = select(trials.c.id).order_by(trials.c.id.desc()).limit(bindparam("count"))
+_HOLDERS = select(trials.c.id, trials.c.lease).where(trials.c.id.in_(bindparam("trials", expanding=True)), _PENDING)
 # A lost trial says nothing of its schedule. Nor does a failure in a job that failed, where the compiler or the
 # time limit was likelier at fault. Later jobs may try such schedules again, and the model never sees them.
 USABLE = trials.c.set_aside.is_(None) & or_(
     trials.c.outcome == Outcome.OK,
     (trials.c.outcome != Outcome.LOST) & ~exists().where(jobs.c.id == trials.c.job, jobs.c.state == "failed"),
 )
+
+
+class Leased(NamedTuple):
+    token: str
+    trials: Collection[int]
+
+
+class Results(NamedTuple):
+    token: str | None
+    """The tracker's own verdicts have none."""
+    device: str | None
+    by_trial: Mapping[int, Measurement]
 
 
 @dataclass(frozen=True)
@@ -107,47 +120,61 @@ def _set_aside_before(connection: Connection, job: str, problem: Problem, why: s
     connection.execute(update.values(set_aside=why))
 
 
-def add(connection: Connection, job: str, problem: Problem, schedule: Schedule, build: Build | None) -> int:
-    values = {"template": schedule.template, "version": schedule.version, "config": dict(schedule.config)}
-    built = {"binary": build.binary.identity, "resources": dict(build.resources) or None} if build else {}
-    own = {"job": job, "problem": problem.key, "schedule": schedule.digest, "origin": problem.target.origin.value}
-    (number,) = connection.execute(_ADD, {**own, **built, **values}).inserted_primary_key or ()
-    return int(number)
+def add(connection: Connection, built: Sequence[tuple[Schedule, Build | None]], job: str, problem: Problem) -> list[int]:
+    """Adds trials to a job, and returns their ids."""
+    own = {"job": job, "problem": problem.key, "origin": problem.target.origin.value}
+    rows = [
+        {
+            **own,
+            "schedule": schedule.digest,
+            "template": schedule.template,
+            "version": schedule.version,
+            "config": dict(schedule.config),
+            "binary": build.binary.identity if build else None,
+            "resources": dict(build.resources) if build and build.resources else None,
+        }
+        for schedule, build in built
+    ]
+    connection.execute(_ADD, rows)
+    return list(reversed(connection.scalars(_NEWEST, {"count": len(rows)}).all()))  # There is one writer.
 
 
 def add_unbuilt(connection: Connection, job: str, problem: Problem, schedule: Schedule, failure: Measurement) -> None:
-    record(connection, None, None, {add(connection, job, problem, schedule, None): failure})
+    (trial,) = add(connection, [(schedule, None)], job, problem)
+    record(connection, [Results(None, None, {trial: failure})])
 
 
-def lease(connection: Connection, token: str, ids: Collection[int]) -> None:
-    connection.execute(_UPDATE, [{"trial": trial, "lease": token} for trial in ids])
-
-
-def record(
-    connection: Connection, token: str | None, device: str | None, results: Mapping[int, Measurement]
-) -> list[int]:
-    """Stores results for those trials that have none yet and that this lease holds, and says which those were.
-
-    The tracker's own verdicts have no token.
-    """
-    stored, common = (
-        [],
-        {"device": device, "lease": None, "finished_unix_s": stamp(connection), **({"token": token} if token else {})},
-    )
-    for trial, result in results.items():
-        timing = {"latency_us": result.latency_us, "samples_us": result.samples_us, "yardstick_us": result.baseline_us}
-        by_size = [one.to_data() for one in result.by_size] or None
-        values = {
-            "trial": trial,
-            "by_size": by_size,
-            "outcome": result.outcome.value,
-            "message": result.message,
-            **timing,
-            **common,
-        }
-        if connection.execute(_RECORD if token else _UPDATE, values).rowcount:
-            stored.append(trial)
+def record(connection: Connection, events: Sequence[Leased | Results]) -> list[list[int]]:
+    """Stores leases, and the results of those trials that have none yet and that their lease holds. Says which."""
+    leased = [{"trial": trial, "lease": one.token} for one in events if isinstance(one, Leased) for trial in one.trials]
+    if leased:
+        connection.execute(_UPDATE, leased)
+    reported = [trial for one in events if isinstance(one, Results) for trial in one.by_trial]
+    holders = {row.id: row.lease for row in connection.execute(_HOLDERS, {"trials": reported})} if reported else {}
+    stored: list[list[int]] = [[] for _ in events]
+    rows, now = [], stamp(connection) if holders else 0
+    for own, one in zip(stored, events, strict=True):
+        if isinstance(one, Results):
+            for trial, result in one.by_trial.items():
+                if trial in holders and one.token in (None, holders[trial]):
+                    del holders[trial]
+                    own.append(trial)
+                    rows.append({"trial": trial, "device": one.device, "finished_unix_s": now, **_columns(result)})
+    if rows:
+        connection.execute(_UPDATE, rows)
     return stored
+
+
+def _columns(result: Measurement) -> dict[str, Any]:
+    return {
+        "lease": None,
+        "outcome": result.outcome.value,
+        "message": result.message,
+        "latency_us": result.latency_us,
+        "samples_us": result.samples_us,
+        "yardstick_us": result.baseline_us,
+        "by_size": [one.to_data() for one in result.by_size] or None,
+    }
 
 
 def page(connection: Connection, job: str, after: int | None, size: int) -> list[tuple[int, TrialInfo]]:
