@@ -126,9 +126,9 @@ def queries(stack, new_store, _):
         print(f"exact query, {trials:,} trials stored: median {median:.2f} ms, p99 {p99:.2f} ms")
 
 
-def main():
-    parts = {part.__name__: part for part in (overhead, scaling, crowd, queries)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(description, *offered):
+    parts = {part.__name__: part for part in offered}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--store", choices=("sqlite", "postgresql"), default="sqlite")
     options = parser.parse_args()
@@ -147,4 +147,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, overhead, scaling, crowd, queries)

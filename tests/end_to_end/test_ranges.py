@@ -23,6 +23,7 @@ from tunefarm.wire.messages import write_workload
 from tunefarm_api.v1.cache_pb2 import QueryRequest
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub
 from tunefarm_tracker.store import pool
+from tunefarm_tracker.store.hints import hints
 
 LINEAR = tunefarm.matmul(range(1, 101), 48, 32, constant="b", epilogue="bias")
 TEMPLATE = TemplateId(CpuContraction.template, CpuContraction.version)

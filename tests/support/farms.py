@@ -101,6 +101,12 @@ class Rig:
         with contextlib.suppress(tunefarm.UnreachableError):
             return self.farm.jobs() is not None
 
+    def write(self, change, *arguments):
+        async def step():
+            return await self.tracker.context.database.write(change, *arguments)
+
+        return self.run(step())
+
     def run(self, step):
         return asyncio.run_coroutine_threadsafe(step, self._loop).result(60)
 

@@ -17,6 +17,7 @@ from tunefarm.cli import (
     lookup,
     models,
     recordings,
+    sharing,
     storing,
     tokens,
     tracker,
@@ -54,7 +55,13 @@ _COMMANDS: dict[Callable[..., None], tuple[str, ...]] = {
     storing.prune: ("prune --dry-run",),
 }
 _GROUPS: dict[str, tuple[typer.Typer, *tuple[str, ...]]] = {
-    "cache": (lookup.cache_app, "cache", "cache remove bmm 16 384 384 64"),
+    "cache": (
+        lookup.cache_app,
+        "cache",
+        "cache remove bmm 16 384 384 64",
+        "cache export -o schedules.jsonl",
+        "cache import schedules.jsonl",
+    ),
     "devices": (devices.app, "devices", "devices drain HOST", "devices resume HOST", "devices remove HOST"),
     "model": (
         models.app,
@@ -88,6 +95,8 @@ for command, lines in _COMMANDS.items():
     app.command(command.__name__.rstrip("_").replace("_", "-"), epilog=_examples(*lines), context_settings=settings)(
         command
     )
+lookup.cache_app.command("export")(sharing.export)
+lookup.cache_app.command("import")(sharing.import_)
 for name, (group, *shown) in _GROUPS.items():
     for one in group.registered_commands:
         own = f"{name} {one.name or getattr(one.callback, '__name__', '')}"

@@ -36,9 +36,10 @@ class Sharing(Session):
         self, lines: Mapping[int, str], found: list[ImportedLine], progress: Callable[[int], object]
     ) -> list[ImportedLine]:
         """Waits while a device can take any of the lines, and tells `progress` how many those are."""
-        latest = {one.line: one for one in found}
+        latest, told = {one.line: one for one in found}, 0
         while left := {one.line: lines[one.line] for one in latest.values() if one.state == ImportState.VERIFYING}:
-            progress(len(left))
+            if len(left) != told:
+                progress(told := len(left))
             started = time.monotonic()
             for batch in _batches(left):
                 latest |= {one.line: one for one in self._send(batch, check_only=True)[1]}

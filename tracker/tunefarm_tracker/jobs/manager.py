@@ -106,7 +106,7 @@ class Jobs:
         return self.running.get(spec.id)
 
     def devices(self) -> dict[str, list[Device]]:
-        """Returns each target's devices that can take work. An embedded farm starts its agents when a job needs them."""
+        """Returns each target's devices that can take work, with those that an embedded farm would start."""
         found = [one.device for one in self._context.fleet.scheduler.sessions.values() if one.available]
         by_target: dict[str, list[Device]] = {}
         for device in self._embedded_host.agents if self._embedded_host else found:

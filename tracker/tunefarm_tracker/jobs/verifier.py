@@ -5,6 +5,7 @@ import contextlib
 import secrets
 
 from tunefarm.core.budget import Budget
+from tunefarm.core.errors import DiskFullError
 from tunefarm.core.target import Device
 from tunefarm.core.workload import Workload
 from tunefarm.wire.channel import StoreDownError
@@ -29,7 +30,7 @@ class Verifier:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), _SWEEP_S)
             self._due.clear()
-            with contextlib.suppress(StoreDownError):
+            with contextlib.suppress(StoreDownError, DiskFullError):
                 if self._jobs.resumed:
                     await self.start_more()
 

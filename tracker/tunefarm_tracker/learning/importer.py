@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tunefarm.core.custom.workload import CustomKernel
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import DiskFullError, InputError
 from tunefarm.core.recording import TemplateRecording, tied_to
 from tunefarm.core.target import Problem
 from tunefarm.core.wording import knobs
@@ -58,14 +58,13 @@ class Importer:
             import_id = await self._abandoned.get()
             try:
                 await self._finish(import_id)
-            except StoreDownError:
+            except (StoreDownError, DiskFullError):
                 self._abandoned.put_nowait(import_id)
                 await asyncio.sleep(_RETRY_S)
 
     async def _finish(self, import_id: str) -> int:
-        sealed = await self._database.write(
-            imported_trials.is_sealed, import_id
-        )  # A write follows all that are queued.
+        # As a write, it follows all those that are queued.
+        sealed = await self._database.write(imported_trials.is_sealed, import_id)
         added: Counter[TemplateId] = Counter()
         while (more := await self._database.write(imported_trials.take_batch, import_id, sealed)) is not None:
             added.update(more)

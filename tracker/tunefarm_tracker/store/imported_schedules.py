@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, exists, select
+from sqlalchemy import ColumnElement, Connection, exists, select
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Config
@@ -88,7 +88,7 @@ def states(connection: Connection, keys: Collection[Key]) -> dict[Key, tuple[Imp
     return {Key(row.problem, row.digest): _state(row) for row in rows}
 
 
-def _state(row: Row[Any]) -> tuple[ImportState, str]:
+def _state(row: Any) -> tuple[ImportState, str]:
     if row.state != ImportState.VERIFYING or row.job_state in ("queued", "running"):
         return ImportState(row.state), row.message
     return ImportState.FAILED, row.job_message if row.job_state == "failed" else "its job was cancelled"

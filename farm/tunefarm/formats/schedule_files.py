@@ -1,0 +1,38 @@
+"""The file that `cache export` writes and `cache import` reads: one tuned schedule on each line."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from tunefarm.core.errors import InputError
+from tunefarm.formats.text import read_text
+
+_MAX_BYTES = 256 << 20
+_MAX_LINE = 13 << 20
+
+
+def read_schedule_lines(path: Path) -> dict[int, str]:
+    """Returns the lines that hold a schedule, by their numbers. Files that were joined may each have brought a mark."""
+    stripped = (line.lstrip("\ufeff").strip() for line in read_text(path, _MAX_BYTES).splitlines())
+    lines = {number: line for number, line in enumerate(stripped, 1) if line and not line.startswith("#")}
+    if long := next((number for number, line in lines.items() if len(line) > _MAX_LINE), None):
+        raise InputError(f"{path}, line {long}: it is longer than {_MAX_LINE >> 20} MiB; mend or delete it")
+    return lines
+
+
+def write_schedule_lines(path: Path, lines: Iterable[str]) -> None:
+    """Leaves an earlier file whole if it fails. A link is followed, and a pipe or a device is written to."""
+    text = "".join(f"{line}\n" for line in lines)
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text)
+            return
+        real = path.resolve()
+        draft = real.with_name(f".{real.name}.{os.getpid()}.part")
+        try:
+            draft.write_text(text)
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}); name another file") from None
