@@ -6,7 +6,10 @@ import sys
 
 def main() -> None:
     try:
-        from tunefarm.cli.main import run  # Imported here, so that even an early Ctrl-C prints no traceback.
+        from tunefarm.cli.streams import guard_streams  # Imported here, so that an early Ctrl-C prints no traceback.
+
+        guard_streams()
+        from tunefarm.cli.main import run
 
         run()
     except KeyboardInterrupt:

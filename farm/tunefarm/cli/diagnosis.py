@@ -10,6 +10,7 @@ from typer import Option
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_json, print_schedule, say, timing_lines
+from tunefarm.cli.streams import check_output
 from tunefarm.cli.workloads import single, takes_workload
 from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import effect_words, occupancy_words, roofline_words, summary, table_words
@@ -86,7 +87,8 @@ def dashboard(
     with o.open_admin(tracker, token_file) as admin, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         url, embedded = admin.open_dashboard(port)
-        print(json.dumps({"url": url}) if as_json else url, flush=True)
+        print(json.dumps({"url": url}) if as_json else url)
+        check_output()
         if port and f":{port}/" not in url:
             say(f"warning: the pages are being served already, so --port {port} is not used")
         how_to_stop = "; Ctrl-C stops serving" if embedded else ""

@@ -130,6 +130,18 @@ def print_network(info: "NetworkInfo", as_json: bool) -> None:
     print_left_out(info.left_out)
 
 
+def warn_of_unverified(schedules: Iterable["ScheduleInfo"]) -> None:
+    for one in schedules:
+        if not one.verified:
+            say(f"warning: {one.workload} for {one.target} is {one.match}: neither measured nor verified")
+
+
+def print_export(schedules: Sequence["ScheduleInfo"], folder: object) -> None:
+    workloads, targets = ({getattr(one, name): None for one in schedules} for name in ("workload", "target"))
+    what = f"{len(workloads)} workloads" if len(workloads) > 1 else schedules[0].workload
+    print(printable(f"exported {what} for {', '.join(targets)} to {folder}"))
+
+
 def print_left_out(left_out: Sequence["LeftOut"]) -> None:
     for reason in dict.fromkeys(one.reason for one in left_out):
         operators = ", ".join(f"{one.operator} ({one.count})" for one in left_out if one.reason == reason)

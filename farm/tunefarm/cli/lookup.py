@@ -3,13 +3,19 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Context, Option, Typer
+from typer import Context, Exit, Option, Typer
 
 from tunefarm.cli import options as o
-from tunefarm.cli.display import print_json, print_left_out, print_schedule, print_table, say
-from tunefarm.cli.workloads import TAKES_WORKLOAD, single, takes_workload
+from tunefarm.cli.display import (
+    print_export,
+    print_json,
+    print_left_out,
+    print_schedule,
+    print_table,
+    warn_of_unverified,
+)
+from tunefarm.cli.workloads import TAKES_WORKLOAD, ListFile, single, takes_workload, takes_workloads
 from tunefarm.core.errors import CacheMissError
-from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import timed
 
 if TYPE_CHECKING:
@@ -19,9 +25,9 @@ if TYPE_CHECKING:
 cache_app = Typer()
 
 
-@takes_workload
+@takes_workloads
 def query(
-    workload: "Workload | Network",
+    workload: "Workload | Network | ListFile",
     exact: Annotated[bool, Option("--exact", help="Exit with 3 unless this very workload is tuned.")] = False,
     target: o.TargetName = None,
     tracker: o.TrackerAddress = None,
@@ -34,6 +40,13 @@ def query(
     """
     from tunefarm.core.network import Network
 
+    if isinstance(workload, ListFile):
+        from tunefarm.cli.list_reading import read_list
+        from tunefarm.cli.lists import query_list
+
+        lines = read_list(workload, target=target)
+        with o.open_farm(tracker, token_file) as farm:
+            raise Exit(query_list(farm, lines, exact, as_json))
     counts = workload.workloads if isinstance(workload, Network) else {workload: 1}
     with o.open_farm(tracker, token_file) as farm:
         found = [farm.query(one, target=target, exact=exact) for one in counts]
@@ -50,9 +63,9 @@ def query(
         print_schedule(found[0])
 
 
-@takes_workload
+@takes_workloads
 def export(
-    workload: "Workload | Network",
+    workload: "Workload | Network | ListFile",
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="An earlier export there is added to.")],
     allow_unverified: Annotated[
         bool, Option("--allow-unverified", help="Accept a nearest or predicted schedule.")
@@ -66,22 +79,23 @@ def export(
 
     They are its source, binary, header, example and manifest.
     """
+    if isinstance(workload, ListFile):
+        from tunefarm.cli.list_reading import read_list
+        from tunefarm.cli.lists import export_list
+
+        lines = read_list(workload)
+        with o.open_farm(tracker, token_file) as farm:
+            raise Exit(export_list(farm, lines, output, target or (), allow_unverified, as_json))
     with o.open_farm(tracker, token_file) as farm:
         try:
             schedules = farm.export(workload, output, target=target, allow_unverified=allow_unverified)
         except CacheMissError as error:
             raise CacheMissError(f"{error}{'' if allow_unverified else ', or pass --allow-unverified'}") from None
-    for schedule in schedules:
-        if not schedule.verified:
-            say(
-                f"warning: {schedule.workload} for {schedule.target} is {schedule.match}: neither measured nor verified"
-            )
+    warn_of_unverified(schedules)
     if as_json:
         print_json(schedules)
     else:
-        workloads, targets = ({getattr(one, name): None for one in schedules} for name in ("workload", "target"))
-        what = f"{len(workloads)} workloads" if len(workloads) > 1 else schedules[0].workload
-        print(printable(f"exported {what} for {', '.join(targets)} to {output}"))
+        print_export(schedules, output)
 
 
 @cache_app.callback(invoke_without_command=True)

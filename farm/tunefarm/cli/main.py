@@ -1,6 +1,5 @@
 """The `tunefarm` command. An error that a user can act on ends as one line and an exit status."""
 
-import io
 import os
 import sys
 import warnings
@@ -23,6 +22,7 @@ from tunefarm.cli import (
     tuning,
 )
 from tunefarm.cli.display import say
+from tunefarm.cli.streams import OutputLostError, check_output
 from tunefarm.cli.usage import HELP_FLAGS, complaint, help_for
 from tunefarm.cli.workloads import TAKES_WORKLOAD
 from tunefarm.core.errors import TunefarmError
@@ -33,10 +33,11 @@ _COMMANDS: dict[Callable[..., None], tuple[str, ...]] = {
         "tune matmul 128 3072 768 --epilogue bias,gelu --constant b --trials 64",
         "tune bert.onnx --dim sequence=128,384 --seconds 600",
         "tune job.toml --size n=4096",
+        "tune --from workloads.txt --trials 64",
     ),
     tuning.submit: ("submit attention 1 16 384 64 --dtype float16 --target v100",),
     tuning.watch: ("watch JOB",),
-    tuning.cancel: ("cancel JOB",),
+    tuning.cancel: ("cancel JOB", "cancel --all"),
     tuning.jobs: ("jobs --json",),
     tuning.trials: ("trials JOB --format csv",),
     lookup.query: ("query bmm 16 384 384 64 --exact", "query softmax 128 768 --target t4"),
@@ -113,26 +114,35 @@ def _top(
 def run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # A command needs none, and starting them takes time.
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     words = [*sys.argv[2:], "--help"] if sys.argv[1:2] == ["help"] else sys.argv[1:]
+    status = _status_of(words)
+    try:
+        check_output()
+    except OutputLostError as error:
+        # All that a tracker prints without these flags is the line to join by, which is in a file too.
+        if words[:1] != ["tracker"] or {"--json", *HELP_FLAGS} & set(words):
+            if not error.reader_left:
+                say(f"error: {error}")
+            status = status or error.exit_status
+    sys.exit(status)
+
+
+def _status_of(words: list[str]) -> int:
     try:
         if text := help_for(app, words):
             print(text)
-            status = 0
-        else:
-            status = app(words, prog_name="tunefarm", standalone_mode=words in ([], ["model"], ["token"]))
-        sys.stdout.flush()
+            return 0
+        return int(app(words, prog_name="tunefarm", standalone_mode=words in ([], ["model"], ["token"])) or 0)
+    except SystemExit as error:
+        return int(error.code or 0)
+    except OutputLostError as error:
+        return error.exit_status
     except TunefarmError as error:
         say(f"error: {error}")
-        status = error.exit_status
+        return error.exit_status
     except typer.TyperException as error:
         say(f"error: {complaint(error)}")
-        status = 2
+        return 2
     except ModuleNotFoundError as error:
         say(f"error: this command needs {error.name}, which is missing; install tunefarm with its dependencies")
-        status = 1
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 1
-    sys.exit(status or 0)
+        return 1

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_json, print_table, say, when
+from tunefarm.cli.streams import OutputLostError, check_output
 from tunefarm.core.host.logs import printable
 
 app = typer.Typer(no_args_is_help=True, help="Grant and revoke access to a tracker.")
@@ -27,11 +28,17 @@ def create(
 
     with o.open_admin(tracker, token_file) as admin:
         info, secret, address = admin.create_token(role, name)
-    line = join_line(address, secret) if address and info.role == "agent" else None
+        line = join_line(address, secret) if address and info.role == "agent" else None
+        shown = {**asdict(info), "token": secret, "address": address or None, "join": line}
+        print(json.dumps(shown, indent=2) if as_json else secret)
+        try:
+            check_output()
+        except OutputLostError:
+            admin.revoke_token(info.id)
+            say(f"token {info.id} is revoked, since its secret could not be shown")
+            raise
     if as_json:
-        print(json.dumps({**asdict(info), "token": secret, "address": address or None, "join": line}, indent=2))
         return
-    print(secret, flush=True)
     say(f"token {info.id} has the role {info.role}, and is not shown again")
     if line:
         say("to register a host, paste this there:")

@@ -1,5 +1,6 @@
 """The commands that start, follow and list jobs."""
 
+import json
 import signal
 from collections.abc import Callable
 from enum import StrEnum
@@ -10,23 +11,22 @@ import typer
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_job, print_json, print_network, print_table, say, when
 from tunefarm.cli.progress import show_progress
-from tunefarm.cli.workloads import takes_workload
+from tunefarm.cli.workloads import ListFile, takes_workloads
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
 from tunefarm.core.wording import knobs, tally, timed
 
 if TYPE_CHECKING:
-    from tunefarm.client.farm import Farm, JobOptions
-    from tunefarm.client.jobs import Job
+    from tunefarm.client.farm import JobOptions
     from tunefarm.core.network import Network
     from tunefarm.core.workload import Workload
 
 INTERRUPTED = 130
 
 
-@takes_workload
+@takes_workloads
 def tune(
-    workload: "Workload | Network",
+    workload: "Workload | Network | ListFile",
     trials: o.Trials = None,
     seconds: o.Seconds = None,
     seed: o.Seed = None,
@@ -45,9 +45,16 @@ def tune(
     from tunefarm.core.budget import Budget
     from tunefarm.core.network import Network
 
-    Budget(trials, seconds, seed, run_timeout, priority)  # Refuses a bad one before a farm is started.
+    budget = Budget(trials, seconds, seed, run_timeout, priority, remeasure)  # A bad one starts no farm.
     options = _job_options(target, trials, seconds, seed, run_timeout, priority, remeasure)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(workload, ListFile):
+        from tunefarm.cli.list_reading import read_list
+        from tunefarm.cli.lists import tune_list
+
+        lines = read_list(workload, budget, target)
+        with o.open_farm(tracker, token_file) as farm:
+            raise typer.Exit(tune_list(farm, lines, as_json))
     with o.open_farm(tracker, token_file) as farm:
         if not isinstance(workload, Network):
             _follow(lambda show: farm.tune(workload, progress=show, **options), as_json)
@@ -60,9 +67,9 @@ def tune(
         raise typer.Exit(1)
 
 
-@takes_workload
+@takes_workloads
 def submit(
-    workload: "Workload | Network",
+    workload: "Workload | Network | ListFile",
     trials: o.Trials = None,
     seconds: o.Seconds = None,
     seed: o.Seed = None,
@@ -74,15 +81,33 @@ def submit(
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
-    """Start a job, print its id, and leave it running."""
+    """Start a job, print its id, and leave it running.
+
+    Of a model's or a list's jobs, all are started or none.
+    """
+    from tunefarm.core.budget import Budget
     from tunefarm.core.network import Network
 
-    options = _job_options(target, trials, seconds, seed, run_timeout, priority, remeasure)
+    budget = Budget(trials, seconds, seed, run_timeout, priority, remeasure)
+    if isinstance(workload, ListFile | Network):
+        from tunefarm.cli.list_reading import Line, read_list
+        from tunefarm.cli.lists import check_targets
+
+        lines = (
+            [Line("", 0, workload, budget, target)]
+            if isinstance(workload, Network)
+            else read_list(workload, budget, target)
+        )
+        with o.open_farm(tracker, token_file) as farm:
+            if isinstance(workload, ListFile):
+                check_targets(farm, lines)
+            found = farm._submit_all(job for line in lines for job in line.jobs())
+        _print_jobs(found, as_json)
+        if count := sum(1 for info in found if info.job):
+            say(f"submitted {count:,} job{'' if count == 1 else 's'}; `tunefarm jobs` shows how far they are")
+        return
     with o.open_farm(tracker, token_file) as farm:
-        if isinstance(workload, Network):
-            _print_jobs([job.info() for job in _submit_each(farm, workload, options)], as_json)
-            return
-        info = farm.submit(workload, **options).info()
+        info = farm._prepare(workload, budget, target)().info()
     if as_json or not info.job:
         print_job(info, as_json)
     else:
@@ -100,10 +125,24 @@ def watch(
 
 
 def cancel(
-    job: o.JobId, tracker: o.TrackerAddress = None, token_file: o.TokenFile = None, as_json: o.Json = False
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="A job's id.", show_default=False)] = None,
+    all_: Annotated[bool, typer.Option("--all", help="Stop all of your unfinished jobs.")] = False,
+    everyone: Annotated[bool, typer.Option("--everyone", help="With --all, for an admin: others' jobs too.")] = False,
+    tracker: o.TrackerAddress = None,
+    token_file: o.TokenFile = None,
+    as_json: o.Json = False,
 ) -> None:
     """Stop a job. Its finished trials are kept, and later jobs build on them."""
+    if (job is not None) == all_:
+        raise InputError("give either a job's id, as `tunefarm jobs` lists it, or --all")
+    if everyone and not all_:
+        raise InputError("--everyone goes with --all; an admin needs no flag to cancel one job")
     with o.open_farm(tracker, token_file) as farm:
+        if job is None:
+            ids = farm._cancel_all(everyone)
+            text = f"cancelled {len(ids):,} job{'' if len(ids) == 1 else 's'}"
+            print(json.dumps({"cancelled": ids}, indent=2) if as_json else text)
+            return
         info = farm.job(job).cancel()
     if info.state != "cancelled":
         say(f"job {info.job} had already ended as {info.state}")
@@ -176,18 +215,6 @@ def trials(
 def _job_options(*values: object) -> "JobOptions":
     names = ("target", "trials", "seconds", "seed", "run_timeout", "priority", "remeasure")
     return cast("JobOptions", dict(zip(names, values, strict=True)))
-
-
-def _submit_each(farm: "Farm", network: "Network", options: "JobOptions") -> list["Job"]:
-    """Submits all jobs at once. No client stays to adapt, so trials are split by FLOPs and seconds run together."""
-    from tunefarm.search.sharing import TuningTask, share_trials
-
-    shares: dict[Workload, int | None] = dict.fromkeys(network.workloads)
-    if trials := options.get("trials"):
-        tasks = {one: TuningTask(count * one.flops, 0) for one, count in network.workloads.items()}
-        more = share_trials(tasks, trials - len(shares))
-        shares = {one: 1 + more.get(one, 0) for one in list(shares)[:trials]}
-    return [farm.submit(one, **cast("JobOptions", {**options, "trials": share})) for one, share in shares.items()]
 
 
 def _follow(wait: Callable[[Callable[[JobInfo], None]], JobInfo], as_json: bool) -> None:

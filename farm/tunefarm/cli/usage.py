@@ -24,7 +24,7 @@ def help_for(app: typer.Typer, words: Sequence[str]) -> str | None:
     usage, _, rest = command.get_help(context).partition("\n")
     arguments, heading, options = rest.partition("\nOptions:")
     arguments = re.sub(r" <\S+>(?=  |\n)", lambda kind: " " * len(kind[0]), arguments)
-    return f"{re.sub('[{}]', '', usage)}\n{arguments}{heading}{options}"
+    return f"{re.sub('[{}]', '', usage).replace('[WORKLOAD]', 'WORKLOAD')}\n{arguments}{heading}{options}"
 
 
 def complaint(error: typer.TyperException) -> str:

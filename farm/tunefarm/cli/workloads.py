@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,17 +24,39 @@ if TYPE_CHECKING:
 TAKES_WORKLOAD = {"ignore_unknown_options": True}
 _WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL. B, M, ROWS and S may be LO..HI."
 _DTYPES = f"One of {', '.join(STORAGE)}. Sums are float32. Default: float32."
+_FROM = "A list with one workload a line, or - for standard input. The other options are its lines' defaults."
+MODEL_OPTIONS, JOB_FILE_OPTIONS = ("dim", "dtype", "threads"), ("size", "threads")
+MODEL_SUFFIX, JOB_FILE_SUFFIXES = ".onnx", (".toml", ".json")
+
+
+@dataclass(frozen=True)
+class ListFile:
+    """What `--from` names, with the workload options that were given beside it."""
+
+    name: str
+    options: dict[str, Any]
 
 
 def _complete(incomplete: str) -> list[str]:
-    files = [path.name for path in Path().iterdir() if path.suffix in (".onnx", ".toml", ".json")]
+    files = [path.name for path in Path().iterdir() if path.suffix in (MODEL_SUFFIX, *JOB_FILE_SUFFIXES)]
     return [word for word in (*OPERATORS, *files) if word.startswith(incomplete)]
 
 
+_Words = Argument(metavar="WORKLOAD", help=_WORDS, show_default=False, autocompletion=_complete)
+
+
+def _one(words: Annotated[list[str], _Words]) -> None:
+    """Only its parameters are used."""
+
+
+def _one_or_list(
+    words: Annotated[list[str] | None, _Words] = None,
+    from_: Annotated[str | None, Option("--from", metavar="FILE", help=_FROM)] = None,
+) -> None:
+    """Only its parameters are used."""
+
+
 def _options(
-    words: Annotated[
-        list[str], Argument(metavar="WORKLOAD", help=_WORDS, show_default=False, autocompletion=_complete)
-    ],
     dtype: Annotated[str | None, Option(help=_DTYPES, autocompletion=lambda: list(STORAGE))] = None,
     out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
     epilogue: Annotated[str | None, Option(help=f"A product's steps, each {STEP_WORDS}.")] = None,
@@ -67,20 +90,53 @@ def _options(
 
 def takes_workload(command: Callable[..., None]) -> Callable[..., None]:
     """The command's first parameter is given what the words and options name."""
-    shared, own = (list(inspect.signature(one).parameters.values()) for one in (_options, command))
-    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (shared[0], *own[1:], *shared[1:])]
+    return _with_workload_options(command, _one, lambda options, words: read_words(words, options))
+
+
+def takes_words(command: Callable[..., object]) -> Callable[..., Any]:
+    """It is given the words and the workload options themselves."""
+    return _with_workload_options(command, _one, lambda options, words: (words, options))
+
+
+def takes_workloads(command: Callable[..., None]) -> Callable[..., None]:
+    """It is given a workload, or with `--from` a `ListFile`."""
+    return _with_workload_options(command, _one_or_list, _read_or_list)
+
+
+def _read_or_list(options: dict[str, Any], words: list[str], from_: str | None) -> "Workload | Network | ListFile":
+    if from_ is None and not words:
+        raise InputError("missing argument 'WORKLOAD'; give one, such as matmul 128 768 768, or a list with --from")
+    if from_ is not None and words:
+        raise InputError(f"give either a workload or --from, not both; put {shlex.join(words)[:80]} in the list")
+    return read_words(words, options) if from_ is None else ListFile(from_, options)
+
+
+def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
+    return [one.replace(kind=one.KEYWORD_ONLY) for one in inspect.signature(function).parameters.values()]
+
+
+def _with_workload_options(
+    command: Callable[..., object], naming: Callable[..., None], read: Callable[..., object]
+) -> Callable[..., Any]:
+    """`read` makes the command's first argument, from the workload options given and from `naming`'s parameters."""
+    first, shared = _parameters(naming), _parameters(_options)
+    parameters = [*first, *_parameters(command)[1:], *shared]
 
     @functools.wraps(command)
-    def run(words: list[str], **given: Any) -> None:
-        options = {one.name: value for one in shared[1:] if (value := given.pop(one.name)) is not one.default}
-        if strays := [word for word in words if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
-            flags = [f"--{one.name.replace('_', '-').replace('as-json', 'json')}" for one in parameters[1:]]
+    def run(**given: Any) -> object:
+        options = {one.name: value for one in shared if (value := given.pop(one.name)) is not one.default}
+        if strays := [word for word in given["words"] or () if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
+            flags = [flag_of(one.name) for one in parameters[1:]]
             raise InputError(f"no such option: {strays[0]}; {suggestion(strays[0], flags) or 'see --help'}")
-        command(_read(words, options), **given)
+        return command(read(options, *(given.pop(one.name) for one in first)), **given)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {one.name: one.annotation for one in parameters}
     return run
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.rstrip('_').replace('_', '-').replace('as-json', 'json')}"
 
 
 def read_line(line: str) -> "Workload | Network":
@@ -104,23 +160,28 @@ def single(asked: "Workload | Network", command: str) -> "Workload":
     return asked
 
 
-def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
+def read_words(words: list[str], options: dict[str, Any]) -> "Workload | Network":
     from tunefarm.core.operators.reading import only_options, workload_from_words
     from tunefarm.core.sizes import named_sizes, named_texts, read_size_or_range
 
     name = words[0].lower() if len(words) == 1 else ""
     if re.fullmatch("[0-9a-f]{12}", name):
         raise InputError(f"{name} is a job's id, and this takes a workload; `tunefarm jobs` shows each job's")
+    if name.endswith((".txt", ".tsv")):
+        raise InputError(f"{words[0]} is no workload; `tune`, `submit`, `query` and `export` take a list with --from")
     if name.endswith((".csv", ".csv.gz")):
         from tunefarm.formats.recordings import names_of
 
         kernel, device = names_of(Path(words[0]))
         named = shlex.join(["recording", kernel, "--target", f"recording:{device}"])
-        raise InputError(f"a recording's file is for `import`, `replay` and `agent`; as a workload, write {named}")
-    if name.endswith(".onnx"):
+        raise InputError(
+            f"a recording's file is for `import`, `replay` and `agent`; as a workload, write {named}. "
+            "A list of workloads goes after --from"
+        )
+    if name.endswith(MODEL_SUFFIX):
         from tunefarm.formats.graphs.onnx_file import read_onnx
 
-        given = only_options("a model", options, ("dim", "dtype", "threads"))
+        given = only_options("a model", options, MODEL_OPTIONS)
         dims = {
             key: [read_size_or_range(key, one) for one in text.split(",")]
             for key, text in named_texts(given.pop("dim", [])).items()
@@ -130,11 +191,11 @@ def _read(words: list[str], options: dict[str, Any]) -> "Workload | Network":
             left = "; ".join(f"{one.operator}: {one.reason}" for one in network.left_out[:6])
             raise InputError(f"{words[0]} has no operator that tunefarm has a kernel for ({left})")
         return network
-    if name.endswith((".toml", ".json")):
+    if name.endswith(JOB_FILE_SUFFIXES):
         from tunefarm.formats.jobs.files import read_job
 
-        given = only_options("a job file", options, ("size", "threads"))
+        given = only_options("a job file", options, JOB_FILE_OPTIONS)
         return read_job(words[0], named_sizes(given.pop("size", [])), **given)
     if "keys" in options:
-        options["keys"] = read_size_or_range("keys", options["keys"])
+        options = {**options, "keys": read_size_or_range("keys", options["keys"])}
     return workload_from_words(words, **options)

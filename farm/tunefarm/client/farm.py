@@ -3,11 +3,13 @@
 import contextlib
 import secrets
 import warnings
+from collections.abc import Iterable
 from typing import Self, TypedDict, Unpack
 
 from tunefarm.client.jobs import Job, Progress
 from tunefarm.client.networks import NetworkTuning
 from tunefarm.client.session import Session
+from tunefarm.client.window import Start
 from tunefarm.core.backends import CPU
 from tunefarm.core.budget import Budget
 from tunefarm.core.custom.workload import CustomKernel
@@ -31,6 +33,7 @@ from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
 
 _BUILD_S = 90.0
+_CHECK_S = 0.1  # For each job of many, which the tracker checks before it takes any.
 
 
 class JobOptions(TypedDict, total=False):
@@ -51,9 +54,7 @@ class Farm:
 
     def submit(self, workload: Workload, **options: Unpack[JobOptions]) -> Job:
         """Starts a job, which goes on after this connection closes."""
-        request = _job_request(workload, _budget(**options), options.get("target"))
-        self._send_data(workload)
-        return self._submit(request)
+        return self._prepare(workload, _budget(**options), options.get("target"))()
 
     def tune(self, workload: Workload, *, progress: Progress | None = None, **options: Unpack[JobOptions]) -> JobInfo:
         """Submits and waits. A `KeyboardInterrupt` cancels the job, and its finished trials are kept."""
@@ -61,11 +62,13 @@ class Farm:
         self._send_data(workload)
         try:
             return self._submit(request).wait(progress=progress)
-        except KeyboardInterrupt:
+        except TunefarmError:
+            raise
+        except BaseException as error:
             # Repeating the request finds the job even if the interrupt came before its id did.
             with contextlib.suppress(TunefarmError):
                 info = self._submit(request).cancel()
-                if progress:
+                if progress and isinstance(error, KeyboardInterrupt):
                     progress(info)
             raise
 
@@ -79,10 +82,22 @@ class Farm:
                 cached[workload] = self.query(workload, target=asked, exact=True)
                 asked = cached[workload].target
 
-        def submit(workload: Workload, share: Budget, settled: str | None) -> Job:
-            return self._submit(_job_request(workload, share, settled or asked))
+        def prepare(workload: Workload, share: Budget, settled: str | None) -> Start:
+            return self._prepare(workload, share, settled or asked)
 
-        return NetworkTuning(network, cached, submit, progress).run(budget)
+        return NetworkTuning(network, cached, prepare, progress).run(budget)
+
+    def _submit_all(self, jobs: Iterable[tuple[Workload, Budget, str | None]]) -> list[JobInfo]:
+        """Starts a job for each workload, budget and target, or none at all."""
+        request = jobs_pb2.SubmitJobsRequest()
+        for workload, budget, target in jobs:
+            request.jobs.append(_job_request(workload, budget, target))
+            self._send_data(workload)
+        response = self._session.call(JobsStub, "SubmitJobs", request, _BUILD_S + _CHECK_S * len(request.jobs))
+        return list(map(messages.read_job, response.items))
+
+    def _cancel_all(self, everyone: bool) -> list[str]:
+        return list(self._session.call(JobsStub, "CancelJobs", jobs_pb2.CancelJobsRequest(everyone=everyone)).ids)
 
     def job(self, job_id: str) -> Job:
         request = jobs_pb2.GetJobRequest(id=messages.plain("the job id", job_id))
@@ -141,19 +156,17 @@ class Farm:
         kernels, whole = {}, isinstance(workload, Network)
         for name in [target] if isinstance(target, str) or not target else target:
             for one in workload.workloads if isinstance(workload, Network) else [workload]:
-                response = self._query(one, str(name or ""), not allow_unverified, with_kernel=True)
-                variant = _variant(response)
-                if variant.schedule.match == "range":  # The whole range is exported.
-                    one = _built_for(one, variant.binary)
-                    variant = Variant(variant.binary, self.query(one, target=variant.schedule.target, exact=True))
-                kernels[one, variant.schedule.target] = ExportedKernel(
-                    _built_for(one, variant.binary),
-                    variant.schedule,
-                    variant.binary,
-                    response.source,
-                    response.compiler,
-                )
+                kernel = self._exported(one, str(name or ""), allow_unverified)
+                kernels[kernel.workload, kernel.schedule.target] = kernel
         return write_export(folder, list(kernels.values()), as_library=whole)
+
+    def _exported(self, workload: Workload, target: str | None, allow_unverified: bool) -> ExportedKernel:
+        response = self._query(workload, target, not allow_unverified, with_kernel=True)
+        variant = _variant(response)
+        built, schedule = _built_for(workload, variant.binary), variant.schedule
+        if schedule.match == "range":  # The whole range is exported.
+            schedule = self.query(built, target=schedule.target, exact=True)
+        return ExportedKernel(built, schedule, variant.binary, response.source, response.compiler)
 
     def close(self) -> None:
         self._session.close()
@@ -168,6 +181,15 @@ class Farm:
         for digest, content in workload.chunks.items() if isinstance(workload, CustomKernel) else ():
             if not self._session.call(JobsStub, "PutChunk", common_pb2.Chunk(sha256=digest)).stored:
                 self._session.call(JobsStub, "PutChunk", common_pb2.Chunk(sha256=digest, content=content), _BUILD_S)
+
+    def _prepare(self, workload: Workload, budget: Budget, target: str | None) -> Start:
+        request = _job_request(workload, budget, target)
+
+        def start() -> Job:
+            self._send_data(workload)
+            return self._submit(request)
+
+        return start
 
     def _submit(self, request: jobs_pb2.SubmitJobRequest) -> Job:
         return Job(self._session, messages.read_job(self._session.call(JobsStub, "SubmitJob", request)))

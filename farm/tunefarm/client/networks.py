@@ -1,23 +1,20 @@
 """Tunes a model's workloads on one budget, in rounds of jobs that each build on the last."""
 
-import contextlib
 import math
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from tunefarm.client.jobs import Job
+from tunefarm.client.window import MAX_OPEN, SEARCHING_AT_ONCE, JobWindow, Start
 from tunefarm.core.budget import Budget
-from tunefarm.core.errors import InputError, TunefarmError, UnreachableError
+from tunefarm.core.errors import TunefarmError
 from tunefarm.core.network import Network, NetworkInfo, WorkloadInfo
-from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo, ScheduleInfo
+from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
 from tunefarm.search.sharing import FIRST_TRIALS, TuningTask, share_trials
 
-_POLL_S = 0.25
 _MIN_ROUND = 48
 _MIN_ROUND_S = 3.0
+_FIRST_TRIAL_ONLY_S = 1e-3
 
 
 @dataclass
@@ -42,15 +39,15 @@ class NetworkTuning:
         self,
         network: Network,
         cached: Mapping[Workload, ScheduleInfo],
-        submit: Callable[[Workload, Budget, str | None], Job],
+        prepare: Callable[[Workload, Budget, str | None], Start],
         progress: Callable[[JobInfo], object] | None,
     ) -> None:
-        """`submit` is given the target, once one is settled, so that all the workloads are tuned for the same."""
-        self._network, self._submit, self._progress = network, submit, progress
+        """`prepare` is given the target, once one is settled, so that all the workloads are tuned for the same."""
+        self._network, self._prepare, self._progress = network, prepare, progress
         self._states = {one: _WorkloadState(count, cached.get(one)) for one, count in network.workloads.items()}
         self._target = next((schedule.target for schedule in cached.values()), None)
-        self._outcomes: Counter[str] = Counter()
-        self._spent_s, self._cancelled = 0.0, False
+        self._window = JobWindow[Workload](self._note, self._note_refusal)
+        self._refusals = 0
 
     def run(self, budget: Budget) -> NetworkInfo:
         """Measures every workload once, and then tunes in rounds that are each as large as all before them."""
@@ -61,11 +58,11 @@ class NetworkTuning:
         each = max(1, min(FIRST_TRIALS, (budget.trials or math.inf) // max(1, len(new))))
         self._round(dict.fromkeys(new[: budget.trials], int(each)), budget)
         budget = replace(budget, remeasure=False)
-        while not self._cancelled and self._has_time_for_a_round(budget):
-            done = self._outcomes.total()
+        while not self._window.cancelled and self._has_time_for_a_round(budget):
+            done, spent_s = self._window.outcomes.total(), self._window.spent_s
             trials = min(max(done, _MIN_ROUND), (budget.trials or math.inf) - done)
-            if budget.seconds and done:  # Each workload's share holds only if the round has time to finish.
-                trials = min(trials, math.ceil(done / self._spent_s * (budget.seconds - self._spent_s) * 1.5))
+            if budget.seconds and done and spent_s:  # Each workload's share holds only if the round has time to finish.
+                trials = min(trials, math.ceil(done / spent_s * (budget.seconds - spent_s) * 1.5))
             tasks = {one: own.task for one, own in self._states.items() if own.best and not own.closed}
             if not (shares := share_trials(tasks, int(trials))):
                 break
@@ -73,51 +70,31 @@ class NetworkTuning:
         return self._report()
 
     def _has_time_for_a_round(self, budget: Budget) -> bool:
-        return not self._spent_s or (budget.seconds or math.inf) - self._spent_s > _MIN_ROUND_S
+        spent_s = self._window.spent_s
+        return not spent_s or (budget.seconds or math.inf) - spent_s > _MIN_ROUND_S
 
     def _round(self, shares: Mapping[Workload, int | None], budget: Budget) -> None:
-        jobs: dict[Workload, Job] = {}
-        seconds = budget.seconds and budget.seconds - self._spent_s
-        try:
-            for workload, trials in shares.items():
-                try:
-                    jobs[workload] = self._submit(
-                        workload, replace(budget, trials=trials, seconds=seconds), self._target
-                    )
-                except InputError as error:
-                    self._states[workload].failure, self._states[workload].closed = str(error), True
-                    if all(one.failure for one in self._states.values()):
-                        raise
-            infos = self._await(jobs, budget)
-        except KeyboardInterrupt:
-            for job in jobs.values():
-                with contextlib.suppress(TunefarmError):
-                    job.cancel()
-            raise
-        for workload, info in infos.items():
-            self._note(self._states[workload], info)
-
-    def _await(self, jobs: Mapping[Workload, Job], budget: Budget) -> dict[Workload, JobInfo]:
-        infos = {workload: job.info() for workload, job in jobs.items()}
-        while running := [workload for workload, info in infos.items() if info.state not in ENDED_STATES]:
-            started = time.monotonic()
-            with contextlib.suppress(TimeoutError, JobFailedError):
-                jobs[running[0]].wait(_POLL_S)
-            with contextlib.suppress(UnreachableError):  # Waiting gives up on a tracker that stays away.
-                infos |= {workload: jobs[workload].info() for workload in running}
-            first = infos[running[0]]
-            if not first.message.startswith(("waiting", "starting")):
-                self._spent_s += time.monotonic() - started
+        def show(info: JobInfo) -> None:
             if self._progress:
-                outcomes = sum((Counter(info.outcomes) for info in infos.values()), self._outcomes)
-                whole = {"trials": budget.trials, "seconds": budget.seconds, "spent_s": self._spent_s}
-                self._progress(replace(first, outcomes=outcomes, best=None, **whole))  # type: ignore[arg-type]
-        return infos
+                self._progress(replace(info, trials=budget.trials, seconds=budget.seconds))
 
-    def _note(self, state: _WorkloadState, info: JobInfo) -> None:
-        made = sum(info.outcomes.values())
-        self._outcomes.update(info.outcomes)
-        self._cancelled |= info.state == "cancelled"
+        self._window.run(self._starts(shares, budget), show, SEARCHING_AT_ONCE if budget.seconds else MAX_OPEN)
+
+    def _starts(self, shares: Mapping[Workload, int | None], budget: Budget) -> Iterator[tuple[Workload, Start]]:
+        """A job gets the time that is left when its turn comes. A workload's first trial runs however late."""
+        for workload, trials in shares.items():
+            seconds = budget.seconds and max(budget.seconds - self._window.spent_s, _FIRST_TRIAL_ONLY_S)
+            if seconds != _FIRST_TRIAL_ONLY_S or budget.remeasure or not self._states[workload].best:
+                yield workload, self._prepare(workload, replace(budget, trials=trials, seconds=seconds), self._target)
+
+    def _note_refusal(self, workload: Workload, error: TunefarmError) -> None:
+        self._states[workload].failure, self._states[workload].closed = str(error), True
+        self._refusals += 1
+        if self._refusals == len(self._states):
+            raise error
+
+    def _note(self, workload: Workload, info: JobInfo) -> None:
+        state, made = self._states[workload], sum(info.outcomes.values())
         state.jobs += [info.job] if info.job else []
         state.trials += made
         state.closed = info.state != "done" or made < (info.trials or 0)
@@ -129,6 +106,7 @@ class NetworkTuning:
     def _report(self) -> NetworkInfo:
         tuned = [(own.count, own.best) for own in self._states.values() if own.best]
         after_us = sum(count * (best.latency_us or 0) for count, best in tuned)
+        unreached = "it was cancelled" if self._window.cancelled else "the budget did not reach it"
         workloads = [
             WorkloadInfo(
                 workload=str(workload),
@@ -138,14 +116,14 @@ class NetworkTuning:
                 share=own.task.total_us / after_us if own.best else None,
                 best=own.best,
                 jobs=tuple(own.jobs),
-                message=own.failure or ("" if own.best else "the budget did not reach it"),
+                message=own.failure or ("" if own.best else unreached),
             )
             for workload, own in self._states.items()
         ]
         failed = any(own.failure and not own.best for own in self._states.values())
         return NetworkInfo(
-            state="cancelled" if self._cancelled else "failed" if failed else "done",
-            outcomes=dict(self._outcomes),
+            state="cancelled" if self._window.cancelled else "failed" if failed else "done",
+            outcomes=dict(self._window.outcomes),
             before_us=sum(count * (best.latency_us or 0) * _speed_up(best) for count, best in tuned),
             after_us=after_us,
             workloads=sorted(workloads, key=lambda one: -(one.share or 0)),

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -53,10 +53,14 @@ def write_export(folder: StrPath, kernels: Sequence[ExportedKernel], as_library:
             verified = {listing.binary: listing.schedule for listing in earlier if listing.schedule.verified}
             kept = [None if one.schedule.verified else verified.get(_listing(one).binary) for one in kernels]
             fresh = [kernel for kernel, better in zip(kernels, kept, strict=True) if not better]
-            for name, content in _files(path, earlier, fresh).items():
-                _replace(path / name, content)
-            for name, content in library_files(path, read_manifest(path), as_library).items():
-                _replace(path / name, content)
+            _replace(path, _files(path, earlier, fresh))
+            libraries = library_files(path, read_manifest(path), as_library)
+            try:
+                _replace(path, libraries)
+            except OSError:
+                for name in libraries:  # They would lag behind the manifest.
+                    (path / name).unlink(missing_ok=True)
+                raise
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -147,11 +151,14 @@ def _argument(argument: Argument, alignment: int, packing: Packing | None) -> di
     return data
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """A program that has the old file loaded keeps it whole."""
-    draft = path.with_name(f".{path.name}.part")
+def _replace(folder: Path, files: Mapping[str, bytes]) -> None:
+    """All are written before any is replaced, so a full disk changes nothing. A loaded binary stays whole."""
+    drafts = {name: folder / f".{name}.part" for name in files}
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        for name, draft in drafts.items():
+            draft.write_bytes(files[name])
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

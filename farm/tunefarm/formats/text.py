@@ -6,20 +6,32 @@ import gzip
 import json
 import os
 import zlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tunefarm.core.errors import InputError
+
+Value = TypeVar("Value")
 
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _ANY_FILE_MAY_HOLD = 32 << 20
 _MAX_GROWTH = 100
 """Real files unpack to far less than this many times their size."""
+STANDARD_INPUT = "standard input"
 
 
 def read_text(path: Path, max_bytes: int) -> str:
+    return _read(path, path, max_bytes)
+
+
+def read_standard_input(max_bytes: int) -> str:
+    return _read(0, STANDARD_INPUT, max_bytes)
+
+
+def _read(source: Path | int, path: Path | str, max_bytes: int) -> str:
     try:
-        with path.open("rb") as file:
+        with open(source, "rb", closefd=isinstance(source, Path)) as file:
             zipped, size = file.peek(2)[:2] == b"\x1f\x8b", os.fstat(file.fileno()).st_size
             if zipped and size:
                 max_bytes = min(max_bytes, max(_ANY_FILE_MAY_HOLD, _MAX_GROWTH * size))
@@ -67,3 +79,13 @@ def any_case(path: Path) -> Path:
         if not path.exists():
             (path,) = [one for one in path.parent.iterdir() if one.name.lower() == path.name.lower()]
     return path
+
+
+def in_case_of(names: Collection[str], given: Mapping[str, Value]) -> dict[str, Value]:
+    """Respells each key that differs from just one of the names, and only in letter case."""
+    spelt = {}
+    for key, value in given.items():
+        alike = [name for name in names if str(name).lower() == str(key).lower()]
+        free = len(alike) == 1 and alike[0] not in given and alike[0] not in spelt
+        spelt[alike[0] if free else key] = value
+    return spelt

@@ -15,6 +15,7 @@ from tunefarm.core.network import Network
 from tunefarm.core.sizes import positive_int, size_or_range
 from tunefarm.formats.graphs.corners import ranged_sites
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
+from tunefarm.formats.text import in_case_of
 
 if TYPE_CHECKING:
     import onnx
@@ -101,6 +102,7 @@ def _symbolic_sizes(path: Path, inputs: Iterable["onnx.ValueInfoProto"]) -> list
 
 
 def _combinations(path: Path, names: list[str], dims: Dims) -> list[dict[str, Index]]:
+    dims = in_case_of(names, dims)
     for name in dims:
         if name not in names:
             has = f"it has {', '.join(names)}" if names else "all its sizes are fixed"

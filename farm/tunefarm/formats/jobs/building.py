@@ -16,7 +16,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.workload import Argument, Array
 from tunefarm.formats.jobs.sources import read_source, with_headers
-from tunefarm.formats.text import any_case
+from tunefarm.formats.text import any_case, in_case_of
 
 _CHUNK_BYTES = 16 << 20
 _MAX_DATA_BYTES = 1 << 30
@@ -27,7 +27,7 @@ def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: obj
     fields = Fields(data, "", KEYS)
     spec = {key: fields.get(key) for key in KEYS if key in fields} | {name: one for name, one in extra.items() if one}
     spec |= _source(fields, folder)
-    spec["sizes"] = with_sizes(fields.get("sizes", dict, default={}), sizes)
+    spec["sizes"] = with_sizes(own := fields.get("sizes", dict, default={}), in_case_of(own, sizes))
     read = [_argument(one, number, folder) for number, one in enumerate(fields.each("arguments"), 1)]
     described, chunks = custom_from_spec({**spec, "arguments": [own for own, _ in read]}), dict[str, bytes]()
     for number, (argument, (own, arrays)) in enumerate(zip(described.arguments, read, strict=True), 1):

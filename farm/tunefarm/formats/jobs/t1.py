@@ -11,7 +11,7 @@ from tunefarm.core.custom.expressions import Expression
 from tunefarm.core.custom.fields import Fields
 from tunefarm.core.custom.spec import with_sizes
 from tunefarm.core.errors import InputError
-from tunefarm.formats.text import any_case
+from tunefarm.formats.text import any_case, in_case_of
 
 _KERNEL_KEYS = (
     *("Language", "CompilerOptions", "KernelName", "KernelFile", "GlobalSizeType", "LocalSize", "GlobalSize"),
@@ -43,7 +43,7 @@ def describe_t1(document: object, folder: Path, given_sizes: Mapping[str, int]) 
     problem = dict(
         zip((f"problem_size_{axis}" for axis in "xyz"), kernel.each("ProblemSize", int, default=[]), strict=False)
     )
-    sizes = with_sizes(problem, given_sizes)
+    sizes = with_sizes(problem, in_case_of(problem, given_sizes))
     if (language := kernel.get("Language", str).lower()) not in ("cuda", "c", "c++"):
         raise kernel.error("Language", f"{language[:20]} is not supported; tunefarm takes CUDA, C and C++")
     file = kernel.get("KernelFile", str)
