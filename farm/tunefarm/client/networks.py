@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tunefarm.client.window import MAX_OPEN, SEARCHING_AT_ONCE, JobWindow, Start
 from tunefarm.core.budget import Budget
-from tunefarm.core.errors import TunefarmError
+from tunefarm.core.errors import AccessDeniedError, TunefarmError
 from tunefarm.core.network import Network, NetworkInfo, WorkloadInfo
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
@@ -90,7 +90,7 @@ class NetworkTuning:
     def _note_refusal(self, workload: Workload, error: TunefarmError) -> None:
         self._states[workload].failure, self._states[workload].closed = str(error), True
         self._refusals += 1
-        if self._refusals == len(self._states):
+        if self._refusals == len(self._states) or isinstance(error, AccessDeniedError):
             raise error
 
     def _note(self, workload: Workload, info: JobInfo) -> None:
