@@ -136,3 +136,11 @@ def test_an_unverified_kernel_never_replaces_a_verified_one(tmp_path):
     manifest.write_text(manifest.read_text().replace('"verified": false', '"verified": true'))
     with pytest.warns(UserWarning, match="verified kernel .* stays"):
         assert tunefarm.load(export(tmp_path))[WORKLOAD].schedule.verified
+
+
+def test_a_full_disk_leaves_an_earlier_export_as_it_was(tmp_path):
+    before = {path: path.read_bytes() for path in export(tmp_path).iterdir()}
+    (tmp_path / ".manifest.json.part").symlink_to("/dev/full")
+    with pytest.raises(tunefarm.InputError, match="No space left"):
+        export(tmp_path, FUSED)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -87,3 +87,7 @@ def test_a_damaged_job_is_read_or_refused_in_one_line(tmp_path, make, data):
         assert path.name in str(error) and "\n" not in str(error)
     else:
         assert workload.allows(workload.default)
+
+
+def test_a_size_is_named_in_any_letter_case(tmp_path):
+    assert digest(tmp_path, sizes={"N": 128}) == digest(tmp_path, sizes={"n": 128}) != digest(tmp_path)

@@ -61,7 +61,8 @@ def guard_streams() -> None:
 
 def _text(file: _Messages, old: TextIO | None) -> TextIO:
     by_line = not isinstance(old, io.TextIOWrapper) or old.line_buffering or old.write_through
-    return io.TextIOWrapper(io.BufferedWriter(file), old and old.encoding, "backslashreplace", line_buffering=by_line)
+    encoding = old.encoding if old else None
+    return io.TextIOWrapper(io.BufferedWriter(file), encoding, "backslashreplace", line_buffering=by_line)
 
 
 def check_output() -> None:
