@@ -97,6 +97,9 @@ def test_many_jobs_are_taken_all_or_none_and_once(rig_on_each_store, monkeypatch
     rig, workloads = rig_on_each_store, [tunefarm.softmax(rows, 16) for rows in range(1, 5)]
     with pytest.raises(tunefarm.TunefarmError, match="none of these 4"):
         submit_all(rig, workloads)
+    puppet = rig.add_puppet()
+    with pytest.raises(tunefarm.InputError, match="because of softmax 9 16 --threads 8"):
+        submit_all(rig, [workloads[0], tunefarm.softmax(9, 16, threads=2 * puppet.device.cores)])
     assert rig.farm.jobs() == []
     assert submit_all(rig, workloads[:3]) == submit_all(rig, workloads[:3])
     assert len(rig.farm.jobs()) == 3

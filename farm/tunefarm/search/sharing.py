@@ -9,6 +9,7 @@ Key = TypeVar("Key")
 
 FIRST_TRIALS = 4
 _MIN_TRIALS = 4
+_MAX_STEPS_EACH = 256
 _HALF_WAY = 16
 """A search finds about half of the possible gain in this many trials."""
 _MIN_HEADROOM, _MAX_HEADROOM = 0.02, 0.5
@@ -34,8 +35,9 @@ def share_trials(tasks: Mapping[Key, TuningTask], trials: int) -> dict[Key, int]
     keys, shares = list(tasks), dict.fromkeys(tasks, 0)
     best_first = [(-tasks[key].gain_us(0), place) for place, key in enumerate(keys)]
     heapq.heapify(best_first)
+    step = max(_MIN_TRIALS, trials // (_MAX_STEPS_EACH * len(keys) or 1))
     while trials > 0 and keys:
-        key, count = keys[place := best_first[0][1]], min(trials, _MIN_TRIALS)
+        key, count = keys[place := best_first[0][1]], min(trials, step)
         shares[key], trials = shares[key] + count, trials - count
         heapq.heapreplace(best_first, (-tasks[key].gain_us(shares[key]), place))
     return {key: count for key, count in shares.items() if count}

@@ -80,11 +80,16 @@ class Jobs:
         for request_id, (workload, asked, budget) in requests.items():
             if request_id in ids:
                 continue
-            allowed = await self.known_targets(workload, asked)
-            if budget.takes_cached and (entry := await self._cached(workload, allowed)):
-                hits[request_id] = _cache_hit(entry, workload)
-                continue
-            await self._check(workload, asked, allowed)
+            try:
+                allowed = await self.known_targets(workload, asked)
+                if budget.takes_cached and (entry := await self._cached(workload, allowed)):
+                    hits[request_id] = _cache_hit(entry, workload)
+                    continue
+                await self._check(workload, asked, allowed)
+            except InputError as error:
+                if len(requests) > 1:
+                    raise InputError(f"no job was submitted, because of {workload}: {error}") from None
+                raise
             target_name = asked or (allowed[0].device_class if allowed else "")
             precedence = max(0, budget.priority) if by.role == "admin" else 0
             specs[request_id] = JobSpec(secrets.token_hex(6), workload, target_name, budget, by.name, precedence)
