@@ -14,7 +14,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TextIO
 
-from tunefarm.cli.daemons import STOP_SIGNALS, prepare_daemon
+from tunefarm.cli.daemons import prepare_daemon
+from tunefarm.cli.stopping import exit_soon, stop_on_signals
 from tunefarm.client.embedded import CLIENTS_LOCK
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.host.home import make_state_folder
@@ -60,9 +61,7 @@ class LocalAgent:
 
 async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
     """Waits for a signal, or until the farm is idle, in which case it returns holding the clients' lock."""
-    stop, used = asyncio.Event(), time.monotonic()
-    for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, used = stop_on_signals(), time.monotonic()
     while not stop.is_set():
         await asyncio.sleep(0.1)
         if tracker.busy or not try_lock(clients, fcntl.LOCK_EX):
@@ -96,6 +95,7 @@ async def _run(workers: Workers) -> None:
                 agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
             await _until_idle(tracker, clients)
+            exit_soon()
             await tracker.jobs.close()
             await asyncio.gather(*(asyncio.to_thread(agent.stop) for agent in agents.values()))
 

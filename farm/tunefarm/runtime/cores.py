@@ -46,10 +46,10 @@ def quiet_gpu(uuid: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def spare_core() -> Iterator[None]:
-    """Pins this thread, and the processes that it starts, to a core that no timer wants."""
-    allowed, give_up = os.sched_getaffinity(0), time.monotonic() + MAX_WAIT_S
-    while time.monotonic() < give_up:
+def spare_core(wait: bool = True) -> Iterator[None]:
+    """Pins this thread, and the processes that it starts, to a core that no timer wants, if one can be had."""
+    allowed, give_up = os.sched_getaffinity(0), time.monotonic() + (MAX_WAIT_S if wait else 0)
+    while True:
         for core in sorted(allowed):
             with _open(f"{core}.wanted") as wanted:
                 if not try_lock(wanted, fcntl.LOCK_SH):
@@ -62,6 +62,8 @@ def spare_core() -> Iterator[None]:
                     finally:
                         os.sched_setaffinity(0, allowed)
                     return
+        if time.monotonic() >= give_up:
+            break
         time.sleep(_POLL_S)
     yield
 

@@ -18,20 +18,20 @@ from tunefarm.core.trial import AtSizes, Measurement, Outcome
 from tunefarm.core.workload import Workload
 from tunefarm_api.v1 import admin_pb2, cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 
-_MAX_JSON = 12 << 20
+MAX_JSON = 12 << 20
 _MAX_NAME = 255
 _MAX_MESSAGE = 4000
-_MAX_SAMPLES = 10_000
+MAX_SAMPLES = 10_000
 _MAX_SIZES = 64
 
 
-def _read_object(text: str, what: str) -> dict[str, Any]:
+def read_object(text: str, what: str) -> dict[str, Any]:
     try:
-        value = json.loads(text) if len(text) <= _MAX_JSON else None
+        value = json.loads(text) if len(text) <= MAX_JSON else None
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise InputError(f"the {what} is not a JSON object of at most {_MAX_JSON} characters")
+        raise InputError(f"the {what} is not a JSON object of at most {MAX_JSON} characters")
     return value
 
 
@@ -54,7 +54,7 @@ def write_workload(workload: Workload) -> str:
 
 @functools.lru_cache(maxsize=16)
 def read_workload(text: str) -> Workload:
-    return workload_from_spec(_read_object(text, "workload"))
+    return workload_from_spec(read_object(text, "workload"))
 
 
 def write_target(target: Target) -> str:
@@ -62,7 +62,7 @@ def write_target(target: Target) -> str:
 
 
 def read_target(text: str) -> Target:
-    spec = _read_object(text[: 1 << 16], "target")
+    spec = read_object(text[: 1 << 16], "target")
     backend, properties = spec.get("backend"), spec.get("properties")
     plain = isinstance(properties, dict) and all(isinstance(value, str | int) for value in properties.values())
     if not (isinstance(backend, str) and plain):
@@ -71,7 +71,7 @@ def read_target(text: str) -> Target:
 
 
 def read_config(text: str) -> Config:
-    config = _read_object(text[: 1 << 16], "schedule")
+    config = read_object(text[: 1 << 16], "schedule")
     if not all(isinstance(value, Value) for value in config.values()):
         raise InputError("a schedule's knobs must be numbers or text")
     return config
@@ -148,8 +148,8 @@ def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
     if len(message.by_size) > _MAX_SIZES or any(len(one.sizes) > _MAX_SIZES for one in message.by_size):
         raise InputError(f"a measurement may have at most {_MAX_SIZES} sizes")
-    if any(len(one.samples_us) > _MAX_SAMPLES for one in (message, *message.by_size)):  # type: ignore[attr-defined]
-        raise InputError(f"a measurement may have at most {_MAX_SAMPLES} samples")
+    if any(len(one.samples_us) > MAX_SAMPLES for one in (message, *message.by_size)):  # type: ignore[attr-defined]
+        raise InputError(f"a measurement may have at most {MAX_SAMPLES} samples")
     by_size = tuple(AtSizes(tuple(one.sizes), tuple(one.samples_us), _baseline_us(one)) for one in message.by_size)
     text = storable(message.message[:_MAX_MESSAGE])
     return Measurement(Outcome(message.outcome), tuple(message.samples_us), text, _baseline_us(message), by_size)

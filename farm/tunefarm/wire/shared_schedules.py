@@ -4,7 +4,8 @@ import json
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.sharing import FORMAT, SharedSchedule
-from tunefarm.wire.messages import read_config, read_target, read_workload
+from tunefarm.wire.limits import admitted_target, admitted_workload
+from tunefarm.wire.messages import read_config
 
 _MAX_VARIANTS = 16
 _KINDS = {"workload": dict, "target": dict, "template": str, "version": int}
@@ -23,7 +24,7 @@ def read_line(line: str) -> SharedSchedule:
         raise InputError(f"it has format {fields['format']}, and this release reads {FORMAT}; upgrade tunefarm")
     if wrong := [name for name, kind in _KINDS.items() if not isinstance(fields.get(name), kind)]:
         raise InputError(f"its {wrong[0]} is missing or damaged; mend or delete it")
-    workload, target = read_workload(json.dumps(fields["workload"])), read_target(json.dumps(fields["target"]))
+    workload, target = admitted_workload(json.dumps(fields["workload"])), admitted_target(json.dumps(fields["target"]))
     if target.recorded or not target.suits(workload):
         raise InputError("its target is no device that can run its workload; mend or delete it")
     variants = fields.get("variants") if workload.ranges else [fields.get("config")]

@@ -1,5 +1,6 @@
-"""Every call passes here: its version and its token are checked, it is timed, and its errors become statuses."""
+"""Every call passes here: its token, version and fields are checked, it gets a deadline, and errors become statuses."""
 
+import asyncio
 import functools
 import logging
 import time
@@ -7,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import Descriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
@@ -18,11 +19,17 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.channel import STATUS_CODES
 from tunefarm.wire.versions import check_caller
 from tunefarm_tracker import metrics
+from tunefarm_tracker.access import bounds
 from tunefarm_tracker.access.roles import Access, caller
+from tunefarm_tracker.threads import Threads, caller_name
 
 log = logging.getLogger(__name__)
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+DEADLINE_S = 120.0
+_LONG_DEADLINES_S = dict.fromkeys(("ImportTrials", "TrainModel", "EvaluateModel", "ImportModel", "Prune"), 3600.0)
+_MAX_JSON_ON_THE_LOOP = 2048
+_MAX_DETAILS_BYTES = 2000  # gRPC may escape each byte as three, and a client takes 8 KiB of metadata.
 
 
 class Calls:
@@ -32,20 +39,26 @@ class Calls:
         self.access = access
         self.services: list[ServiceDescriptor] = []
         self._methods: dict[str, Callable[[Any], Awaitable[Message]]] = {}
+        self._requests: dict[str, Descriptor] = {}
+        self._json_readers = Threads(4, for_each_caller=1, limit_s=DEADLINE_S / 2)
 
     def add(self, descriptor: ServiceDescriptor, service: object) -> None:
         self.services.append(descriptor)
         self._methods.update({method.name: getattr(service, method.name) for method in descriptor.methods})
+        self._requests.update({method.name: method.input_type for method in descriptor.methods})
 
     async def call(
-        self, name: str, request: Message, authorization: str, metadata: Mapping[str, object] | None = None
+        self, name: str, request: Message | bytes, authorization: str, metadata: Mapping[str, object] | None = None
     ) -> Any:
         """Makes a call for the holder of a token. Any exception but a `TunefarmError` is a bug, and has been logged."""
         started, code = time.perf_counter(), grpc.StatusCode.CANCELLED
         try:
-            caller.set(self.access.admit(authorization, name))
+            caller.set(token := self.access.admit(authorization, name))
+            caller_name.set(token.name)
             check_caller(metadata or {})
-            response = await self._methods[name](request)
+            if isinstance(request, bytes):  # Only a caller who has been admitted can make the tracker parse.
+                request = bounds.parse(self._requests[name], request)
+            response = await self._answer(name, request)
             if name != "RevokeToken":  # A call may wait for long, and its token be revoked meanwhile.
                 self.access.admit(authorization, name)
             code = grpc.StatusCode.OK
@@ -61,6 +74,27 @@ class Calls:
             seconds, count = _metrics_of(name, code)
             seconds.observe(time.perf_counter() - started)
             count.inc()
+
+    async def _answer(self, name: str, request: Message) -> Message:
+        limit_s = _LONG_DEADLINES_S.get(name, DEADLINE_S)
+        try:
+            async with asyncio.timeout(limit_s) as deadline:
+                if fields := bounds.check(request):
+                    await self._check_json(fields)
+                return await self._methods[name](request)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            log.warning("%s by %r was given up after %g s", name, caller.get().name, limit_s)
+            raise TunefarmError(
+                f"the tracker gave up on this after {limit_s:g} s; try again, or ask for less at a time"
+            ) from None
+
+    async def _check_json(self, fields: list[bounds.JsonField]) -> None:
+        if sum(len(text) for _, text in fields) <= _MAX_JSON_ON_THE_LOOP:
+            bounds.check_json(fields)
+        else:
+            await self._json_readers.run(functools.partial(bounds.check_json, fields))
 
 
 @functools.cache
@@ -80,8 +114,7 @@ def _service(descriptor: ServiceDescriptor, calls: Calls) -> grpc.GenericRpcHand
         {
             method.name: grpc.unary_unary_rpc_method_handler(
                 _guarded(calls, method.name),
-                GetMessageClass(method.input_type).FromString,
-                GetMessageClass(method.output_type).SerializeToString,
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
             )
             for method in descriptor.methods
         },
@@ -91,7 +124,7 @@ def _service(descriptor: ServiceDescriptor, calls: Calls) -> grpc.GenericRpcHand
 def _guarded(calls: Calls, name: str) -> Callable[[Any, Any], Any]:
     _metrics_of(name, grpc.StatusCode.OK)
 
-    async def handle(request: Message, context: Any) -> Any:
+    async def handle(request: bytes, context: Any) -> Any:
         metadata = dict(context.invocation_metadata() or ())
         try:
             return await calls.call(name, request, str(metadata.get("authorization", "")), metadata)
@@ -99,7 +132,7 @@ def _guarded(calls: Calls, name: str) -> Callable[[Any, Any], Any]:
             code, text = _status(error), str(error)
         except Exception as error:  # noqa: BLE001 - it has been logged
             code, text = grpc.StatusCode.INTERNAL, type(error).__name__
-        await context.abort(code, text[:1500])
+        await context.abort(code, text.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
         return None
 
     return handle

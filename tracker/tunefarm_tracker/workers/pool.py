@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import shutil
 import socket
 import sys
@@ -18,6 +19,7 @@ from typing import Any, ParamSpec, TypeVar
 from tunefarm.core.errors import TunefarmError
 from tunefarm.runtime.cores import lowest_core, spare_core
 from tunefarm.wire.address import Address
+from tunefarm_tracker.threads import Threads
 from tunefarm_tracker.workers import ray_settings
 from tunefarm_tracker.workers.janitor import clearing_up
 
@@ -27,6 +29,9 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
+CALLER_THREADS, THREADS_FOR_EACH_CALLER = 16, 4
+CALLER_LIMIT_S = 90.0  # A compiler has 60 s.
+_DRAIN_S = 5.0
 
 
 class RayFailedError(TunefarmError):
@@ -45,6 +50,8 @@ class Workers:
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
         self._waits: set[asyncio.Timeout] = set()
+        self._before_ray = Threads(min(32, len(os.sched_getaffinity(0)) + 4))
+        self._for_callers = Threads(CALLER_THREADS, THREADS_FOR_EACH_CALLER, CALLER_LIMIT_S)
 
     def launch(self) -> None:
         if self._remote is None or (self._remote.done() and self._remote.exception()):
@@ -75,8 +82,8 @@ class Workers:
     async def run_for_caller(
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Runs a task that a caller is waiting for, so it queues behind no job's."""
-        return await asyncio.to_thread(function, *args, **kwargs)
+        """Runs a task that a caller is waiting for, in this process. It waits for no job's task and for no core."""
+        return await self._for_callers.run(functools.partial(function, *args, **kwargs))
 
     async def run_aside(
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
@@ -88,13 +95,17 @@ class Workers:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join()
+        for threads in (self._before_ray, self._for_callers):
+            threads.drain(_DRAIN_S / 2)
 
     async def _run(
         self, function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any], aside: bool
     ) -> Result:
         remote, task = self._remote, (function, args, kwargs)
         if remote is None or not remote.done() or remote.exception():
-            result: Result | TunefarmError = await asyncio.to_thread(_call, function, args, kwargs, aside, _release())
+            result: Result | TunefarmError = await self._before_ray.run(
+                functools.partial(_call, *task, aside, _release())
+            )
         else:
             try:
                 result = await self._on_ray(remote, *task, aside=aside)

@@ -11,13 +11,14 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.ranges import Sizes, corners
 from tunefarm.core.reports import ModelReport
 from tunefarm.core.schedule import Build, Config
-from tunefarm.core.target import Problem
+from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.ranges import RangeSpace
-from tunefarm.kernels.space import Space
+from tunefarm.kernels.space import Source, Space
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.training_log import Scores
+from tunefarm.runtime.cores import spare_core
 from tunefarm.search.pool import RawSample, Sample, TemplateId
 from tunefarm_tracker.learning.policy import Guidance, PackedModel
 
@@ -48,6 +49,12 @@ def build(problem: Problem, config: Config) -> Build | Measurement:
     except InputError as error:
         return Measurement(Outcome.INVALID, message=str(error))
     return backends.compile_for(problem.target, source)
+
+
+def build_now(target: Target, source: Source) -> Build:
+    """Compiles for a caller who is waiting. It keeps off the cores where a kernel is being timed only if it can."""
+    with spare_core(wait=False):
+        return backends.build_source(target, source)
 
 
 def check_space(problem: Problem) -> None:
@@ -104,8 +111,15 @@ def predict(problem: Problem, guidance: Guidance) -> Config:
             map(space_of(problem).adapt, guidance.hints if problem.target.recorded or problem.workload.custom else ()),
             space_of(problem).default(),
         )
-    with _searching:
-        return _search(problem, guidance).predict()
+    return _predicted(problem, guidance.model, json.dumps(guidance.hints))
+
+
+@functools.lru_cache(maxsize=8)
+def _predicted(problem: Problem, model: PackedModel, hints: str) -> Config:
+    """It has a search of its own, so that a query waits for no job's proposals."""
+    from tunefarm.search.proposing import Search
+
+    return Search(space_of(problem), problem.target.name, _load(model), json.loads(hints)).predict()
 
 
 def check_model(model: PackedModel) -> None:

@@ -21,7 +21,7 @@ class FieldError(InputError):
         self.word = word
 
 
-def _plain(key: object) -> str:
+def plain_key(key: object) -> str:
     return re.sub("[-_ ]", "", str(key).lower())
 
 
@@ -31,15 +31,15 @@ class Fields:
         self._where, self._data = where, dict[str, Any]()
         if not isinstance(data, Mapping):
             raise FieldError(f"{where or 'it'} must be a table, with keys such as {next(iter(keys))}")
-        known = {_plain(key): key for key in keys}
+        known = {plain_key(key): key for key in keys}
         for key, value in data.items():
-            if (name := known.get(_plain(key))) in self._data:
+            if (name := known.get(plain_key(key))) in self._data:
                 raise self.error(str(key), "it is given twice; keep one")
             if name:
                 self._data[name] = value
         absent = [plain for plain, key in known.items() if key not in self._data]
-        for key in (str(key)[:80] for key in data if _plain(key) not in known):
-            if not open_ended or difflib.get_close_matches(_plain(key), absent, 1, 0.85):
+        for key in (str(key)[:80] for key in data if plain_key(key) not in known):
+            if not open_ended or difflib.get_close_matches(plain_key(key), absent, 1, 0.85):
                 raise self.error(key, f"unknown key; {suggestion(key, keys) or 'use ' + ', '.join(keys)}")
 
     def __contains__(self, key: str) -> bool:
@@ -63,7 +63,7 @@ class Fields:
 
     def word(self, key: str, choices: Collection[str], default: Any = _REQUIRED) -> str:
         given = self.get(key, str, default=default)
-        if found := [choice for choice in choices if _plain(choice) == _plain(given)]:
+        if found := [choice for choice in choices if plain_key(choice) == plain_key(given)]:
             return found[0]
         raise self.error(
             key, f"it is {given[:40]!r}; {suggestion(given, choices) or 'use ' + ', '.join(choices)}", given

@@ -11,6 +11,7 @@ from tunefarm.core.schedule import Config, Value
 
 _Order = Callable[[str], Iterable[Value]]
 _STEPS_BEFORE_RESTART = 256
+_CHARACTERS_A_STEP = 400
 
 
 class Points:
@@ -30,6 +31,8 @@ class Points:
             self._levels.append((name, [test for names, test in waiting if names <= chosen]))
         self.count = math.prod(map(len, values.values()))
         """This counts the whole product, including the points that break a restriction."""
+        self.step_cost = 1 + sum(len(one.text) for one in restrictions) // _CHARACTERS_A_STEP
+        """A long search divides its steps by this, so that its time does not grow with the restrictions' length."""
 
     def allows(self, config: Config) -> bool:
         listed = config.keys() == self._sets.keys() and all(

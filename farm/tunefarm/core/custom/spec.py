@@ -25,6 +25,7 @@ LANGUAGES = {".cu": "cuda", ".c": "c", **dict.fromkeys((".cpp", ".cc", ".cxx"), 
 DTYPES = (FLOAT16, FLOAT32, FLOAT64, *INTEGERS)
 MAX_SOURCE = 1 << 20
 _MAX_NAMES = 128
+_MAX_AXES = 32
 _MAX_VALUES = 1 << 18
 _MAX_RESTRICTED = 16_000
 _NAME = re.compile(r"(?!tunefarm_)[A-Za-z_]\w{0,99}", re.ASCII)
@@ -57,11 +58,12 @@ def custom_from_spec(data: Mapping[str, Any]) -> CustomKernel:
         raise FieldError(f"{twice[0]} is in more than one of sizes, defines and parameters; keep one", twice[0])
     constants = {**defines, **sizes}
     names = frozenset([*constants, *parameters])
-    restrictions = [
-        _expression(fields, "restrictions", one, names) for one in fields.each("restrictions", str, default=[])
-    ]
+    restrictions = [one.strip() for one in fields.each("restrictions", str, default=[])]
     if sum(map(len, restrictions)) > _MAX_RESTRICTED:
         raise fields.error("restrictions", f"they have more than {_MAX_RESTRICTED:,} characters; simplify them")
+    restrictions = [_expression(fields, "restrictions", one, names) for one in restrictions]
+    if len(fields.each("arguments")) > _MAX_NAMES:
+        raise fields.error("arguments", f"give at most {_MAX_NAMES}")
     arguments = [_argument(one, number, constants, language) for number, one in enumerate(fields.each("arguments"), 1)]
     _check_arguments(fields, [argument for _, argument, _ in arguments])
     if clashes := [argument.name for _, argument, _ in arguments if argument.name in parameters]:
@@ -170,10 +172,9 @@ def _launch(fields: Fields, names: frozenset[str], language: str) -> dict[str, A
         return {}
     launch, spec = Fields(fields.get("launch"), "launch", ("grid", "block", "shared_bytes")), dict[str, Any]()
     for key in ("grid", "block"):
-        sizes = [_expression(launch, key, one, names) for one in launch.each(key, str, int)]
-        if not 0 < len(sizes) <= 3:
+        if not 0 < len(sizes := launch.each(key, str, int)) <= 3:
             raise launch.error(key, "give one to three sizes")
-        spec[key] = [*sizes, "1", "1"][:3]
+        spec[key] = [*(_expression(launch, key, one, names) for one in sizes), "1", "1"][:3]
     return {
         **spec,
         "shared_bytes": _expression(launch, "shared_bytes", launch.get("shared_bytes", str, int, default=0), names),
@@ -200,11 +201,12 @@ def _argument(
             given,
         )
         return {**spec, "value": value}, Argument(name, dtype, (), value=value), Contents()
+    if len(sizes := fields.each("shape", str, int)) > _MAX_AXES:
+        raise fields.error("shape", f"give at most {_MAX_AXES} sizes")
     shape = tuple(
-        fields.within("shape", lambda text: expression(text, names).whole(constants), str(one))
-        for one in fields.each("shape", str, int)
+        fields.within("shape", lambda text: expression(text, names).whole(constants), str(one)) for one in sizes
     )
-    if math.prod(shape) > 2**48 or len(shape) > 32:
+    if math.prod(shape) > 2**48:
         raise fields.error("shape", "it is larger than any device's memory")
     fill = fields.get("fill", int, float, default=None)
     fill = None if fill is None else fields.within("fill", lambda one: _fitting(one, dtype), fill)
@@ -248,8 +250,8 @@ def _fitting(value: Any, dtype: DType) -> int | float:
 
 def _check_arguments(fields: Fields, arguments: list[Argument]) -> None:
     names = [one.name for one in arguments]
-    if len(set(names)) < len(names) or len(names) > _MAX_NAMES:
-        raise fields.error("arguments", f"give at most {_MAX_NAMES}, each with a name of its own")
+    if len(set(names)) < len(names):
+        raise fields.error("arguments", "give each a name of its own")
     if all(one.role == "in" for one in arguments):
         raise fields.error("arguments", "none is written, so nothing could be checked; give one a role of out or inout")
 

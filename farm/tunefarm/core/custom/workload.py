@@ -124,8 +124,8 @@ class CustomKernel(Workload):
     def default(self) -> Config:
         """The first value of each parameter or, if that is not legal, a schedule near it."""
         first = {name: own[0] for name, own in self.spec["parameters"].items()}
-        found = self.points.near(first, _STEPS_TO_A_DEFAULT // 8)
-        found = found or next(self.points.draws(random.Random(0), _STEPS_TO_A_DEFAULT), None)
+        steps = _STEPS_TO_A_DEFAULT // self.points.step_cost
+        found = self.points.near(first, steps // 8) or next(self.points.draws(random.Random(0), steps), None)
         if found is None:
             for text in self.spec.get("restrictions", ()):  # Raises for one that cannot be worked out.
                 self.expression(text)({**self.constants, **first})

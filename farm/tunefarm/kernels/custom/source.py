@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Value
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Argument
@@ -18,10 +19,11 @@ from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, function
 
 # These use names such as n and k, so they go ahead of the macros.
-_TOOLKIT_HEADERS = re.compile(r'^\s*#\s*include\s*[<"]((?:cuda_fp16|cuda_bf16|mma)\.h)[>"]', re.MULTILINE)
+_TOOLKIT_HEADERS = re.compile(r'^[^\S\n]*#\s*include\s*[<"]((?:cuda_fp16|cuda_bf16|mma)\.h)[>"]', re.MULTILINE)
 _UNROLL = re.compile(
     r"^([ \t]*#[ \t]*pragma[ \t]+(?:GCC[ \t]+)?unroll)[ \t(]+([A-Za-z_]\w*)[ \t)]*(?=$|//|/\*)", re.MULTILINE
 )
+_MAX_HIDDEN = 1 << 16
 _ANY_POINTER = "struct tunefarm_any { void *tunefarm_p; template <class tunefarm_T> operator tunefarm_T *() const"
 
 
@@ -85,10 +87,12 @@ def _own_source(workload: CustomKernel, names: Config, command: str) -> Lines:
 
 def _hiding(macros: Sequence[str], text: str) -> str:
     """C++'s own headers use names such as N, so they are read with the job's macros out of sight."""
-    lines, number = [], 1
+    lines, number, hidden = [], 1, 0
     for line in text.split("\n"):
-        number = int(found[1]) if (found := re.match(r"#line (\d+)", line)) else number + 1
+        number = int(found[1]) if (found := re.match(r"#line (\d{1,10})", line)) else number + 1
         if re.fullmatch(r"\s*#\s*include\s*<[^>]*>\s*(//.*)?", line):
+            if (hidden := hidden + len(macros)) > _MAX_HIDDEN:
+                raise InputError("the source has too many lines of #include <...>; include each header once")
             lines += [f'#pragma push_macro("{name}")\n#undef {name}' for name in macros]
             lines += [line, *(f'#pragma pop_macro("{name}")' for name in macros), f"#line {number}"]
         else:

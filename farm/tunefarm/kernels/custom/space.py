@@ -46,7 +46,7 @@ class CustomSpace(OpaqueSpace):
     def leftovers(self, rng: random.Random) -> Iterator[Config]:
         """All that are legal, unless there are too many points to walk. Each is looked for only when asked for."""
         if self._points.count > _LAST_STEPS // 8:
-            yield from itertools.islice(self._points.draws(rng, _LAST_STEPS), _LEFTOVERS)
+            yield from itertools.islice(self._points.draws(rng, _LAST_STEPS // self._points.step_cost), _LEFTOVERS)
         walk = self._points.walk(self._points.shuffled(rng), _LAST_STEPS // 4)
         found = list(itertools.islice(walk, 4 * _MAX_LISTED))
         yield from rng.sample(found, len(found))
