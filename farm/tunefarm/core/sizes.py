@@ -32,9 +32,16 @@ def positive_int(name: str, value: Any) -> int:
 
 def positive_float(name: str, value: Any) -> float:
     """Rounded to float32, in its shortest spelling, so that a model's two formats give one workload."""
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 1e-37 < float(value) < 1e38):
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 1e-37 < _saturated(value) < 1e38):
         raise InputError(f"{name} is {value!r}; give a number above 0 that fits float32")
     return float(str(np.float32(float(value))))
+
+
+def _saturated(value: numbers.Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
 
 
 def checked_sizes(sizes: Mapping[str, Any], ranged: Mapping[str, str]) -> list[Index]:

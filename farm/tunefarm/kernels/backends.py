@@ -78,6 +78,8 @@ def build_source(target: Target, source: Source) -> Build:
     result = compile_for(target, source)
     if isinstance(result, Measurement) and source.custom:
         raise TunefarmError(f"the schedule gives no kernel ({result.outcome}: {summary(result.message)})")
+    if isinstance(result, Measurement) and result.outcome is Outcome.INVALID:
+        raise TunefarmError(f"no kernel can be built ({summary(result.message)}); use smaller sizes")
     if isinstance(result, Measurement):
         raise TunefarmError(f"the compiler fails on known-good code ({summary(result.message)}); check it, or set CC")
     return result

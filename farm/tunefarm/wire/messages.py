@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -74,6 +75,8 @@ def read_config(text: str) -> Config:
     config = read_object(text[: 1 << 16], "schedule")
     if not all(isinstance(value, Value) for value in config.values()):
         raise InputError("a schedule's knobs must be numbers or text")
+    if not all(isinstance(value, str) or abs(value) <= sys.float_info.max for value in config.values()):
+        raise InputError("a schedule's knobs must be finite numbers")
     return config
 
 

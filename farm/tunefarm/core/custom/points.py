@@ -11,7 +11,7 @@ from tunefarm.core.schedule import Config, Value
 
 _Order = Callable[[str], Iterable[Value]]
 _STEPS_BEFORE_RESTART = 256
-_CHARACTERS_A_STEP = 400
+_CHARACTERS_A_STEP = 200
 
 
 class Points:

@@ -18,6 +18,7 @@ from tunefarm.kernels.text import Lines, block, struct
 
 _SHARED_KEYS_BYTES = 2 << 20
 """Keys and values up to this size stay in any GPU's L2 while other blocks come for them."""
+_MAX_HEADS_TOGETHER = 1 << 16
 _KEY0, _C, _K0 = map(Variable, ("key0", "c", "k0"))
 
 
@@ -75,7 +76,7 @@ class AttentionSource:
         if workload.is_causal:
             head_bytes = 2 * workload.keys * workload.depth * workload.dtype.item_bytes
             most = max(1, _SHARED_KEYS_BYTES // head_bytes) * workload.group
-            group = max(count for count in range(1, min(most, heads) + 1) if heads % count == 0)
+            group = max(count for count in range(1, min(most, heads, _MAX_HEADS_TOGETHER) + 1) if heads % count == 0)
             head, tile = number // (tiles * group) * group + number % group, tiles - 1 - number // group % tiles
         return [
             "extern __shared__ __align__(128) char shared[];",

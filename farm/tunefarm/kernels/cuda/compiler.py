@@ -57,6 +57,8 @@ def checked_build(source: Source, compiled: Compiled, target: Target) -> Build |
     for step, report in zip(steps, reports, strict=True):
         if limit := broken_limit(step, target, report["registers"], report["static_bytes"]):
             return Measurement(Outcome.INVALID, message=limit)
+    if (packing := source.entrypoint.packing) and packing.launch and (limit := broken_limit(packing.launch, target)):
+        return Measurement(Outcome.INVALID, message=limit)
     return Build(Binary(source.entrypoint, compiled.cubin), source.text, str(nvrtc), reports[0])
 
 
