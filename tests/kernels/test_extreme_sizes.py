@@ -23,7 +23,7 @@ SMALLEST_GPU = gpu_target("small", 75, 1, Limits(48 << 10, 48 << 10, 1024, 1))
 
 @contextlib.contextmanager
 def bounded_cost(about):
-    """Counts processor time, which a busy host does not stretch. It is some twenty times what is needed."""
+    """Counts processor time, which a busy host does not stretch. The limit is many times what is needed."""
     before = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail(f"{about} takes too long"))
     signal.setitimer(signal.ITIMER_VIRTUAL, 30)
     try:
@@ -35,7 +35,8 @@ def bounded_cost(about):
 
 def explore(spec, target):
     space = space_for(Problem(admitted_workload(json.dumps(spec)), target))
-    assert space.describe(config := space.default())
+    config = space.default()
+    assert space.describe(config)
     predicted_effects(space, config)
     assert len(space.render(config).text) < MAX_SOURCE_BYTES
 

@@ -61,7 +61,8 @@ class LocalAgent:
 
 async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
     """Waits for a signal, or until the farm is idle, in which case it returns holding the clients' lock."""
-    stop, used = stop_on_signals(), time.monotonic()
+    stop, used = asyncio.Event(), time.monotonic()
+    stop_on_signals(stop.set)
     while not stop.is_set():
         await asyncio.sleep(0.1)
         if tracker.busy or not try_lock(clients, fcntl.LOCK_EX):

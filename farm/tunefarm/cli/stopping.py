@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import functools
 import signal
+from collections.abc import Callable
 
 from tunefarm.cli.daemons import STOP_SIGNALS
 
@@ -11,14 +12,12 @@ GRACE_S = 30.0
 _STANDARD_ERROR = 2
 
 
-def stop_on_signals() -> asyncio.Event:
-    """Returns an event that a signal to stop sets. Such a signal also calls `exit_soon`."""
-    stop = asyncio.Event()
+def stop_on_signals(stop: Callable[[], None]) -> None:
+    """Makes a signal to stop call `exit_soon` at once, and `stop` in the running loop."""
     for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
         # The loop hears of a signal through its own socket. This handler runs even if the loop is stuck.
         signal.signal(number, lambda *_: exit_soon())
-    return stop
 
 
 @functools.cache

@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 DEADLINE_S = 120.0
-_LONG_DEADLINES_S = dict.fromkeys(("ImportTrials", "TrainModel", "EvaluateModel", "ImportModel", "Prune"), 3600.0)
+_LONG_DEADLINES_S = dict.fromkeys(
+    ("SubmitJobs", "ImportTrials", "TrainModel", "EvaluateModel", "ImportModel", "Prune"), 3600.0
+)
 _MAX_JSON_ON_THE_LOOP = 2048
 _MAX_DETAILS_BYTES = 2000  # gRPC may escape each byte as three, and a client takes 8 KiB of metadata.
 
