@@ -57,6 +57,11 @@ def build_now(target: Target, source: Source) -> Build:
         return backends.build_source(target, source)
 
 
+def try_build_now(problem: Problem, config: Config) -> Build | Measurement:
+    with spare_core(wait=False):
+        return build(problem, config)
+
+
 def check_space(problem: Problem) -> None:
     """Raises if the problem has no schedule at all. Finding a user's first may take a moment, so it is kept."""
     if not problem.target.recorded:
