@@ -106,7 +106,7 @@ def admitted_target(text: str) -> Target:
         raise InputError(f"a target may have at most {_MAX_PROPERTIES} properties; use the one that its agent reports")
     ranges = _GPU_PROPERTIES if target.kind.accelerator else {}
     for name, value in {**dict.fromkeys(ranges), **target.properties}.items():
-        low, high = ranges.get(name, (0, _MAX_PROPERTY))
+        low, high = ranges.get(name, (-_MAX_PROPERTY, _MAX_PROPERTY))
         sound = low <= value <= high if isinstance(value, int) else name not in ranges and _is_short_text(value)
         if not (sound and _is_short_text(name)):
             text_too = "" if name in ranges else f", or plain text of at most {_MAX_PROPERTY_TEXT} characters"

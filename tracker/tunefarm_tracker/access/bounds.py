@@ -143,4 +143,4 @@ def _check_of_item(part: FieldDescriptor, field: FieldDescriptor) -> _Check:
 
 def _bound(table: dict[str, int], field: FieldDescriptor, usual: int) -> int:
     """A table names one message's field, or the fields of that name in all."""
-    return table.get(f"{field.containing_type.name}.{field.name}", table.get(field.name, usual))
+    return table.get(".".join(field.full_name.split(".")[-2:]), table.get(field.name, usual))
