@@ -94,6 +94,7 @@ class Rig:
     def close(self):
         self._cleanup.close()
         self.stop()
+        self.workers.close()
         self.run(self._loop.shutdown_default_executor())
         self._loop.call_soon_threadsafe(self._loop.stop)
 

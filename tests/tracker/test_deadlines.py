@@ -91,6 +91,7 @@ def test_an_untuned_query_does_not_wait_for_a_kernel_that_is_being_timed(rig, mo
         waiting = [asyncio.run_coroutine_threadsafe(rig.workers.run(int), rig._loop) for _ in range(40)]
         assert rig.farm.query(WORKLOAD).match == "predicted"
         assert rig.farm.explain(WORKLOAD).words
+        assert rig.farm.explain(WORKLOAD, target="t4").words
         space = tasks.space_of(problem := Problem(WORKLOAD, made_up_target()))
         assert rig.run(rig.workers.run_for_caller(tasks.build_now, problem.target, space.render(space.default())))
         assert not any(one.done() for one in waiting)

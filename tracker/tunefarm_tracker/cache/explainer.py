@@ -1,6 +1,5 @@
 """Gathers the facts that explain a schedule."""
 
-import asyncio
 import contextlib
 from dataclasses import replace
 
@@ -49,7 +48,7 @@ async def explain(
         roofline=None if workload.recorded or workload.ranges else roofline_of(problem, info, references),
         occupancy=occupancy,
         trials=history.trials,
-        knobs=await asyncio.to_thread(_knobs, problem, schedule, history),
+        knobs=await context.workers.run_for_caller(_knobs, problem, schedule, history),
         failures=grouped_failures(history.failures),
         advice=(),
         source=await _source(context, problem, schedule, entry),
@@ -82,11 +81,11 @@ async def _explain_range(context: TrackerContext, problem: Problem, info: Schedu
     resources = history.resources if problem.target.kind.accelerator and not asked.ranges else None
     facts = Explanation(
         schedule=info,
-        words=await asyncio.to_thread(lambda: [line for number in numbers for line in describe(number)]),
+        words=await context.workers.run_for_caller(lambda: [line for number in numbers for line in describe(number)]),
         roofline=None if asked.ranges else roofline_of(problem, info, ()),
         occupancy=occupancy_of(problem.target, entry.entrypoint.steps_at(sizes)[0], resources) if resources else None,
         trials=history.trials,
-        knobs=await asyncio.to_thread(_knobs, entry.problem, schedule, history),
+        knobs=await context.workers.run_for_caller(_knobs, entry.problem, schedule, history),
         failures=grouped_failures(history.failures),
         advice=(),
         source=await _source(context, entry.problem, schedule, entry),
@@ -125,7 +124,7 @@ async def _occupancy(
         return occupancy_of(problem.target, entry.entrypoint.steps[0], history.resources)
     if not may_compile:
         return None
-    if isinstance(build := await context.workers.run(tasks.build, problem, schedule.config), Build):
+    if isinstance(build := await context.workers.run_for_caller(tasks.try_build_now, problem, schedule.config), Build):
         return occupancy_of(problem.target, build.binary.entrypoint.steps[0], build.resources)
     raise TunefarmError(f"it does not build ({summary(build.message)})")
 
@@ -136,5 +135,5 @@ async def _source(context: TrackerContext, problem: Problem, schedule: Schedule,
     if entry:
         return (await context.database.read(artifacts.load, entry.source_digest) or b"").decode() or None
     with contextlib.suppress(TunefarmError):
-        return tasks.space_of(problem).render(schedule.config).text
+        return await context.workers.run_for_caller(lambda: tasks.space_of(problem).render(schedule.config).text)
     return None

@@ -15,7 +15,6 @@ from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
-from tunefarm.kernels import backends
 from tunefarm.kernels.ranges import RangeSpace
 from tunefarm_tracker.cache.neighbours import Neighbours
 from tunefarm_tracker.learning.learner import Learner
@@ -102,7 +101,7 @@ class Cache:
             if current and isinstance(space, RangeSpace) and (whole := entry.describe().range):
                 again = space.join(whole.variants, whole.table)
             again = replace(again, text=source.decode() if source else again.text, entrypoint=entry.entrypoint)
-            build = await self._workers.run_for_caller(backends.build_source, problem.target, again)
+            build = await self._workers.run_for_caller(tasks.build_now, problem.target, again)
         if build and build.binary.digest == entry.binary_digest:
             await self._database.write(entries.repair, entry, build)
             warnings.append(f"the stored kernel for {problem.workload} was damaged, and has been rebuilt")
@@ -143,4 +142,4 @@ def _adapt(problem: Problem, config: Config) -> Config:
 
 
 def _build(problem: Problem, config: Config) -> Build:
-    return backends.build_source(problem.target, tasks.space_of(problem).render(config))
+    return tasks.build_now(problem.target, tasks.space_of(problem).render(config))
