@@ -1,6 +1,8 @@
 """Times each web page with a million made-up trials stored: half in one job, and half in 2,000 tuned workloads.
 
-python -m benchmarks.pages [--trials 1000000]
+The cache has 100,000 more entries, and 1,000 jobs are queued.
+
+python -m benchmarks.pages [--trials 1000000] [--entries 100000]
 """
 
 import argparse
@@ -21,13 +23,26 @@ from tunefarm.core.host.home import database_in
 from tunefarm.core.target import Problem
 from tunefarm.runtime.host import cpu_target
 from tunefarm_tracker.store import problems, schema
+from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 
-WORKLOADS = 2000
+WORKLOADS, QUEUED = 2000, 1000
 
 
-def multiply(connection, count):
+def crowd(connection, job, entry, count):
+    for number in range(count):
+        problem = Problem(tunefarm.matmul(1 + number % 500, 65 + number // 500, 128), cpu_target())
+        problems.save_problem(connection, problem, entry["template"])
+        connection.execute(
+            schema.entries.insert(), entry | {"problem": problem.key, "updated_unix_s": stamp(connection)}
+        )
+    queued = job | {"state": "queued", "problem": None, "best": None, "target": "v100"}
+    rows = [queued | {"id": f"queued-{at}", "request_id": f"queued-{at}", "number": 2 + at} for at in range(QUEUED)]
+    connection.execute(schema.jobs.insert(), rows)
+
+
+def multiply(connection, count, entries):
     """Copies one real job's rows. The long job is the newest, so it is on the first page."""
     rng = random.Random(0)
     connection.exec_driver_sql("PRAGMA cache_size = -2000000")  # Only the filling has it.
@@ -35,18 +50,19 @@ def multiply(connection, count):
         [dict(row) for row in connection.execute(select(table)).mappings()]
         for table in (schema.jobs, schema.entries, schema.trials)
     )
+    crowd(connection, job, entry, entries)
     for number in range(WORKLOADS + 1):
         problem = Problem(tunefarm.matmul(65 + number, 64, 64), cpu_target())
         own, size = {"problem": problem.key}, count // 2 if number == WORKLOADS else count // 2 // WORKLOADS
         problems.save_problem(connection, problem, entry["template"])
         made = {
             "id": f"job-{number}",
-            "number": 2 + number,
+            "number": 2 + QUEUED + number,
             "request_id": str(number),
             "workload": problem.workload.to_spec(),
         }
         connection.execute(schema.jobs.insert(), job | own | made)
-        connection.execute(schema.entries.insert(), entry | own)
+        connection.execute(schema.entries.insert(), entry | own | {"updated_unix_s": stamp(connection)})
         for start in range(0, size, 10_000):
             rows = [rng.choice(trials) | own for _ in range(min(10_000, size - start))]
             for at, row in enumerate(rows, start):
@@ -66,20 +82,21 @@ def multiply(connection, count):
     return made["id"], problem.key
 
 
-async def fill(home, count):
+async def fill(home, count, entries):
     with contextlib.closing(Database(Location(database_in(home)))) as database:
-        return await database.write(multiply, count)
+        return await database.write(multiply, count, entries)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1_000_000)
-    count = parser.parse_args().trials
+    parser.add_argument("--entries", type=int, default=100_000)
+    count, entries = (given := parser.parse_args()).trials, given.entries
     with empty_state() as home:
         with tunefarm.connect() as farm:
             farm.tune(tunefarm.matmul(64, 64, 64), trials=40)
         await_exit(home)
-        job, key = asyncio.run(fill(home, count))
+        job, key = asyncio.run(fill(home, count, entries))
         with Admin(None, None) as admin:
             link = admin.open_dashboard(0)[0]
             browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
@@ -90,7 +107,9 @@ def main():
                 "/jobs",
                 f"/jobs/{job}",
                 f"/jobs/{job}?after={count * 9 // 10}",
+                f"/jobs?before={QUEUED}",
                 "/cache",
+                f"/cache?from={entries}",
                 "/cache?q=matmul+768",
             ]
             for path in (*paths, f"/cache/{key}", "/model", "/roofline"):

@@ -1,7 +1,6 @@
 import contextlib
 import logging
 import pkgutil
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
@@ -12,12 +11,13 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import tunefarm
 import tunefarm_api.v1
+from tests.support.api import send
 from tests.support.farms import TOKEN, Rig
 from tests.support.programs import until
-from tests.support.scraping import fetch
 from tunefarm.wire import channel, versions
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_api.v1 import fleet_pb2
+from tunefarm_tracker.access.guard import Calls
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.jobs import turns
 from tunefarm_tracker.web.app import make_app
@@ -39,8 +39,10 @@ READ |= {
     "/model",
 }
 READ |= {"/cache", "/cache/{key}", "/cache/{key}/export.zip", "/roofline"}
+READ |= {f"/api/v1/{path}" for path in ("query", "jobs", "jobs/{job}", "devices", "export", "export/{file}", "cache")}
+READ |= {"/api/v1/cache/export", "/api/v1/openapi.json"}
 OPEN = {"Check", "/healthz", "/static/style.css", "/static/live.js", "/static/icon.svg"}
-SUBMIT = {"SubmitJob", "SubmitJobs", "CancelJob", "CancelJobs"}
+SUBMIT = {"SubmitJob", "SubmitJobs", "CancelJob", "CancelJobs", "POST /api/v1/jobs", "POST /api/v1/jobs/{job}/cancel"}
 MAY = {
     None: OPEN,
     "wrong": OPEN,
@@ -75,13 +77,12 @@ def every_call(rig, token):
             except grpc.RpcError as error:
                 assert error.code() not in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNIMPLEMENTED), name
                 let_in[name] = error.code() not in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
-    app = make_app(rig.tracker.context, rig.tracker.jobs, rig.tracker.access, BrowserSessions(rig.tracker.access))
-    for route in (one for one in app.routes if "POST" not in one.methods):
-        try:
-            let_in[route.path] = bool(fetch(rig.tracker.http + route.path, token))
-        except urllib.error.HTTPError as error:
-            assert error.code in (401, 403, 404)
-            let_in[route.path] = error.code == 404
+    access = rig.tracker.access
+    for route in make_app(rig.tracker.context, rig.tracker.jobs, Calls(access), BrowserSessions(access)).routes:
+        for method in () if route.path in ("/login", "/logout") else route.methods - {"HEAD"}:
+            status = send(rig, method, route.path, token).status
+            assert status in (200, 400, 401, 403, 404), route.path
+            let_in[f"{method} {route.path}".removeprefix("GET ")] = status not in (401, 403)
     return let_in
 
 

@@ -1,4 +1,4 @@
-"""The HTTP routes. All but the health check, the sign-in page and its styles need a reader's token."""
+"""The HTTP routes. All but the health check, the sign-in page and its styles need a token."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, quote
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
@@ -13,23 +14,28 @@ from starlette.routing import Route
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
 from tunefarm.core.reports import TokenInfo
 from tunefarm.wire.channel import UnknownTokenError
+from tunefarm_tracker.access.guard import Calls
 from tunefarm_tracker.access.roles import PAGES, Access
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.web import scraping
+from tunefarm_tracker.web.answers import error_answer
+from tunefarm_tracker.web.api import PREFIX, Api
 from tunefarm_tracker.web.cache_pages import CachePages
 from tunefarm_tracker.web.farm_pages import FarmPages
+from tunefarm_tracker.web.inputs import read_body
+from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import compile_templates, render
 from tunefarm_tracker.web.sessions import SESSION_S, BrowserSessions
 
 Handler = Callable[[Request], Awaitable[Response]]
 _STATIC = Path(__file__).with_name("static")
-_MAX_FORM_BYTES = 8192
 
 
-def make_app(context: TrackerContext, jobs: Jobs, access: Access, sessions: BrowserSessions) -> Starlette:
+def make_app(context: TrackerContext, jobs: Jobs, calls: Calls, sessions: BrowserSessions) -> Starlette:
     compile_templates()
-    farm, cache = FarmPages(context, jobs), CachePages(context)
+    access, read = calls.access, PageReader(context.database)
+    farm, cache = FarmPages(context, jobs, read), CachePages(context, read)
     auth, monitoring = _Authentication(access, sessions), _Monitoring(context, jobs, access)
     pages = {
         "/": farm.fleet,
@@ -48,7 +54,7 @@ def make_app(context: TrackerContext, jobs: Jobs, access: Access, sessions: Brow
         Route("/logout", auth.sign_out, methods=["POST"]),
     ]
     routes += [Route(f"/static/{file.name}", _static(file)) for file in _STATIC.iterdir()]
-    return Starlette(routes=routes, exception_handlers={404: _not_found})
+    return Starlette(routes=[*routes, *Api(calls).routes()], exception_handlers={404: _not_found, 405: _not_allowed})
 
 
 def _static(file: Path) -> Handler:
@@ -58,8 +64,22 @@ def _static(file: Path) -> Handler:
     return send
 
 
-async def _not_found(_: Request, __: Exception) -> Response:
+async def _not_found(request: Request, _: Exception) -> Response:
+    if _for_the_api(request):
+        return error_answer(404, f"there is no such route; {PREFIX}/openapi.json lists them")
     return render("error.html", 404, message="There is no such page.")
+
+
+async def _not_allowed(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException) and error.headers
+    message = f"this route does not take {request.method}; use {error.headers['Allow']}"
+    if _for_the_api(request):
+        return error_answer(405, message, error.headers)
+    return PlainTextResponse(f"{message}\n", 405, error.headers)
+
+
+def _for_the_api(request: Request) -> bool:
+    return request.url.path.split("/")[1:2] == PREFIX.split("/")[1:2]
 
 
 class _Monitoring:
@@ -103,11 +123,7 @@ class _Authentication:
         return handle
 
     async def sign_in(self, request: Request) -> Response:
-        body = b""
-        async for part in request.stream():
-            if len(body := body + part) > _MAX_FORM_BYTES:
-                return PlainTextResponse("the form is too large\n", 413)
-        form = parse_qs(body.decode(errors="replace"))
+        form = parse_qs((await read_body(request)).decode(errors="replace"))
         onward = form.get("next", ["/"])[0]
         onward = onward if re.fullmatch(r"/(?!/)[\w/?=&%+.-]*", onward, re.ASCII) else "/"
         try:

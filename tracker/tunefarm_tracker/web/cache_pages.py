@@ -1,52 +1,40 @@
 """The pages about the cache: a search, each entry, its download, and the roofline."""
 
-import asyncio
-import io
-import tempfile
-import zipfile
-from collections import Counter
-from pathlib import Path
-
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tunefarm.core.errors import CacheMissError
 from tunefarm.core.wording import table_words
 from tunefarm.explaining.limits import roofline_of
-from tunefarm.formats.export import ExportedKernel, write_export
+from tunefarm.formats.export import ExportedKernel
 from tunefarm.wire.messages import storable
 from tunefarm_tracker.cache.explainer import explain
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.store import entries
+from tunefarm_tracker.store import entries, listings
 from tunefarm_tracker.store.entries import Entry
-from tunefarm_tracker.web import charts
+from tunefarm_tracker.web import charts, downloads
+from tunefarm_tracker.web.cache_search import CacheSearch
+from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import number_in, render
 
-_ROWS, _ROOFLINE_POINTS, _AT_ONCE = 50, 150, 500
+_ROWS, _ROOFLINE_POINTS = 50, 150
 
 
 class CachePages:
-    def __init__(self, context: TrackerContext) -> None:
-        self._context, self._read = context, context.database.read
-        self._labels: dict[str, str] = {}
-        """This caches each key's searchable text, which never changes and which SQL cannot compute."""
-        self._labelling: asyncio.Future[None] | None = None
+    def __init__(self, context: TrackerContext, read: PageReader) -> None:
+        self._context, self._read, self._search = context, read, CacheSearch(read)
 
     async def search(self, request: Request) -> Response:
         asked, start = request.query_params.get("q", "")[:200], number_in(request, "from") or 0
-        keys = everything = [key for key, _ in await self._read(entries.newest_first)]
-        if self._labelling is None or self._labelling.done():  # Begun by the list, it is ready for the first search.
-            self._labelling = asyncio.ensure_future(self._label(keys))
-        if words := asked.lower().split():
-            await asyncio.shield(self._labelling)
-            await self._label(keys)
-            words = [f" {word} " if word.isdecimal() else word for word in words]  # 64 is not to find 640.
-            keys = [key for key in keys if all(word in self._labels.get(key, "") for word in words)]
-        start = start if keys[start:] else 0
-        found = await self._read(entries.fastest_of, shown := keys[start : start + _ROWS])
+        total, words = await self._read(listings.count), asked.lower().split()
+        keys, searched = await self._search.find(words) if words else ([], None)
+        matches = len(keys) if words else total
+        start = start if start < matches else 0
+        shown = keys[start : start + _ROWS] if words else await self._read(listings.newest, start, _ROWS)
+        found = await self._read(entries.fastest_of, shown)
         rows = [(key, found[key].describe()) for key in shown if key in found]
-        more = start + _ROWS if keys[start + _ROWS :] else None
-        return render("cache.html", rows=rows, asked=asked, matches=len(keys), total=len(everything), more=more)
+        more = start + _ROWS if start + _ROWS < matches else None
+        return render("cache.html", rows=rows, asked=asked, matches=matches, total=total, searched=searched, more=more)
 
     async def entry(self, request: Request) -> Response:
         entry = await self._entry(request)
@@ -63,12 +51,10 @@ class CachePages:
             raise CacheMissError("This entry has no code to download.")
         workload = entry.problem.workload.simplified() if entry.problem.workload.ranges else entry.problem.workload
         kernel = ExportedKernel(workload, entry.describe(), build.binary, build.source, build.compiler)
-        headers = {"Content-Disposition": f'attachment; filename="{entry.entrypoint.symbol}.zip"'}
-        return Response(await asyncio.to_thread(_zipped, kernel), headers=headers, media_type="application/zip")
+        return await downloads.zip_answer(kernel)
 
     async def roofline(self, request: Request) -> Response:
-        counts = Counter(target for _, target in await self._read(entries.newest_first))
-        targets = [name for name, _ in counts.most_common() if not name.startswith("recording-")]
+        targets = [name for name in await self._read(listings.tuned_targets) if not name.startswith("recording-")]
         asked = request.query_params.get("target", "")
         target, groups = asked if asked in targets else next(iter(targets), ""), dict[str, list[charts.RooflinePoint]]()
         found = await self._read(entries.latest, target, _ROOFLINE_POINTS)
@@ -90,30 +76,7 @@ class CachePages:
             raise CacheMissError("The cache has no such entry.")
         return entry
 
-    async def _label(self, keys: list[str]) -> None:
-        keys = [key for key in keys if key not in self._labels]
-        for start in range(0, len(keys), _AT_ONCE):
-            for key, entry in (
-                await self._context.database.read_much(entries.fastest_of, keys[start : start + _AT_ONCE])
-            ).items():
-                workload, target = entry.problem.workload, entry.problem.target
-                text = f"{workload} {target.name} {target.device_class} {entry.schedule.template}".lower()
-                self._labels[key] = (
-                    f" {text.replace('=', ' ')} {text} {' '.join(one.dtype for one in workload.arguments)} "
-                )
-
 
 def _roofline_points(found: list[Entry]) -> list[charts.RooflinePoint]:
     points = (charts.RooflinePoint(entry.problem.key, entry.problem.workload, entry.describe()) for entry in found)
     return [one for one in points if one.info.gflops and one.info.peak_gflops and one.info.memory_floor_us]
-
-
-def _zipped(kernel: ExportedKernel) -> bytes:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive,
-    ):
-        write_export(folder, [kernel])
-        for path in sorted(Path(folder).iterdir()):
-            archive.write(path, path.name)
-    return content.getvalue()

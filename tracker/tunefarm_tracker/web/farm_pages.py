@@ -20,6 +20,7 @@ from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.store import artifacts, entries, insights, jobs, models, trials
 from tunefarm_tracker.store.entries import Entry
 from tunefarm_tracker.web import charts
+from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import number_in, render
 from tunefarm_tracker.workers import tasks
 
@@ -27,8 +28,8 @@ _DEVICES, _JOBS, _TRIALS, _MODELS = 100, 20, 50, 400
 
 
 class FarmPages:
-    def __init__(self, context: TrackerContext, running: Jobs) -> None:
-        self._scheduler, self._read, self._jobs = context.fleet.scheduler, context.database.read, running
+    def __init__(self, context: TrackerContext, running: Jobs, read: PageReader) -> None:
+        self._scheduler, self._read, self._jobs = context.fleet.scheduler, read, running
 
     async def fleet(self, request: Request) -> Response:
         members = sorted(

@@ -23,8 +23,8 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serve_http(app: Starlette, listen: str, flag: str, identity: Identity | None) -> AsyncIterator[str]:
     """Serves the app and yields its URL. `flag` is the option that chose the address."""
-    config = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=1
+    config = uvicorn.Config(  # Of uvicorn's parsers, h11 is the one that bounds a request's URL and headers.
+        app, http="h11", log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=1
     )
     config.load()
     config.ssl = identity.context() if identity else None

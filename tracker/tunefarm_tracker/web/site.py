@@ -26,7 +26,7 @@ class Site:
 
         async with self._starting:
             if not self.url:
-                app = make_app(self._context, self._jobs, self._calls.access, self._sessions)
+                app = make_app(self._context, self._jobs, self._calls, self._sessions)
                 self.url = await self._serving.enter_async_context(
                     serve_http(app, listen, flag, self._listeners.identity)
                 )
