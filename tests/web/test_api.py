@@ -267,7 +267,7 @@ def test_lists_come_in_pages_and_the_caches_export_is_the_commands_file(rig, mon
         ("/query", {"workload": f"{WORDS} --threads 0"}, "1 or more"),
         ("/query", {"workload": f"{WORDS} --dim batch=1"}, "takes no --dim"),
         ("/query", {"workload": "einsum 'mk,kn"}, "quote it"),
-        ("/query", {"workload": "x" * 5000}, "4,096 characters"),
+        ("/query", {"workload": "x" * 5000}, "1,024 characters"),
         ("/query", {"workload": [WORDS, WORDS]}, "given twice"),
         ("/query", {"workload": WORDS, "taget": "cpu"}, "did you mean target"),
         ("/query", {"workload": WORDS, "target": "\0"}, "plain text"),

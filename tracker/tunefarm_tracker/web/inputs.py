@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from tunefarm.core.errors import InputError, suggestion
 
 MAX_BODY_BYTES = 64 << 10
-MAX_TEXT = 4096
+MAX_TEXT = 1024
 BODY_S = 30.0
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}
