@@ -5,9 +5,9 @@
 # toolkit brings in the host's own libcuda and NVML.
 FROM python:3.12-slim-bookworm
 
-# Kernels with several threads link OpenMP.
+# Kernels with several threads link OpenMP, and users' C++ kernels link its standard library.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libgomp1 \
+    && apt-get install -y --no-install-recommends libgomp1 libstdc++6 \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
 RUN pip install --no-cache-dir --constraint /source/constraints.txt --requirement /source/deploy/agent-requirements.txt \

@@ -1,9 +1,9 @@
 # docker build -f deploy/docker/tracker.Dockerfile -t tunefarm-tracker .
 FROM python:3.12-slim-bookworm
 
-# The tracker compiles for every agent: gcc for CPUs, and NVRTC, from the extra `cuda`, for GPUs.
+# The tracker compiles for every agent: gcc and g++ for CPUs, and NVRTC, from the extra `cuda`, for GPUs.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
 RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[cuda,postgres]' \

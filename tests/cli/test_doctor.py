@@ -6,9 +6,12 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.commands import free_port, run, run_json
 from tests.support.farms import TOKEN, Rig
-from tunefarm.cli.checks import host, run_checks
+from tests.support.programs import need
+from tunefarm.cli.checks import host, packages, run_checks
 from tunefarm.cli.checks.link import check_tracker
 from tunefarm.cli.checks.results import attempt
 from tunefarm.wire import versions
@@ -31,7 +34,9 @@ def first_failure(address):
 
 def test_a_sound_host_passes():
     checks = doctor()
-    assert {checks[name]["status"] for name in ("disk", "driver", "tracker", "compiler", "Ray", "store")} == {"ok"}
+    assert {checks[name]["status"] for name in ("disk", "driver", "tracker", "compiler", "C++", "Ray", "store")} == {
+        "ok"
+    }
 
 
 def test_a_broken_compiler_ray_store_and_disk_are_each_named(home, tmp_path):
@@ -113,6 +118,43 @@ def test_a_lean_install_asks_for_a_tracker_and_skips_its_needs(tmp_path):
     assert "--tracker" in checks["tracker"]["fix"] and checks["Ray"]["status"] == checks["store"]["status"] == "skipped"
     assert "pass --tracker" in run("jobs", status=4, env=lean).stderr
     assert "error: this command needs sqlalchemy" in run("backup", tmp_path / "copy.db", status=1, env=lean).stderr
+
+
+@pytest.mark.parametrize(
+    ("installed", "fix"),
+    [
+        ("xgboost", ""),
+        ("xgboost-cpu", ""),
+        ("xgboost xgboost-cpu", "pip install xgboost==3.0"),
+        ("torch:nvidia-nccl-cu12 nvidia-nccl-cu12", ""),
+        ("torch:nvidia-nccl-cu13 nvidia-nccl-cu12 nvidia-nccl-cu13", ""),
+        ("torch:nvidia-nccl-cu12 nvidia-nccl-cu12 nvidia-nccl-cu13", "'xgboost<3.3' torch==3.0"),
+    ],
+)
+def test_packages_that_share_their_files_are_a_warning(installed, fix, tmp_path, monkeypatch):
+    for name, _, needs in (one.partition(":") for one in installed.split()):
+        (folder := tmp_path / f"{name.replace('-', '_')}-3.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 3.0\nRequires-Dist: {needs or 'numpy'}\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        check = attempt("packages", packages.overwritten, failure="warning")
+    assert check.status == ("warning" if fix else "ok") and fix in check.fix
+
+
+def test_a_compiler_without_cpp_is_pointed_out(tmp_path, monkeypatch):
+    (compiler := tmp_path / "cc").write_text(
+        f'#!/bin/sh\ncase "$*" in *.cpp*) exit 1;; esac\nexec {need("gcc")} "$@"\n'
+    )
+    compiler.chmod(0o755)
+    assert attempt("C++", host.cpp_compiler).status == "ok"
+    monkeypatch.setenv("CC", str(compiler))
+    assert attempt("C++", host.cpp_compiler).fix == "install g++"
+
+
+def test_a_cpu_quota_below_the_agents_cores_is_a_warning(monkeypatch):
+    monkeypatch.setattr(host, "cpu_quota", lambda: 0.5)
+    check = attempt("timing", host.timing, failure="warning")
+    assert "the CPU quota covers only 0.5 of" in check.detail and "--threads" in check.fix
 
 
 def test_a_name_that_does_not_resolve(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ import yaml
 from tests.support.programs import need
 from tunefarm.cli.main import app
 from tunefarm_agent.metrics import AgentMetrics
+from tunefarm_tracker import metrics
 from tunefarm_tracker.metrics import REGISTRY
 
 ROOT = Path(__file__).parents[2]
@@ -107,6 +109,35 @@ def test_compose_takes_its_file_and_everything_that_it_mounts_exists():
 def test_systemd_takes_its_units(unit, tmp_path):
     (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/tunefarm", sys.prefix))
     assert unit.name not in check(need("systemd-analyze"), "verify", tmp_path / unit.name).stderr
+
+
+@pytest.mark.parametrize("unit", sorted(DEPLOY.glob("systemd/*.service")), ids=lambda path: path.stem)
+def test_a_unit_outlives_a_child_that_is_killed_for_memory(unit):
+    assert re.search("^OOMPolicy=continue$", unit.read_text(), re.M)
+
+
+@pytest.mark.parametrize(("image", "needed"), [("tracker", {"gcc", "g++"}), ("agent", {"libgomp1", "libstdc++6"})])
+def test_the_images_can_build_and_load_kernels_in_c_and_cpp(image, needed):
+    text = (DEPLOY / f"docker/{image}.Dockerfile").read_text()
+    assert needed <= set(re.search("apt-get install (.*)", text)[1].split())
+
+
+def test_leases_are_lost_fires_on_a_new_trackers_first_burst(tmp_path):
+    fresh = runpy.run_path(metrics.__file__)["REGISTRY"]
+    first = fresh.get_sample_value("tunefarm_leases_ended_total", {"family": "t4", "end": "lost"})
+    series = {
+        "series": 'tunefarm_leases_ended_total{family="t4",end="lost"}',
+        "values": f"{'_' if first is None else first}x5 8x5",
+    }
+    alert = {
+        "exp_labels": {"family": "t4", "severity": "warning"},
+        "exp_annotations": {"summary": "t4 agents die or fall silent while they hold work."},
+    }
+    expected = {"eval_time": "9m", "alertname": "LeasesAreLost", "exp_alerts": [alert]}
+    case = {"interval": "1m", "input_series": [series], "alert_rule_test": [expected]}
+    rules = {"rule_files": [str(DEPLOY / "prometheus/alerts.yml")], "tests": [case]}
+    (tmp_path / "case.yml").write_text(yaml.safe_dump(rules))
+    check(need("promtool"), "test", "rules", tmp_path / "case.yml")
 
 
 def test_root_loads_nvidia_uvm_for_the_agent_whose_dynamic_user_cannot():

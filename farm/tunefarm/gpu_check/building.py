@@ -1,7 +1,6 @@
 """Compiles on every core. The GPU is idle meanwhile, so no timing is disturbed."""
 
 import functools
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +9,10 @@ from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement
 from tunefarm.kernels.backends import compile_for
 from tunefarm.kernels.space import Source
+from tunefarm.runtime.host import usable_cores
 
 
 def build_all(sources: Iterable[Source], gpu: Target) -> list[Build | Measurement]:
     """Builds for this GPU, whichever the sources were made for."""
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         return list(threads.map(functools.partial(compile_for, gpu), sources))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tunefarm.core.backends import CPU
 from tunefarm.core.errors import InputError, TunefarmError
+from tunefarm.core.host.cgroups import cpu_quota, memory_limit_bytes
 from tunefarm.core.target import ISA_FEATURES, Target
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -57,10 +58,15 @@ def _cache_bytes() -> dict[int, int]:
 
 
 def memory_bytes() -> int:
-    """Physical memory, or the container's limit if that is less."""
-    limits = (_read(Path("/sys/fs/cgroup", name)) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    """Physical memory, or the cgroup's limit if that is less."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+    return min(physical, memory_limit_bytes() or physical)
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy, within its affinity mask and its cgroup's CPU quota."""
+    allowed = len(os.sched_getaffinity(0))
+    return max(1, min(allowed, int(cpu_quota() or allowed)))
 
 
 def machine_id() -> str:

@@ -1,6 +1,7 @@
 """The environment, sizes and options that Ray is started with."""
 
 import os
+import re
 import secrets
 import site
 import socket
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tunefarm.runtime.host import usable_cores
 from tunefarm.wire.address import Address
 
 TASK_OPTIONS: dict[str, Any] = {"max_retries": 8}
@@ -23,14 +25,20 @@ _LEAN = {
     "OPENBLAS_NUM_THREADS": "1",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # A call made as Ray is replaced would start one with none of our settings.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would print a stack trace for a plain SIGTERM.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run` it would pack the working folder, tokens and all.
+    "RAY_task_oom_retries": "2",  # By default, a task that the memory monitor kills is tried again without end.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
+# A user's settings are meant for their own Ray. Ours takes few of them, and a cluster's driver takes no runtime
+# environment, hook or client mode.
+_TAKEN_LOCALLY = re.compile("RAY_AUTH_TOKEN|RAY_memory_.*")
+_LEFT_BY_A_DRIVER = re.compile("RAY_(JOB_CONFIG_JSON_ENV_VAR|RUNTIME_ENV_.*|CLIENT_MODE)")
 _OBJECT_STORE_BYTES = 100 << 20
 
 
 def local_workers() -> int:
-    return len(os.sched_getaffinity(0))
+    return usable_cores()
 
 
 def init_arguments(folder: Path, cluster: Address | None) -> dict[str, Any]:
@@ -44,10 +52,15 @@ def init_arguments(folder: Path, cluster: Address | None) -> dict[str, Any]:
 @contextmanager
 def quiet_environment(home: Path, cluster: Address | None) -> Iterator[None]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        if _LEFT_BY_A_DRIVER.fullmatch(name) or not (cluster or _TAKEN_LOCALLY.fullmatch(name)):
+            del os.environ[name]
     os.environ.update(_QUIET)
     if cluster is None:
         os.environ.update(RAY_AUTH_MODE="token")
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+        # The monitor kills every task while other programs fill 95% of the host. Linux does so only when none is left.
+        os.environ.setdefault("RAY_memory_monitor_refresh_ms", "0")
     else:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         if (own := Path.home() / ".ray/auth_token").exists():

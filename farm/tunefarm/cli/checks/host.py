@@ -13,10 +13,13 @@ import numpy as np
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.gpus import catalogued, gpu_target, limits_of
+from tunefarm.core.host.cgroups import cpu_quota
 from tunefarm.core.host.environment import DAEMON_ENVIRONMENT
 from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.target import Problem
+from tunefarm.core.trial import Measurement
 from tunefarm.kernels.backends import SELF_TEST, build_default
+from tunefarm.kernels.confined import COMPILE_LIMIT_S, OUTPUT, run_compiler
 from tunefarm.kernels.cpu.compiler import find_compiler
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
@@ -63,6 +66,13 @@ def compiler() -> str:
     if not result.latency_us:
         raise TunefarmError(f"a known kernel gives {result.outcome} ({result.message}); set CC to another compiler")
     return f"{find_compiler(isa_of(target)).version} builds right kernels for {target.name}"
+
+
+def cpp_compiler() -> str:
+    command = [*find_compiler(isa_of(cpu_target())).command, "-shared", "kernel.cpp", "-o", OUTPUT, "-lstdc++"]
+    if isinstance(run_compiler(command, {"kernel.cpp": "#include <cmath>\n"}, COMPILE_LIMIT_S), Measurement):
+        raise TunefarmError("the compiler cannot build C++, which only your own C++ kernels need; install g++")
+    return "the compiler builds C++ too"
 
 
 def nvrtc(sm: int) -> str:
@@ -117,6 +127,11 @@ def timing() -> str:
     low, middle, high = statistics.quantiles(samples * 2, n=4)
     spread, taken = (high - low) / middle, max(0, 1 - own_share)
     found = f"timing noise {spread:.1%} on core {core}, where other processes take {taken:.0%} of the time"
+    if (quota := cpu_quota()) and quota < len(allowed):
+        raise TunefarmError(
+            f"{found}, but the CPU quota covers only {quota:g} of {len(allowed)} cores, and throttles kernels that use "
+            "more; tune with no more --threads than that, or limit the agent with --cores"
+        )
     if spread > _MAX_SPREAD or own_share < _MIN_OWN_SHARE:
         raise TunefarmError(f"{found}; stop other work, or give the agent cores of its own with --cores")
     return found

@@ -13,11 +13,27 @@ DAEMON_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _NEEDED = re.compile(r"(LD_LIBRARY_|LIBRARY_|C)?PATH|LANG|PYTHON[A-Z]+|(LC|CUDA|NVIDIA|OPENBLAS|GRPC)_\w+")
+_TRACKER_PACKAGES = (
+    "alembic",
+    "cryptography",
+    "grpc_health",
+    "grpc_reflection",
+    "jinja2",
+    "ray",
+    "sqlalchemy",
+    "starlette",
+    "uvicorn",
+    "xgboost",
+)
+
+
+def missing_for_tracker() -> list[str]:
+    """Names the packages that a tracker needs beyond deploy/agent-requirements.txt, and that are not installed."""
+    return [name for name in _TRACKER_PACKAGES if find_spec(name) is None]
 
 
 def is_lean_install() -> bool:
-    """Says whether only deploy/agent-requirements.txt is installed, so that no tracker can run."""
-    return find_spec("sqlalchemy") is None
+    return bool(missing_for_tracker())
 
 
 def clean_environment(folder: str) -> dict[str, str]:
