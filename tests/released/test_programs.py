@@ -1,10 +1,14 @@
-"""The programs of commit 9b7a6cb, taken from the repository's history, beside today's tracker."""
+"""The programs of commit 9b7a6cb beside today's tracker.
+
+They are kept as `git archive` gives `FOLDERS` and tests/support, so that a copy with no history can run this too.
+"""
 
 import contextlib
 import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,9 +17,7 @@ import tunefarm
 from tests.released.workloads import CPU, V100, WORKLOADS, assert_computes
 from tests.support.commands import run, run_json, running
 from tests.support.farms import Rig
-from tests.support.programs import need
 
-COMMIT = "9b7a6cb5230d85bebb61d94b7fc0f0b1537bcfda"
 FOLDERS = ("farm", "protos", "tracker", "device_agent")
 
 # Its tracker makes two tokens, and is stopped with a job that no device has begun.
@@ -52,11 +54,8 @@ with tunefarm.connect() as farm:
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    folder, root = tmp_path_factory.mktemp("released"), Path(__file__).parents[2]
-    archive = subprocess.run([need("git"), "-C", root, "archive", COMMIT, *FOLDERS, "tests"], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy's history lacks commit {COMMIT[:7]}; run `git fetch --unshallow`")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    with tarfile.open(Path(__file__).with_name("9b7a6cb-programs.tar.xz")) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
     return folder
 
 

@@ -21,6 +21,7 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.host.ownership import try_lock
 from tunefarm.core.target import Target
+from tunefarm.runtime.host import usable_cores
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
@@ -104,7 +105,7 @@ async def _run(workers: Workers) -> None:
 def main() -> None:
     prepare_daemon()
     try:
-        small = len(os.sched_getaffinity(0)) <= _FEW_CORES
+        small = usable_cores() <= _FEW_CORES
         with contextlib.closing(Workers(head_start_s=_HEAD_START_S if small else 0)) as workers:
             asyncio.run(_run(workers))
     except TunefarmError as error:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import os
 import shutil
 import socket
 import sys
@@ -50,7 +49,7 @@ class Workers:
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
         self._waits: set[asyncio.Timeout] = set()
-        self._before_ray = Threads(min(32, len(os.sched_getaffinity(0)) + 4))
+        self._before_ray = Threads(min(32, self.count + 4))
         self._for_callers = Threads(CALLER_THREADS, THREADS_FOR_EACH_CALLER, CALLER_LIMIT_S)
 
     def launch(self) -> None:
