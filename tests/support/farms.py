@@ -94,12 +94,19 @@ class Rig:
     def close(self):
         self._cleanup.close()
         self.stop()
+        self.workers.close()
         self.run(self._loop.shutdown_default_executor())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _answers(self):
         with contextlib.suppress(tunefarm.UnreachableError):
             return self.farm.jobs() is not None
+
+    def write(self, change, *arguments):
+        async def step():
+            return await self.tracker.context.database.write(change, *arguments)
+
+        return self.run(step())
 
     def run(self, step):
         return asyncio.run_coroutine_threadsafe(step, self._loop).result(60)

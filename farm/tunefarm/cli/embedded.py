@@ -14,12 +14,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TextIO
 
-from tunefarm.cli.daemons import STOP_SIGNALS, prepare_daemon
+from tunefarm.cli.daemons import prepare_daemon
+from tunefarm.cli.stopping import exit_soon, stop_on_signals
 from tunefarm.client.embedded import CLIENTS_LOCK
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.host.ownership import try_lock
 from tunefarm.core.target import Target
+from tunefarm.runtime.host import usable_cores
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
@@ -61,8 +63,7 @@ class LocalAgent:
 async def _until_idle(tracker: Tracker, clients: TextIO) -> None:
     """Waits for a signal, or until the farm is idle, in which case it returns holding the clients' lock."""
     stop, used = asyncio.Event(), time.monotonic()
-    for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop_on_signals(stop.set)
     while not stop.is_set():
         await asyncio.sleep(0.1)
         if tracker.busy or not try_lock(clients, fcntl.LOCK_EX):
@@ -96,6 +97,7 @@ async def _run(workers: Workers) -> None:
                 agent.address = tracker.address
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
             await _until_idle(tracker, clients)
+            exit_soon()
             await tracker.jobs.close()
             await asyncio.gather(*(asyncio.to_thread(agent.stop) for agent in agents.values()))
 
@@ -103,7 +105,7 @@ async def _run(workers: Workers) -> None:
 def main() -> None:
     prepare_daemon()
     try:
-        small = len(os.sched_getaffinity(0)) <= _FEW_CORES
+        small = usable_cores() <= _FEW_CORES
         with contextlib.closing(Workers(head_start_s=_HEAD_START_S if small else 0)) as workers:
             asyncio.run(_run(workers))
     except TunefarmError as error:
