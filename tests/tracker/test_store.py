@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import math
 import shutil
 import sqlite3
@@ -11,20 +12,27 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from sqlalchemy.exc import IntegrityError
 
 import tunefarm
 from tests.support.farms import TOKEN, Rig, ThreadWorkers
+from tests.support.kernels import made_up_target
 from tests.support.postgres import PASSWORD
 from tests.support.programs import until
 from tests.support.recordings import made_up
 from tunefarm.client.models import Models
+from tunefarm.core.budget import Budget
 from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.recording import Recorded
+from tunefarm.core.schedule import Schedule
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
-from tunefarm_tracker.store import artifacts, clock, entry_history, imported_trials, schema
+from tunefarm_tracker.store import artifacts, clock, entry_history, imported_trials, jobs, schema, trials
 from tunefarm_tracker.store.backups import back_up, restore
+from tunefarm_tracker.store.batching import Batcher
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 
@@ -101,6 +109,34 @@ def test_a_failed_write_is_undone_and_does_not_fail_its_group(store_url):
 
     with open_store(store_url) as database:
         assert asyncio.run(write(database)) == [b"a", None, b"b"]
+
+
+def test_results_in_one_batch_are_each_stored_once_and_only_for_the_lease_that_holds_them(store_url):
+    problem, ok = Problem(WORKLOAD, made_up_target()), Measurement(Outcome.OK, (1.0,))
+
+    def begin(connection):
+        jobs.create(connection, {"request": jobs.JobSpec("job", WORKLOAD, "", Budget(), "ada")})
+        jobs.settle_on(connection, "job", problem, None)
+
+    async def write(database):
+        await database.write(begin)
+        adder = Batcher(database, functools.partial(trials.add, job="job", problem=problem))
+        a, b, c = await asyncio.gather(*(adder.add((Schedule("t", 1, {"k": k}), None), 0.2) for k in range(3)))
+        events = [
+            trials.Leased("old", [a, b]),
+            trials.Leased("new", [b]),
+            *(trials.Results(token, token, {a: ok, b: ok, c: ok}) for token in ("old", "new", "old")),
+        ]
+        recorder = Batcher(database, trials.record)
+        assert await asyncio.gather(*(recorder.add(one, 0.2) for one in events)) == [[], [], [a], [b], []]
+        assert await recorder.add(events[2]) == []
+        with pytest.raises(IntegrityError):
+            await adder.add((Schedule("t", 1, {"k": 0}), None))
+        assert await adder.add((Schedule("t", 1, {"k": 3}), None)) > c
+        return [(one.config["k"], one.device) for _, one in await database.read(trials.page, "job", None, 9)]
+
+    with open_store(store_url) as database:
+        assert asyncio.run(write(database)) == [(0, "old"), (1, "new")]
 
 
 def test_a_second_tracker_on_one_port_or_one_database_fails_and_says_why(rig_on_each_store, tmp_path, monkeypatch):

@@ -120,7 +120,9 @@ def _set_aside_before(connection: Connection, job: str, problem: Problem, why: s
     connection.execute(update.values(set_aside=why))
 
 
-def add(connection: Connection, built: Sequence[tuple[Schedule, Build | None]], job: str, problem: Problem) -> list[int]:
+def add(
+    connection: Connection, built: Sequence[tuple[Schedule, Build | None]], job: str, problem: Problem
+) -> list[int]:
     """Adds trials to a job, and returns their ids."""
     own = {"job": job, "problem": problem.key, "origin": problem.target.origin.value}
     rows = [
