@@ -91,7 +91,7 @@ def answer(lease: Lease, benches: Benches) -> Report:
 
         before = None if lease.job or benches.backend.accelerator else Usage.now()
         results = {key: write_measurement(measure(one)) for key, one in binaries.items()}
-        return Report(results=results, contention=contention(before, Usage.now()) if before else None)
+        return Report(results=results, contention=contention(before, Usage.now()) if before else 0)
     probes = [read_binary(probe) for probe in (lease.peak_probe, lease.memory_probe) if probe.sha256]
     if isinstance(bench, RangeBench):
         race = bench.race(list(binaries.values()), probes[0], list(best_ratios), not lease.without_library)

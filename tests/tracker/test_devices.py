@@ -12,6 +12,7 @@ from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import planted
 from tests.support.programs import until
 from tunefarm.client.models import Models
+from tunefarm.client.sharing import Sharing
 from tunefarm.core.backends import backend_named
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels import backends
@@ -157,6 +158,19 @@ def test_a_quarantine_brings_back_another_devices_entry_but_none_that_an_admin_r
     assert rig.farm.cache() == [first.best]
     quarantine(rig, "sound")
     assert rig.farm.cache() == []
+
+
+def test_an_imported_schedule_that_a_quarantined_device_verified_is_verified_again(rig):
+    rig.add_puppet("bad").serve()
+    rig.farm.tune(WORKLOAD, trials=1)
+    with Sharing(rig.address, TOKEN) as sharing:
+        lines = dict(enumerate(sharing.export_lines(), 1))
+        rig.admin.remove_entry(WORKLOAD)
+        sharing.import_lines(lines)
+    until(rig.farm.cache)
+    quarantine(rig, "bad")
+    rig.add_puppet("sound").serve().latency_us = lambda *_: 150.0
+    assert [entry.latency_us for entry in until(rig.farm.cache)] == [150]
 
 
 def test_a_drifting_device_is_quarantined_and_its_recent_work_leaves_the_cache_and_the_model(watched):

@@ -4,7 +4,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, func, select
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ModelInfo, ModelReport
@@ -42,7 +42,8 @@ def add(
         "created_unix_s": time.time(),
     }
     insert = models.insert().values(artifact=artifacts.save(connection, content), state="rejected", **values, **origin)
-    (number,) = connection.execute(insert).inserted_primary_key or ()
+    connection.execute(insert)
+    number = connection.execute(select(func.max(models.c.id))).scalar_one()  # There is one writer.
     stored = promote_model(connection, number, "retired") if promote else require(connection, number)
     for state, kept in _KEPT.items():
         old = _of(template).where(models.c.state == state).order_by(models.c.id.desc()).offset(kept)

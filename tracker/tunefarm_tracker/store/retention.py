@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Row, and_, exists, func, or_, select
+from sqlalchemy import Connection, and_, exists, func, or_, select
 
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.schedule import Schedule
@@ -86,7 +86,7 @@ class Retention:
         rows = connection.execute(page).all()
         return [number for number, old in rows if old], rows[-1].number if len(rows) == BATCH else None
 
-    def _is_needed(self, connection: Connection, trial: Row[Any]) -> bool:
+    def _is_needed(self, connection: Connection, trial: Any) -> bool:
         if (own := (trial.problem, trial.version)) not in self._of_problem:
             self._of_problem[own] = _needed_of(connection, *own)
         if (template := TemplateId(trial.family or "", trial.version)) not in self._pooled:
