@@ -10,7 +10,7 @@ from tunefarm_tracker.fleet.leases import Member
 from tunefarm_tracker.store import artifacts, devices, retention
 from tunefarm_tracker.store.database import Database
 
-_CALL_S = 5.0
+_CALL_S = 30.0
 _DEVICES_AT_ONCE = 16
 _BYTES_AT_ONCE = 8 << 20
 _TOKEN = re.compile(r"(trials|jobs):\d{0,18}|devices:|artifacts:[0-9a-f]{0,64}", re.ASCII)

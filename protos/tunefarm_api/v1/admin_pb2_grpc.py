@@ -98,7 +98,7 @@ class AdminServicer(object):
 
     def Prune(self, request, context):
         """Deletes the artifacts that no cache entry and no model refers to. Given an age, it first deletes the older trials,
-        jobs and offline devices that nothing needs. Each call then works for a few seconds, and counts its own part.
+        jobs and offline devices that nothing needs. Each call then works for half a minute, and counts its own part.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,7 +43,7 @@ class TrialBatch:
 
 
 class Retention:
-    """It remembers what it has found to be needed, so use it for a few seconds only."""
+    """It remembers what it has found to be needed, so use it for one call only."""
 
     def __init__(self, before_unix_s: float) -> None:
         self._before_unix_s = before_unix_s
