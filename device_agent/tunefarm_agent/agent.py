@@ -36,7 +36,7 @@ class Agent:
         self.joined = threading.Event()
         self._stopping, self._lease_unwanted = threading.Event(), threading.Event()
         self._session, self._lease_token, self._heartbeat_s = "", "", _RETRY_S
-        self._failing_step, self._worked = "", time.monotonic()
+        self._failing_step, self._worked, self._leased = "", time.monotonic(), -math.inf
         self.busy_s, self._slowed = 0.0, False
         self.outcomes: Counter[str] = Counter()
 
@@ -137,11 +137,11 @@ class Agent:
 
     def _work(self, runner: TrialRunner | ReplayRunner, lease: fleet_pb2.Lease, report: fleet_pb2.Report) -> None:
         self._lease_unwanted.clear()
-        self._lease_token, started = lease.token, time.monotonic()
+        self._lease_token, self._leased = lease.token, time.monotonic()
         self._worked = math.inf if lease.job else self._worked
         runner.run(lease, report)
         self._lease_token, self._worked = "", min(self._worked, time.monotonic())
-        self.busy_s += time.monotonic() - started
+        self.busy_s += time.monotonic() - self._leased
         if lease.job and not lease.final_round:
             self.outcomes.update(result.outcome for result in report.results.values())
         if report.failure or report.busy:
@@ -169,8 +169,14 @@ class Agent:
                 return reply
         raise AbandonedError
 
+    def _until_heartbeat_s(self) -> float:
+        """A short lease needs none, since the call that took it has just shown that the agent lives."""
+        return max(0.0, self._leased + self._heartbeat_s - time.monotonic())
+
     def _send_heartbeats(self, ended: threading.Event) -> None:
-        while not ended.wait(self._heartbeat_s):
+        while not ended.wait(self._until_heartbeat_s() or self._heartbeat_s):
+            if self._until_heartbeat_s():
+                continue
             if not (token := self._lease_token):
                 continue  # An agent with no lease is waiting in Sync, which shows as well that it lives.
             request = fleet_pb2.HeartbeatRequest(session=self._session)

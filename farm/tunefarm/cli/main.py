@@ -53,7 +53,7 @@ _COMMANDS: dict[Callable[..., None], tuple[str, ...]] = {
     recordings.replay: ("replay gemm/T4.csv --pool gemm/V100.csv --trials 50 --seeds 10",),
     storing.backup: ("backup farm.db",),
     storing.restore: ("restore farm.db",),
-    storing.prune: ("prune --dry-run",),
+    storing.prune: ("prune --older-than 90d --dry-run", "prune --older-than 90d"),
 }
 _GROUPS: dict[str, tuple[typer.Typer, *tuple[str, ...]]] = {
     "cache": (

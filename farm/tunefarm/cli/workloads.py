@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from tunefarm.core.dtypes import STORAGE, WEIGHTS
-from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.errors import InputError
 from tunefarm.core.operators.catalogue import OPERATOR_WORDS, OPERATORS
-from tunefarm.core.operators.contraction.steps import STEP_WORDS
+from tunefarm.formats.workload_words import read_operator, refuse_unknown_options, split_line, workload_options
 
 if TYPE_CHECKING:
     from tunefarm.core.network import Network
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 # With this, a size such as -1 reaches the workload's parser, which has the better message for it.
 TAKES_WORKLOAD = {"ignore_unknown_options": True}
 _WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL. B, M, ROWS and S may be LO..HI."
-_DTYPES = f"One of {', '.join(STORAGE)}. Sums are float32. Default: float32."
 _FROM = "A list with one workload a line, or - for standard input. The other options are its lines' defaults."
 MODEL_OPTIONS, JOB_FILE_OPTIONS = ("dim", "dtype", "threads"), ("size", "threads")
 MODEL_SUFFIX, JOB_FILE_SUFFIXES = ".onnx", (".toml", ".json")
@@ -52,38 +50,6 @@ def _one(words: Annotated[list[str], _Words]) -> None:
 def _one_or_list(
     words: Annotated[list[str] | None, _Words] = None,
     from_: Annotated[str | None, Option("--from", metavar="FILE", help=_FROM)] = None,
-) -> None:
-    """Only its parameters are used."""
-
-
-def _options(
-    dtype: Annotated[str | None, Option(help=_DTYPES, autocompletion=lambda: list(STORAGE))] = None,
-    out_dtype: Annotated[str | None, Option(help="A product's output type, if it is not the operands'.")] = None,
-    epilogue: Annotated[str | None, Option(help=f"A product's steps, each {STEP_WORDS}.")] = None,
-    constant: Annotated[str | None, Option(metavar="a|b", help="That operand is a weight, packed once.")] = None,
-    weights: Annotated[
-        str | None, Option(help=f"b is a constant kept as {', '.join(WEIGHTS)}.", autocompletion=lambda: list(WEIGHTS))
-    ] = None,
-    group: Annotated[int | None, Option(help="Integer weights: steps that share a scale. Default: 128.")] = None,
-    threads: Annotated[int | None, Option(help="Threads on a CPU. Default: 1.")] = None,
-    eps: Annotated[float | None, Option(help="Norms: added to the variance. Default: 1e-5.")] = None,
-    residual: Annotated[bool, Option("--residual", help="Norms: add a second matrix first.")] = False,
-    mask: Annotated[bool, Option("--mask", help="attention: add a mask to the scores.")] = False,
-    mask_per_head: Annotated[bool, Option("--mask-per-head", help="attention: each head has its own mask.")] = False,
-    mask_dtype: Annotated[str | None, Option(help="attention: the mask's type, if it is not the operands'.")] = None,
-    causal: Annotated[bool, Option("--causal", help="attention: a query sees no later key.")] = False,
-    causal_lower_right: Annotated[
-        bool, Option("--causal-lower-right", help="attention: causal, with the last query at the last key.")
-    ] = False,
-    kv_heads: Annotated[int | None, Option(help="attention: heads of keys and values. Default: H.")] = None,
-    keys: Annotated[str | None, Option(metavar="N|LO..HI", help="attention: how many keys. Default: S.")] = None,
-    scale: Annotated[float | None, Option(help="attention: the scores' factor. Default: 1 / sqrt(D).")] = None,
-    layout: Annotated[str | None, Option(help="attention: bhsd, the default, or bshd.")] = None,
-    dim: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=SIZE[,SIZE]", help="A model's symbolic size, or its range LO..HI. It may repeat."),
-    ] = None,
-    size: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Replaces a size in a job file.")] = None,
 ) -> None:
     """Only its parameters are used."""
 
@@ -119,15 +85,13 @@ def _with_workload_options(
     command: Callable[..., object], naming: Callable[..., None], read: Callable[..., object]
 ) -> Callable[..., Any]:
     """`read` makes the command's first argument, from the workload options given and from `naming`'s parameters."""
-    first, shared = _parameters(naming), _parameters(_options)
+    first, shared = _parameters(naming), _parameters(workload_options)
     parameters = [*first, *_parameters(command)[1:], *shared]
 
     @functools.wraps(command)
     def run(**given: Any) -> object:
         options = {one.name: value for one in shared if (value := given.pop(one.name)) is not one.default}
-        if strays := [word for word in given["words"] or () if word.startswith("-") and word.lstrip("-")[:1].isalpha()]:
-            flags = [flag_of(one.name) for one in parameters[1:]]
-            raise InputError(f"no such option: {strays[0]}; {suggestion(strays[0], flags) or 'see --help'}")
+        refuse_unknown_options(given["words"] or (), (flag_of(one.name) for one in parameters[1:]), "see --help")
         return command(read(options, *(given.pop(one.name) for one in first)), **given)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -144,11 +108,7 @@ def read_line(line: str) -> "Workload | Network":
     found: list[Workload | Network] = []
     app = Typer(add_completion=False)
     app.command(context_settings=TAKES_WORKLOAD, add_help_option=False)(takes_workload(lambda one: found.append(one)))
-    try:
-        words = shlex.split(line)
-    except ValueError as error:
-        raise InputError(f"cannot read {line[:80]!r} ({error}); quote it as for a shell") from None
-    app(words, standalone_mode=False)
+    app(split_line(line), standalone_mode=False)
     return found[0]
 
 
@@ -161,7 +121,7 @@ def single(asked: "Workload | Network", command: str) -> "Workload":
 
 
 def read_words(words: list[str], options: dict[str, Any]) -> "Workload | Network":
-    from tunefarm.core.operators.reading import only_options, workload_from_words
+    from tunefarm.core.operators.reading import only_options
     from tunefarm.core.sizes import named_sizes, named_texts, read_size_or_range
 
     name = words[0].lower() if len(words) == 1 else ""
@@ -196,6 +156,4 @@ def read_words(words: list[str], options: dict[str, Any]) -> "Workload | Network
 
         given = only_options("a job file", options, JOB_FILE_OPTIONS)
         return read_job(words[0], named_sizes(given.pop("size", [])), **given)
-    if "keys" in options:
-        options = {**options, "keys": read_size_or_range("keys", options["keys"])}
-    return workload_from_words(words, **options)
+    return read_operator(words, options)

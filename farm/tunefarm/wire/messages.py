@@ -24,6 +24,7 @@ _MAX_NAME = 255
 _MAX_MESSAGE = 4000
 MAX_SAMPLES = 10_000
 _MAX_SIZES = 64
+_OUTCOMES = frozenset(Outcome)
 
 
 def read_object(text: str, what: str) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def write_measurement(measurement: Measurement) -> fleet_pb2.Measurement:
 
 
 def read_measurement(message: fleet_pb2.Measurement) -> Measurement:
-    if message.outcome not in tuple(Outcome):
+    if message.outcome not in _OUTCOMES:
         raise InputError(f"unknown outcome {message.outcome[:40]!r}; upgrade the tracker")
     if len(message.by_size) > _MAX_SIZES or any(len(one.sizes) > _MAX_SIZES for one in message.by_size):
         raise InputError(f"a measurement may have at most {_MAX_SIZES} sizes")

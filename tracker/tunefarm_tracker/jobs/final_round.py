@@ -61,7 +61,7 @@ async def run_final_round(
     if kept and 0 not in samples_us:
         notes.append(f"the cached kernel now fails ({results[0].outcome}: {summary(results[0].message)})")
         if entry and problem.workload.custom:  # The winner's entry will not take its place.
-            await context.database.write(entries.remove, entry)
+            await context.database.write(entries.reject, entry, finished.device)
     if not samples_us:
         reason = next((f"{one.outcome}: {summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")

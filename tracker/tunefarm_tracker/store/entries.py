@@ -132,12 +132,6 @@ def latest(connection: Connection, target: str, limit: int) -> list[Entry]:
     return list(map(_read, connection.execute(query)))
 
 
-def newest_first(connection: Connection) -> list[tuple[str, str]]:
-    """Returns each tuned problem's key and target."""
-    query = select(entries.c.problem, problems.c.target).join(problems).order_by(entries.c.updated_unix_s.desc())
-    return list(dict.fromkeys((row[0], row[1]) for row in connection.execute(query)))
-
-
 def fastest_of(connection: Connection, keys: Iterable[str] | Select[Any]) -> dict[str, Entry]:
     """Returns each problem's fastest entry, ignoring a user's lists of values."""
     found: defaultdict[str, list[Row[Any]]] = defaultdict(list)
