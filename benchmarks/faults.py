@@ -1,6 +1,6 @@
 """Breaks a running farm in seeded ways, and then checks that nothing it acknowledged is lost or counted twice.
 
-python -m benchmarks.faults [--faults 100] [--seed 0] [--store sqlite|postgresql]
+python -m benchmarks.faults [--faults 500] [--seed 0] [--store sqlite|postgresql]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import os
 import random
 import resource
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ from sqlalchemy import select
 
 import tunefarm
 from benchmarks.made_up import write_recording
-from tests.support.commands import COMMAND, UNCHECKED, free_port, living
+from tests.support.commands import free_port, living
 from tests.support.postgres import Postgres
 from tests.support.programs import until
 from tests.support.proxy import Proxy
@@ -33,24 +34,43 @@ from tunefarm_tracker.store import schema
 from tunefarm_tracker.store.location import Location
 
 TOKEN = "a-token-for-the-fault-benchmark"
+CHECK_EVERY_S = 10
+
+
+def mix(postgres):
+    """Returns how often each kind of fault comes in a round. Those that stop the farm for seconds are the rarer."""
+    kinds = {"step_clock": 24, "cut_connections": 20, "kill_agent": 12, "kill_child": 16, "kill_ray_worker": 12}
+    kinds |= {"pause_agent": 4, "kill_tracker": 4}
+    if not postgres:
+        return kinds | {"fill_store": 8}
+    return kinds | {"restart_postgresql": 3, "make_read_only": 3, "freeze_tracker": 1, "partition_tracker": 1}
 
 
 class Daemon:
     """A command that is started again whenever it has been killed. Its log is kept, as JSON."""
 
-    def __init__(self, lab, *words):
-        self._lab, self._command = lab, [*COMMAND, *map(str, words), "--log-format", "json", "--verbose"]
+    def __init__(self, lab, name, *words):
+        self._lab, self._clock = lab, lab.folder / f"{name}.clock"
+        self._environment = {**os.environ, "TUNEFARM_HOME": str(lab.folder / name), "TUNEFARM_TOKEN": TOKEN}
+        words = "-m", "benchmarks.stepped_clock", self._clock, *words, "--log-format", "json", "--verbose"
+        self._command = [sys.executable, *map(str, words)]
         self._readers, self.paused, self.last_lines, self._with_ray = [], False, deque(maxlen=40), None
+        self._role, self.recorded = (None, ""), 0
+        self._clock.write_bytes(bytes(8))
         self.start()
+
+    @property
+    def role(self):
+        """This is "serving" or "standing by", as a tracker's log last said, or else empty."""
+        return self._role[1] if self._role[0] is self.process.stderr else ""
 
     @property
     def has_ray(self):
         return self._with_ray is self.process.stderr
 
     def start(self):
-        self.process = psutil.Popen(
-            self._command, env=self._lab.environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-        )
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        self.process = psutil.Popen(self._command, env=self._environment, cwd=Path(__file__).parents[1], **pipes)
         self._readers.append(threading.Thread(target=self._read, args=[self.process.stderr]))
         self._readers[-1].start()
 
@@ -60,11 +80,14 @@ class Daemon:
             return found
         return []
 
-    def kill_and_start(self):
+    def set_clock(self, offset_s):
+        with self._clock.open("r+b") as file:
+            file.write(struct.pack("q", offset_s))
+
+    def kill(self):
         self.descendants()
         self.process.kill()
         self.process.wait()
-        self.start()
 
     def stop(self):
         self.descendants()
@@ -83,6 +106,10 @@ class Daemon:
                 self.last_lines.append(line.decode(errors="replace"))
                 if b"Ray has started" in line:
                     self._with_ray = stream
+                for words, role in ((b"listening on", "serving"), (b"standing by on", "standing by")):
+                    if words in line:
+                        self._role = stream, role
+                self.recorded += b'"message": "recorded"' in line
                 try:
                     self._lab.hear(json.loads(line))
                 except ValueError:
@@ -91,58 +118,124 @@ class Daemon:
             self._lab.complaints.append(text[text.index("\nTraceback") :][:4000])
 
 
+class Tracker(Daemon):
+    """Callers reach it through a proxy, and it reaches PostgreSQL through another."""
+
+    def __init__(self, lab, name, postgres):
+        self.front, self.proxies, store = Proxy(port := free_port()), [], ("--db", lab.url)
+        if postgres:
+            self.proxies.append(back := Proxy(postgres.port))
+            store = "--db", lab.url.replace(f"127.0.0.1:{postgres.port}", back.address), "--standby"
+        self.proxies.append(self.front)
+        super().__init__(lab, name, "tracker", "--listen", f"127.0.0.1:{port}", "--check-every", CHECK_EVERY_S, *store)
+
+
 class Lab:
-    """A tracker with its Ray, a CPU agent and two replay agents. Agents and the client reach it through a proxy."""
+    """A tracker with its Ray, a CPU agent and three replay agents. On PostgreSQL, a second tracker stands by."""
 
     def __init__(self, folder, postgres, seed):
-        self.rng, self._postgres, port = random.Random(seed), postgres, free_port()
+        self.folder, self.rng, self._postgres = folder, random.Random(seed), postgres
         self.url = postgres.new_database() if postgres else f"sqlite:///{folder}/farm.db"
-        self.environment = {**os.environ, "TUNEFARM_HOME": str(folder / "home"), "TUNEFARM_TOKEN": TOKEN}
         self.acknowledged, self.processes, self.complaints, self.budgets = Counter(), set(), [], {}
-        self.proxy, self._timers, self._open = Proxy(port), [], {}
-        self.tracker = Daemon(self, "tracker", "--listen", f"127.0.0.1:{port}", "--db", self.url, *UNCHECKED)
+        self._timers, self._open, self._submitted, self._statuses, self._quarantines = [], {}, 0, [], []
+        self.trackers = [Tracker(self, name, postgres) for name in ("first", "second")[: 2 if postgres else 1]]
+        address = ",".join(tracker.front.address for tracker in self.trackers)
         replay = ("--device", f"replay:{write_recording(folder, 5)}", "--replay-delay", 0.15)
-        devices = (("--device", "cpu"), (*replay, "--name", "one"), (*replay, "--name", "two"))
-        self.agents = [Daemon(self, "agent", "--tracker", self.proxy.address, *device) for device in devices]
-        self.farm = tunefarm.connect(self.proxy.address, token=TOKEN)
-        self.kinds = [self.kill_tracker, self.kill_agent, self.kill_child, self.kill_ray_worker, self.pause_agent]
-        self.kinds += [self.cut_connections, self.restart_postgresql if postgres else self.fill_store]
+        devices = {"cpu": ("--device", "cpu"), **{name: (*replay, "--name", name) for name in ("one", "two", "three")}}
+        self.agents = [Daemon(self, name, "agent", "--tracker", address, *words) for name, words in devices.items()]
+        self.farm = tunefarm.connect(address, token=TOKEN)
+
+    @property
+    def tracker(self):
+        return next((one for one in self.trackers if one.role == "serving"), self.trackers[0])
+
+    @property
+    def standby(self):
+        """This is the tracker that stands by, if the other serves."""
+        roles = {one.role: one for one in self.trackers}
+        return roles.get("standing by") if "serving" in roles else None
 
     def hear(self, line):
         if line["message"] == "the tracker has recorded the results":
             self.acknowledged.update((line["job"], trial) for trial in line["trials"])
+        elif line["message"].startswith("quarantined"):
+            self._quarantines.append(line)
         elif "traceback" in line or line["message"].startswith("Traceback"):
             self.complaints.append(line)
+
+    def submit(self, workload, target, trials):
+        self._submitted += 1
+        job = self.farm.submit(workload, target=target, trials=trials)
+        self.budgets[job.id] = trials
+        return job
 
     def keep_jobs_running(self):
         with contextlib.suppress(tunefarm.UnreachableError):
             for kind, trials in (("cpu", 12), ("recording", 40)):
                 if kind not in self._open or self._open[kind].info().state not in ("queued", "running"):
-                    rows = 8 + len(self.budgets)
-                    workload = tunefarm.matmul(rows, 48, 32) if kind == "cpu" else Recorded("made_up")
-                    job = self._open[kind] = self.farm.submit(workload, target=kind, trials=trials)
-                    self.budgets[job.id] = trials
+                    workload = tunefarm.matmul(8 + self._submitted, 48, 32) if kind == "cpu" else Recorded("made_up")
+                    self._open[kind] = self.submit(workload, kind, trials)
 
     def await_progress(self):
         """Waits for a new result, so that the next fault meets a farm that is at work."""
         before = len(self.acknowledged)
 
         def has_progressed():
-            for daemon in (self.tracker, *self.agents):
+            for daemon in (*self.trackers, *self.agents):
                 assert daemon.process.poll() is None, f"it has exited by itself:\n{''.join(daemon.last_lines)}"
             self.keep_jobs_running()
-            time.sleep(0.2)
+            time.sleep(0.1)
             return len(self.acknowledged) > before
 
-        self._until(has_progressed, 120)
-        time.sleep(self.rng.random())
+        self.wait_for(has_progressed, 120)
+        time.sleep(0.15 * self.rng.random())
+
+    @contextlib.contextmanager
+    def killed(self, tracker):
+        """Like the next three, it breaks a tracker for as long as the block lasts, and yields the standby."""
+        standby = self.standby
+        tracker.kill()
+        try:
+            yield standby
+        finally:
+            tracker.start()
+
+    @contextlib.contextmanager
+    def frozen(self, tracker):
+        standby = self.standby
+        tracker.process.suspend()
+        try:
+            yield standby
+        finally:
+            tracker.process.resume()
+
+    def isolated(self, tracker):
+        return self._partitioned(tracker.proxies)
+
+    def cut_off_from_store(self, tracker):
+        return self._partitioned(tracker.proxies[:1])
 
     def kill_tracker(self):
-        self.tracker.kill_and_start()
+        if self._postgres and not self.standby:
+            return False
+        with self.killed(self.tracker):
+            return True
+
+    def freeze_tracker(self):
+        return self._fail_over(self.frozen)
+
+    def partition_tracker(self):
+        return self._fail_over(self.rng.choice([self.isolated, self.cut_off_from_store]))
+
+    def step_clock(self):
+        """Sets a process's wall clock right or wrong by up to a month, so that it steps back as often as forward."""
+        daemon = self.rng.choice([self.tracker, self.tracker, self.rng.choice(self.agents + self.trackers)])
+        daemon.set_clock(round(self.rng.uniform(-1, 1) * self.rng.choice([10, 3600, 30 * 86400])))
         return True
 
     def kill_agent(self):
-        self.rng.choice([agent for agent in self.agents if not agent.paused]).kill_and_start()
+        (agent := self.rng.choice([agent for agent in self.agents if not agent.paused])).kill()
+        agent.start()
         return True
 
     def kill_child(self):
@@ -158,7 +251,7 @@ class Lab:
 
     def pause_agent(self):
         awake = [agent for agent in self.agents if not agent.paused]
-        if len(awake) < 2:
+        if len(awake) < 3:
             return False
         (agent := self.rng.choice(awake)).process.suspend()
         agent.paused = True
@@ -172,14 +265,22 @@ class Lab:
         return True
 
     def cut_connections(self):
-        return self.proxy.cut()
+        return self.tracker.front.cut()
 
     def restart_postgresql(self):
-        if not self.tracker.has_ray:  # A tracker that is starting would exit, and say that it cannot open its store.
+        if not self.standby:  # A tracker that is starting would exit, and say that it cannot open its store.
             return False
         self._postgres.stop()
         time.sleep(self.rng.random())
         self._postgres.start()
+        return True
+
+    def make_read_only(self):
+        if not self.standby:
+            return False
+        self._postgres.set_read_only(True)
+        time.sleep(0.5 + self.rng.random())
+        self._postgres.set_read_only(False)
         return True
 
     def fill_store(self):
@@ -189,9 +290,9 @@ class Lab:
         limits = self.tracker.process.rlimit(resource.RLIMIT_FSIZE)
         self.tracker.process.rlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         try:
-            self.budgets[self.farm.submit(Recorded("made_up"), trials=1).id] = 1
+            self.submit(Recorded("made_up"), "recording", 1)
         except tunefarm.UnreachableError as error:
-            time.sleep(2 * self.rng.random())
+            time.sleep(self.rng.random())
             return "cannot be written to" in str(error)
         finally:
             self.tracker.process.rlimit(resource.RLIMIT_FSIZE, limits)
@@ -204,25 +305,71 @@ class Lab:
                 jobs = self.farm.jobs()
                 return all(job.state not in ("queued", "running") for job in jobs) and jobs
 
-        return self._until(all_ended, 240)
+        return self.wait_for(all_ended, 240)
 
     def close(self):
-        """Stops the farm, and returns its daemons' exit statuses."""
         for timer in self._timers:
             timer.join()
         self.farm.close()
-        statuses = [daemon.stop() for daemon in (*self.agents, self.tracker)]
-        self.proxy.close()
-        return statuses
+        standbys_first = sorted(self.trackers, key=lambda tracker: tracker.role == "serving")
+        self._statuses = [daemon.stop() for daemon in (*self.agents, *standbys_first)]
+        for proxy in (proxy for tracker in self.trackers for proxy in tracker.proxies):
+            proxy.close()
 
-    def _until(self, condition, seconds):
+    def audit(self, ended):
+        """Returns totals, and what went wrong. It is given the ended jobs, once the farm has been closed."""
+        with contextlib.suppress(AssertionError):
+            until(lambda: not living(self.processes), 20)
+        trials, jobs = stored_trials(self.url), {job.job: job for job in ended}
+        measured = Counter((trial.problem, trial.schedule) for trial in trials if trial.outcome != "lost")
+        unacknowledged = sorted(jobs.keys() - self.budgets.keys())
+        wrong = {
+            "acknowledged jobs lost": self.budgets.keys() - jobs.keys(),
+            "jobs made twice": unacknowledged[self._submitted - len(self.budgets) :],
+            "jobs that did not end as done": [job for job in ended if job.state != "done"],
+            "jobs with more or fewer trials than asked": [
+                job for job in ended if sum(job.outcomes.values()) != job.trials
+            ],
+            "jobs that are done and have no result": [job for job in ended if job.state == "done" and not job.best],
+            "acknowledged trials lost": self.acknowledged.keys() - {(trial.job, trial.id) for trial in trials},
+            "trials acknowledged twice": [trial for trial, count in self.acknowledged.items() if count > 1],
+            "schedules recorded twice": [schedule for schedule, count in measured.items() if count > 1],
+            "sound candidates blamed": [trial.message for trial in trials if trial.outcome not in ("ok", "lost")],
+            "sound devices quarantined": self._quarantines,
+            "processes left": living(self.processes),
+            "unclean exits": list(filter(None, self._statuses)),
+            "tracebacks": self.complaints,
+        }
+        totals = {"jobs": len(jobs), "trials": len(trials), "acknowledged to agents": len(self.acknowledged)}
+        return {**totals, "given up as lost": sum(trial.outcome == "lost" for trial in trials)}, wrong
+
+    def wait_for(self, condition, seconds):
         try:
             return until(condition, seconds)
         except AssertionError as error:
-            error.add_note(f"The tracker's last lines:\n{''.join(self.tracker.last_lines)}")
+            for tracker in self.trackers:
+                error.add_note(f"A tracker's last lines:\n{''.join(tracker.last_lines)}")
             with contextlib.suppress(tunefarm.UnreachableError):
                 error.add_note(f"{[job for job in self.farm.jobs() if job.state != 'done']}\n{self.farm.devices()}")
             raise
+
+    @contextlib.contextmanager
+    def _partitioned(self, proxies):
+        standby = self.standby
+        for proxy in proxies:
+            proxy.partition()
+        try:
+            yield standby
+        finally:
+            for proxy in proxies:
+                proxy.heal()
+
+    def _fail_over(self, fault):
+        if not self.standby:
+            return False
+        with fault(self.tracker) as standby:
+            self.wait_for(lambda: standby.role == "serving", 120)
+        return self.wait_for(lambda: self.standby, 120)
 
     def _kill_one(self, processes):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -242,46 +389,34 @@ def stored_trials(url):
 
 
 def run(folder, postgres, faults, seed):
-    """Returns what was done and what went wrong. Each kind of fault comes once before any comes again."""
-    lab, done, due, missed = Lab(folder, postgres, seed), Counter(), [], 0
-    try:
+    """Returns what was done and what went wrong. Each kind of fault comes once, and then in rounds."""
+    done, kinds, started = Counter(), mix(postgres), time.monotonic()
+    with contextlib.closing(Lab(folder, postgres, seed)) as lab:
+        due, last = lab.rng.sample(list(kinds), len(kinds)), started
         while done.total() < faults:
             lab.await_progress()
-            due = due or lab.rng.sample(lab.kinds, len(lab.kinds))
-            if (fault := due.pop(0))():
-                done[fault.__name__.replace("_", " ")] += 1
-                missed = 0
-            else:
-                due.append(fault)
-                assert (missed := missed + 1) < 150, f"{fault.__name__} never works:\n{''.join(lab.tracker.last_lines)}"
-        jobs = {job.job: job for job in lab.await_jobs()}
-    finally:
-        statuses = lab.close()
-    with contextlib.suppress(AssertionError):
-        until(lambda: not living(lab.processes), 20)
-    trials = stored_trials(lab.url)
-    measured = Counter((trial.problem, trial.schedule) for trial in trials if trial.outcome != "lost")
-    wrong = {
-        "acknowledged jobs lost": lab.budgets.keys() - jobs.keys(),
-        "jobs that did not end as done": [job for job in jobs.values() if job.state != "done"],
-        "jobs with more or fewer trials than asked": [
-            job for job in jobs.values() if sum(job.outcomes.values()) != job.trials
-        ],
-        "acknowledged trials lost": lab.acknowledged.keys() - {(trial.job, trial.id) for trial in trials},
-        "trials acknowledged twice": [trial for trial, count in lab.acknowledged.items() if count > 1],
-        "schedules recorded twice": [schedule for schedule, count in measured.items() if count > 1],
-        "sound candidates blamed": [trial.message for trial in trials if trial.outcome not in ("ok", "lost")],
-        "processes left": living(lab.processes),
-        "unclean exits": list(filter(None, statuses)),
-        "tracebacks": lab.complaints,
-    }
-    totals = {"jobs": len(jobs), "trials": len(trials), "acknowledged to agents": len(lab.acknowledged)}
-    return {**done, **totals, "given up as lost": sum(trial.outcome == "lost" for trial in trials)}, wrong
+            due = due or lab.rng.sample(list(kinds), sum(kinds.values()), counts=kinds.values())
+            if kind := next((kind for kind in dict.fromkeys(due) if getattr(lab, kind)()), None):
+                due.remove(kind)
+                done[kind.replace("_", " ")] += 1
+                last = time.monotonic()
+            assert time.monotonic() < last + 300, f"{due} never works:\n{''.join(lab.tracker.last_lines)}"
+        jobs = lab.await_jobs()
+    totals, wrong = lab.audit(jobs)
+    return {**done, **totals, "seconds": round(time.monotonic() - started)}, wrong
+
+
+def report(store, totals, wrong):
+    """Prints the findings, and says whether anything went wrong."""
+    print(f"{store}: {', '.join(f'{name} {count}' for name, count in totals.items())}")
+    for name, found in wrong.items():
+        print(f"  {name}: {len(found)}", *list(found)[:3], flush=True)
+    return any(wrong.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="for each store")
+    parser.add_argument("--faults", type=int, default=500, help="for each store")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--store", choices=("sqlite", "postgresql"), nargs="+", default=("sqlite", "postgresql"))
     options, failed = parser.parse_args(), False
@@ -291,10 +426,7 @@ def main():
             done, wrong = run(
                 Path(stack.enter_context(tempfile.TemporaryDirectory())), postgres, options.faults, options.seed
             )
-        print(f"{store}: {', '.join(f'{name} {count}' for name, count in done.items())}")
-        for name, found in wrong.items():
-            print(f"  {name}: {len(found)}", *list(found)[:3], flush=True)
-        failed |= any(wrong.values())
+        failed |= report(store, done, wrong)
     sys.exit(failed)
 
 

@@ -23,16 +23,19 @@ def find_programs():
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, primary=None):
+        """With `primary`, it is that server's streaming replica."""
         self._programs, self.port, self._numbers = find_programs(), free_port(), itertools.count()
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
         self._user = _AS_POSTGRES if os.geteuid() == 0 else []
         (self._folder / "password").write_text(PASSWORD)
         for path in (self._folder, self._folder / "password") if self._user else ():
             shutil.chown(path, "postgres")
-        self._run(
-            "initdb", "--no-sync", "--username=farm", "--auth=scram-sha-256", "--pwfile=password", "--encoding=UTF8"
-        )
+        if primary:
+            self._run("pg_basebackup", "--no-sync", "--checkpoint=fast", "-R", "-d", primary._url("postgres"))
+        else:
+            options = "--no-sync", "--username=farm", "--auth=scram-sha-256", "--pwfile=password", "--encoding=UTF8"
+            self._run("initdb", *options)
         self.start()
 
     def start(self):
@@ -43,6 +46,15 @@ class Postgres:
     def stop(self):
         """As in a crash, so that it starts again from its write-ahead log."""
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "--wait")
+
+    def set_read_only(self, read_only):
+        """Sessions that are open stay so, and their writes fail with SQLSTATE 25006."""
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"ALTER SYSTEM SET default_transaction_read_only = {read_only}")
+            connection.execute("SELECT pg_reload_conf()")
 
     def new_database(self):
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:

@@ -1,7 +1,9 @@
 import contextlib
 import datetime
 import ipaddress
+import shutil
 import ssl
+import subprocess
 
 import pytest
 from cryptography import x509
@@ -75,6 +77,21 @@ def test_an_agent_leaves_when_another_certificate_takes_the_pinned_ones_place(tm
 def test_tls_to_a_tracker_without_it_says_so(rig):
     with pytest.raises(tunefarm.UnreachableError, match="check that it runs with TLS"):
         jobs_at(f"tls://{rig.address}")
+
+
+@pytest.mark.parametrize("trusted", ["ca", "self-signed"])
+def test_an_authority_that_the_system_trusts_through_a_folder_is_trusted(trusted, tmp_path, monkeypatch):
+    issue(tmp_path, "tracker", issue(tmp_path, "ca"))
+    files = (tmp_path / "tracker.crt", tmp_path / "tracker.key") if trusted == "ca" else ()
+    (folder := tmp_path / "authorities").mkdir()
+    monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    with tls_rig(tmp_path, *files) as rig:
+        unpinned = rig.address.partition("/sha256:")[0]
+        with pytest.raises(tunefarm.AccessDeniedError, match="cannot trust"):
+            jobs_at(unpinned)
+        shutil.copy(tmp_path / ("ca.crt" if files else "tls.crt"), folder)
+        subprocess.run(["openssl", "rehash", folder], check=True)
+        assert jobs_at(unpinned) == []
 
 
 def test_an_operators_certificate_and_client_certificates(tmp_path, monkeypatch):

@@ -6,12 +6,15 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from tunefarm.wire.channel import MESSAGE_OPTIONS  # isort: skip - it quietens grpc
+from tunefarm.wire.channel import MESSAGE_OPTIONS, StoreDownError  # isort: skip - it quietens grpc
 
 import grpc
 
-from tunefarm.core.host.ownership import claim_database
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.host.ownership import claim_database, find_owner
 from tunefarm_api.v1 import admin_pb2, cache_pb2, fleet_pb2, jobs_pb2, models_pb2, sharing_pb2
 from tunefarm_tracker.access import guard
 from tunefarm_tracker.access.listening import Listeners
@@ -34,13 +37,15 @@ from tunefarm_tracker.services.models import ModelsService
 from tunefarm_tracker.services.sharing import SharingService
 from tunefarm_tracker.store import devices, imported_trials, problems, tokens
 from tunefarm_tracker.store.database import Database
-from tunefarm_tracker.store.location import Location
+from tunefarm_tracker.store.location import InUseError, Location
 from tunefarm_tracker.web.site import Site
 from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = [
+_WATCH_S = 0.1
+_DURING_OUTAGE = ("GetStatus", "Sync", "Heartbeat")
+SERVER_OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or a second tracker could share the port.
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
@@ -61,6 +66,8 @@ class Settings:
     embedded_host: EmbeddedHost | None = None
     policy: Policy = field(default_factory=Policy)
     check_every_s: float = 0.0
+    standby: bool = False
+    """A standby may share its state folder with the tracker that it replaces, which may be frozen and still hold it."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,28 @@ class Tracker:
     def busy(self) -> bool:
         return bool(self.jobs.running or self.context.learner.training)
 
+    async def watch_lock(self) -> None:
+        """Raises once another tracker has taken over the store."""
+        while not self.context.database.deposed:
+            await asyncio.sleep(_WATCH_S)
+        raise InUseError("another tracker has taken over the store; give this one --standby, to wait for its turn")
+
+
+class _FencedCalls(guard.Calls):
+    """Refuses calls while another tracker may be serving, since what this one remembers may be out of date.
+
+    Agents stay meanwhile. Nothing that they report is acknowledged before it is stored.
+    """
+
+    def __init__(self, access: Access, database: Database) -> None:
+        super().__init__(access)
+        self._database = database
+
+    async def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name not in _DURING_OUTAGE and (doubt := self._database.doubt):
+            raise StoreDownError(doubt)
+        return await super().call(name, *args, **kwargs)
+
 
 @contextlib.asynccontextmanager
 async def serve(
@@ -87,7 +116,8 @@ async def serve(
 ) -> AsyncIterator[Tracker]:
     listeners, embedded_host = settings.listeners, settings.embedded_host
     async with contextlib.AsyncExitStack() as stack:
-        claim = stack.enter_context(claim_database(settings.location.path, embedded=embedded_host is not None))
+        claiming = claim_database(settings.location.path, embedded=embedded_host is not None)
+        claim = None if settings.standby else stack.enter_context(claiming)
         database = stack.enter_context(contextlib.closing(Database(settings.location)))
         settings.location.leave_note()
         access = Access(database, await database.read(tokens.by_digest), settings.tokens)
@@ -100,10 +130,10 @@ async def serve(
         importer = Importer(database, workers, learner, await database.read(imported_trials.staged))
         verifier = Verifier(context, jobs)
         health_checker = HealthChecker(context, jobs.restart_on, settings.check_every_s, clock)
-        server = grpc.aio.server(options=_OPTIONS)
+        server = grpc.aio.server(options=SERVER_OPTIONS)
         bound = listeners.bind(server)
         advertised = str(listeners.for_others(bound))
-        calls = guard.Calls(access)
+        calls = _FencedCalls(access, database)
         site = Site(context, jobs, calls, listeners)
         services = {
             jobs_pb2.DESCRIPTOR.services_by_name["Jobs"]: JobsService(context, jobs),
@@ -140,8 +170,22 @@ async def serve(
             log.info("serving the web pages on %s; `tunefarm dashboard` prints a link that signs in", site.url)
         if embedded_host is None:
             await jobs.resume()
-        claim.publish(str(listeners.for_this_host(bound)))
+        local = str(listeners.for_this_host(bound))
+        if claim:
+            claim.publish(local)
+        else:
+            background_tasks.append(asyncio.create_task(_publish_when_free(settings.location.path, local)))
         yield Tracker(str(bound), advertised, site, context, jobs, access)
+
+
+async def _publish_when_free(database: Path, address: str) -> None:
+    while True:
+        with contextlib.suppress(TunefarmError):
+            if find_owner(database) is None:
+                with claim_database(database, embedded=False) as claim:
+                    claim.publish(address)
+                    await asyncio.Event().wait()
+        await asyncio.sleep(_WATCH_S)
 
 
 async def _stop(background_tasks: list[asyncio.Task[None]], jobs: Jobs, learner: Learner) -> None:

@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 def agent(
     tracker: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Default: TUNEFARM_TRACKER, else the state folder's tracker.")
+        str | None,
+        Option(
+            metavar="ADDRESS", help="A,B with a standby. Default: TUNEFARM_TRACKER, else the state folder's tracker."
+        ),
     ] = None,
     device: Annotated[
         str | None, Option(help="cpu, cuda, cuda:N or replay:FILE. Default: every GPU, else the CPU.")

@@ -40,7 +40,10 @@ DatabaseUrl = Annotated[
 ]
 TrackerAddress = Annotated[
     str | None,
-    Option(metavar="ADDRESS", help="HOST:PORT or tls://... Default: TUNEFARM_TRACKER, else an embedded farm."),
+    Option(
+        metavar="ADDRESS",
+        help="HOST:PORT or tls://..., or A,B with a standby. Default: TUNEFARM_TRACKER, else an embedded farm.",
+    ),
 ]
 TokenFile = Annotated[Path | None, Option(help="Holds the token. Default: TUNEFARM_TOKEN, else the state folder's.")]
 IfBusyFlag = Annotated[

@@ -40,6 +40,9 @@ def tracker(
         Path | None, Option(help="An admin token to accept beside the state folder's, as is TUNEFARM_TOKEN.")
     ] = None,
     db: o.DatabaseUrl = None,
+    standby: Annotated[
+        bool, Option("--standby", help="Wait while another tracker serves this PostgreSQL store, and then take over.")
+    ] = False,
     ray_address: Annotated[
         str | None, Option(metavar="HOST:PORT", help="A Ray cluster that this host is a node of. Default: a local Ray.")
     ] = None,
@@ -63,6 +66,7 @@ def tracker(
     """Run a tracker for agents and clients to join."""
     prepare_daemon(log_format, verbose)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until it serves, there is nothing to finish.
+    sys.setswitchinterval(0.001)  # Threads that build search spaces then hold up the event loop less.
     import asyncio
 
     from tunefarm.wire.tokens import ensure_token, given_token
@@ -82,29 +86,61 @@ def tracker(
         Listeners(listen, http, advertise, identity, insecure),
         policy=policy,
         check_every_s=check_every,
+        standby=standby,
     )
     with contextlib.closing(Workers(ray_address)) as workers:
-        asyncio.run(_serve(settings, workers, folder, as_json))
+        asyncio.run(_Daemon(workers, folder, as_json).run(settings))
 
 
-async def _serve(settings: "Settings", workers: "Workers", folder: Path, as_json: bool) -> None:
-    import asyncio
+class _Daemon:
+    def __init__(self, workers: "Workers", folder: Path, as_json: bool) -> None:
+        self._workers, self._folder, self._as_json = workers, folder, as_json
+        self._printed = False
 
-    from tunefarm.wire.tokens import join_line, write_private
-    from tunefarm_tracker.server import serve
+    async def run(self, settings: "Settings") -> None:
+        import asyncio
 
-    stop = asyncio.Event()
-    for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    if workers.address:
-        await workers.start()  # A cluster that cannot be joined is better found now than by the first job.
-    async with serve(settings, workers) as served:
-        secret = await served.access.hosts_token(folder / "agent-token")
-        write_private(folder / "join", f"{join_line(served.advertised, secret)}\n".encode())
-        log.info("listening on %s; the admin token is in %s", served.address, folder / "token")
-        shown = secret if sys.stdout.isatty() else "..."  # Anything but a terminal may be a log.
-        log.info("to register a host, paste there the line in %s", folder / "join")
-        places = {"address": served.advertised, "http": served.http, "join_file": str(folder / "join")}
-        print(json.dumps(places) if as_json else join_line(served.advertised, shown), flush=True)
-        await stop.wait()
-        log.info("stopping; unfinished jobs go on when a tracker starts again")
+        def stop() -> None:
+            if not working.cancelling():
+                log.info("stopping; unfinished jobs go on when a tracker starts again")
+                working.cancel()
+
+        working = asyncio.create_task(self._work(settings))
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        with contextlib.suppress(asyncio.CancelledError):
+            await working
+
+    async def _work(self, settings: "Settings") -> None:
+        if self._workers.address:
+            await self._workers.start()  # A cluster that cannot be joined is better found now than by the first job.
+        if settings.standby:
+            from tunefarm_tracker.standby import serve_in_turn
+
+            await serve_in_turn(settings, self._serve, self._announce_standby)
+        else:
+            await self._serve(settings)
+
+    async def _serve(self, settings: "Settings") -> None:
+        from tunefarm.wire.tokens import join_line, write_private
+        from tunefarm_tracker.server import serve
+
+        folder = self._folder
+        async with serve(settings, self._workers) as served:
+            secret = await served.access.hosts_token(folder / "agent-token")
+            write_private(folder / "join", f"{join_line(served.advertised, secret)}\n".encode())
+            log.info("listening on %s; the admin token is in %s", served.address, folder / "token")
+            shown = secret if sys.stdout.isatty() else "..."  # Anything but a terminal may be a log.
+            log.info("to register a host, paste there the line in %s", folder / "join")
+            self._print_once(served.advertised, served.http, join_line(served.advertised, shown))
+            await served.watch_lock()
+
+    def _announce_standby(self, address: str, http: str | None) -> None:
+        log.info("standing by on %s, while another tracker serves", address)
+        self._print_once(address, http, f"standing by; give agents and clients --tracker OTHER,{address}")
+
+    def _print_once(self, address: str, http: str | None, line: str) -> None:
+        if not self._printed:
+            self._printed = True
+            places = {"address": address, "http": http, "join_file": str(self._folder / "join")}
+            print(json.dumps(places) if self._as_json else line, flush=True)

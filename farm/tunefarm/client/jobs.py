@@ -8,6 +8,7 @@ from tunefarm.client.session import Session
 from tunefarm.core.errors import UnreachableError
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo, TrialInfo
 from tunefarm.wire import messages
+from tunefarm.wire.channel import FAILOVER_S
 from tunefarm_api.v1 import jobs_pb2
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
 
@@ -26,7 +27,7 @@ class Job:
         self._unreachable_s = 0.0
 
     def info(self) -> JobInfo:
-        return self._refresh(0)
+        return self._refresh(0, FAILOVER_S)
 
     def wait(self, timeout: float | None = None, progress: Progress | None = None) -> JobInfo:
         """Waits for the job to end. Raises `JobFailedError`, or `TimeoutError` while the job goes on."""
@@ -36,7 +37,7 @@ class Job:
                 progress(self._info)
             left_s = give_up - (asked := time.monotonic())
             try:
-                self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)))
+                self._refresh(max(1e-3, min(left_s, _PROGRESS_S if progress else _LONG_POLL_S)), 0)
                 self._unreachable_s = 0.0
             except UnreachableError as error:
                 self._unreachable_s += time.monotonic() - asked + _PROGRESS_S
@@ -61,10 +62,10 @@ class Job:
         pages = self._session.pages(JobsStub, "ListTrials", jobs_pb2.ListTrialsRequest(job=self.id or ""))
         return list(map(messages.read_trial, pages)) if self.id else []
 
-    def _refresh(self, wait_s: float) -> JobInfo:
+    def _refresh(self, wait_s: float, failover_s: float) -> JobInfo:
         if self._info.state not in ENDED_STATES:
             request = jobs_pb2.GetJobRequest(id=self.id or "", wait_s=wait_s)
-            self._info = messages.read_job(self._session.call(JobsStub, "GetJob", request, wait_s))
+            self._info = messages.read_job(self._session.call(JobsStub, "GetJob", request, wait_s, failover_s))
         return self._info
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from tunefarm.client.embedded import Attachment
 from tunefarm.core.errors import TunefarmError, UnreachableError
-from tunefarm.wire.channel import CALL_TIMEOUT_S, Channel
+from tunefarm.wire.channel import CALL_TIMEOUT_S, FAILOVER_S, Channel
 from tunefarm.wire.tokens import checked_token, given_token, stored_token
 
 
@@ -30,13 +30,21 @@ class Session:
         else:
             self._channel = Channel(address or "", token or stored_token())
 
-    def call(self, service: Callable[[Any], object], method: str, request: Message, wait_s: float = 0) -> Any:
-        """`wait_s` is how long the tracker may rightly take."""
+    def call(
+        self,
+        service: Callable[[Any], object],
+        method: str,
+        request: Message,
+        wait_s: float = 0,
+        failover_s: float = FAILOVER_S,
+    ) -> Any:
+        """`wait_s` is how long the tracker may rightly take, and `failover_s` how long a standby is waited for."""
         if self._closed:
             raise TunefarmError("this connection is closed; call tunefarm.connect() again")
         timeout_s = CALL_TIMEOUT_S + wait_s
         if self._attachment is None:
-            return self._channel.call(service, method, request, timeout_s=timeout_s)
+            patience_s = failover_s if self._channel.has_standby else 0
+            return self._channel.call(service, method, request, timeout_s=timeout_s, patience_s=patience_s)
         for _ in range(2):
             try:
                 return self._channel.call(service, method, request, timeout_s=timeout_s, patience_s=0.2)

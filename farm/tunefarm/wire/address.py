@@ -27,6 +27,12 @@ class Address:
             raise InputError(f"cannot read the address {text!r}; {advice}")
         return cls(found[2], int(found[3]), bool(found[1]), (found[4] or "").lower())
 
+    @classmethod
+    def parse_all(cls, text: str) -> list[Self]:
+        """Reads the addresses of a tracker and its standbys, which have commas between them."""
+        parts = [part for part in str(text).split(",") if part.strip()]
+        return list(dict.fromkeys(map(cls.parse, parts or [text])))
+
     @property
     def socket_host(self) -> str:
         """The host to give a socket. "localhost" becomes an IP address, since resolving it may ask a DNS server."""

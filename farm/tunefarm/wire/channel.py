@@ -1,10 +1,12 @@
-"""A connection to a tracker: addresses, the token, deadlines, retries, and errors as exceptions."""
+"""A connection to whichever tracker serves: addresses, the token, deadlines, retries, and errors as exceptions."""
 
+import contextlib
 import os
 import re
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, as_completed
 from typing import Any
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would print its own lines beside our one-line errors.
@@ -21,10 +23,13 @@ from tunefarm.core.errors import (
     UnreachableError,
 )
 from tunefarm.wire.address import Address
-from tunefarm.wire.tls import establish_trust
+from tunefarm.wire.health import CHECK, SERVING
+from tunefarm.wire.tls import UntrustedError, establish_trust
 from tunefarm.wire.versions import version_metadata
 
 CALL_TIMEOUT_S = 15.0
+FAILOVER_S = 20.0
+"""This is long enough for a standby to take over."""
 MAX_MESSAGE_BYTES = 64 << 20
 MESSAGE_OPTIONS = [(f"grpc.max_{way}_message_length", MAX_MESSAGE_BYTES) for way in ("receive", "send")]
 _OPTIONS = [
@@ -57,6 +62,12 @@ class StoreDownError(UnreachableError):
     PREFIX = "the tracker's store "
 
 
+class StandbyError(UnreachableError):
+    """This tracker waits while another serves."""
+
+    TEXT = f"{StoreDownError.PREFIX}is held by another tracker, and this one stands by; name both, as in --tracker A,B"
+
+
 STATUS_CODES: dict[type[TunefarmError], grpc.StatusCode] = {
     UnknownTokenError: grpc.StatusCode.UNAUTHENTICATED,
     AccessDeniedError: grpc.StatusCode.PERMISSION_DENIED,
@@ -68,43 +79,146 @@ STATUS_CODES: dict[type[TunefarmError], grpc.StatusCode] = {
     TunefarmError: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+_PROBE_S = 1.0
+_GLANCE_S = 0.2
+_NOT_REPEATED = ("ImportModel",)  # It would add a second model. Any other call adds nothing when it is made again.
+
+Service = Callable[[grpc.Channel], object]
 
 
 class Channel:
+    """Calls one tracker, or with several addresses the one whose health check says that it serves."""
+
     def __init__(self, address: str, token: str | None) -> None:
-        self.address, self.token = Address.parse(address), token
-        self._channel: grpc.Channel | None = None
-        self._opening = threading.Lock()
-        self._stubs: dict[Callable[[grpc.Channel], object], object] = {}
-        self._closed = False
+        self._endpoints, self.token = [_Endpoint(one) for one in Address.parse_all(address)], token
+        self.has_standby = len(self._endpoints) > 1
+        self._current, self._found = self._endpoints[0], False
+
+    @property
+    def address(self) -> Address:
+        """This is the tracker that answered last."""
+        return self._current.address
 
     def call(
         self,
-        service: Callable[[grpc.Channel], object],
+        service: Service,
         method: str,
         request: Message,
         *,
         timeout_s: float = CALL_TIMEOUT_S,
         patience_s: float = 0.0,
     ) -> Any:
-        """Makes a call and returns its reply. While the tracker is unreachable, it retries for `patience_s`."""
+        """Makes a call and returns its reply. While no tracker can be reached, it retries for `patience_s`."""
         metadata = version_metadata()
         if self.token:
             metadata.append(("authorization", f"Bearer {self.token}"))
         give_up = time.monotonic() + patience_s
+
+        def send(endpoint: _Endpoint) -> Any:
+            try:
+                stub = getattr(endpoint.stub(service), method)
+                if self.has_standby:
+                    return self._await(endpoint, stub.future(request, timeout=timeout_s, metadata=metadata))
+                return stub(request, timeout=timeout_s, metadata=metadata)
+            except grpc.RpcError as error:
+                raise endpoint.explain(error.code(), error.details() or "", self.token) from None
+            except ValueError:
+                if not endpoint.closed:
+                    raise
+                raise endpoint.explain(grpc.StatusCode.CANCELLED, "", self.token) from None
+
+        if self.has_standby and method in _NOT_REPEATED:
+            self._found = False
+            while not self._find() and time.monotonic() < give_up:
+                time.sleep(0.1)
+            return send(self._current)
         while True:
             try:
-                if service not in self._stubs:
-                    self._stubs[service] = service(self._open())
-                return getattr(self._stubs[service], method)(request, timeout=timeout_s, metadata=metadata)
-            except grpc.RpcError as error:
-                if error.code() not in _UNREACHABLE or time.monotonic() >= give_up or self._closed:
-                    raise self._explain(error.code(), error.details() or "") from None
-            except ValueError:
-                if not self._closed:
+                return self._send_to_any(send) if self.has_standby else send(self._current)
+            except UnreachableError:
+                if time.monotonic() >= give_up or self._current.closed:
                     raise
-                raise self._explain(grpc.StatusCode.CANCELLED, "") from None
             time.sleep(0.1)
+
+    def close(self) -> None:
+        """Calls that other threads are waiting in, and all later ones, raise `UnreachableError`."""
+        for endpoint in self._endpoints:
+            endpoint.close()
+
+    def _find(self) -> bool:
+        if not self._found:
+            probes = {endpoint.probe(): endpoint for endpoint in self._endpoints}
+            with contextlib.suppress(TimeoutError):
+                if serving := next((one for one in as_completed(probes, _PROBE_S) if one.result()), None):
+                    self._current, self._found = probes[serving], True
+        return self._found
+
+    def _send_to_any(self, send: Callable[["_Endpoint"], Any]) -> Any:
+        """Tries each once, the likeliest first. One that is not healthy, as with a full disk, may still answer."""
+        self._find()
+        failures: dict[_Endpoint, TunefarmError] = {}
+        while untried := [one for one in (self._current, *self._endpoints) if one not in failures]:
+            try:
+                reply = send(endpoint := untried[0])
+            except (UnreachableError, UntrustedError) as error:
+                failures[endpoint] = error
+                self._found &= self._current is not endpoint
+            else:
+                self._current, self._found = endpoint, True
+                return reply
+        causes = [
+            f"{one.address.place} stands by" if isinstance(failures[one], StandbyError) else str(failures[one])
+            for one in self._endpoints
+        ]
+        untrusted = all(isinstance(error, UntrustedError) for error in failures.values())
+        raise (UntrustedError if untrusted else UnreachableError)(f"no tracker serves: {'. And '.join(causes)}")
+
+    def _await(self, endpoint: "_Endpoint", reply: Any) -> Any:
+        """Waits for a reply, unless another tracker takes over. One that is frozen or cut off would never say so."""
+        wait_s = _PROBE_S
+        while True:
+            with contextlib.suppress(grpc.FutureTimeoutError):
+                return reply.result(wait_s)
+            wait_s = _GLANCE_S
+            other = next((one for one in self._endpoints if one is not endpoint and one.seems_to_serve()), None)
+            if other and not endpoint.serves() and reply.cancel():
+                self._current, self._found = other, True
+                raise UnreachableError(
+                    f"the tracker at {other.address.place} took over before the one at {endpoint.address.place} "
+                    "answered; check whether the call took effect, and make it again if not"
+                )
+
+
+class _Endpoint:
+    def __init__(self, address: Address) -> None:
+        self.address, self.closed = address, False
+        self._channel: grpc.Channel | None = None
+        self._opening = threading.Lock()
+        self._stubs: dict[Service, object] = {}
+        self._probe: Future[bool] | None = None
+        self._probed = 0.0
+
+    def stub(self, service: Service) -> object:
+        if service not in self._stubs:
+            self._stubs[service] = service(self._open())
+        return self._stubs[service]
+
+    def serves(self) -> bool:
+        try:
+            return bool(self._open().unary_unary(CHECK)(b"", timeout=_PROBE_S) == SERVING)
+        except (grpc.RpcError, TunefarmError, ValueError):
+            return False
+
+    def probe(self) -> Future[bool]:
+        """Returns a recent health check, which may still be running."""
+        probe = self._probe
+        if probe is None or (probe.done() and time.monotonic() - self._probed > _PROBE_S):
+            self._probe, self._probed = (probe := Future[bool]()), time.monotonic()
+            threading.Thread(target=lambda: probe.set_result(self.serves()), name="tunefarm-probe", daemon=True).start()
+        return probe
+
+    def seems_to_serve(self) -> bool:
+        return (probe := self.probe()).done() and probe.result()
 
     def _open(self) -> grpc.Channel:
         address = self.address
@@ -117,15 +231,15 @@ class Channel:
                 options = [*_OPTIONS, ("grpc.ssl_target_name_override", trust.name)]
                 self._channel = grpc.secure_channel(target, credentials, options)
             self._channel = self._channel or grpc.insecure_channel(target, _OPTIONS)
-        if self._closed:
+        if self.closed:
             self._channel.close()
         return self._channel
 
-    def _explain(self, code: grpc.StatusCode, details: str) -> TunefarmError:
+    def explain(self, code: grpc.StatusCode, details: str, token: str | None) -> TunefarmError:
         place = f"the tracker at {self.address.place}"
         if code is grpc.StatusCode.UNAVAILABLE and details.startswith((StoreDownError.PREFIX, DiskFullError.PREFIX)):
-            return UnreachableError(details)
-        if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self._closed:
+            return StandbyError(details) if details == StandbyError.TEXT else UnreachableError(details)
+        if code is grpc.StatusCode.UNAVAILABLE and self.address.tls and not self.closed:
             establish_trust(self.address)  # It raises if the certificate is the cause.
         if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
             return InputError(f"a message may have at most {MAX_MESSAGE_BYTES >> 20} MiB; send less at a time")
@@ -143,7 +257,7 @@ class Channel:
                 advice += "; one with TLS is reached by the tls:// address that it prints"
             return UnreachableError(f"cannot reach {place} ({reason}); check the address, and {advice}")
         if code is grpc.StatusCode.UNAUTHENTICATED:
-            problem = "refused the token" if self.token else "needs a token"
+            problem = "refused the token" if token else "needs a token"
             return AccessDeniedError(
                 f"{place} {problem}; give one from `tunefarm token create`, or the one in its state folder, "
                 "with TUNEFARM_TOKEN or --token-file"
@@ -156,7 +270,6 @@ class Channel:
         return kind(details) if kind else TunefarmError(f"the tracker failed ({details}); see its log")
 
     def close(self) -> None:
-        """Calls that other threads are waiting in, and all later ones, raise `UnreachableError`."""
-        self._closed = True
+        self.closed = True
         if self._channel:
             self._channel.close()

@@ -13,6 +13,10 @@ from tunefarm.wire.address import Address
 _TIMEOUT_S = 5.0
 
 
+class UntrustedError(AccessDeniedError):
+    """The tracker's certificate is not one that this host trusts."""
+
+
 @dataclass(frozen=True)
 class Trust:
     roots: bytes | None
@@ -49,13 +53,15 @@ def establish_trust(address: Address) -> Trust:
     except ssl.SSLError as error:
         raise InputError(f"cannot use the files in TUNEFARM_TLS_* ({error.reason or error}); check them") from None
     if not address.pin:
-        _handshake(address, context)
-        system = ssl.get_default_verify_paths().cafile
-        return Trust(roots or (Path(system).read_bytes() if system else None), address.host.strip("[]"), key, own)
+        certificate, _ = _handshake(address, context)
+        # gRPC reads no folder of authorities, such as SSL_CERT_DIR. The handshake has loaded the one that it needed,
+        # which is the certificate itself if that is self-signed.
+        system = "".join(map(ssl.DER_cert_to_PEM_cert, [*context.get_ca_certs(binary_form=True), certificate]))
+        return Trust(roots or system.encode(), address.host.strip("[]"), key, own)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     certificate, _ = _handshake(address, context)
     if digest_bytes(certificate) != address.pin:
-        raise AccessDeniedError(
+        raise UntrustedError(
             f"the certificate at {address.place} is not the one that the address pins, so nothing was sent; "
             "if the tracker has a new one, copy the address that it prints"
         )
@@ -85,7 +91,7 @@ def _handshake(address: Address, context: ssl.SSLContext) -> tuple[bytes, list[s
             return certificate, list(map(str, names))
     except ssl.SSLCertVerificationError as error:
         verb = "check that it is" if os.environ.get("TUNEFARM_TLS_CA") else "name"
-        raise AccessDeniedError(
+        raise UntrustedError(
             f"cannot trust {place} ({error.verify_message.rstrip('.')}); use the address that it prints, "
             f"or {verb} its authority in TUNEFARM_TLS_CA"
         ) from None

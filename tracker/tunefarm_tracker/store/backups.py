@@ -75,7 +75,7 @@ def _explained(failure: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _transaction(location: Location, snapshot: bool = False, claim: bool = False) -> Iterator[Connection]:
-    engine = location.engine()
+    engine = location.engine(primary=claim)
     try:
         with engine.connect() as connection:
             if snapshot and location.server is not None:

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import DBAPIError
 
-from tunefarm.core.errors import TunefarmError
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
-from tunefarm_tracker.store.location import InUseError, Location, cause_of
+from tunefarm_tracker.store.location import InUseError, Location, cause_of, is_outage
+from tunefarm_tracker.store.lock import Lock
 from tunefarm_tracker.store.migrating import migrate
 from tunefarm_tracker.store.schema import artifacts
 
@@ -26,7 +26,6 @@ _Write = tuple[Callable[[Connection], Any], asyncio.Future[Any]]
 
 log = logging.getLogger(__name__)
 
-_OUTAGES = (OperationalError, InterfaceError, InUseError)
 _PING_S = 2.0
 _CLAIM_GRACE_S = 1.0
 
@@ -34,15 +33,15 @@ _CLAIM_GRACE_S = 1.0
 class Database:
     """Writes run in the order given. One thread commits them in groups, and each is answered after its commit.
 
-    While the database is away or full, calls raise `StoreDownError`. A write that raises it may have been made.
+    While it is away, read-only or full, calls raise `StoreDownError`. A write that raises it may have been made.
     """
 
     def __init__(self, location: Location) -> None:
-        self._location, self._engine = location, location.engine()
+        self._location, self._engine = location, location.engine(primary=True)
+        self._lock = Lock(location, self._engine) if location.server else None
         self._connection: Connection | None = None
         self._idle_connection: Connection | None = None
-        self.trouble = ""
-        """This says why the last write failed, and is empty if it succeeded."""
+        self._failure = ""
         try:
             self._open()
         except BaseException:
@@ -52,6 +51,24 @@ class Database:
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write_groups, name="store-writer", daemon=True)
         self._writer.start()
+
+    @property
+    def trouble(self) -> str:
+        """This says why the store cannot be written to, and is empty if it can."""
+        return self._failure or self.doubt
+
+    @trouble.setter
+    def trouble(self, failure: str) -> None:
+        self._failure = failure
+
+    @property
+    def doubt(self) -> str:
+        """This is the trouble, if it is such that another tracker may have taken over."""
+        return str(self._down("written to", cause)) if self._lock and (cause := self._lock.doubt) else ""
+
+    @property
+    def deposed(self) -> bool:
+        return bool(self._lock and self._lock.deposed)
 
     def read(
         self,
@@ -83,12 +100,16 @@ class Database:
 
     def close(self) -> None:
         self._writes.put(None)
+        if self._lock and self._lock.doubt:
+            self._lock.close()  # It frees the threads that wait for an answer.
         self._writer.join()
         self._readers.shutdown()
         self._slow_reader.shutdown()
         self._release()
 
     def _release(self) -> None:
+        if self._lock:
+            self._lock.close()
         self._disconnect()
         if self._idle_connection:
             self._idle_connection.close()
@@ -105,24 +126,28 @@ class Database:
                 with self._idle_connection.begin():
                     self._idle_connection.exec_driver_sql("PRAGMA schema_version").all()
         except DBAPIError as error:
-            advice = "check the URL, and that the server runs"
-            if self._location.server is None:
-                advice = "check its folder and its disk; if it is damaged, move it away and restore a backup"
-            raise TunefarmError(f"cannot open {self._location} ({cause_of(error)}); {advice}") from None
+            raise self._location.cannot_open(error) from None
 
     def _connect(self) -> Connection:
         """Returns the one connection that writes. A server takes a moment to notice that an earlier one has gone."""
         give_up = time.monotonic() + _CLAIM_GRACE_S
         while self._connection is None:
+            self._check_lock()
             self._connection = self._engine.connect()
             try:
-                self._location.claim(self._connection)
-            except InUseError:
-                self._disconnect()
-                if time.monotonic() > give_up:
+                if self._lock:
+                    self._lock.take(self._connection)
+            except Exception as error:
+                self._disconnect()  # No connection is kept that may lack the lock.
+                if not isinstance(error, InUseError) or time.monotonic() > give_up:
                     raise
                 time.sleep(0.1)
         return self._connection
+
+    def _check_lock(self) -> None:
+        """Fails at once while the heartbeat does, since each try to connect may take seconds."""
+        if self._lock and (doubt := self.doubt):
+            raise StoreDownError(doubt)
 
     def _disconnect(self) -> None:
         if connection := self._connection:
@@ -131,26 +156,23 @@ class Database:
             connection.close()
 
     def _read(self, function: Callable[[Connection], Result], again: bool = True) -> Result:
+        self._check_lock()
         try:
             with self._engine.connect() as connection:
                 return function(connection)
-        except (OperationalError, InterfaceError) as error:
+        except DBAPIError as error:
+            if not is_outage(error):
+                raise
             if again and error.connection_invalidated:
                 return self._read(function, again=False)
-            raise self._down("read", error) from None
+            raise self._down("read", cause_of(error)) from None
 
     def _write_groups(self) -> None:
         while True:
             try:
-                group = [self._writes.get(timeout=_PING_S if self._location.server or self.trouble else None)]
+                group = [self._writes.get(timeout=_PING_S if self._lock or self._failure else None)]
             except queue.Empty:  # A server that has restarted has forgotten that it is ours.
-                self._commit(
-                    [
-                        _try_writing
-                        if self.trouble
-                        else lambda connection: connection.exec_driver_sql("SELECT 1").close()
-                    ]
-                )
+                self._commit([_try_writing if self._failure else _ping])
                 continue
             while not self._writes.empty():
                 group.append(self._writes.get())
@@ -166,23 +188,26 @@ class Database:
         try:
             with metrics.COMMIT_SECONDS.time(), (connection := self._connect()).begin():
                 results = [function(connection) for function in functions]
-        except _OUTAGES as error:
-            self._disconnect()
-            down = self._down("written to", error)
-            if not self.trouble:
-                log.error("%s", down)
-            self.trouble = str(down)
-            metrics.STORE_FAILURES.inc()
-            return [StoreDownError(self.trouble) for _ in functions]
         except Exception as error:  # noqa: BLE001 - one bad write must not fail its neighbours
+            if self._connection is None or is_outage(error):
+                self._fail(error)
+                return [StoreDownError(self._failure) for _ in functions]
             return [error] if len(functions) == 1 else [self._commit([function])[0] for function in functions]
-        if self.trouble:
+        if self._failure:
             log.info("the store can be written to again")
-        self.trouble = ""
+            self.trouble = ""
         return results
 
-    def _down(self, verb: str, error: Exception) -> StoreDownError:
+    def _fail(self, error: Exception) -> None:
+        self._disconnect()
         cause = cause_of(error) if isinstance(error, DBAPIError) else "another tracker has taken it"
+        down = error if isinstance(error, StoreDownError) else self._down("written to", cause)
+        if not self._failure:
+            log.error("%s", down)
+        self.trouble = str(down)
+        metrics.STORE_FAILURES.inc()
+
+    def _down(self, verb: str, cause: str) -> StoreDownError:
         part = "disk" if self._location.server is None else "server and its disk"
         return StoreDownError(f"{StoreDownError.PREFIX}cannot be {verb} ({cause}); check its {part}")
 
@@ -200,4 +225,9 @@ def _answer(writes: list[_Write], results: list[Any]) -> None:
 
 def _try_writing(connection: Connection) -> None:
     connection.execute(artifacts.insert().values(digest="", content=bytes(1 << 14)))
+    _ping(connection)
+
+
+def _ping(connection: Connection) -> None:
+    """Changes nothing, but a server that has become read-only refuses it."""
     connection.execute(artifacts.delete().where(artifacts.c.digest == ""))

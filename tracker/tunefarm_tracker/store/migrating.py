@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from tunefarm.core.errors import InputError, TunefarmError
-from tunefarm_tracker.store.location import Location, cause_of
+from tunefarm_tracker.store.location import Location, cause_of, check_sqlite
 from tunefarm_tracker.store.schema import REVISION
 
 
@@ -38,8 +38,9 @@ def migrate(connection: Connection, name: object, revision: str = REVISION) -> N
 def inspect_store(location: Location) -> str:
     """Checks that this release can use the store. Nothing is changed, so a tracker may be running."""
     if location.server is None and not location.path.exists():
+        check_sqlite()
         return f"{location} will be made on first use"
-    engine = location.engine()
+    engine = location.engine(primary=True)
     try:
         with engine.connect() as connection:
             revision = revision_of(connection, location)
@@ -49,7 +50,9 @@ def inspect_store(location: Location) -> str:
     finally:
         engine.dispose()
     if verdict != "ok":
-        fix = "check the URL, and that the server runs" if location.server else "move it away, and restore a backup"
+        fix = "move it away, and restore a backup"
+        if location.server:
+            fix = "check the URL, and that the server runs and can be written to"
         raise TunefarmError(f"cannot use {location} ({' '.join(str(verdict).split())[:200]}); {fix}")
     if revision in (None, REVISION):
         return f"{location} is sound"

@@ -9,7 +9,7 @@ from pathlib import Path
 from tunefarm.cli.checks.results import Check, attempt
 from tunefarm.core.errors import AccessDeniedError, TunefarmError
 from tunefarm.wire.address import Address
-from tunefarm.wire.channel import Channel
+from tunefarm.wire.channel import Channel, StandbyError
 from tunefarm.wire.tls import establish_trust
 from tunefarm.wire.tokens import given_token, stored_token
 from tunefarm.wire.versions import PROTOCOL
@@ -22,24 +22,38 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0,
 
 def check_tracker(text: str, token_file: Path | None, sms: set[int]) -> Iterator[Check]:
     """Checks each step to the tracker, and adds the architectures of the fleet's GPUs to `sms`."""
-    link, broken = _Link(text, token_file, sms), False
-    steps = {"name": link.name, "connection": link.connection, "TLS": link.tls, "token": link.token}
+    if "," not in text:
+        yield from _check_link("tracker", _Link(text, token_file, sms))
+        return
+    links = {part.strip(): _Link(part, token_file, sms) for part in text.split(",") if part.strip()}
+    for number, link in enumerate(links.values(), 1):
+        yield from _check_link(f"tracker {number}", link, among_several=True)
+    if all(link.stands_by for link in links.values()):
+        yield Check("tracker", "failed", "none of these serves; name the one that holds the store too")
+
+
+def _check_link(title: str, link: "_Link", among_several: bool = False) -> Iterator[Check]:
+    steps, broken = {"name": link.name, "connection": link.connection, "TLS": link.tls, "token": link.token}, False
     for name, step in {**steps, "version": link.version, "store": link.store}.items():
         check = (
-            Check(f"tracker {name}", "skipped", "an earlier step failed")
+            Check(f"{title} {name}", "skipped", "an earlier step failed")
             if broken
-            else attempt(f"tracker {name}", step)
+            else attempt(f"{title} {name}", step)
         )
+        if link.stands_by and among_several:
+            yield Check(f"{title} role", "ok", "it stands by")
+            return
         broken |= check.status == "failed"
         yield check
     if not broken:
-        yield attempt("tracker fleet", link.fleet, failure="warning")
+        yield attempt(f"{title} fleet", link.fleet, failure="warning")
 
 
 class _Link:
     def __init__(self, text: str, token_file: Path | None, sms: set[int]) -> None:
         self._text, self._token_file, self._sms = text, token_file, sms
         self._refusal: TunefarmError | None = None
+        self.stands_by = False
 
     def name(self) -> str:
         address = self._address = Address.parse(self._text)
@@ -77,7 +91,8 @@ class _Link:
         with contextlib.closing(Channel(self._text, given_token(self._token_file) or stored_token())) as channel:
             try:
                 self._status = channel.call(AdminStub, "GetStatus", admin_pb2.GetStatusRequest())
-            except AccessDeniedError:
+            except (AccessDeniedError, StandbyError) as error:
+                self.stands_by = isinstance(error, StandbyError)
                 raise
             except TunefarmError as error:
                 self._refusal = error
