@@ -6,11 +6,12 @@ python -m benchmarks.stepped_clock FILE WORDS...
 import mmap
 import sys
 import time
+from pathlib import Path
 
 from tunefarm.__main__ import main
 
 if __name__ == "__main__":
-    with open(sys.argv.pop(1), "rb") as file:
+    with Path(sys.argv.pop(1)).open("rb") as file:
         offset_s = memoryview(mmap.mmap(file.fileno(), 8, access=mmap.ACCESS_READ)).cast("q")
     true_ns = time.time_ns
     time.time_ns = lambda: true_ns() + offset_s[0] * 10**9

@@ -19,7 +19,7 @@ _AS_POSTGRES = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-grou
 
 def find_programs():
     found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl")), *filter(None, [shutil.which("pg_ctl")])]
-    return Path(found[-1]).parent if found else None
+    return Path(found[-1]).resolve().parent if found else None
 
 
 class Postgres:

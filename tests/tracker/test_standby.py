@@ -31,7 +31,8 @@ from tunefarm.core.host.home import database_in
 from tunefarm.core.host.ownership import find_owner
 from tunefarm.core.keys import digest_bytes
 from tunefarm.wire.channel import Channel, StoreDownError
-from tunefarm_api.v1 import models_pb2
+from tunefarm_api.v1 import admin_pb2, models_pb2
+from tunefarm_api.v1.admin_pb2_grpc import AdminStub
 from tunefarm_api.v1.models_pb2_grpc import ModelsStub
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.store import artifacts, lock
@@ -277,6 +278,9 @@ def test_a_call_that_would_add_twice_is_not_repeated_and_each_failure_is_named(r
     near.close(), far.close()
     with pytest.raises(tunefarm.UnreachableError, match=f"no tracker serves.*{near.address}.*{far.address}"):
         channel.call(ModelsStub, "ListModels", models_pb2.ListModelsRequest())
+    channel.close()
+    with pytest.raises(tunefarm.UnreachableError):
+        channel.call(AdminStub, "GetStatus", admin_pb2.GetStatusRequest(), patience_s=600)
     with pytest.raises(tunefarm.InputError, match="'nowhere'"):
         Channel(f"{rig.address},nowhere", TOKEN)
 

@@ -189,23 +189,31 @@ class Channel:
                 )
 
 
+def _health_check(channel: grpc.Channel) -> object:
+    return channel.unary_unary(CHECK)
+
+
 class _Endpoint:
     def __init__(self, address: Address) -> None:
         self.address, self.closed = address, False
         self._channel: grpc.Channel | None = None
-        self._opening = threading.Lock()
+        self._opening, self._closing = threading.Lock(), threading.RLock()
         self._stubs: dict[Service, object] = {}
         self._probe: Future[bool] | None = None
         self._probed = 0.0
 
-    def stub(self, service: Service) -> object:
+    def stub(self, service: Service) -> Any:
         if service not in self._stubs:
-            self._stubs[service] = service(self._open())
+            channel = self._open()
+            with self._closing:
+                if self.closed:  # gRPC crashes if a stub is made on a closed channel.
+                    raise ValueError("the channel is closed")
+                self._stubs[service] = service(channel)
         return self._stubs[service]
 
     def serves(self) -> bool:
         try:
-            return bool(self._open().unary_unary(CHECK)(b"", timeout=_PROBE_S) == SERVING)
+            return bool(self.stub(_health_check)(b"", timeout=_PROBE_S) == SERVING)
         except (grpc.RpcError, TunefarmError, ValueError):
             return False
 
@@ -221,6 +229,8 @@ class _Endpoint:
         return (probe := self.probe()).done() and probe.result()
 
     def _open(self) -> grpc.Channel:
+        if self.closed:
+            raise ValueError("the channel is closed")
         address = self.address
         # Resolving "localhost" may ask a DNS server, and an explicit scheme keeps a host named "unix" a host.
         target = f"ipv4:127.0.0.1:{address.port}" if address.host.lower() == "localhost" else f"dns:///{address.place}"
@@ -270,6 +280,7 @@ class _Endpoint:
         return kind(details) if kind else TunefarmError(f"the tracker failed ({details}); see its log")
 
     def close(self) -> None:
-        self.closed = True
+        with self._closing:
+            self.closed = True
         if self._channel:
             self._channel.close()
