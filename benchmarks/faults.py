@@ -55,7 +55,7 @@ class Daemon:
         words = "-m", "benchmarks.stepped_clock", self._clock, *words, "--log-format", "json", "--verbose"
         self._command = [sys.executable, *map(str, words)]
         self._readers, self.paused, self.last_lines, self._with_ray = [], False, deque(maxlen=40), None
-        self._role, self.recorded = (None, ""), 0
+        self._role, self._heard, self.recorded = (None, ""), None, 0
         self._clock.write_bytes(bytes(8))
         self.start()
 
@@ -90,6 +90,8 @@ class Daemon:
         self.process.wait()
 
     def stop(self):
+        with contextlib.suppress(AssertionError):  # One that has only just started has no handler for the signal.
+            until(lambda: self._heard is self.process.stderr or self.process.poll() is not None)
         self.descendants()
         for number in (signal.SIGCONT, signal.SIGTERM):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -104,6 +106,7 @@ class Daemon:
         with stream:
             for line in stream:
                 self.last_lines.append(line.decode(errors="replace"))
+                self._heard = stream
                 if b"Ray has started" in line:
                     self._with_ray = stream
                 for words, role in ((b"listening on", "serving"), (b"standing by on", "standing by")):
@@ -188,7 +191,6 @@ class Lab:
             return len(self.acknowledged) > before
 
         self.wait_for(has_progressed, 120)
-        time.sleep(0.15 * self.rng.random())
 
     @contextlib.contextmanager
     def killed(self, tracker):
@@ -394,13 +396,16 @@ def run(folder, postgres, faults, seed):
     with contextlib.closing(Lab(folder, postgres, seed)) as lab:
         due, last = lab.rng.sample(list(kinds), len(kinds)), started
         while done.total() < faults:
-            lab.await_progress()
+            if not done or lab.rng.random() < 0.5:  # The others come while the farm recovers from the one before.
+                lab.await_progress()
+            time.sleep(0.2 * lab.rng.random())
             due = due or lab.rng.sample(list(kinds), sum(kinds.values()), counts=kinds.values())
             if kind := next((kind for kind in dict.fromkeys(due) if getattr(lab, kind)()), None):
                 due.remove(kind)
                 done[kind.replace("_", " ")] += 1
                 last = time.monotonic()
             assert time.monotonic() < last + 300, f"{due} never works:\n{''.join(lab.tracker.last_lines)}"
+        lab.await_progress()
         jobs = lab.await_jobs()
     totals, wrong = lab.audit(jobs)
     return {**done, **totals, "seconds": round(time.monotonic() - started)}, wrong
