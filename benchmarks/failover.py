@@ -36,7 +36,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="of each fault")
     rounds, times = parser.parse_args().rounds, defaultdict(list)
     with contextlib.closing(Postgres()) as postgres, tempfile.TemporaryDirectory() as folder:
-        with contextlib.closing(Lab(Path(folder), postgres, seed=0)) as lab:
+        with contextlib.closing(Lab(Path(folder), postgres, seed=0, replayed_trials=100 * rounds)) as lab:
             faults = {
                 "kill -9": lab.killed,
                 "SIGSTOP": lab.frozen,
@@ -52,7 +52,7 @@ def main():
     )
     for name, pairs in times.items():
         cells = [f"{pick(column):.1f} s" for column in zip(*pairs, strict=True) for pick in (statistics.median, max)]
-        print("", name, *cells, "", sep=" | ")
+        print(f"| {name} | {' | '.join(cells)} |")
     sys.exit(report("postgresql", totals, wrong))
 
 

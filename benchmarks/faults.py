@@ -136,7 +136,8 @@ class Tracker(Daemon):
 class Lab:
     """A tracker with its Ray, a CPU agent and three replay agents. On PostgreSQL, a second tracker stands by."""
 
-    def __init__(self, folder, postgres, seed):
+    def __init__(self, folder, postgres, seed, replayed_trials):
+        self._trials = {"cpu": 12, "recording": replayed_trials}
         self.folder, self.rng, self._postgres = folder, random.Random(seed), postgres
         self.url = postgres.new_database() if postgres else f"sqlite:///{folder}/farm.db"
         self.acknowledged, self.processes, self.complaints, self.budgets = Counter(), set(), [], {}
@@ -174,7 +175,7 @@ class Lab:
 
     def keep_jobs_running(self):
         with contextlib.suppress(tunefarm.UnreachableError):
-            for kind, trials in (("cpu", 12), ("recording", 40)):
+            for kind, trials in self._trials.items():
                 if kind not in self._open or self._open[kind].info().state not in ("queued", "running"):
                     workload = tunefarm.matmul(8 + self._submitted, 48, 32) if kind == "cpu" else Recorded("made_up")
                     self._open[kind] = self.submit(workload, kind, trials)
@@ -393,7 +394,7 @@ def stored_trials(url):
 def run(folder, postgres, faults, seed):
     """Returns what was done and what went wrong. Each kind of fault comes once, and then in rounds."""
     done, kinds, started = Counter(), mix(postgres), time.monotonic()
-    with contextlib.closing(Lab(folder, postgres, seed)) as lab:
+    with contextlib.closing(Lab(folder, postgres, seed, replayed_trials=max(40, faults // 4))) as lab:
         due, last = lab.rng.sample(list(kinds), len(kinds)), started
         while done.total() < faults:
             if not done or lab.rng.random() < 0.5:  # The others come while the farm recovers from the one before.
