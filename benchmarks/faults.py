@@ -39,7 +39,7 @@ CHECK_EVERY_S = 10
 
 def mix(postgres):
     """Returns how often each kind of fault comes in a round. Those that stop the farm for seconds are the rarer."""
-    kinds = {"step_clock": 24, "cut_connections": 20, "kill_agent": 12, "kill_child": 16, "kill_ray_worker": 12}
+    kinds = {"step_clock": 26, "cut_connections": 24, "kill_agent": 14, "kill_child": 8, "kill_ray_worker": 12}
     kinds |= {"pause_agent": 4, "kill_tracker": 4}
     if not postgres:
         return kinds | {"fill_store": 8}
@@ -56,6 +56,8 @@ class Daemon:
         self._command = [sys.executable, *map(str, words)]
         self._readers, self.paused, self.last_lines, self._with_ray = [], False, deque(maxlen=40), None
         self._role, self._heard, self.recorded = (None, ""), None, 0
+        self.recovered = False
+        """An agent is broken again only once it has had a result stored. Work that fails thrice is rightly given up."""
         self._clock.write_bytes(bytes(8))
         self.start()
 
@@ -112,6 +114,8 @@ class Daemon:
                 for words, role in ((b"listening on", "serving"), (b"standing by on", "standing by")):
                     if words in line:
                         self._role = stream, role
+                if b"the tracker has recorded" in line and stream is self.process.stderr and not self.paused:
+                    self.recovered = True
                 self.recorded += b'"message": "recorded"' in line
                 try:
                     self._lab.hear(json.loads(line))
@@ -237,12 +241,13 @@ class Lab:
         return True
 
     def kill_agent(self):
-        (agent := self.rng.choice([agent for agent in self.agents if not agent.paused])).kill()
-        agent.start()
-        return True
+        if agent := self._victim(self.agents):
+            agent.kill()
+            agent.start()
+        return bool(agent)
 
     def kill_child(self):
-        return self._kill_one(self.agents[0].descendants())
+        return bool(agent := self._victim(self.agents[:1])) and self._kill_one(agent.descendants())
 
     def kill_ray_worker(self):
         workers = []
@@ -253,10 +258,9 @@ class Lab:
         return self._kill_one(workers)
 
     def pause_agent(self):
-        awake = [agent for agent in self.agents if not agent.paused]
-        if len(awake) < 3:
+        if sum(agent.paused for agent in self.agents) > 1 or not (agent := self._victim(self.agents)):
             return False
-        (agent := self.rng.choice(awake)).process.suspend()
+        agent.process.suspend()
         agent.paused = True
 
         def resume():
@@ -374,6 +378,12 @@ class Lab:
             self.wait_for(lambda: standby.role == "serving", 120)
         return self.wait_for(lambda: self.standby, 120)
 
+    def _victim(self, agents):
+        if not (ready := [agent for agent in agents if agent.recovered and not agent.paused]):
+            return None
+        (agent := self.rng.choice(ready)).recovered = False
+        return agent
+
     def _kill_one(self, processes):
         with contextlib.suppress(psutil.NoSuchProcess):
             if processes := living(processes):
@@ -400,11 +410,12 @@ def run(folder, postgres, faults, seed):
             if not done or lab.rng.random() < 0.5:  # The others come while the farm recovers from the one before.
                 lab.await_progress()
             time.sleep(0.2 * lab.rng.random())
-            due = due or lab.rng.sample(list(kinds), sum(kinds.values()), counts=kinds.values())
             if kind := next((kind for kind in dict.fromkeys(due) if getattr(lab, kind)()), None):
                 due.remove(kind)
                 done[kind.replace("_", " ")] += 1
                 last = time.monotonic()
+            elif done.total() >= len(kinds):  # Those that cannot come yet stay first in line.
+                due += lab.rng.sample(list(kinds), sum(kinds.values()), counts=kinds.values())
             assert time.monotonic() < last + 300, f"{due} never works:\n{''.join(lab.tracker.last_lines)}"
         lab.await_progress()
         jobs = lab.await_jobs()
