@@ -7,6 +7,12 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "The tracker does not answer. Its jobs go on when it is back."}
 
+      - alert: NoTrackerServes
+        expr: tunefarm_standby == 1 unless on () tunefarm_store_up
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "A tracker stands by, and none serves. Check that it reaches PostgreSQL."}
+
       - alert: StoreFailing
         expr: tunefarm_store_up == 0 or increase(tunefarm_store_failures_total[5m]) > 20
         for: 1m

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import tunefarm
-from tests.support.commands import UNCHECKED, free_port, read_until, run, run_json
+from tests.support.commands import free_port, read_until, run, run_json
 from tests.support.postgres import PASSWORD
 from tests.support.programs import until
 from tests.support.recordings import write_recording
@@ -25,7 +25,7 @@ def stop(process):
 
 
 def test_from_nothing_to_tls_two_hosts_a_backup_and_a_move_to_postgresql(daemon, home, tmp_path, postgres):
-    serve = ("tracker", "--tls", "--listen", f"127.0.0.1:{free_port()}", "--log-format", "json", *UNCHECKED)
+    serve = ("tracker", "--tls", "--listen", f"127.0.0.1:{free_port()}", "--log-format", "json")
     tracker = daemon(*serve)
     printed = tracker.stdout.readline()
     lines = [(home / "join").read_text(), run_json("token", "create", "--role", "agent", "--name", "rack")["join"]]

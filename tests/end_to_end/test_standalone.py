@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tunefarm
-from tests.support.commands import UNCHECKED, free_port, living, process_tree, read_until, run, run_json
+from tests.support.commands import free_port, living, process_tree, read_until, run, run_json
 from tests.support.programs import until
 
 
@@ -17,7 +17,7 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     agents = [daemon("agent", "--tracker", address, "--name", name) for name in ("one", "größe")]
     read_until(agents[0].stderr, "connecting: cannot reach")  # There is not even a token yet.
     assert "cannot reach" in run("jobs", "--tracker", address, status=4).stderr
-    tracker = daemon("tracker", "--listen", address, *UNCHECKED)
+    tracker = daemon("tracker", "--listen", address)
     read_until(tracker.stderr, "listening on")
     assert re.search("in use by another tracker", run("tracker", "--listen", "127.0.0.1:0", status=1).stderr)
     wrong = {**os.environ, "TUNEFARM_TOKEN": "wrong"}
@@ -30,7 +30,7 @@ def test_a_fleet_survives_a_killed_tracker_and_stops_cleanly(daemon, home):
     processes = process_tree(psutil.Process(tracker.pid))
     tracker.kill()
     until(lambda: not living(processes))
-    tracker = daemon("tracker", "--listen", address, *UNCHECKED)
+    tracker = daemon("tracker", "--listen", address)
     read_until(tracker.stderr, "listening on")
     printed, log = tuning.communicate(timeout=600)
     assert tuning.returncode == 0, log

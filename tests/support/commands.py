@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 COMMAND = [sys.executable, "-m", "tunefarm"]
-UNCHECKED = ("--check-every", 0)  # On a busy host, the CPU may seem to have slowed between two starts of a tracker.
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tunefarm.cli import options as o
-from tunefarm.cli.daemons import STOP_SIGNALS, LogFormat, LogFormatOption, Verbose, prepare_daemon
+from tunefarm.cli.daemons import LogFormat, LogFormatOption, Verbose, prepare_daemon
 from tunefarm.core.host.home import make_state_folder
 
 if TYPE_CHECKING:
@@ -100,14 +100,15 @@ class _Daemon:
     async def run(self, settings: "Settings") -> None:
         import asyncio
 
+        from tunefarm.cli.stopping import stop_on_signals
+
         def stop() -> None:
             if not working.cancelling():
                 log.info("stopping; unfinished jobs go on when a tracker starts again")
                 working.cancel()
 
         working = asyncio.create_task(self._work(settings))
-        for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+        stop_on_signals(stop)
         with contextlib.suppress(asyncio.CancelledError):
             await working
 

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -52,6 +53,7 @@ def matrix(rows: Sequence[Features], names: Sequence[str]) -> Array:
 class Booster:
     def __init__(self, trees: xgboost.Booster) -> None:
         self._trees, self.inputs = trees, trees.num_features()
+        weakref.finalize(self, trees.__del__)  # Left until the interpreter is torn down, it prints a traceback.
         self.names = [
             re.sub("%(25|3C|5B|5D)", lambda code: chr(int(code[1], 16)), one) for one in trees.feature_names or ()
         ]
