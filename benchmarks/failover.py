@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.faults import Lab, report
+from benchmarks.lab import Lab, report
 from tests.support.postgres import Postgres
 from tunefarm.core.recording import Recorded
 
