@@ -8,7 +8,7 @@ groups:
         annotations: {summary: "The tracker does not answer. Its jobs go on when it is back."}
 
       - alert: NoTrackerServes
-        expr: tunefarm_standby == 1 unless on () tunefarm_store_up
+        expr: up{job="tunefarm-tracker"} == 1 unless on () tunefarm_store_up
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "A tracker stands by, and none serves. Check that it reaches PostgreSQL."}

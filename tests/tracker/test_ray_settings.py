@@ -19,9 +19,9 @@ async def main(workers):
     print(workers.count, dict(sys.modules["ray"].get_runtime_context().runtime_env))
     try:
         await asyncio.wait_for(workers.run(time.sleep, 2), 240)
-        print("done")
+        print("\\nanswer: done")
     except RayFailedError as error:
-        print(error)
+        print(f"\\nanswer: {error}\\n", end="")
 
 with contextlib.closing(Workers(*sys.argv[1:])) as workers:
     asyncio.run(main(workers))
@@ -48,7 +48,8 @@ def one_task_under_uv_run(folder, settings, *address):
     done = subprocess.run(command, executable="/bin/sh", cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     print(done.stdout)
-    started, *_, answer = done.stdout.splitlines()
+    started, *lines = done.stdout.splitlines()  # Ray prints its own reports among them.
+    (answer,) = [line.removeprefix("answer: ") for line in lines if line.startswith("answer: ")]
     return started, answer
 
 

@@ -11,6 +11,7 @@ from tests.support.farms import TOKEN, Rig
 from tests.support.jobs import scale_job
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
+from tests.tracker.test_devices import quarantine
 from tunefarm.client.sharing import Sharing
 from tunefarm.core.sharing import SharedSchedule
 from tunefarm.core.target import Problem
@@ -18,6 +19,8 @@ from tunefarm.kernels.backends import space_for
 from tunefarm.runtime.host import cpu_target
 from tunefarm_agent.devices import find_cpu
 from tunefarm_api.v1.fleet_pb2 import Measurement
+from tunefarm_api.v1.jobs_pb2 import CancelJobsRequest
+from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
 from tunefarm_tracker.workers import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
@@ -82,21 +85,75 @@ def test_a_slower_schedule_leaves_the_entry_as_it_was(rig):
     assert rig.farm.query(WORKLOAD).config == before.config != unusual()
 
 
-def test_a_schedule_that_gives_a_wrong_result_here_never_enters_the_cache(rig):
-    puppet, wrong = rig.add_puppet(), digest_of(unusual())
-    report = puppet.report
+def failing(puppet, outcome):
+    """Makes a device fail the imported schedule, once."""
+    report, wrong, left = puppet.report, digest_of(unusual()), [outcome]
 
-    def failing(lease):
+    def spoilt(lease):
         found = report(lease)
-        for one in (one for one in lease.candidates if one.kernel.sha256 == wrong):
-            found.results[one.id].CopyFrom(Measurement(outcome="wrong_result", message="off by one"))
+        for one in (one for one in lease.candidates if one.kernel.sha256 == wrong and left):
+            found.results[one.id].CopyFrom(Measurement(outcome=left.pop(), message="made up"))
         return found
 
-    puppet.report = failing
-    puppet.serve()
+    puppet.report = spoilt
+    return puppet
+
+
+def test_a_wrong_result_keeps_a_schedule_out_until_that_device_is_quarantined(rig_on_each_store):
+    failing((rig := rig_on_each_store).add_puppet("bad"), "wrong_result").serve()
     assert take(rig, line_for()) == (1, ["failed"])
     assert take(rig, line_for()) == (0, ["failed"])
     assert rig.farm.cache() == exported(rig) == []
+    quarantine(rig, "bad")
+    rig.add_puppet("sound").serve()
+    assert take(rig, line_for()) == (0, ["verified"])
+
+
+def test_a_schedule_that_timed_out_is_tried_by_the_next_import(rig):
+    failing(rig.add_puppet(), "run_timeout").serve()
+    assert [take(rig, line_for()) for _ in range(2)] == [(1, ["failed"]), (0, ["verified"])]
+
+
+def test_a_verified_line_brings_back_an_entry_that_has_gone(rig):
+    rig.add_puppet("bad").serve()
+    rig.farm.tune(WORKLOAD, trials=1)
+    assert take(rig, *(lines := exported(rig))) == (0, ["verified"])
+    quarantine(rig, "bad")
+    rig.add_puppet("sound").serve()
+    until(rig.farm.cache)
+    rig.admin.remove_entry(WORKLOAD)
+    assert take(rig, *lines) == (0, ["verified"])
+    assert rig.farm.query(WORKLOAD, exact=True).verified
+
+
+def test_cancelling_all_ends_an_import_and_the_next_takes_it_up(rig):
+    lines, puppet = [line_for(tunefarm.matmul(48, 80, 40 + more)) for more in range(6)], rig.add_puppet()
+    with Sharing(rig.address, TOKEN) as sharing:
+        sharing.import_lines(dict(enumerate(lines)))
+        assert len(sharing.call(JobsStub, "CancelJobs", CancelJobsRequest()).ids) == 4
+        assert {one.state for one in sharing._send(dict(enumerate(lines)), check_only=True)[1]} == {"failed"}
+    assert len(rig.farm.jobs()) == 4
+    puppet.serve()
+    assert take(rig, *lines) == (0, ["verified"] * 6)
+
+
+def test_a_tracker_stops_while_it_verifies_and_the_import_waits_for_the_next_ones_devices(rig):
+    rig.add_puppet()
+    with Sharing(rig.address, TOKEN) as sharing:
+        _, found = sharing.import_lines(lines := {1: line_for()})
+    rig.restart()
+    with Sharing(rig.address, TOKEN) as sharing:
+        send, asked = sharing._send, []
+
+        def joining_late(*arguments, **options):
+            if asked:
+                rig.add_puppet(f"late-{len(asked)}").serve()
+            asked.append(answer := send(*arguments, **options))
+            return answer
+
+        sharing._send = joining_late
+        assert [one.state for one in sharing.await_verdicts(lines, found, print)] == ["verified"]
+    assert asked[0][1][0].state == "waiting"
 
 
 def test_with_no_device_it_is_not_exact_and_is_verified_once_one_joins_even_after_a_restart(rig):
@@ -177,7 +234,6 @@ def test_a_file_carries_a_size_a_range_and_a_users_kernel_between_real_devices(r
     assert f"{file}, line 3: " in run("cache", "import", file, "--tracker", other.address, status=2).stderr
 
 
-def test_an_embedded_farm_verifies_what_it_imports(tmp_path):
-    (file := tmp_path / "schedules.jsonl").write_text(line_for(target=cpu_target()))
-    assert run_json("cache", "import", file)["states"] == {"verified": 1}
+def test_an_embedded_farm_verifies_what_it_imports():
+    assert run_json("cache", "import", "-", input=line_for(target=cpu_target()))["states"] == {"verified": 1}
     assert run_json("query", "matmul", 48, 80, 40)["match"] == "exact"

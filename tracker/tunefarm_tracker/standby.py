@@ -12,7 +12,7 @@ from tunefarm.wire.channel import StandbyError, StoreDownError  # isort: skip - 
 import grpc
 from sqlalchemy.exc import DBAPIError
 from starlette.applications import Starlette
-from starlette.responses import PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.routing import Mount, Route
 
 from tunefarm.core.errors import InputError
@@ -83,6 +83,7 @@ async def _refusing(listeners: Listeners) -> AsyncIterator[tuple[Listeners, str,
         if listeners.http:
             routes = [
                 Route("/metrics", PlainTextResponse(_METRICS)),
+                Mount("/api", JSONResponse({"error": StandbyError.TEXT}, 503)),
                 Mount("", PlainTextResponse("this tracker is standing by\n", 503)),
             ]
             serving = serve_http(Starlette(routes=routes), listeners.http, "--http", listeners.identity)

@@ -65,7 +65,7 @@ def doctor(
     for check in run_checks(tracker, token_file, db):
         found.append(check)
         if not as_json:
-            print(printable(f"{check.status:<9}{check.name:<20}{check.detail}"), flush=True)
+            print(printable(f"{check.status:<9}{check.name:<19} {check.detail}"), flush=True)
             print(printable(f"{'':<29}fix: {check.fix}") + "\n" if check.fix else "", end="")
     failed = any(check.status == "failed" for check in found)
     if as_json:

@@ -49,7 +49,7 @@ def export(
 
 
 def import_(
-    file: Annotated[Path, Argument(metavar="FILE", help="What `cache export` wrote.", show_default=False)],
+    file: Annotated[Path, Argument(metavar="FILE", help="What `cache export` wrote, or -.", show_default=False)],
     no_wait: Annotated[bool, Option("--no-wait", help="Return while the farm verifies them.")] = False,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
@@ -74,8 +74,8 @@ def import_(
         for state in filter(counts.get, _MEANINGS):
             print(f"  {counts[state]:,} {_MEANINGS[state]}")
     for one in found:
-        if one.state == "failed":
-            say(f"error: {file}, line {one.line}: {one.message}")
+        if one.message:
+            say(f"{'error' if one.state == 'failed' else 'warning'}: {file}, line {one.line}: {one.message}")
     if counts["failed"]:
         raise Exit(1)
 

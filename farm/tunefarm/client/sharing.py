@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from tunefarm.client.session import Session
 from tunefarm.core.sharing import MAX_CHARACTERS_AT_ONCE, MAX_LINES_AT_ONCE, ImportState
+from tunefarm.wire.channel import FAILOVER_S
 from tunefarm_api.v1 import sharing_pb2
 from tunefarm_api.v1.sharing_pb2_grpc import SharingStub
 
 _WORK_S = 60.0
-_POLL_S = 0.5
+_POLL_S, _MAX_POLL_S = 0.5, 15.0
+_UNSETTLED = (ImportState.VERIFYING, ImportState.WAITING)
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,23 @@ class Sharing(Session):
     def await_verdicts(
         self, lines: Mapping[int, str], found: list[ImportedLine], progress: Callable[[int], object]
     ) -> list[ImportedLine]:
-        """Waits while a device can take any of the lines, and tells `progress` how many those are."""
+        """Waits while a device can take any of the lines, and tells `progress` how many are left.
+
+        A line whose device has gone is given time, since agents take a moment to join a tracker that has taken over.
+        """
         latest, told = {one.line: one for one in found}, 0
-        while left := {one.line: lines[one.line] for one in latest.values() if one.state == ImportState.VERIFYING}:
+        left = {one.line: lines[one.line] for one in found if one.state == ImportState.VERIFYING}
+        give_up = time.monotonic() + FAILOVER_S
+        while left and time.monotonic() < give_up:
             if len(left) != told:
                 progress(told := len(left))
             started = time.monotonic()
             for batch in _batches(left):
                 latest |= {one.line: one for one in self._send(batch, check_only=True)[1]}
+            if left := {number: text for number, text in left.items() if latest[number].state in _UNSETTLED}:
+                time.sleep(min(max(_POLL_S, 10 * (time.monotonic() - started)), _MAX_POLL_S))  # Asking is work too.
             if any(latest[number].state == ImportState.VERIFYING for number in left):
-                time.sleep(max(_POLL_S, 10 * (time.monotonic() - started)))  # Asking is work for the tracker.
+                give_up = time.monotonic() + FAILOVER_S
         return list(latest.values())
 
     def _send(self, lines: Mapping[int, str], check_only: bool) -> tuple[int, list[ImportedLine]]:

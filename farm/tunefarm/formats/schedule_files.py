@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunefarm.core.errors import InputError
-from tunefarm.formats.text import read_text
+from tunefarm.formats.text import read_standard_input, read_text
 
 _MAX_BYTES = 256 << 20
 _MAX_LINE = 13 << 20
@@ -13,7 +13,8 @@ _MAX_LINE = 13 << 20
 
 def read_schedule_lines(path: Path) -> dict[int, str]:
     """Returns the lines that hold a schedule, by their numbers. Files that were joined may each have brought a mark."""
-    stripped = (line.lstrip("\ufeff").strip() for line in read_text(path, _MAX_BYTES).splitlines())
+    text = read_standard_input(_MAX_BYTES) if str(path) == "-" else read_text(path, _MAX_BYTES)
+    stripped = (line.lstrip("\ufeff").strip() for line in text.splitlines())
     lines = {number: line for number, line in enumerate(stripped, 1) if line and not line.startswith("#")}
     if long := next((number for number, line in lines.items() if len(line) > _MAX_LINE), None):
         raise InputError(f"{path}, line {long}: it is longer than {_MAX_LINE >> 20} MiB; mend or delete it")

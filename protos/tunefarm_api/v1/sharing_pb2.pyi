@@ -97,7 +97,7 @@ class ImportedLine(google.protobuf.message.Message):
     state: builtins.str
     """verifying, verified, failed, waiting, guiding or outdated"""
     message: builtins.str
-    """Why it failed."""
+    """Why it failed, or why no device that is online can take it."""
     def __init__(
         self,
         *,

@@ -60,6 +60,8 @@ CREATE TABLE imported_schedules (
 	version INTEGER NOT NULL, 
 	variants JSON NOT NULL, 
 	job TEXT, 
+	device TEXT, 
+	judged_unix_s DOUBLE, 
 	template TEXT NOT NULL, 
 	state TEXT NOT NULL, 
 	message TEXT NOT NULL, 

@@ -22,6 +22,8 @@ from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 _FINALISTS = 8
+_MAY_PASS = (Outcome.COMPILE_TIMEOUT, Outcome.RUN_TIMEOUT, Outcome.LOST)
+"""A busy host can cause these, so the next import tries again."""
 
 
 async def run_final_round(
@@ -51,12 +53,11 @@ async def run_final_round(
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if spec.verifies:
         own = builds[schedules.index(fastest[0])]
-        await require_sound(
-            context, spec, [results[digests.index(own.binary.identity)] if isinstance(own, Build) else own]
-        )
+        result = results[digests.index(own.binary.identity)] if isinstance(own, Build) else own
+        await require_sound(context, spec, finished.device, [result])
     if entry and kept and results[0].outcome is Outcome.RUN_TIMEOUT:
         notes.append("the cached kernel passed --run-timeout, so it could not be compared, and stays")
-        await context.database.write(finish, spec, entry, "; ".join(notes))
+        await context.database.write(finish, spec, entry, finished.device, "; ".join(notes))
         return
     if kept and 0 not in samples_us:
         notes.append(f"the cached kernel now fails ({results[0].outcome}: {summary(results[0].message)})")
@@ -86,11 +87,12 @@ async def run_final_round(
     )
 
 
-async def require_sound(context: TrackerContext, spec: JobSpec, imported: Sequence[Measurement]) -> None:
+async def require_sound(context: TrackerContext, spec: JobSpec, device: str, imported: Sequence[Measurement]) -> None:
     """Ends a job that verifies an imported schedule if that has failed, so that it leaves no entry."""
     if failed := next((one for one in imported if one.outcome is not Outcome.OK), None):
         message = f"the imported schedule fails here ({failed.outcome}: {summary(failed.message)})"
-        await context.database.write(imported_schedules.reject, spec.id, message)
+        if failed.outcome not in _MAY_PASS:
+            await context.database.write(imported_schedules.judge, spec.id, device, message)
         raise TunefarmError(message)
 
 
@@ -131,9 +133,9 @@ def store_winner(
     if spec.budget.remeasure:
         trials.supersede(connection, spec.id, problem)
     entry = entries.save(connection, problem, schedule, build, device, figures)
-    finish(connection, spec, entry, message)
+    finish(connection, spec, entry, device, message)
 
 
-def finish(connection: Connection, spec: JobSpec, entry: entries.Entry, message: str) -> None:
+def finish(connection: Connection, spec: JobSpec, entry: entries.Entry, device: str, message: str) -> None:
     if jobs.finish(connection, spec.id, entry.describe(spec.workload), message) and spec.verifies:
-        imported_schedules.accept(connection, spec.id)
+        imported_schedules.judge(connection, spec.id, device)

@@ -25,7 +25,7 @@ from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.jobs.run import Gates, JobRun
 from tunefarm_tracker.jobs.slots import Slots
 from tunefarm_tracker.jobs.turns import Turns
-from tunefarm_tracker.store import entries, jobs, problems
+from tunefarm_tracker.store import entries, imported_schedules, jobs, problems
 from tunefarm_tracker.store.jobs import JobSpec
 
 _SWEEP_S = 5.0
@@ -191,7 +191,9 @@ class Jobs:
     async def cancel_all(self, by: TokenInfo, everyone: bool) -> list[str]:
         if everyone and by.role != "admin":
             raise AccessDeniedError("only an admin can cancel everyone's jobs")
-        return await asyncio.shield(self._cancel(None, None if everyone else by.name))
+        submitter = None if everyone else by.name
+        await self._database.write(imported_schedules.cancel_waiting, submitter)
+        return await asyncio.shield(self._cancel(None, submitter))
 
     async def close(self) -> None:
         """Stops the jobs and leaves them unfinished, for the next tracker to resume."""

@@ -71,14 +71,11 @@ async def run_range_final_round(
         work = Work(binaries, final=True, peak_probe=probe, without_library=without_library)
         return await run_round(context, queue, work)
 
-    first = {
-        number: one
-        for number, one in (await race(alone, space.timed, without_library=True)).report.results.items()
-        if number in alone
-    }
+    finished = await race(alone, space.timed, without_library=True)
+    first = {number: one for number, one in finished.report.results.items() if number in alone}
     if spec.verifies:
         own = [first.get(number, one) for number, one in enumerate(builds) if configs[number] in promising]
-        await require_sound(context, spec, [one for one in own if isinstance(one, Measurement)])
+        await require_sound(context, spec, finished.device, [one for one in own if isinstance(one, Measurement)])
     failures = [f"{one.outcome}: {summary(one.message)}" for one in first.values() if one.outcome is not Outcome.OK]
     if not (samples_us := _by_size(first, space.timed)):
         raise TunefarmError(f"no finalist passed the final round ({failures[0] if failures else 'none compiled'})")
@@ -104,7 +101,7 @@ async def run_range_final_round(
         notes.append(f"a variant was dropped ({results[_JOINED].outcome}: {summary(results[_JOINED].message)})")
     if entry and _INCUMBENT in contenders and results[_INCUMBENT].outcome is Outcome.RUN_TIMEOUT:
         notes.append("the cached kernel passed its time limit, so it could not be compared, and stays")
-        await context.database.write(finish, spec, entry, "; ".join(notes))
+        await context.database.write(finish, spec, entry, finished.device, "; ".join(notes))
         return
     passed = {
         one: results[one].samples_us for one in (_JOINED, _INCUMBENT) if one in contenders and results[one].samples_us

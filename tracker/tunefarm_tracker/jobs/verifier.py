@@ -28,7 +28,8 @@ class Verifier:
     async def keep_verifying(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), _SWEEP_S)
+                async with asyncio.timeout(_SWEEP_S):  # In Python 3.11, `wait_for` can swallow a cancellation.
+                    await self._due.wait()
             self._due.clear()
             with contextlib.suppress(StoreDownError, DiskFullError):
                 if self._jobs.resumed:
@@ -39,7 +40,7 @@ class Verifier:
             for target, devices in self._jobs.devices().items():
                 begun = sum(run.spec.verifies and run.spec.target == target for run in self._jobs.running.values())
                 if specs := await self._choose(target, devices, max(_MIN_JOBS, 2 * len(devices)) - begun):
-                    await self._database.write(imported_schedules.begin_verifying, specs)
+                    specs = await self._database.write(imported_schedules.begin_verifying, specs)
                 for spec in specs.values():
                     if run := self._jobs.start(spec):
                         run.task.add_done_callback(lambda _: self._due.set())

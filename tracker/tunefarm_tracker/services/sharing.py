@@ -51,8 +51,9 @@ class SharingService:
         for one in schedules:
             state, message = stored.get(key_of(one), (ImportState.WAITING, "")) if one else (ImportState.OUTDATED, "")
             if one and state in (ImportState.WAITING, ImportState.VERIFYING):
-                able = any_can_take(devices.get(one.target.name, []), one.workload)
+                able = any_can_take(online := devices.get(one.target.name, []), one.workload)
                 state = ImportState.VERIFYING if able else ImportState.WAITING
+                message = online[0].refusal(one.workload) or "" if online and not able else ""
             found.append(sharing_pb2.ImportedLine(state=state, message=message))
         return found
 

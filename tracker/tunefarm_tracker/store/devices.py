@@ -14,7 +14,7 @@ from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.store import entry_history, models
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.problems import put
-from tunefarm_tracker.store.schema import UNFINISHED, devices, entries, imported_schedules, jobs, targets, trials
+from tunefarm_tracker.store.schema import UNFINISHED, devices, imported_schedules, jobs, targets, trials
 from tunefarm_tracker.store.trials import reinstate
 
 _QUARANTINED = "its device was quarantined"
@@ -98,8 +98,7 @@ def quarantine(connection: Connection, device: str, health: DeviceHealth) -> Map
 
 
 def _verify_imports_again(connection: Connection, device: str, since_unix_s: float) -> None:
-    """Makes the imported schedules wait for another device, where their entries are about to go."""
-    suspect = select(entries.c.problem).where(entries.c.device == device, entries.c.verified_unix_s >= since_unix_s)
-    theirs = imported_schedules.c.job.in_(select(jobs.c.id).where(jobs.c.verifies, jobs.c.problem.in_(suspect)))
-    verified = imported_schedules.update().where(imported_schedules.c.state == ImportState.VERIFIED, theirs)
-    connection.execute(verified.values(state=ImportState.WAITING, job=None))
+    """Makes the imported schedules that the device has passed or failed wait for another."""
+    judged = imported_schedules.c.device == device, imported_schedules.c.judged_unix_s >= since_unix_s
+    again = {"state": ImportState.WAITING, "message": "", "job": None, "device": None}
+    connection.execute(imported_schedules.update().where(*judged).values(again))

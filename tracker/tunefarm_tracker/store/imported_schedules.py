@@ -13,6 +13,7 @@ from tunefarm.core.target import Problem
 from tunefarm.core.trial import Origin
 from tunefarm.search.pool import TemplateId
 from tunefarm_tracker.store import entries, jobs, schema
+from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.entries import Entry
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_problem, save_problem
@@ -20,6 +21,7 @@ from tunefarm_tracker.store.schema import imported_schedules as imported
 from tunefarm_tracker.store.schema import problems
 
 _WITH_JOBS = imported.outerjoin(schema.jobs, schema.jobs.c.id == imported.c.job)
+_GAVE_NO_VERDICT = (imported.c.state == ImportState.VERIFYING) & (schema.jobs.c.id.is_(None) | ~schema.UNFINISHED)
 
 
 class Key(NamedTuple):
@@ -59,24 +61,32 @@ def export(connection: Connection, after: str, size: int) -> tuple[list[str], st
 
 
 def add(connection: Connection, schedules: Iterable[SharedSchedule], submitter: str) -> int:
-    """Returns how many were new. One whose job was cancelled, or failed for another cause, waits again."""
+    """Returns how many were new. A known one waits again if its job gave no verdict, or its workload has no entry."""
     added = 0
     for one in schedules:
-        key = key_of(one)
-        if known := states(connection, [key]).get(key):
-            if known[0] is ImportState.FAILED:
-                again = imported.update().where(*_at(key), imported.c.state == ImportState.VERIFYING)
-                connection.execute(again.values(state=ImportState.WAITING, job=None))
-            continue
-        entry = entries.find(connection, Problem(one.workload, one.target))
-        cached = entry is not None and shared(entry).digest == one.digest
-        state = ImportState.GUIDING if one.workload.custom else ImportState.WAITING
-        save_problem(connection, one.imported, None)
-        values = {"template": one.template, "version": one.version, "variants": list(map(dict, one.variants))}
-        values |= {"state": ImportState.VERIFIED if cached else state, "message": "", "submitter": submitter}
-        connection.execute(imported.insert().values(**key._asdict(), **values))
-        added += not cached
+        key, entry = key_of(one), entries.find(connection, Problem(one.workload, one.target))
+        values = _start(connection, one, entry) | {"message": "", "job": None, "submitter": submitter}
+        query = select(imported.c.state, _GAVE_NO_VERDICT.label("unjudged")).select_from(_WITH_JOBS).where(*_at(key))
+        if (known := connection.execute(query).first()) is None:
+            save_problem(connection, one.imported, None)
+            values |= {"template": one.template, "version": one.version, "variants": list(map(dict, one.variants))}
+            connection.execute(imported.insert().values(**key._asdict(), **values))
+            added += values["state"] != ImportState.VERIFIED
+        elif known.unjudged or one.workload.custom or (known.state == ImportState.VERIFIED and entry is None):
+            connection.execute(imported.update().where(*_at(key)).values(values))
     return added
+
+
+def _start(connection: Connection, schedule: SharedSchedule, entry: Entry | None) -> dict[str, Any]:
+    """A user's source never waits for a job, and so has no device whose quarantine would make it."""
+    cached = entry if entry and shared(entry).digest == schedule.digest else None
+    if schedule.workload.custom:
+        return {"state": ImportState.VERIFIED if cached else ImportState.GUIDING}
+    if cached is None:
+        return {"state": ImportState.WAITING, "device": None}
+    own = schema.entries.c
+    verdict = connection.execute(select(own.device, own.verified_unix_s).where(own.problem == cached.problem.key)).one()
+    return {"state": ImportState.VERIFIED, "device": verdict.device, "judged_unix_s": verdict.verified_unix_s}
 
 
 def states(connection: Connection, keys: Collection[Key]) -> dict[Key, tuple[ImportState, str]]:
@@ -91,7 +101,7 @@ def states(connection: Connection, keys: Collection[Key]) -> dict[Key, tuple[Imp
 def _state(row: Any) -> tuple[ImportState, str]:
     if row.state != ImportState.VERIFYING or row.job_state in ("queued", "running"):
         return ImportState(row.state), row.message
-    return ImportState.FAILED, row.job_message if row.job_state == "failed" else "its job was cancelled"
+    return ImportState.FAILED, row.job_message if row.job_state == "failed" else "it was cancelled"
 
 
 def waiting(connection: Connection, target: str, after: str, limit: int) -> list[Waiting]:
@@ -104,10 +114,22 @@ def waiting(connection: Connection, target: str, after: str, limit: int) -> list
     ]
 
 
-def begin_verifying(connection: Connection, specs: Mapping[Key, JobSpec]) -> None:
+def begin_verifying(connection: Connection, specs: Mapping[Key, JobSpec]) -> dict[Key, JobSpec]:
+    """Stores and returns the jobs of those schedules that still wait."""
+    begun = {}
     for key, spec in specs.items():
-        jobs.create(connection, {f"verify-{spec.id}": spec})
-        connection.execute(imported.update().where(*_at(key)).values(state=ImportState.VERIFYING, job=spec.id))
+        own = imported.update().where(*_at(key), imported.c.state == ImportState.WAITING)
+        if connection.execute(own.values(state=ImportState.VERIFYING, job=spec.id)).rowcount:
+            jobs.create(connection, {f"verify-{spec.id}": spec})
+            begun[key] = spec
+    return begun
+
+
+def cancel_waiting(connection: Connection, submitter: str | None) -> None:
+    """They are left as if their jobs had been cancelled, so the next import tries them again."""
+    own = [] if submitter is None else [imported.c.submitter == submitter]
+    waiting = imported.update().where(imported.c.state == ImportState.WAITING, *own)
+    connection.execute(waiting.values(state=ImportState.VERIFYING, job=None))
 
 
 def to_verify(connection: Connection, job: str, template: TemplateId) -> list[Config]:
@@ -117,12 +139,9 @@ def to_verify(connection: Connection, job: str, template: TemplateId) -> list[Co
     return list(row.variants)
 
 
-def accept(connection: Connection, job: str) -> None:
-    connection.execute(imported.update().where(*_of_job(job)).values(state=ImportState.VERIFIED))
-
-
-def reject(connection: Connection, job: str, message: str) -> None:
-    connection.execute(imported.update().where(*_of_job(job)).values(state=ImportState.FAILED, message=message))
+def judge(connection: Connection, job: str, device: str, failure: str = "") -> None:
+    verdict = {"state": ImportState.FAILED if failure else ImportState.VERIFIED, "message": failure, "device": device}
+    connection.execute(imported.update().where(*_of_job(job)).values(**verdict, judged_unix_s=stamp(connection)))
 
 
 def has_usable(template: TemplateId) -> ColumnElement[bool]:

@@ -189,6 +189,8 @@ imported_schedules = Table(
     Column("version", Integer, nullable=False),
     Column("variants", JSON, nullable=False),  # One config, or those of a range.
     Column("job", Text),  # The last that set out to verify it.
+    Column("device", Text),  # The one whose result the verdict rests on.
+    Column("judged_unix_s", Double),  # That result's stamp.
     Column("state", Text, nullable=False),  # waiting, verifying, verified, failed or guiding
     Column("message", Text, nullable=False),
     Column("submitter", Text, nullable=False),

@@ -34,6 +34,8 @@ def upgrade() -> None:
         sa.Column("version", sa.Integer, nullable=False),
         sa.Column("variants", sa.JSON, nullable=False),
         sa.Column("job", sa.Text),
+        sa.Column("device", sa.Text),
+        sa.Column("judged_unix_s", sa.Double),
         *(sa.Column(name, sa.Text, nullable=False) for name in ("template", "state", "message", "submitter")),
     )
     op.create_index("imported_schedules_by_state", "imported_schedules", ["state", "problem"])
