@@ -268,7 +268,8 @@ def test_a_call_that_would_add_twice_is_not_repeated_and_each_failure_is_named(r
     channel, arrived = closing(Channel(f"{near.address},{far.address}", TOKEN)), []
 
     def lose_the_reply(files):
-        arrived.append(near.cut() + far.cut())
+        arrived.append(files)
+        near.cut(), far.cut()
         raise tunefarm.InputError("a reply")
 
     monkeypatch.setattr("tunefarm.model.bundle.ModelBundle.from_files", lose_the_reply)

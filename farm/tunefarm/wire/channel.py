@@ -32,6 +32,8 @@ FAILOVER_S = 20.0
 """This is long enough for a standby to take over."""
 MAX_MESSAGE_BYTES = 64 << 20
 MESSAGE_OPTIONS = [(f"grpc.max_{way}_message_length", MAX_MESSAGE_BYTES) for way in ("receive", "send")]
+# A fixed window, wide enough for a slow link, saves the ping with which gRPC would size it after each message.
+MESSAGE_OPTIONS += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 << 20), ("grpc.enable_channelz", 0)]
 _OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.enable_http_proxy", 0),

@@ -113,10 +113,19 @@ def read_registration(request: fleet_pb2.RegisterRequest) -> Device:
     )
 
 
-def write_binary(binary: Binary) -> common_pb2.Kernel:
-    entrypoint = asdict(binary.entrypoint)
-    dispatch = json.dumps(data) if (data := entrypoint.pop("dispatch")) else ""
-    return common_pb2.Kernel(binary=binary.content, sha256=binary.digest, dispatch_json=dispatch, **entrypoint)
+def write_binary(binary: Binary, into: common_pb2.Kernel | None = None) -> common_pb2.Kernel:
+    """A message that is passed to another is copied, so a lease's kernels are written `into` their places."""
+    kernel = common_pb2.Kernel() if into is None else into
+    kernel.MergeFromString(_written(binary.entrypoint))
+    kernel.binary, kernel.sha256 = binary.content, binary.digest
+    return kernel
+
+
+@functools.lru_cache(maxsize=256)
+def _written(entrypoint: Entrypoint) -> bytes:
+    fields = asdict(entrypoint)
+    dispatch = json.dumps(data) if (data := fields.pop("dispatch")) else ""
+    return common_pb2.Kernel(dispatch_json=dispatch, **fields).SerializeToString()
 
 
 def _read_launch(step: common_pb2.Launch) -> Launch:

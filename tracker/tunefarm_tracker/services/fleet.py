@@ -67,9 +67,10 @@ class FleetService:
             if fault:
                 await asyncio.shield(self._health_checker.quarantine(member, messages.storable(fault[:300])))
         coming = not lease and member.available and self._jobs.wants(member.device.target)
-        return fleet_pb2.SyncResponse(
-            lease=_write_lease(lease) if lease else None, recorded=recorded, work_coming=coming
-        )
+        response = fleet_pb2.SyncResponse(recorded=recorded, work_coming=coming)
+        if lease:
+            _write_lease(lease, response.lease)
+        return response
 
     async def Heartbeat(self, request: fleet_pb2.HeartbeatRequest) -> fleet_pb2.HeartbeatResponse:
         lease = self._fleet.member(request.session, caller.get().id).lease
@@ -112,24 +113,19 @@ def _read_report(report: fleet_pb2.Report) -> Report:
     )
 
 
-def _write_lease(lease: Lease) -> fleet_pb2.Lease:
-    probe, memory_kernel = lease.works[0].peak_probe, lease.works[0].memory_probe
-    return fleet_pb2.Lease(
-        token=lease.token,
-        workload_json=messages.write_workload(lease.queue.problem.workload),
-        candidates=[
-            fleet_pb2.Candidate(id=key, kernel=messages.write_binary(binary))
-            for work in lease.works
-            for key, binary in work.binaries.items()
-        ],
-        run_limit_s=lease.queue.run_limit_s,
-        best_ratio=lease.queue.best_ratio,
-        yardstick=messages.write_binary(lease.queue.baseline) if lease.queue.baseline else None,
-        peak_probe=messages.write_binary(probe) if probe else None,
-        memory_probe=messages.write_binary(memory_kernel) if memory_kernel else None,
-        job=lease.queue.claim.job,
-        final_round=lease.works[0].final,
-        timing=lease.queue.problem.timing,
-        without_library=lease.works[0].without_library,
-        timed_sizes=[fleet_pb2.TimedSizes(sizes=one, best_ratio=best) for one, best in lease.queue.timed_sizes.items()],
-    )
+def _write_lease(lease: Lease, into: fleet_pb2.Lease) -> None:
+    queue, first = lease.queue, lease.works[0]
+    into.token, into.job, into.timing = lease.token, queue.claim.job, queue.problem.timing
+    into.workload_json, into.run_limit_s = messages.write_workload(queue.problem.workload), queue.run_limit_s
+    into.final_round, into.without_library = first.final, first.without_library
+    if queue.best_ratio is not None:
+        into.best_ratio = queue.best_ratio
+    for sizes, best in queue.timed_sizes.items():
+        into.timed_sizes.add(sizes=sizes, best_ratio=best)
+    for work in lease.works:
+        for key, binary in work.binaries.items():
+            messages.write_binary(binary, into.candidates.add(id=key).kernel)
+    others = {"yardstick": queue.baseline, "peak_probe": first.peak_probe, "memory_probe": first.memory_probe}
+    for name, other in others.items():
+        if other:
+            messages.write_binary(other, getattr(into, name))
