@@ -28,7 +28,7 @@ _REST_S = 1.0
 _WATCH_S = 0.25
 _TURNS_TO_MARK_SEEN = 1200  # Five minutes.
 _STALL_S = 2.0
-_CROWD, _LINGER_S = 100, 0.01
+_CROWD, _LINGER_S = 100, 0.02
 _JOIN_WAIT_S = 2.0
 _REFUSED = f"{StoreDownError.PREFIX}has lost track of a lease"
 

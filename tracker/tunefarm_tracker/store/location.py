@@ -155,7 +155,9 @@ def _sqlite_engine(path: Path) -> Engine:
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.isolation_level = None  # The driver's own transactions leave out reads and schema changes.
-        for pragma in ("synchronous = FULL", "foreign_keys = ON", f"journal_size_limit = {64 << 20}"):
+        # Trials' digests fall all over their indexes, so a larger cache and log save reading and copying pages.
+        sizes = f"journal_size_limit = {64 << 20}", "cache_size = -16384", "wal_autocheckpoint = 4000"
+        for pragma in ("synchronous = FULL", "foreign_keys = ON", *sizes):
             connection.execute(f"PRAGMA {pragma}")
 
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
