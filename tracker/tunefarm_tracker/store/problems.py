@@ -19,7 +19,9 @@ _TARGETS = select(targets.c.spec)
 def put(connection: Connection, table: Table, **values: Any) -> None:
     """Inserts a row, or replaces the one with its key. There is one writer, so the two steps cannot race."""
     (key,) = table.primary_key
-    if not connection.execute(table.update().where(key == values[key.name]), values).rowcount:
+    others = {name: value for name, value in values.items() if name != key.name}
+    # Setting the key, even to itself, would have SQLite scan every table that refers to it.
+    if not connection.execute(table.update().where(key == values[key.name]), others).rowcount:
         connection.execute(table.insert(), values)
 
 
