@@ -105,7 +105,9 @@ def admitted_target(text: str) -> Target:
     if len(target.properties) > _MAX_PROPERTIES:
         raise InputError(f"a target may have at most {_MAX_PROPERTIES} properties; use the one that its agent reports")
     ranges = _GPU_PROPERTIES if target.kind.accelerator else {}
-    for name, value in {**dict.fromkeys(ranges), **target.properties}.items():
+    if missing := [name for name in ranges if name not in target.properties]:
+        raise InputError(f"a GPU target needs {missing[0]}; use the one that its agent reports")
+    for name, value in target.properties.items():
         low, high = ranges.get(name, (-_MAX_PROPERTY, _MAX_PROPERTY))
         sound = low <= value <= high if isinstance(value, int) else name not in ranges and _is_short_text(value)
         if not (sound and _is_short_text(name)):
