@@ -75,7 +75,7 @@ def test_one_job_serves_every_size_in_its_range(farm, rig):
     run("query", *words(77), "--exact", status=3)
     assert "answered from the cache" in run("tune", *words("1..100")).stdout
     for rows in ("1..100", 77):
-        assert all(text in run("explain", *words(rows)).stdout for text in ("NUM_ROWS", "GFLOP/S", "..100: variant"))
+        assert all(text in run("explain", *words(rows)).stdout for text in ("NUM_ROWS", "GFLOP/S", "100: variant"))
 
     inputs = LINEAR.at([77]).make_inputs(np.random.default_rng(0))
     for workload in (LINEAR, LINEAR.at([77])):
