@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tunefarm.cli.display import print_export, print_json, print_left_out, print_table, say, warn_of_unverified
 from tunefarm.cli.list_reading import Line
-from tunefarm.cli.progress import show_progress
+from tunefarm.cli.progress import INTERRUPTED, show_progress
 from tunefarm.client.farm import Farm
 from tunefarm.client.window import JobWindow, Start
 from tunefarm.core.budget import Budget
@@ -24,7 +24,6 @@ from tunefarm.formats.export import write_export
 
 Found = TypeVar("Found")
 
-_INTERRUPTED = 130
 _MAX_NAMED_LINES = 10
 
 
@@ -78,7 +77,7 @@ def tune_list(farm: Farm, lines: Sequence[Line], as_json: bool) -> int:
                 window.run(starts(places), progress)
     except KeyboardInterrupt:
         report()
-        return _INTERRUPTED
+        return INTERRUPTED
     except TunefarmError:
         if infos:
             report()

@@ -10,6 +10,8 @@ from tunefarm.core.host.logs import printable
 from tunefarm.core.reports import ENDED_STATES, JobInfo
 from tunefarm.core.wording import duration
 
+INTERRUPTED = 130
+"""This is the exit status of a command that was interrupted as it followed its jobs."""
 _LINE_EVERY_S = 2.0
 
 

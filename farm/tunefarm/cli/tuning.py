@@ -10,7 +10,7 @@ import typer
 
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_job, print_json, print_network, print_table, say, when
-from tunefarm.cli.progress import show_progress
+from tunefarm.cli.progress import INTERRUPTED, show_progress
 from tunefarm.cli.workloads import ListFile, takes_workloads
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from tunefarm.client.farm import JobOptions
     from tunefarm.core.network import Network
     from tunefarm.core.workload import Workload
-
-INTERRUPTED = 130
 
 
 @takes_workloads

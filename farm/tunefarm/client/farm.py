@@ -18,14 +18,13 @@ from tunefarm.core.explanation import Explanation
 from tunefarm.core.network import Network, NetworkInfo
 from tunefarm.core.ranges import RangeUse
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
-from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel, StrPath, write_export
 from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.loader import Variant
-from tunefarm.runtime.sizing import tuned_workload
+from tunefarm.runtime.sizing import built_for
 from tunefarm.wire import messages
 from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub
@@ -134,7 +133,7 @@ class Farm:
         """Returns the kernel of the widest tuned range that holds the workload, for all of that range."""
         response = self._query(workload, target, True, with_kernel=True, own=_own_gpu(target), ranges=RangeUse.ONLY)
         variant = _variant(response)
-        return Kernel(_built_for(workload, variant.binary), [variant])
+        return Kernel(built_for(workload, variant.binary), [variant])
 
     def _relatives(self, workload: Workload, target: str) -> list[Workload]:
         """Lists what is tuned at other batch sizes, rows, queries or keys."""
@@ -163,7 +162,7 @@ class Farm:
     def _exported(self, workload: Workload, target: str | None, allow_unverified: bool) -> ExportedKernel:
         response = self._query(workload, target, not allow_unverified, with_kernel=True)
         variant = _variant(response)
-        built, schedule = _built_for(workload, variant.binary), variant.schedule
+        built, schedule = built_for(workload, variant.binary), variant.schedule
         if schedule.match == "range":  # The whole range is exported.
             schedule = self.query(built, target=schedule.target, exact=True)
         return ExportedKernel(built, schedule, variant.binary, response.source, response.compiler)
@@ -220,10 +219,6 @@ def connect(address: str | None = None, *, token: str | None = None) -> Farm:
 
 def _variant(response: cache_pb2.QueryResponse) -> Variant:
     return Variant(messages.read_binary(response.kernel), messages.read_schedule(response.schedule))
-
-
-def _built_for(asked: Workload, binary: Binary) -> Workload:
-    return tuned_workload(binary.entrypoint.dispatch) if binary.entrypoint.dispatch else asked
 
 
 def _query_request(

@@ -11,6 +11,7 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.index import Variable, evaluator
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.ranges import sizes_within
+from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Workload
 from tunefarm.runtime.kv_cache import Shape, cache_span, shared_capacity
 
@@ -19,6 +20,10 @@ _MAX_KNOWN = 1024
 
 def tuned_workload(dispatch: Dispatch) -> Workload:
     return workload_from_spec(json.loads(dispatch.workload_json))
+
+
+def built_for(asked: Workload, binary: Binary) -> Workload:
+    return tuned_workload(binary.entrypoint.dispatch) if binary.entrypoint.dispatch else asked
 
 
 class Sizing:

@@ -88,6 +88,10 @@ _NOT_REPEATED = ("ImportModel",)  # It would add a second model. Any other call 
 Service = Callable[[grpc.Channel], object]
 
 
+def status_code(error: TunefarmError) -> grpc.StatusCode:
+    return next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
+
+
 class Channel:
     """Calls one tracker, or with several addresses the one whose health check says that it serves."""
 

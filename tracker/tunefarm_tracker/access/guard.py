@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from prometheus_client import Counter, Histogram
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.wire.channel import STATUS_CODES
+from tunefarm.wire.channel import status_code
 from tunefarm.wire.versions import check_caller
 from tunefarm_tracker import metrics
 from tunefarm_tracker.access import bounds
@@ -66,7 +66,7 @@ class Calls:
             code = grpc.StatusCode.OK
             return response
         except TunefarmError as error:
-            code = _status(error)
+            code = status_code(error)
             raise
         except Exception:
             log.exception("%s failed", name)
@@ -131,17 +131,13 @@ def _guarded(calls: Calls, name: str) -> Callable[[Any, Any], Any]:
         try:
             return await calls.call(name, request, str(metadata.get("authorization", "")), metadata)
         except TunefarmError as error:
-            code, text = _status(error), str(error)
+            code, text = status_code(error), str(error)
         except Exception as error:  # noqa: BLE001 - it has been logged
             code, text = grpc.StatusCode.INTERNAL, type(error).__name__
         await context.abort(code, text.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
         return None
 
     return handle
-
-
-def _status(error: TunefarmError) -> grpc.StatusCode:
-    return next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
 
 
 def _health(names: Iterable[str], healthy: Callable[[], bool]) -> grpc.GenericRpcHandler:
@@ -170,7 +166,7 @@ def _reflection(names: list[str], access: Access) -> grpc.GenericRpcHandler:
                 access.admit(authorization, name)
                 yield response
         except TunefarmError as error:
-            await context.abort(_status(error), str(error))
+            await context.abort(status_code(error), str(error))
 
     coding = (
         reflection_pb2.ServerReflectionRequest.FromString,

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from sqlalchemy import Connection
 
-from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.database import Database, settle
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,10 +46,4 @@ class Batcher(Generic[Item, Result]):
             if self._open and self._open[1] is futures:  # The store was away, so it never ran.
                 self._open = None
         for place, future in enumerate(futures):
-            if future.done():
-                continue
-            if error := write.exception():
-                future.set_exception(error)
-                future.exception()  # Nobody may be waiting.
-            else:
-                future.set_result(write.result()[place])
+            settle(future, write.exception() or write.result()[place])

@@ -214,13 +214,18 @@ class Database:
 
 def _answer(writes: list[_Write], results: list[Any]) -> None:
     for (_, future), result in zip(writes, results, strict=True):
-        if future.done():
-            continue
-        if isinstance(result, Exception):
-            future.set_exception(result)
-            future.exception()  # Nobody may be waiting any more, which is no news for the log.
-        else:
-            future.set_result(result)
+        settle(future, result)
+
+
+def settle(future: asyncio.Future[Any], result: object) -> None:
+    """Gives a write's future its result, or the exception to raise, unless its caller has cancelled it."""
+    if future.done():
+        return
+    if isinstance(result, Exception):
+        future.set_exception(result)
+        future.exception()  # Nobody may be waiting any more, which is no news for the log.
+    else:
+        future.set_result(result)
 
 
 def _try_writing(connection: Connection) -> None:

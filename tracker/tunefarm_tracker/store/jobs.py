@@ -17,11 +17,10 @@ from tunefarm.core.workload import Workload
 from tunefarm_tracker.fleet.shares import Claim
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.problems import reported_timing, save_problem
-from tunefarm_tracker.store.schema import jobs, problems, trials
+from tunefarm_tracker.store.schema import UNFINISHED, jobs, problems, trials
 
 MAX_UNFINISHED = 1000
 """Each submitter may have this many unfinished jobs."""
-_OPEN = jobs.c.state.in_(("queued", "running"))
 _TALLY = (
     select(trials.c.job, trials.c.outcome, func.count())
     .where(trials.c.job.in_(bindparam("jobs", expanding=True)), trials.c.outcome.is_not(None))
@@ -63,7 +62,7 @@ def create(connection: Connection, specs: Mapping[str, JobSpec]) -> dict[str, st
 
 
 def _check_room(connection: Connection, submitter: str, more: int) -> None:
-    own = select(func.count()).where(_OPEN, jobs.c.submitter == submitter, ~jobs.c.verifies)
+    own = select(func.count()).where(UNFINISHED, jobs.c.submitter == submitter, ~jobs.c.verifies)
     if (count := connection.execute(own).scalar_one()) + more > MAX_UNFINISHED:
         if more == 1:
             raise TunefarmError(
@@ -94,7 +93,7 @@ def find_requests(connection: Connection, request_ids: Collection[str]) -> dict[
 
 def cancel(connection: Connection, ids: Collection[str] | None = None, submitter: str | None = None) -> list[str]:
     """Cancels those unfinished jobs that have one of the ids and the submitter, where given, and says which."""
-    chosen: list[ColumnElement[bool]] = [_OPEN]
+    chosen: list[ColumnElement[bool]] = [UNFINISHED]
     chosen += [] if ids is None else [jobs.c.id.in_(list(ids))]
     chosen += [] if submitter is None else [jobs.c.submitter == submitter]
     found = list(connection.scalars(select(jobs.c.id).where(*chosen).order_by(jobs.c.number)))
@@ -103,12 +102,12 @@ def cancel(connection: Connection, ids: Collection[str] | None = None, submitter
 
 
 def unfinished(connection: Connection) -> list[str]:
-    return list(connection.scalars(select(jobs.c.id).where(_OPEN).order_by(jobs.c.number)))
+    return list(connection.scalars(select(jobs.c.id).where(UNFINISHED).order_by(jobs.c.number)))
 
 
 def spec_of(connection: Connection, job: str) -> JobSpec | None:
     """Returns a job's spec, or None once the job has ended."""
-    query = select(jobs, problems.c.timing).outerjoin(problems).where(jobs.c.id == job, _OPEN)
+    query = select(jobs, problems.c.timing).outerjoin(problems).where(jobs.c.id == job, UNFINISHED)
     row = connection.execute(query).first()
     return (
         None
@@ -134,7 +133,7 @@ def settle_on(connection: Connection, job: str, problem: Problem, template: str 
 
 def update(connection: Connection, /, job: str, **values: object) -> bool:
     """Updates a job, and says whether it changed. One that has ended never does."""
-    return bool(connection.execute(jobs.update().where(jobs.c.id == job, _OPEN).values(**values)).rowcount)
+    return bool(connection.execute(jobs.update().where(jobs.c.id == job, UNFINISHED).values(**values)).rowcount)
 
 
 def finish(connection: Connection, job: str, best: ScheduleInfo, message: str) -> bool:

@@ -6,19 +6,17 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.wire.channel import STATUS_CODES
+from tunefarm.wire.channel import status_code
 
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
     "UNAUTHENTICATED": 401,
     "PERMISSION_DENIED": 403,
     "NOT_FOUND": 404,
-    "RESOURCE_EXHAUSTED": 429,
     "UNAVAILABLE": 503,
-    "DEADLINE_EXCEEDED": 504,
 }
 _CONFLICT = 409
-_HEADERS_OF = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+_HEADERS_OF = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 _MAX_MESSAGE = 1500
 
 
@@ -32,5 +30,4 @@ def error_answer(status: int, message: str, headers: Mapping[str, str] | None = 
 
 def status_of(error: TunefarmError) -> int:
     """Follows the status that gRPC gives the error."""
-    code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
-    return _STATUSES.get(code.name, _CONFLICT)
+    return _STATUSES.get(status_code(error).name, _CONFLICT)

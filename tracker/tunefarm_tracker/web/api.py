@@ -27,7 +27,7 @@ from tunefarm.core.reports import TokenInfo
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel
 from tunefarm.formats.workload_words import read_remote_line
-from tunefarm.runtime.sizing import tuned_workload
+from tunefarm.runtime.sizing import built_for
 from tunefarm.wire import messages
 from tunefarm.wire.channel import UnknownTokenError
 from tunefarm_api.v1 import cache_pb2, common_pb2, fleet_pb2, jobs_pb2, sharing_pb2
@@ -243,7 +243,7 @@ async def _kernel(
     except CacheMissError as error:
         raise CacheMissError(f"{error}{', or add allow_unverified=true' if exact else ''}") from None
     binary, schedule = messages.read_binary(response.kernel), messages.read_schedule(response.schedule)
-    built = tuned_workload(binary.entrypoint.dispatch) if binary.entrypoint.dispatch else asked
+    built = built_for(asked, binary)
     if schedule.match == "range":  # The whole range is exported.
         schedule = messages.read_schedule((await _ask(caller, built, schedule.target, exact=True)).schedule)
     if not schedule.verified:

@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.runtime.cores import lowest_core, spare_core
+from tunefarm.runtime.host import usable_cores
 from tunefarm.wire.address import Address
 from tunefarm_tracker.threads import Threads
 from tunefarm_tracker.workers import ray_settings
@@ -45,7 +46,7 @@ class Workers:
         """
         self._head_start_s = head_start_s
         self.address = Address.parse(address) if address else None
-        self.count = ray_settings.local_workers()
+        self.count = usable_cores()
         self._remote: Future[Any] | None = None
         self._closing, self._thread = threading.Event(), threading.Thread()
         self._waits: set[asyncio.Timeout] = set()

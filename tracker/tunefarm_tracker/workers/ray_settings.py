@@ -37,15 +37,11 @@ _LEFT_BY_A_DRIVER = re.compile("RAY_(JOB_CONFIG_JSON_ENV_VAR|RUNTIME_ENV_.*|CLIE
 _OBJECT_STORE_BYTES = 100 << 20
 
 
-def local_workers() -> int:
-    return usable_cores()
-
-
 def init_arguments(folder: Path, cluster: Address | None) -> dict[str, Any]:
     if cluster:  # Ray would try for many minutes.
         socket.create_connection((cluster.socket_host, cluster.port), 5).close()
         return {"address": cluster.place}
-    sizes = {"num_cpus": local_workers(), "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
+    sizes = {"num_cpus": usable_cores(), "num_gpus": 0, "object_store_memory": _OBJECT_STORE_BYTES}
     return {"address": "local", "include_dashboard": False, "_temp_dir": str(folder), **sizes}
 
 
