@@ -57,7 +57,8 @@ class AttentionSource:
         functions += self._store_rows(cursors["out"])
         for count in self._vector_counts():
             functions += self._attend(count, cursors)
-        functions += [*self._run_tasks(cursors), *render_entry(workload, tasks, threads, scratch_bytes)]
+        functions += self._run_tasks(cursors)
+        functions += render_entry(workload, tasks, threads, scratch_bytes, max_chunks=1)  # Each chunk packs its keys.
         task = struct("task", scratch_fields(self._scratch))
         lines = [*cpu_heading(workload, isa, threads, self._config), *self._vectors.definitions(), *MINIMUM, *task]
         tiles = {

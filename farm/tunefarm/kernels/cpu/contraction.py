@@ -30,6 +30,7 @@ class CpuContraction(Space):
         self.views = self._ranged_views() if workload.ranges else self._useful_views()
         threads = workload.threads
         splits = tuple(count for count in range(1, threads + 1) if threads % count == 0)
+        splits += (2 * threads, 4 * threads, 8 * threads) if threads > 1 else ()  # Small parts can be stolen.
         self.knobs = (
             Knob("vectorise", tuple(self.views)),  # The axis that vectors run along.
             Knob("tile_rows", (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)),

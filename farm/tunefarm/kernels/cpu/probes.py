@@ -3,13 +3,13 @@
 from tunefarm.core.dtypes import INT32
 from tunefarm.core.schedule import Entrypoint
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cpu.entry import RUN_TASKS, share_tasks
+from tunefarm.kernels.cpu.entry import MAX_CHUNKS, RUN_TASKS, share_tasks
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.vectors import Vectors
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import block, function
 
-_ROUNDS = 200_000
+_ROUNDS = 200_000 // MAX_CHUNKS
 
 
 def render_peak_probe(isa: Isa, threads: int) -> tuple[Source, int]:
@@ -22,8 +22,8 @@ def render_peak_probe(isa: Isa, threads: int) -> tuple[Source, int]:
     steps = [f'__asm__ volatile("{fma}" : "+{register}"({chain}) : "{register}"(x));' for chain in chains]
     body += block(f"for (long round = 0; round < {_ROUNDS}; round++)", steps)
     tasks = function("", RUN_TASKS, block("for (long task = first; task < last; task++)", body))
-    lines = [*vectors.definitions(), *tasks, *share_tasks("tunefarm_peak", "", threads, threads, 0)]
-    flops = 2 * isa.lanes * len(chains) * _ROUNDS * threads
+    lines = [*vectors.definitions(), *tasks, *share_tasks("tunefarm_peak", "", MAX_CHUNKS * threads, threads, 0)]
+    flops = 2 * isa.lanes * len(chains) * _ROUNDS * MAX_CHUNKS * threads
     return Source("\n".join(lines), Entrypoint("tunefarm_peak", 0, isa.requires), threads), flops
 
 
