@@ -166,6 +166,12 @@ class Plan:
         tiles = rows // self.tile_rows * (self.block_columns // self.tile_columns)
         return min(STRETCH, ceil_div(self.ahead_lines, tiles * max(1, self.block_depth // STRETCH)))
 
+    @property
+    def rows_ahead(self) -> int:
+        """Rows of the left operand that a tile prefetches. Tiles that lie side by side share out the next ones."""
+        side_by_side = self.block_columns // self.tile_columns if self.config["sweep"] == "across" else 1
+        return ceil_div(self.tile_rows, side_by_side)
+
     @cached_property
     def scratch_bytes(self) -> dict[str, int]:
         """The buffers in one thread's share of the workspace."""

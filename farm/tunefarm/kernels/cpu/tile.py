@@ -154,6 +154,8 @@ class Tile:
         unroll = f"#pragma GCC unroll {self.unroll}"
         if not prefetches:
             return [*lines, unroll, *block("for (long k = 0; k < depth; k++)", step)]
+        if plan.config["prefetch_left"] and plan.rows_ahead < self.rows:
+            lines.append(f"const long ahead = {(N - N0) // plan.tile_columns * plan.rows_ahead % plan.tile_rows};")
         lines += self._first_line_ahead() if plan.config["prefetch_block"] else []
         stretch = [*prefetches, unroll, *block(f"for (int step = 0; step < {STRETCH}; step++, k++)", step)]
         # Inside a `while`, gcc 12 drops the inner loop's pragma.
@@ -256,7 +258,8 @@ class Tile:
         """Prefetches the left operand's next rows, and a few lines of the right operand's next block."""
         plan, lines = self.plan, []
         if plan.config["prefetch_left"]:
-            addresses = [self.left.address({"row": plan.tile_rows + i}) for i in range(self.rows)]
+            first = plan.tile_rows + (Variable("ahead") if plan.rows_ahead < self.rows else 0)
+            addresses = [self.left.address({"row": first + i}) for i in range(min(self.rows, plan.rows_ahead))]
             lines += [f"__builtin_prefetch({address}, 0, 2);" for address in addresses]
         if plan.config["prefetch_block"] and plan.panelled:
             each = [f"__builtin_prefetch(line + {4 * self._in_right(one.start)}, 0, 2);" for one in self.pieces]
