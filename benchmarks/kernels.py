@@ -4,6 +4,7 @@ python -m benchmarks.kernels [--threads 2] [--shape 4 100 200 300] [--state FOLD
 """
 
 import argparse
+import math
 import os
 import random
 import statistics
@@ -16,6 +17,7 @@ import numpy as np
 
 import tunefarm
 from benchmarks.peers import LIBRARIES, library_calls, set_threads
+from benchmarks.racing import steady_times_us
 from benchmarks.shapes import label, workloads_for
 from benchmarks.waiting import await_exit
 from tunefarm.core.target import Problem
@@ -28,25 +30,28 @@ from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.timing import Timer, await_quiet, on_host
 
 NEAR_PEAK = 0.9
+FEW_TRIALS = 32
+SHORT = f"{FEW_TRIALS} trials"
+ARITHMETIC_BOUND = 8
+"""A shape with fewer operations than this for each byte waits for memory."""
 
 
 def tune_all(workloads, trials, state):
-    """In order, on one farm, so each job has the earlier ones' trials to learn from. A tuned shape is kept."""
+    """Tunes in order, on one farm, so each job learns from the earlier ones. A first pass has only a few trials.
+
+    Returns the export of each pass. One that the state folder has already is kept.
+    """
     os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
+    passes = {SHORT: FEW_TRIALS, "tuned": trials - FEW_TRIALS}
     with tunefarm.connect() as farm:
-        for workload in workloads:
-            print(f"tuning {workload}", file=sys.stderr)
-            if farm.query(workload).match != "exact":
-                farm.tune(workload, trials=trials, seed=0)
-            farm.export(workload, state / "export")
+        for name, count in passes.items():
+            for workload in workloads:
+                if not ((state / name).exists() and workload in tunefarm.load(state / name)):
+                    print(f"tuning {workload} with {count} trials", file=sys.stderr)
+                    farm.tune(workload, trials=count, seed=0)
+                    farm.export(workload, state / name)
     await_exit(state)
-    return tunefarm.load(state / "export")
-
-
-def steady_times_us(results):
-    """Each time is taken relative to its round's mean, which removes what slowed the whole round."""
-    rounds = np.log([result.samples_us for result in results])
-    return np.exp(np.median(rounds - rounds.mean(axis=0), axis=1) + np.median(rounds.mean(axis=0)))
+    return {name: tunefarm.load(state / name) for name in passes}
 
 
 def random_search(space, workload, baseline, trials):
@@ -59,9 +64,8 @@ def random_search(space, workload, baseline, trials):
         result = bench.measure(build.binary, baseline, min(timed.values(), default=None))
         timed[build.binary] = result.latency_us / result.baseline_us
     finalists = sorted(timed, key=timed.get)[:8]
-    return finalists[
-        choose_winner(dict(enumerate(result.samples_us for result in bench.race(finalists, baseline).kernels)))
-    ]
+    results = bench.race(finalists, with_library=False).kernels
+    return finalists[choose_winner(dict(enumerate(result.samples_us for result in results)))]
 
 
 def compare(workload, tuned, trials, seconds):
@@ -71,8 +75,8 @@ def compare(workload, tuned, trials, seconds):
     kernels = {"default": compile_for(problem.target, space.render(space.default())).binary}
     if trials:
         kernels["random"] = random_search(space, workload, kernels["default"], trials)
-    kernels = {"tuned": tuned} | {
-        name: tunefarm.Kernel(workload, [Variant(binary, tuned.schedule)]) for name, binary in kernels.items()
+    kernels = tuned | {
+        name: tunefarm.Kernel(workload, [Variant(binary, tuned["tuned"].schedule)]) for name, binary in kernels.items()
     }
     a, b = workload.make_inputs(np.random.default_rng(0))
     expected = workload.reference([a, b])[0]
@@ -88,7 +92,7 @@ def compare(workload, tuned, trials, seconds):
     settle = await_quiet if workload.threads > 1 else None
     speeds = {}
     results = Timer().race([on_host(call) for _, call in calls], seconds, settle)
-    for (name, _), latency_us in zip(calls, steady_times_us(results), strict=True):
+    for (name, _), latency_us in zip(calls, steady_times_us([one.samples_us for one in results]), strict=True):
         flops = probe_flops if name == "peak" else workload.flops
         speeds[name] = max(speeds.get(name, 0), flops / latency_us / 1e3)
     return speeds
@@ -105,16 +109,19 @@ def main():
     options = parser.parse_args()
     if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
         parser.error(f"unset {' and '.join(forced)}, so that numpy is as fast as it can be")
+    if options.trials <= FEW_TRIALS:
+        parser.error(f"give more than {FEW_TRIALS} trials")
     workloads = workloads_for(options.shape, threads=options.threads)
     set_threads(options.threads)
     with tempfile.TemporaryDirectory() as scratch:
-        bundle = tune_all(workloads, options.trials, (options.state or Path(scratch)).absolute())
+        bundles = tune_all(workloads, options.trials, (options.state or Path(scratch)).absolute())
         trials = 0 if options.no_random else options.trials
-        report(workloads, (compare(workload, bundle[workload], trials, options.seconds) for workload in workloads))
+        tuned = {one: {name: bundle[one] for name, bundle in bundles.items()} for one in workloads}
+        report(workloads, (compare(one, tuned[one], trials, options.seconds) for one in workloads))
 
 
 def report(workloads, results):
-    columns = (*LIBRARIES, "default", "random", "tuned", "peak")
+    columns = (*LIBRARIES, "default", "random", SHORT, "tuned", "peak")
     print(f"GFLOP/s on {cpu_target().name}, {workloads[0].threads} thread(s)\n")
     print(f"| B M N K | {' | '.join(columns)} | tuned / peak | tuned / fastest library |")
     print("|---" + "|--:" * (len(columns) + 2) + "|")
@@ -128,9 +135,17 @@ def report(workloads, results):
         print(f"| {label(workload)} | {' | '.join(cells)} |", flush=True)
     print(f"\n† marks a library above {NEAR_PEAK:.0%} of peak. Geometric means over the fastest library:")
     for title, rows in (("all", [row for _, row in ratios]), ("unmarked", [row for near, row in ratios if not near])):
-        names = [name for name in ("default", "random", "tuned") if rows and name in rows[0]]
-        means = (f"{name} {statistics.geometric_mean(row[name] for row in rows):.2f}×" for name in names)
+        names = [name for name in ("default", "random", SHORT, "tuned") if rows and name in rows[0]]
+        means = (f"{name} {statistics.geometric_mean(row[name] for row in rows):.3f}×" for name in names)
         print(f"{title} shapes ({len(rows)}): {', '.join(means)}")
+    shares = [row["tuned"] / row["peak"] for _, row in ratios]
+    bound = [share for one, share in zip(workloads, shares, strict=True) if _is_arithmetic_bound(one)] or [math.nan]
+    print(f"tuned / peak: {np.mean(shares):.1%}; bound by arithmetic, {np.mean(bound):.1%}, at least {min(bound):.1%}")
+    print(f"tuned / default: at least {min(row['tuned'] / row['default'] for _, row in ratios):.3f}×")
+
+
+def _is_arithmetic_bound(workload):
+    return workload.flops >= ARITHMETIC_BOUND * workload.moved_bytes
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import tunefarm
+from benchmarks.racing import race_binaries
 from benchmarks.waiting import await_exit
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, space_for
@@ -64,12 +65,8 @@ def slowdowns(workload):
         ratios.append(result.latency_us / result.baseline_us)
     fastest = np.argsort(ratios)[: len(ratios) // 10]
     finalists = [binaries[row] for row in fastest]
-    races = [
-        [one.samples_us for one in CpuBench(workload, Timer()).race(finalists, default).kernels] for _ in range(RACES)
-    ]
-    rounds = np.log(np.concatenate(races, axis=1))
-    steady = np.median(rounds - rounds.mean(axis=0), axis=1)
-    again = dict(zip(fastest, np.exp(steady - steady.min()), strict=True))
+    times_us = race_binaries(workload, finalists, RACES, seconds=2.5)
+    again = dict(zip(fastest, times_us / times_us.min(), strict=True))
     return {name_of(config): float(again.get(row, math.inf)) for row, config in enumerate(configs)}
 
 
@@ -152,7 +149,7 @@ def seconds_to_near(who, known, limit_s):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=15)
     parser.add_argument("--limit", type=float, default=60, help="seconds for each run")
     parser.add_argument("--known", type=Path, help="keeps every schedule's time, for another run")
     parser.add_argument("--as", dest="who", help=argparse.SUPPRESS)

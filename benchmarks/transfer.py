@@ -17,18 +17,14 @@ from pathlib import Path
 import numpy as np
 
 import tunefarm
+from benchmarks.racing import times_over_last
 from benchmarks.waiting import await_exit
 from tunefarm.client.models import Models
 from tunefarm.core.operators.reading import workload_from_spec
-from tunefarm.core.target import Problem
-from tunefarm.kernels.backends import compile_for, space_for
-from tunefarm.runtime.host import cpu_target
-from tunefarm_agent.cpu import CpuBench
-from tunefarm_agent.timing import Timer
 
 POOLED, NEW, MAX_SCREENED = 12, 6, 60
 POOR = 1.15
-RACES = 5
+FEW_TRIALS = 8
 EQUATIONS = ("bmk,bkn->bmn", "bmk,bnk->bmn", "bkm,bkn->bmn", "bmk,bkn->bnm")
 
 
@@ -61,29 +57,45 @@ def tuned_to(farm, workload, trials):
     return farm.tune(workload, trials=trials - done, seed=0).best if done < trials else farm.query(workload)
 
 
-def times_over_last(workload, configs):
-    """Returns each schedule's time over the last one's, from interleaved rounds."""
-    space, bench = space_for(Problem(workload, cpu_target())), CpuBench(workload, Timer())
-    binaries = [compile_for(cpu_target(), space.render(config or space.default())).binary for config in configs]
-    races = [[one.samples_us for one in bench.race(binaries, binaries[-1]).kernels] for _ in range(RACES)]
-    samples = np.concatenate(races, axis=1)
-    return np.median(samples / samples[-1], axis=1)
+def screen(farm, workloads):
+    """Tunes new shapes until enough have a poor default. Returns each with its default's time over its best.
 
-
-def poor_defaults(farm, workloads):
-    """Finds new shapes and tunes each with 256 trials. One that shows no gain of 8% after 48 is dropped."""
-    found = []
+    One that gains 8% in 48 trials gets 256.
+    """
+    found = {}
     for _, workload in zip(range(MAX_SCREENED), workloads, strict=False):
         best = tuned_to(farm, workload, 48)
         if best.default_latency_us > 1.08 * best.latency_us:
             best = tuned_to(farm, workload, 256)
-        gain = times_over_last(workload, [None, best.config])[0]
-        print(f"{workload}: the default takes {gain:.2f} times the best", file=sys.stderr)
-        if gain >= POOR:
-            found.append(workload)
-        if len(found) == NEW:
+        found[workload] = float(times_over_last(workload, [None, best.config], races=2)[0])
+        print(f"{workload}: the default takes {found[workload]:.2f} times the best", file=sys.stderr)
+        if sum(gain >= POOR for gain in found.values()) == NEW:
             break
     return found
+
+
+def report_poor(new, pool, scratch):
+    print(f"Time over that of a 256-trial tune\n\n| Workload | Default | No trial | {FEW_TRIALS} trials |")
+    print("|---|--:|--:|--:|")
+    ratios = []
+    for number, (workload, best) in enumerate(new.items()):
+        with farm_in(scratch / f"short-{number}", copy_of=pool) as farm:
+            guess, short = farm.query(workload), tuned_to(farm, workload, FEW_TRIALS)
+        ratios.append(times_over_last(workload, [None, guess.config, short.config, best.config])[:3])
+        cells = " | ".join(f"{ratio:.2f}" for ratio in ratios[-1])
+        print(f"| `{workload}`{' (nearest)' if guess.match == 'nearest' else ''} | {cells} |", flush=True)
+    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
+    print(f"| Geometric mean | {' | '.join(means)} |")
+
+
+def report_all(gains, pool, scratch):
+    """Where the default is good already, a prediction can only do harm."""
+    with farm_in(scratch / "all", copy_of=pool) as farm:
+        guesses = {workload: farm.query(workload).config for workload in gains}
+    ratios = np.array([times_over_last(workload, [guess, None], races=3)[0] for workload, guess in guesses.items()])
+    default, guessed = (statistics.geometric_mean(np.array([*gains.values()]) * scale) for scale in (1, ratios))
+    print(f"\nAll {len(gains)} screened shapes, over the best found: default {default:.3f}, no trial {guessed:.3f}")
+    print(f"No trial over the default: {sum(ratios != 1)} differ, from {ratios.min():.2f} to {ratios.max():.2f}")
 
 
 def main():
@@ -101,21 +113,12 @@ def main():
             with Models(None, None) as models:
                 models.train(None)
         with farm_in(state / "long", copy_of=state / "pool") as farm:
-            if not (chosen := state / "chosen.json").exists():
-                chosen.write_text(json.dumps([workload.to_spec() for workload in poor_defaults(farm, workloads)]))
-            new = {
-                workload: farm.query(workload) for workload in map(workload_from_spec, json.loads(chosen.read_text()))
-            }
-        print("Time over that of a 256-trial tune\n\n| Workload | Default | No trial | 16 trials |\n|---|--:|--:|--:|")
-        ratios = []
-        for number, (workload, best) in enumerate(new.items()):
-            with farm_in(Path(scratch, f"short-{number}"), copy_of=state / "pool") as farm:
-                guess, short = farm.query(workload), tuned_to(farm, workload, 16)
-            ratios.append(times_over_last(workload, [None, guess.config, short.config, best.config])[:3])
-            cells = " | ".join(f"{ratio:.2f}" for ratio in ratios[-1])
-            print(f"| `{workload}`{' (nearest)' if guess.match == 'nearest' else ''} | {cells} |", flush=True)
-        means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
-        print(f"| Geometric mean | {' | '.join(means)} |")
+            if not (kept := state / "screened.json").exists():
+                kept.write_text(json.dumps([(one.to_spec(), gain) for one, gain in screen(farm, workloads).items()]))
+            gains = {workload_from_spec(spec): gain for spec, gain in json.loads(kept.read_text())}
+            poor = {workload: farm.query(workload) for workload, gain in gains.items() if gain >= POOR}
+        report_poor(poor, state / "pool", Path(scratch))
+        report_all(gains, state / "pool", Path(scratch))
 
 
 if __name__ == "__main__":

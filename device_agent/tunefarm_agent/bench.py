@@ -58,8 +58,12 @@ class Bench(Protocol):
 
     workload: Workload
 
-    def measure(self, binary: Binary, baseline: Binary | None, best_ratio: float | None, /) -> Measurement:
-        """Verifies a kernel, and times it in turns with the baseline."""
+    def measure(
+        self, binary: Binary, baseline: Binary | None, best_ratio: float | None, share: float, /
+    ) -> Measurement:
+        """Verifies a kernel, and times it in turns with the baseline, with this share of a trial's time."""
 
-    def race(self, binaries: Sequence[Binary], peak_probe: Binary, /, *memory_probe: Binary) -> Race:
+    def race(
+        self, binaries: Sequence[Binary], peak_probe: Binary, /, *memory_probe: Binary, with_library: bool = ...
+    ) -> Race:
         """Times verified kernels in turns, with the probes and the library."""

@@ -26,7 +26,7 @@ from tunefarm_agent.bench import Bench, Setup
 from tunefarm_agent.contention import Usage, contention
 from tunefarm_agent.monitor import BusyError, IfBusy
 from tunefarm_agent.ranges import RangeBench
-from tunefarm_agent.timing import Timer
+from tunefarm_agent.timing import BRIEF, Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
 _PR_SET_PDEATHSIG = 1
@@ -82,7 +82,7 @@ def answer(lease: Lease, benches: Benches) -> Report:
 
         def measure(binary: Binary) -> Measurement:
             if not isinstance(bench, RangeBench):
-                return bench.measure(binary, baseline, lease.best_ratio or None)
+                return bench.measure(binary, baseline, lease.best_ratio or None, BRIEF if lease.final_round else 1.0)
             return (
                 bench.verify(binary, list(best_ratios))
                 if lease.final_round
@@ -96,7 +96,7 @@ def answer(lease: Lease, benches: Benches) -> Report:
     if isinstance(bench, RangeBench):
         race = bench.race(list(binaries.values()), probes[0], list(best_ratios), not lease.without_library)
     else:
-        race = bench.race(list(binaries.values()), *probes)
+        race = bench.race(list(binaries.values()), *probes, with_library=not lease.without_library)
     return Report(
         results=dict(zip(binaries, map(write_measurement, race.kernels), strict=True)),
         peak_probe=write_measurement(race.probes[0]),

@@ -52,7 +52,9 @@ class CpuBench:
         self.workload, self._timer, self._within = workload, timer, within or Within(verifier_for(workload))
         self._verifier = self._within.verifier
 
-    def measure(self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None) -> Measurement:
+    def measure(
+        self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None, share: float = 1.0
+    ) -> Measurement:
         try:
             kernel = self._load(binary)
         except TunefarmError as error:
@@ -61,7 +63,7 @@ class CpuBench:
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         if failure := self._failure(kernel):
             return failure
-        result = self._time(kernel, baseline, best_ratio, 1.0)
+        result = self._time(kernel, baseline, best_ratio, share)
         if fault := self._run(kernel) or self._fault(kernel):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         return result
@@ -88,7 +90,12 @@ class CpuBench:
             samplers.append(
                 on_host(cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant))
             )
-        results = self._timer.race(samplers, seconds, await_quiet if with_library and workload.threads > 1 else None)
+        threaded = with_library and workload.threads > 1
+        if self._within.sizes:  # A range's table needs the time of every variant, and not only the fastest.
+            results = self._timer.race(samplers, seconds, await_quiet if threaded else None)
+        else:
+            own, references = samplers[: len(binaries)], samplers[len(binaries) :]
+            results = self._timer.knock_out(own, references, seconds, await_quiet if threaded else lambda: None)
         library = (results[-1], _library_name()) if results[len(kernels) :] else (None, "")
         return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library)
 

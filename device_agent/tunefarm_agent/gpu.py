@@ -90,9 +90,11 @@ class GpuBench:
             for mirror, one in zip(self._mirrors, workload.arguments, strict=True)
         ]
 
-    def measure(self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None) -> Measurement:
+    def measure(
+        self, binary: Binary, baseline: Binary | None = None, best_ratio: float | None = None, share: float = 1.0
+    ) -> Measurement:
         try:
-            return self._measure(binary, baseline, best_ratio)
+            return self._measure(binary, baseline, best_ratio, share)
         except CudaError as error:
             return _outcome_of(error)
 
@@ -137,7 +139,7 @@ class GpuBench:
         library_result = (results[-1], library[0]) if library else (None, "")
         return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library_result)
 
-    def _measure(self, binary: Binary, baseline: Binary | None, best_ratio: float | None) -> Measurement:
+    def _measure(self, binary: Binary, baseline: Binary | None, best_ratio: float | None, share: float) -> Measurement:
         kernel = self._load(binary)
         if fault := self._verifier.learn_from(
             baseline, lambda default: self._run((own := self._load(default)).enqueue, own.own)
@@ -145,7 +147,7 @@ class GpuBench:
             return Measurement(Outcome.WRONG_RESULT, message=fault)
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=fault)
-        result = self._time(kernel, baseline, best_ratio, 1.0)
+        result = self._time(kernel, baseline, best_ratio, share)
         if fault := self._fault(kernel.enqueue, kernel.own):
             return Measurement(Outcome.WRONG_RESULT, message=f"when called again, {fault}")
         return result

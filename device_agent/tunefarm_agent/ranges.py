@@ -15,13 +15,12 @@ from tunefarm.core.workload import Computation, Workload
 from tunefarm.runtime.host import memory_bytes
 from tunefarm_agent.bench import SizedBench, Within
 from tunefarm_agent.range_verifying import RangeData, SizedVerifier
-from tunefarm_agent.timing import FINAL_ROUND_S, Race
+from tunefarm_agent.timing import BRIEF, FINAL_ROUND_S, Race
 
 _TRIAL_LOAD = 0.5
 """The most work, as `load_of` counts it, that a trial spends on edges. A final round checks them all."""
 _SHARE = 0.5
 """How much of a fixed workload's time for sampling the sizes share. The largest take more, for their few calls."""
-_BRIEF = 0.01
 _HOPELESS_RATIO, _LONG_US = 3.0, 20e3
 
 
@@ -83,7 +82,7 @@ class RangeBench:
     def verify(self, binary: Binary, timed: Sequence[Sizes]) -> Measurement:
         """A finalist's outcome. Only a time can say that it passed, and its real times come from the race."""
         with self._sharing_programs():
-            return self.failure(binary, timed) or self._at(timed[0]).time(binary, None, None, _BRIEF)
+            return self.failure(binary, timed) or self._at(timed[0]).time(binary, None, None, BRIEF)
 
     def race(self, binaries: Sequence[Binary], peak_probe: Binary, timed: Sequence[Sizes], with_library: bool) -> Race:
         """Times verified kernels in turns at each of the sizes that their tables reach."""

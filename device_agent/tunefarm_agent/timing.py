@@ -4,9 +4,10 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tunefarm.core.speedups import Speedup, fastest_of
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.workload import Workload
 
@@ -17,10 +18,20 @@ WARM_UP_S = 0.25
 OVERHEAD_S = 1.0
 """Warming up and sampling may add this much to a trial, however fast its kernel."""
 FINAL_ROUND_S = 2.5
+BRIEF = 0.01
+"""This share of a trial's time is for a finalist that is being verified. Its real times come from the race."""
 _COLD_AFTER_S = 1.0
 _SAMPLE_S = 5e-4
 _TURN_S = 4e-3
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 500
+_PRECISE = 0.005
+"""A median is precise enough with this standard error, as a fraction of it."""
+_CONTENDING = 0.02
+_ROUNDS_A_CUT = 12
+_MIN_FINAL_S = 0.3
+_REFERENCES_SHARE = 0.25
+_MIN_REFERENCE_TURNS = 3
+_SHORT_CALL_US = 1000
 
 
 @dataclass(frozen=True)
@@ -34,16 +45,27 @@ class Race:
 
 
 def has_enough_samples(samples: Sequence[float], spent_s: float, best: float | None) -> bool:
-    """Decides whether to stop sampling. The samples and the best so far are times, or ratios to one baseline."""
+    """Decides whether to stop sampling. The samples and the best so far are times, or ratios to one baseline.
+
+    Only a contender for the best is sampled until its median is precise.
+    """
     count = len(samples)
     if best and min(samples) > 1.15 * best and (count >= 3 or spent_s > 0.05):
         return True
     if spent_s > 2 or (spent_s > 0.15 and count >= 3) or count >= 100:
         return True
-    if count < 7 or spent_s < 0.025:
+    if count < _MIN_ROUNDS or spent_s < 0.02:
         return False
-    low, middle, high = statistics.quantiles(samples, n=4)
-    return high - low <= 0.015 * middle
+    behind = Speedup.of([best or 1.0] * count, samples)
+    return behind.standard_error <= _PRECISE or (bool(best) and behind.log > _CONTENDING + 3 * behind.standard_error)
+
+
+def still_contending(samples_us: Mapping[int, Sequence[float]]) -> list[int]:
+    """Returns the fastest of a final round's kernels, and those that more rounds may yet tell apart from it."""
+    leader = fastest_of(samples_us)
+    leads = {number: Speedup.of(samples_us[leader], own) for number, own in samples_us.items()}
+    close = [number for number, lead in leads.items() if not lead.is_clear]
+    return close if any(leads[number].standard_error > _PRECISE / 2 for number in close) else [leader]
 
 
 def on_host(call: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> Sampler:
@@ -119,6 +141,40 @@ class Timer:
             if spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3):
                 break
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
+
+    def knock_out(
+        self, kernels: Sequence[Sampler], references: Sequence[Sampler], seconds: float, settle: Callable[[], None]
+    ) -> list[Measurement]:
+        """A race in which a kernel that is clearly slower drops out, and which ends once it is decided.
+
+        Turns are as short as a trial's samples, so that few are cut into by other work. The `references`, which are
+        only reported, take turns between the rounds, and other thread pools `settle` around each.
+        """
+        self._warm_up(kernels[0])
+        repeats = [self._repeats(kernel, _SAMPLE_S) for kernel in kernels]
+        samples: list[list[float]] = [[] for _ in kernels]
+        beside: list[list[float]] = [[] for _ in references]
+        started, contending, aside_s = self._clock(), list(range(len(kernels))), 0.0
+        for rounds in range(1, _MAX_ROUNDS + 1):
+            for index in random.Random(rounds).sample(contending, len(contending)):
+                if not samples[index] or samples[index][-1] < _SHORT_CALL_US:
+                    self._sample(kernels[index], 1)  # The previous turn left its own data in the caches.
+                samples[index].append(self._sample(kernels[index], repeats[index]))
+            spent_s = (now := self._clock()) - started
+            if references and (rounds <= _MIN_REFERENCE_TURNS or aside_s < _REFERENCES_SHARE * spent_s):
+                for reference, own in zip(references, beside, strict=True):
+                    settle()
+                    own.append(self._sample(reference, self._repeats(reference, _SAMPLE_S)))
+                settle()
+                self._sample(kernels[contending[0]], 1)
+                aside_s += self._clock() - now
+            if rounds % _ROUNDS_A_CUT == 0 and spent_s > min(seconds, _MIN_FINAL_S):
+                contending = still_contending({index: samples[index] for index in contending})
+                if len(contending) == 1:
+                    break
+            if spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3):
+                break
+        return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in (*samples, *beside)]
 
     def _warm_up(self, kernel: Sampler) -> None:
         """Warms up a device that has been idle, since it runs slowly at first."""

@@ -24,6 +24,7 @@ from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Fleet
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.fleet.health_checker import HealthChecker
+from tunefarm_tracker.jobs.explorer import Explorer
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.jobs.verifier import Verifier
 from tunefarm_tracker.learning.importer import Importer
@@ -66,6 +67,7 @@ class Settings:
     embedded_host: EmbeddedHost | None = None
     policy: Policy = field(default_factory=Policy)
     check_every_s: float = 0.0
+    explores: bool = False
     standby: bool = False
     """A standby may share its state folder with the tracker that it replaces, which may be frozen and still hold it."""
 
@@ -124,7 +126,7 @@ async def serve(
         fleet = Fleet(
             database, await database.read(devices.all_known), await database.read(problems.fleet_targets), clock
         )
-        learner = Learner(database, workers, settings.policy)
+        learner = Learner(database, workers, settings.policy, embedded=embedded_host is not None)
         context = TrackerContext(database, workers, fleet, learner, Cache(database, workers, learner))
         jobs = Jobs(context, embedded_host)
         importer = Importer(database, workers, learner, await database.read(imported_trials.staged))
@@ -160,6 +162,7 @@ async def serve(
                 jobs.restart_stalled(),
                 importer.finish_abandoned(),
                 verifier.keep_verifying(),
+                *([Explorer(context, jobs).keep_exploring()] if settings.explores else []),
             )
         ]
         stack.push_async_callback(_stop, background_tasks, jobs, learner)

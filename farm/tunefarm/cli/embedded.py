@@ -29,11 +29,11 @@ from tunefarm_agent.monitor import IfBusy
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.store.location import Location
-from tunefarm_tracker.workers.pool import Workers
+from tunefarm_tracker.workers.pool import MIN_WORK_S, Workers
 
 _LINGER_S = 1.5
-# Ray's start takes some ten seconds of processor time, which a small host would take from the first trials.
-_FEW_CORES, _HEAD_START_S = 4, 30
+# Ray's start takes some ten seconds of processor time, and threads keep a few cores just as busy.
+_FEW_CORES, _LONG_JOB_S = 4, 120
 
 
 class LocalAgent:
@@ -106,7 +106,7 @@ def main() -> None:
     prepare_daemon()
     try:
         small = usable_cores() <= _FEW_CORES
-        with contextlib.closing(Workers(head_start_s=_HEAD_START_S if small else 0)) as workers:
+        with contextlib.closing(Workers(min_work_s=_LONG_JOB_S if small else MIN_WORK_S)) as workers:
             asyncio.run(_run(workers))
     except TunefarmError as error:
         print(error)

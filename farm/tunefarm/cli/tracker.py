@@ -49,6 +49,10 @@ def tracker(
     check_every: Annotated[
         float, Option(metavar="S", min=0, help="How often each device times a known kernel. 0 for never.")
     ] = 600,
+    explore: Annotated[
+        bool,
+        Option("--explore", help="Let idle devices tune shapes near those that users ask for."),
+    ] = False,
     model_under_training: Annotated[
         Path | None, Option(metavar="DIR", help="A model bundle to use in place of its template's promoted model.")
     ] = None,
@@ -86,6 +90,7 @@ def tracker(
         Listeners(listen, http, advertise, identity, insecure),
         policy=policy,
         check_every_s=check_every,
+        explores=explore,
         standby=standby,
     )
     with contextlib.closing(Workers(ray_address)) as workers:

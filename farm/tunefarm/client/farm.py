@@ -57,7 +57,12 @@ class Farm:
 
     def tune(self, workload: Workload, *, progress: Progress | None = None, **options: Unpack[JobOptions]) -> JobInfo:
         """Submits and waits. A `KeyboardInterrupt` cancels the job, and its finished trials are kept."""
-        request = _job_request(workload, _budget(**options), options.get("target"))
+        return self._tune(workload, _budget(**options), options.get("target"), progress)
+
+    def _tune(
+        self, workload: Workload, budget: Budget, target: str | None, progress: Progress | None = None
+    ) -> JobInfo:
+        request = _job_request(workload, budget, target)
         self._send_data(workload)
         try:
             return self._submit(request).wait(progress=progress)

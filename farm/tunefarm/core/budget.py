@@ -22,6 +22,8 @@ class Budget:
     run_timeout_s: float | None = None
     priority: int = 0
     remeasure: bool = False
+    stops_early: bool = False
+    """The budget is only a limit: the job stops as one without a budget does."""
 
     def __post_init__(self) -> None:
         if self.trials is not None and positive_int("--trials", self.trials) > _MAX_BUDGET:

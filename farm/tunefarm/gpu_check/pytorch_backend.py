@@ -20,6 +20,7 @@ from tunefarm.kernels.backends import build_source, space_for
 from tunefarm.pytorch.backend import backend
 from tunefarm.pytorch.state import backend_reports
 from tunefarm_agent.bench import Bench
+from tunefarm_agent.timing import BRIEF
 
 _BATCH, _LENGTH, _HEADS, _WIDTH = 2, 100, 4, 256
 
@@ -67,7 +68,7 @@ def _export_defaults(
     for workload in workloads:
         space = space_for(Problem(workload, target))
         build = build_source(target, space.render(space.default()))
-        result = bench_for(workload).measure(build.binary, None, None)
+        result = bench_for(workload).measure(build.binary, None, None, BRIEF)
         if not result.latency_us:
             raise TunefarmError(f"{workload}: {result.message}")
         schedule = ScheduleInfo(

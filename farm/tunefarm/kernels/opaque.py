@@ -12,6 +12,7 @@ from tunefarm.kernels.space import Knob, Space, is_odd_size, knob_features
 
 _WARP = 32
 _ODD_PENALTY = 0.6
+_CENTRE, _OFF_CENTRE_PENALTY = 0.4, 1.2
 _MAX_PRODUCT = 1e15
 _MAX_PAIRED = 8
 _MAX_WORDS = 64
@@ -20,7 +21,7 @@ _MAX_WORDS = 64
 class OpaqueSpace(Space):
     """Its features do not depend on the lists of values, so trials from any lists can be pooled."""
 
-    version = 1
+    version, guided = 1, False
 
     def __init__(self, template: str, workload: Workload, values: Mapping[str, Sequence[Value]]) -> None:
         self.template, self.knobs = template, tuple(Knob(name, tuple(own)) for name, own in values.items())
@@ -33,8 +34,20 @@ class OpaqueSpace(Space):
         return self.repair({knob.name: knob.nearest(values.get(knob.name.lower())) for knob in self.knobs})
 
     def estimate(self, config: Config) -> float:
-        """Nothing is known of the kernel, but hardware likes powers of two."""
-        return 1 - _ODD_PENALTY * sum(is_odd_size(value) for value in config.values()) / len(config)
+        """Nothing is known of the kernel, but a block or a tile is seldom best at its smallest or its largest."""
+        places = [(_log_product(config, names) - low) / (high - low) for names, low, high in self._products]
+        off_centre = sum((place - _CENTRE) ** 2 for place in places) / max(1, len(places))
+        return _evenness(config) * math.exp(-_OFF_CENTRE_PENALTY * off_centre)
+
+    @functools.cached_property
+    def _products(self) -> list[tuple[tuple[str, ...], float, float]]:
+        """Each group of related knobs, with the logarithms of its least and its greatest product."""
+        numeric = [knob for knob in self.free_knobs if not isinstance(knob.values[0], str)]
+        names = {knob.name.lower(): knob.name for knob in numeric}
+        groups = [tuple(map(names.__getitem__, group)) for group in _kin(tuple(names)).values()]
+        least, greatest = ({knob.name: knob.values[end] for knob in numeric} for end in (0, -1))
+        spans = [(group, _log_product(least, group), _log_product(greatest, group)) for group in groups]
+        return [(group, low, high) for group, low, high in spans if high > low]
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         plain = dict(zip(_plain_names(tuple(config)), config.values(), strict=True))
@@ -49,7 +62,16 @@ class OpaqueSpace(Space):
             features[f"warp_use:{word}"] = product / (_WARP * math.ceil(product / _WARP))
         for one, other in itertools.combinations(list(products)[:_MAX_PAIRED], 2):
             features[f"product:{one}*{other}"] = products[one] * products[other]
-        return {**features, "estimate": self.estimate(config)}
+        return {**features, "estimate": _evenness(config)}
+
+
+def _evenness(config: Config) -> float:
+    """Hardware likes powers of two."""
+    return 1 - _ODD_PENALTY * sum(is_odd_size(value) for value in config.values()) / len(config)
+
+
+def _log_product(config: Config, names: Sequence[str]) -> float:
+    return sum(math.log(max(1.0, float(config[name]))) for name in names)
 
 
 @functools.lru_cache(maxsize=64)

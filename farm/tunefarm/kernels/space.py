@@ -87,6 +87,8 @@ class Space(ABC):
     knobs: Sequence[Knob]
     has_baseline = True
     """Whether the default is what a user would run untuned. It is then measured first, and beside every trial."""
+    guided = True
+    """Whether the analytic policy knows the kernel, so that a search can start from its best guesses."""
     words: Collection[str] = ()
     """The features that stand for knobs' words, on any problem of this template. A config has only some."""
 
@@ -107,6 +109,10 @@ class Space(ABC):
 
     @abstractmethod
     def render(self, config: Config) -> Source: ...
+
+    def classic_layouts(self) -> Iterable[Config]:
+        """Schedules that are each good for some shapes, and that a search would be slow to reach from each other."""
+        return ()
 
     def serves(self, config: Config, sizes: Sequence[int]) -> bool:
         """Whether a range's variant may be used at these sizes. If so, it may at all smaller ones."""

@@ -5,7 +5,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -32,7 +32,6 @@ Features = Mapping[str, float]
 
 _SETTINGS = {
     "objective": "reg:squarederror",
-    "base_score": 0.7,
     "subsample": 0.8,
     "colsample_bytree": 0.7,
     "min_child_weight": 2,
@@ -41,7 +40,19 @@ _SETTINGS = {
     "nthread": 1,
     "verbosity": 0,
 }
+_EXACT_TREE = {"subsample": 1, "colsample_bytree": 1, "min_child_weight": 0, "lambda": 0, "eta": 1}
+_STEPS_DEPTH = 8
+_BASE_SCORE = 0.7
 _LARGEST = 1e30
+
+
+class Line(NamedTuple):
+    """The first output as a multiple of one feature, between two of its values."""
+
+    feature: str
+    slope: float
+    low: float
+    high: float
 
 
 def matrix(rows: Sequence[Features], names: Sequence[str]) -> Array:
@@ -71,8 +82,12 @@ class Booster:
         rounds: int,
         depth: int,
         rate: float,
+        start: Line | None = None,
     ) -> Self:
-        """`labels` has a column for each output. In each round, `weigh` gives their weights from the predictions."""
+        """`labels` has a column for each output. In each round, `weigh` gives their weights from the predictions.
+
+        With a `start`, the first tree is that line, in small steps. A saved model then needs no base margin.
+        """
         safe = [re.sub(r"[%<\[\]]", lambda found: f"%{ord(found[0]):02X}", name) for name in names]
         data = xgboost.DMatrix(inputs, labels, feature_names=safe, nthread=1)
 
@@ -80,7 +95,23 @@ class Booster:
             weights = weigh(predictions := predictions.reshape(labels.shape))
             return weights * (predictions - labels), weights
 
-        return cls(xgboost.train({**_SETTINGS, "max_depth": depth, "eta": rate}, data, rounds, obj=squared_error))
+        first, settings = None, {**_SETTINGS, "max_depth": depth, "eta": rate}
+        if start:
+            grid, wanted = (np.zeros((2**_STEPS_DEPTH, width)) for width in (len(names), labels.shape[1]))
+            steps = grid[:, names.index(start.feature)] = np.linspace(start.low, start.high, len(grid))
+            wanted[:, 0] = start.slope * steps
+            exact = {**_SETTINGS, **_EXACT_TREE, "max_depth": _STEPS_DEPTH, "max_bin": len(grid)}
+            first = xgboost.train(exact, xgboost.DMatrix(grid, wanted, feature_names=safe, nthread=1), 1)
+        else:
+            settings["base_score"] = _BASE_SCORE
+        return cls(xgboost.train(settings, data, rounds, obj=squared_error, xgb_model=first))
+
+    def attribute(self, name: str) -> str | None:
+        return self._trees.attr(name)
+
+    def set_attribute(self, name: str, value: str) -> None:
+        """An attribute is saved with the model."""
+        self._trees.set_attr(**{name: value})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:

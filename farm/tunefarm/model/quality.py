@@ -1,6 +1,7 @@
 """How well scores rank trials, and whether a model has earned promotion."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,6 +10,10 @@ from tunefarm.core.workload import Array
 
 _NOISE = 1.02
 _MAX_TRIALS = 1500
+MIN_SPEEDUPS = (1.03, 1.06, 1.1, 1.15, 1.25, 1.5)
+_MIN_SHAPES = 3
+_HARM = 0.97
+_MAX_HARMED = 0.05
 
 
 def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
@@ -23,6 +28,18 @@ def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
             pairs.append((1 + np.sign(scores[:, None] - scores)[faster].mean()) / 2)
             firsts.append(speeds[scores == scores.max()].mean() / speeds.max())
     return Quality(sum(counts), float(np.average(pairs, weights=counts)), float(np.mean(firsts))) if counts else None
+
+
+def trusted_speedup(held_out: Sequence[tuple[float, float]]) -> float:
+    """Returns the least predicted speedup over the default that has proved real, or infinity.
+
+    Each held-out shape gives the predicted and the measured speedup of the model's first choice.
+    """
+    for least in MIN_SPEEDUPS:
+        measured = np.array([real for predicted, real in held_out if predicted > least])
+        if len(measured) >= _MIN_SHAPES and np.median(measured) > _NOISE and np.mean(measured < _HARM) <= _MAX_HARMED:
+            return least
+    return math.inf
 
 
 def deserves_promotion(report: ModelReport) -> bool:

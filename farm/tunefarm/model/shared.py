@@ -10,11 +10,16 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.trial import DEVICE_FEATURE
 from tunefarm.core.workload import Array
 from tunefarm.model import specs
-from tunefarm.model.booster import Booster, Features, matrix
+from tunefarm.model.booster import Booster, Features, Line, matrix
 from tunefarm.model.bundle import INPUT_SPEC, ModelBundle
+from tunefarm.model.quality import MIN_SPEEDUPS
 
 _MAX_DEVICES = 8
 _MAX_FEATURES = 512
+_ROUNDS, _TOTAL_RATE = 120, 14.4
+_ANALYTIC = Line("estimate_over_default", slope=0.9, low=0.1, high=1.6)
+"""Training starts from the analytic policy, so the trees hold only corrections, and few trials change it little."""
+_MIN_SPEEDUP = "min_speedup"
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,15 @@ class SharedModel:
     def __init__(self, booster: Booster, names: Sequence[str]) -> None:
         """`names` are those of the booster's inputs."""
         self._booster, self._names = booster, names
+        try:
+            self.min_speedup = float(booster.attribute(_MIN_SPEEDUP) or MIN_SPEEDUPS[0])
+            """A schedule is served in the default's place only if it is predicted to be this much faster."""
+        except ValueError:
+            raise InputError(f"the model's attribute {_MIN_SPEEDUP} is no number; set it to one, such as 1.1") from None
         self._devices = {name: column for column, name in enumerate(names) if name.startswith(DEVICE_FEATURE)}
 
     @classmethod
-    def train(cls, problems: Iterable[Examples]) -> Self:
+    def train(cls, problems: Iterable[Examples], min_speedup: float = MIN_SPEEDUPS[0], rounds: int = _ROUNDS) -> Self:
         """Trains a model. The first few devices get a one-hot feature each, beside the template's own features."""
         problems = list(problems)
         rows = [{**row, DEVICE_FEATURE + one.device: 1.0} for one in problems for row in one.features]
@@ -62,7 +72,10 @@ class SharedModel:
             optimistic = np.maximum(speeds, predictions[:, 0]).clip(0, 1)
             return np.column_stack([0.08 + optimistic**5, np.ones(len(speeds))])
 
-        return cls(Booster.fit(matrix(rows, names), names, labels, weigh, rounds=120, depth=8, rate=0.12), names)
+        start, rate = _ANALYTIC if _ANALYTIC.feature in names else None, _TOTAL_RATE / rounds
+        booster = Booster.fit(matrix(rows, names), names, labels, weigh, rounds=rounds, depth=8, rate=rate, start=start)
+        booster.set_attribute(_MIN_SPEEDUP, str(min_speedup))
+        return cls(booster, names)
 
     @classmethod
     def from_bundle(cls, bundle: ModelBundle) -> Self:

@@ -150,7 +150,7 @@ class KernelProvider:
                 for wanted in dict.fromkeys(need.wanted for need in needs if self.trials and need not in found):
                     log.warning("tunefarm is tuning %s", wanted)
                     try:
-                        farm.tune(wanted, target=target, trials=self.trials)
+                        farm._tune(wanted, Budget(self.trials, stops_early=True), target)
                     except JobFailedError as error:
                         self.failure = f"tuning failed: {error}"
                     look_up(farm, [need for need in needs if need.wanted == wanted])

@@ -1,5 +1,6 @@
 """Breeds candidates by mutation and crossover, so that no space is ever enumerated."""
 
+import itertools
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -20,16 +21,24 @@ class Population:
     def __init__(self, space: Space, key: Callable[[Config], Hashable], rng: random.Random) -> None:
         self._space, self._key, self._rng = space, key, rng
         self._seen: set[Hashable] = set()
+        self._allows: Rank | None = None
         self.configs: list[Config] = []
 
     def exclude(self, configs: Iterable[Config]) -> None:
         self._seen.update(map(self._key, configs))
 
     def add(self, configs: Iterable[Config]) -> None:
+        new = []
         for config in configs:
             if (key := self._key(config)) not in self._seen:
                 self._seen.add(key)
-                self.configs.append(config)
+                new.append(config)
+        self.configs += self._allowed(new)
+
+    def restrict(self, allows: Rank) -> None:
+        """Keeps only the configs that `allows` marks as true, now and from now on."""
+        self._allows = allows
+        self.configs = self._allowed(self.configs)
 
     def add_random(self, count: int) -> None:
         self.add(self._space.sample(self._rng) for _ in range(count))
@@ -40,6 +49,9 @@ class Population:
     def best(self, rank: Rank, count: int) -> list[Config]:
         order = np.argsort(-rank(self.configs), kind="stable")[:count] if self.configs else ()
         return [self.configs[row] for row in order]
+
+    def _allowed(self, configs: list[Config]) -> list[Config]:
+        return list(itertools.compress(configs, self._allows(configs))) if self._allows and configs else configs
 
     def _breed(self, parents: Sequence[Config]) -> Config:
         rng = self._rng

@@ -9,8 +9,7 @@ from tunefarm.core.workload import Array
 
 _STEPS = 6
 _STEP_SIZE = 0.7
-_TOTAL_INVERSE_LENGTHSCALE = 3.0
-_LOG_NOISE = -4.0
+_TOTAL_INVERSE_LENGTHSCALE = 2.0
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,8 @@ class GaussianProcess:
     All of it is learned from the trials, so a term that misleads soon loses its weight.
     """
 
-    def __init__(self, trials: Inputs, speeds: Array, amplitude: float) -> None:
-        """Fits the hyperparameters. `amplitude` is the prior standard deviation of speeds around the prior mean."""
+    def __init__(self, trials: Inputs, speeds: Array, amplitude: float, noise: float) -> None:
+        """Fits the hyperparameters, from first guesses at the standard deviations of the residual and of the noise."""
         count, width = trials.coordinates.shape
         self.trials, self._offset_variance = trials, amplitude**2
         self.offset = float(np.sum(speeds - trials.prior_mean)) / max(1, count)
@@ -43,9 +42,7 @@ class GaussianProcess:
         differences = np.abs(trials.coordinates[:, None] - trials.coordinates[None]).reshape(count * count, width)
         linear = self._offset_variance + trials.basis @ trials.basis.T
         # The hyperparameters: an inverse lengthscale for each coordinate, the signal variance and the noise variance.
-        start = np.log(
-            [*[_TOTAL_INVERSE_LENGTHSCALE / max(1, width)] * width, amplitude**2, amplitude**2 * math.exp(_LOG_NOISE)]
-        )
+        start = np.log([*[_TOTAL_INVERSE_LENGTHSCALE / max(1, width)] * width, amplitude**2, noise**2])
         logs, squares = start.copy(), np.zeros_like(start)
         for step in range(_STEPS + 1):
             *_, self._variance, self.noise = values = np.exp(logs)

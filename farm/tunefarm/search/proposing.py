@@ -1,9 +1,10 @@
 """Chooses a problem's next trials: those most likely to beat its best, given the pool and its own trials."""
 
 import functools
+import math
 import random
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,17 +26,29 @@ _RANDOM_CANDIDATES = 48
 _NEIGHBOURS = 96
 _OFFSPRING = 48
 _FIRST_HINTS = 2
-_RANDOM_TRIALS = 6
-_TOURNAMENT_SIZE = 8
+_RANDOM_TRIALS = 4
+_PRUNED_TRIALS, _PRUNED_BELOW = 64, 0.7
 _EXPLORATION_TRIALS, _EARLY_EXPLORATION_TRIALS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
 """These trials ignore the pool, since those that follow it cannot show that it misleads."""
 _ERRATIC = 0.7
 _HOPELESS = 3
 _FASTEST_KEPT, _LATEST_KEPT = 72, 40
 _MAX_PENDING = 32
-_COLD_AMPLITUDE, _POOLED_AMPLITUDE = 0.25, 0.15
-_CLEAR_GAIN = 1.03
-_COLD_FLOOR, _POOLED_FLOOR = 0.5, 0.3
+
+
+class _Settings(NamedTuple):
+    """These depend on how good the prior is."""
+
+    amplitude: float
+    noise: float
+    floor: float
+    """Speeds below this quantile are raised to it."""
+    tournament_size: int
+
+
+_COLD = _Settings(amplitude=0.25, noise=0.034, floor=0.6, tournament_size=16)
+_POOLED = _Settings(amplitude=0.08, noise=0.01, floor=0.3, tournament_size=8)
+_GUIDED = _Settings(amplitude=0.05, noise=0.012, floor=0.1, tournament_size=64)
 
 
 class Search:
@@ -51,19 +64,16 @@ class Search:
         learns: bool = True,
     ) -> None:
         """`hints` are the best schedules of the nearest problems. Unless it `learns`, the prior alone decides."""
-        self._space, self._prior, self._pooled, self._learns = (
-            space,
-            Prior(space, device, model),
-            bool(model),
-            learns,
-        )
+        self._space, self._prior, self._pooled, self._learns = space, Prior(space, device, model), bool(model), learns
+        self._settings = _GUIDED if space.guided else _POOLED if model else _COLD
+        self._min_speedup = model.min_speedup if model else math.inf
         self._hints = list(map(space.adapt, hints))
 
     def predict(self) -> Config:
-        """Returns the best schedule with no trial. The default stays unless another is predicted clearly faster."""
+        """Returns the best schedule with no trial. The default stays unless the model has earned trust for more."""
         best, default = self._shortlist[0], self._space.default()
         ours, theirs = self._prior.mean([best, default])
-        return default if self._space.has_baseline and ours <= _CLEAR_GAIN * theirs else best
+        return default if self._space.has_baseline and not ours > self._min_speedup * theirs else best
 
     def propose(
         self,
@@ -89,10 +99,13 @@ class Search:
         ]
         self._explore(batch, self._random_picks(history, made, count), rng)
         if batch.wanted:
-            population.add([*self._shortlist, *self._hints] if self._pooled or not self._learns else self._hints)
+            informed = self._pooled or self._space.guided or not self._learns
+            population.add([*self._shortlist, *self._layouts, *self._hints] if informed else self._hints)
             population.add_random(max(_RANDOM_CANDIDATES, 2 * count))
             population.add_offspring(fastest + 2 * fastest[:1], max(_NEIGHBOURS, 4 * count))
-            if self._learns and (fastest or self._pooled) and population.configs:
+            if self._space.guided and made < _PRUNED_TRIALS:
+                self._prune(population, fastest[:1] or self._shortlist[:1])
+            if self._learns and (fastest or informed) and population.configs:
                 self._acquire(batch, population, history, [*pending, *batch.configs][-_MAX_PENDING:])
             batch.offer(population.best(self._prior.mean, len(population.configs)) if batch.wanted else ())
         if batch.wanted:
@@ -103,11 +116,20 @@ class Search:
     def _shortlist(self) -> list[Config]:
         """The shortlist holds the schedules that the prior ranks highest, found by evolutionary search."""
         population = Population(self._space, self._prior.key, random.Random(0))
-        population.add([self._space.default(), *self._hints])
+        population.add([self._space.default(), *self._layouts, *self._hints])
         population.add_random(_NEIGHBOURS)
         for _ in range(_GENERATIONS):
             population.add_offspring(population.best(self._prior.mean, _SHORTLIST // 4), _NEIGHBOURS)
         return population.best(self._prior.mean, _SHORTLIST)
+
+    @functools.cached_property
+    def _layouts(self) -> list[Config]:
+        return list(self._space.classic_layouts())
+
+    def _prune(self, population: Population, leader: Sequence[Config]) -> None:
+        """Rules out what the prior puts far behind the leader."""
+        floor = _PRUNED_BELOW * self._prior.mean(leader)[0]
+        population.restrict(lambda configs: self._prior.mean(configs) >= floor)
 
     def _warm_start(self, batch: "_Batch", trials: int) -> None:
         """Starts a search with the baseline, and then with the best schedules of its neighbours."""
@@ -122,7 +144,7 @@ class Search:
         if self._learns and len(history) >= _HOPELESS and not any(trial.latency_us for trial in history):
             return count
         if not (self._learns and self._pooled):
-            return count if self._learns and len(history) < _RANDOM_TRIALS else 0
+            return count if self._learns and not self._space.guided and len(history) < _RANDOM_TRIALS else 0
         # A reliable pool's first choices all run, and at much the same speed.
         erratic = history and np.median(relative_speeds([trial.latency_us for trial in history])) < _ERRATIC
         return sum(
@@ -133,7 +155,7 @@ class Search:
     def _explore(self, batch: "_Batch", count: int, rng: random.Random) -> None:
         """Picks at random, by a tournament that the analytic policy judges."""
         for _ in range(min(count, batch.wanted)):
-            draws = [self._space.sample(rng) for _ in range(_TOURNAMENT_SIZE)]
+            draws = [self._space.sample(rng) for _ in range(self._settings.tournament_size)]
             batch.offer(sorted(draws, key=self._space.estimate, reverse=True), 1)
 
     def _acquire(
@@ -163,12 +185,12 @@ class Search:
         speeds = relative_speeds([trial.latency_us for trial in history])
         # How slow the slower trials are says little about where the best lies, and would swamp the differences that do.
         working = speeds[speeds > 0] if speeds.any() else [0]
-        floored = np.maximum(speeds, np.quantile(working, _POOLED_FLOOR if self._pooled else _COLD_FLOOR))
+        floored = np.maximum(speeds, np.quantile(working, self._settings.floor))
         kept = sorted({*np.argsort(-speeds)[:_FASTEST_KEPT].tolist(), *range(len(history))[-_LATEST_KEPT:]})
         kept = kept if len(history) > _FASTEST_KEPT + _LATEST_KEPT else list(range(len(history)))
         # With no trial yet, the default gives the points their width.
         inputs = self._prior.inputs([*(history[row].config for row in kept), self._space.default()])[: len(kept)]
-        return GaussianProcess(inputs, floored[kept], _POOLED_AMPLITUDE if self._pooled else _COLD_AMPLITUDE)
+        return GaussianProcess(inputs, floored[kept], self._settings.amplitude, self._settings.noise)
 
 
 class _Batch:

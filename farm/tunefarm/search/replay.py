@@ -38,7 +38,7 @@ class Replay:
         taken: set[str] = set()
         exhausted = False
         while (left := (trials or MAX_UNBUDGETED_TRIALS) - len(rows)) > 0:
-            if trials is None and pacing.has_plateaued([trial.latency_us for trial in history]):
+            if trials is None and pacing.has_plateaued([trial.latency_us for trial in history], self._space.guided):
                 break
             if not exhausted and (count := pacing.trials_wanted(len(history), len(pending), left)):
                 picks = self._search.propose(history, list(pending), taken, count, f"{seed}/{len(taken)}")

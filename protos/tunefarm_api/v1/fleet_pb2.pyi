@@ -160,13 +160,15 @@ class Lease(google.protobuf.message.Message):
     best_ratio: builtins.float
     """Timing may stop early on a candidate whose time over the baseline's is clearly more than this."""
     final_round: builtins.bool
-    """The candidates, the library and the probe are timed in turns, and sample i of each comes from round i."""
+    """The candidates, the library and the probe are timed in turns. Sample i of each candidate comes from round i,
+    and one that is clearly slower may leave early.
+    """
     job: builtins.str
     """Empty for the known kernel that checks the device."""
     timing: builtins.str
     """warm or flushed. Empty means warm."""
     without_library: builtins.bool
-    """For the first of a range's two final rounds, which only compares its finalists."""
+    """For a round whose times are not published."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]: ...
     @property

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atunefarm_api/v1/jobs.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\xfe\x01\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x13\n\x06trials\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x1a\n\rrun_timeout_s\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x11\n\tremeasure\x18\t \x01(\x08\x42\t\n\x07_trialsB\n\n\x08_secondsB\x07\n\x05_seedB\x10\n\x0e_run_timeout_s\"D\n\x11SubmitJobsRequest\x12/\n\x04jobs\x18\x01 \x03(\x0b\x32!.tunefarm_api.v1.SubmitJobRequest\"9\n\x12SubmitJobsResponse\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.tunefarm_api.v1.Job\"\"\n\x10PutChunkResponse\x12\x0e\n\x06stored\x18\x01 \x01(\x08\"+\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"%\n\x11\x43\x61ncelJobsRequest\x12\x10\n\x08\x65veryone\x18\x01 \x01(\x08\"!\n\x12\x43\x61ncelJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\x92\x03\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x10\n\x08workload\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x34\n\x08outcomes\x18\x06 \x03(\x0b\x32\".tunefarm_api.v1.Job.OutcomesEntry\x12\'\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x13\n\x06trials\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\t \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07spent_s\x18\n \x01(\x01\x12\x16\n\x0e\x63reated_unix_s\x18\x0b \x01(\x01\x12\x11\n\tsubmitter\x18\x0c \x01(\t\x12\x10\n\x08priority\x18\r \x01(\x05\x12\x0e\n\x06kernel\x18\x0e \x01(\t\x12\r\n\x05sizes\x18\x0f \x03(\x03\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\t\n\x07_trialsB\n\n\x08_seconds\"6\n\x0fListJobsRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"P\n\x10ListJobsResponse\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.tunefarm_api.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x11ListTrialsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04page\x18\x02 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\xca\x01\n\x05Trial\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\x17\n\nlatency_us\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x13\n\x06\x64\x65vice\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nsamples_us\x18\x07 \x03(\x01\x12\x13\n\x06timing\x18\x08 \x01(\tH\x02\x88\x01\x01\x42\r\n\x0b_latency_usB\t\n\x07_deviceB\t\n\x07_timing\"T\n\x12ListTrialsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Trial\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xef\x04\n\x04Jobs\x12\x44\n\tSubmitJob\x12!.tunefarm_api.v1.SubmitJobRequest\x1a\x14.tunefarm_api.v1.Job\x12U\n\nSubmitJobs\x12\".tunefarm_api.v1.SubmitJobsRequest\x1a#.tunefarm_api.v1.SubmitJobsResponse\x12\x45\n\x08PutChunk\x12\x16.tunefarm_api.v1.Chunk\x1a!.tunefarm_api.v1.PutChunkResponse\x12>\n\x06GetJob\x12\x1e.tunefarm_api.v1.GetJobRequest\x1a\x14.tunefarm_api.v1.Job\x12\x44\n\tCancelJob\x12!.tunefarm_api.v1.CancelJobRequest\x1a\x14.tunefarm_api.v1.Job\x12U\n\nCancelJobs\x12\".tunefarm_api.v1.CancelJobsRequest\x1a#.tunefarm_api.v1.CancelJobsResponse\x12O\n\x08ListJobs\x12 .tunefarm_api.v1.ListJobsRequest\x1a!.tunefarm_api.v1.ListJobsResponse\x12U\n\nListTrials\x12\".tunefarm_api.v1.ListTrialsRequest\x1a#.tunefarm_api.v1.ListTrialsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atunefarm_api/v1/jobs.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"\x93\x02\n\x10SubmitJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x15\n\rworkload_json\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x13\n\x06trials\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x1a\n\rrun_timeout_s\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x11\n\tremeasure\x18\t \x01(\x08\x12\x13\n\x0bstops_early\x18\n \x01(\x08\x42\t\n\x07_trialsB\n\n\x08_secondsB\x07\n\x05_seedB\x10\n\x0e_run_timeout_s\"D\n\x11SubmitJobsRequest\x12/\n\x04jobs\x18\x01 \x03(\x0b\x32!.tunefarm_api.v1.SubmitJobRequest\"9\n\x12SubmitJobsResponse\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.tunefarm_api.v1.Job\"\"\n\x10PutChunkResponse\x12\x0e\n\x06stored\x18\x01 \x01(\x08\"+\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"%\n\x11\x43\x61ncelJobsRequest\x12\x10\n\x08\x65veryone\x18\x01 \x01(\x08\"!\n\x12\x43\x61ncelJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\x92\x03\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x10\n\x08workload\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x34\n\x08outcomes\x18\x06 \x03(\x0b\x32\".tunefarm_api.v1.Job.OutcomesEntry\x12\'\n\x04\x62\x65st\x18\x07 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x13\n\x06trials\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07seconds\x18\t \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07spent_s\x18\n \x01(\x01\x12\x16\n\x0e\x63reated_unix_s\x18\x0b \x01(\x01\x12\x11\n\tsubmitter\x18\x0c \x01(\t\x12\x10\n\x08priority\x18\r \x01(\x05\x12\x0e\n\x06kernel\x18\x0e \x01(\t\x12\r\n\x05sizes\x18\x0f \x03(\x03\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\t\n\x07_trialsB\n\n\x08_seconds\"6\n\x0fListJobsRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"P\n\x10ListJobsResponse\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.tunefarm_api.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x11ListTrialsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12#\n\x04page\x18\x02 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"\xca\x01\n\x05Trial\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\x17\n\nlatency_us\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x13\n\x06\x64\x65vice\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nsamples_us\x18\x07 \x03(\x01\x12\x13\n\x06timing\x18\x08 \x01(\tH\x02\x88\x01\x01\x42\r\n\x0b_latency_usB\t\n\x07_deviceB\t\n\x07_timing\"T\n\x12ListTrialsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tunefarm_api.v1.Trial\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xef\x04\n\x04Jobs\x12\x44\n\tSubmitJob\x12!.tunefarm_api.v1.SubmitJobRequest\x1a\x14.tunefarm_api.v1.Job\x12U\n\nSubmitJobs\x12\".tunefarm_api.v1.SubmitJobsRequest\x1a#.tunefarm_api.v1.SubmitJobsResponse\x12\x45\n\x08PutChunk\x12\x16.tunefarm_api.v1.Chunk\x1a!.tunefarm_api.v1.PutChunkResponse\x12>\n\x06GetJob\x12\x1e.tunefarm_api.v1.GetJobRequest\x1a\x14.tunefarm_api.v1.Job\x12\x44\n\tCancelJob\x12!.tunefarm_api.v1.CancelJobRequest\x1a\x14.tunefarm_api.v1.Job\x12U\n\nCancelJobs\x12\".tunefarm_api.v1.CancelJobsRequest\x1a#.tunefarm_api.v1.CancelJobsResponse\x12O\n\x08ListJobs\x12 .tunefarm_api.v1.ListJobsRequest\x1a!.tunefarm_api.v1.ListJobsResponse\x12U\n\nListTrials\x12\".tunefarm_api.v1.ListTrialsRequest\x1a#.tunefarm_api.v1.ListTrialsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,35 +35,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOB_OUTCOMESENTRY']._loaded_options = None
   _globals['_JOB_OUTCOMESENTRY']._serialized_options = b'8\001'
   _globals['_SUBMITJOBREQUEST']._serialized_start=78
-  _globals['_SUBMITJOBREQUEST']._serialized_end=332
-  _globals['_SUBMITJOBSREQUEST']._serialized_start=334
-  _globals['_SUBMITJOBSREQUEST']._serialized_end=402
-  _globals['_SUBMITJOBSRESPONSE']._serialized_start=404
-  _globals['_SUBMITJOBSRESPONSE']._serialized_end=461
-  _globals['_PUTCHUNKRESPONSE']._serialized_start=463
-  _globals['_PUTCHUNKRESPONSE']._serialized_end=497
-  _globals['_GETJOBREQUEST']._serialized_start=499
-  _globals['_GETJOBREQUEST']._serialized_end=542
-  _globals['_CANCELJOBREQUEST']._serialized_start=544
-  _globals['_CANCELJOBREQUEST']._serialized_end=574
-  _globals['_CANCELJOBSREQUEST']._serialized_start=576
-  _globals['_CANCELJOBSREQUEST']._serialized_end=613
-  _globals['_CANCELJOBSRESPONSE']._serialized_start=615
-  _globals['_CANCELJOBSRESPONSE']._serialized_end=648
-  _globals['_JOB']._serialized_start=651
-  _globals['_JOB']._serialized_end=1053
-  _globals['_JOB_OUTCOMESENTRY']._serialized_start=983
-  _globals['_JOB_OUTCOMESENTRY']._serialized_end=1030
-  _globals['_LISTJOBSREQUEST']._serialized_start=1055
-  _globals['_LISTJOBSREQUEST']._serialized_end=1109
-  _globals['_LISTJOBSRESPONSE']._serialized_start=1111
-  _globals['_LISTJOBSRESPONSE']._serialized_end=1191
-  _globals['_LISTTRIALSREQUEST']._serialized_start=1193
-  _globals['_LISTTRIALSREQUEST']._serialized_end=1262
-  _globals['_TRIAL']._serialized_start=1265
-  _globals['_TRIAL']._serialized_end=1467
-  _globals['_LISTTRIALSRESPONSE']._serialized_start=1469
-  _globals['_LISTTRIALSRESPONSE']._serialized_end=1553
-  _globals['_JOBS']._serialized_start=1556
-  _globals['_JOBS']._serialized_end=2179
+  _globals['_SUBMITJOBREQUEST']._serialized_end=353
+  _globals['_SUBMITJOBSREQUEST']._serialized_start=355
+  _globals['_SUBMITJOBSREQUEST']._serialized_end=423
+  _globals['_SUBMITJOBSRESPONSE']._serialized_start=425
+  _globals['_SUBMITJOBSRESPONSE']._serialized_end=482
+  _globals['_PUTCHUNKRESPONSE']._serialized_start=484
+  _globals['_PUTCHUNKRESPONSE']._serialized_end=518
+  _globals['_GETJOBREQUEST']._serialized_start=520
+  _globals['_GETJOBREQUEST']._serialized_end=563
+  _globals['_CANCELJOBREQUEST']._serialized_start=565
+  _globals['_CANCELJOBREQUEST']._serialized_end=595
+  _globals['_CANCELJOBSREQUEST']._serialized_start=597
+  _globals['_CANCELJOBSREQUEST']._serialized_end=634
+  _globals['_CANCELJOBSRESPONSE']._serialized_start=636
+  _globals['_CANCELJOBSRESPONSE']._serialized_end=669
+  _globals['_JOB']._serialized_start=672
+  _globals['_JOB']._serialized_end=1074
+  _globals['_JOB_OUTCOMESENTRY']._serialized_start=1004
+  _globals['_JOB_OUTCOMESENTRY']._serialized_end=1051
+  _globals['_LISTJOBSREQUEST']._serialized_start=1076
+  _globals['_LISTJOBSREQUEST']._serialized_end=1130
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1132
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1212
+  _globals['_LISTTRIALSREQUEST']._serialized_start=1214
+  _globals['_LISTTRIALSREQUEST']._serialized_end=1283
+  _globals['_TRIAL']._serialized_start=1286
+  _globals['_TRIAL']._serialized_end=1488
+  _globals['_LISTTRIALSRESPONSE']._serialized_start=1490
+  _globals['_LISTTRIALSRESPONSE']._serialized_end=1574
+  _globals['_JOBS']._serialized_start=1577
+  _globals['_JOBS']._serialized_end=2200
 # @@protoc_insertion_point(module_scope)

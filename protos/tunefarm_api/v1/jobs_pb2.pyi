@@ -26,6 +26,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     RUN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     REMEASURE_FIELD_NUMBER: builtins.int
+    STOPS_EARLY_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Required. A repeated id gives the same job."""
     workload_json: builtins.str
@@ -39,6 +40,8 @@ class SubmitJobRequest(google.protobuf.message.Message):
     """From -100 to 100. It orders the submitter's own jobs. An admin's, if above 0, also passes everyone else's."""
     remeasure: builtins.bool
     """Sets the workload's earlier trials aside, and times its cache entry again."""
+    stops_early: builtins.bool
+    """The budget is only a limit: the job stops as one without a budget does."""
     def __init__(
         self,
         *,
@@ -51,9 +54,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
         run_timeout_s: builtins.float | None = ...,
         priority: builtins.int = ...,
         remeasure: builtins.bool = ...,
+        stops_early: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_run_timeout_s", b"_run_timeout_s", "_seconds", b"_seconds", "_seed", b"_seed", "_trials", b"_trials", "run_timeout_s", b"run_timeout_s", "seconds", b"seconds", "seed", b"seed", "trials", b"trials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_run_timeout_s", b"_run_timeout_s", "_seconds", b"_seconds", "_seed", b"_seed", "_trials", b"_trials", "priority", b"priority", "remeasure", b"remeasure", "request_id", b"request_id", "run_timeout_s", b"run_timeout_s", "seconds", b"seconds", "seed", b"seed", "target", b"target", "trials", b"trials", "workload_json", b"workload_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_run_timeout_s", b"_run_timeout_s", "_seconds", b"_seconds", "_seed", b"_seed", "_trials", b"_trials", "priority", b"priority", "remeasure", b"remeasure", "request_id", b"request_id", "run_timeout_s", b"run_timeout_s", "seconds", b"seconds", "seed", b"seed", "stops_early", b"stops_early", "target", b"target", "trials", b"trials", "workload_json", b"workload_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_run_timeout_s", b"_run_timeout_s"]) -> typing.Literal["run_timeout_s"] | None: ...
     @typing.overload

@@ -16,6 +16,7 @@ from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.ranges import RangeSpace
+from tunefarm_tracker.cache.demand import Demand
 from tunefarm_tracker.cache.neighbours import Neighbours
 from tunefarm_tracker.learning.learner import Learner
 from tunefarm_tracker.store import artifacts, entries
@@ -27,6 +28,7 @@ from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
+_SUITS = 0.9
 _FINDERS: Mapping[RangeUse, Sequence[Callable[[Connection, Problem], Entry | None]]] = {
     RangeUse.NEVER: [entries.find],
     RangeUse.ALLOWED: [entries.find, entries.find_range],
@@ -44,7 +46,7 @@ class Answer:
 class Cache:
     def __init__(self, database: Database, workers: Workers, learner: Learner) -> None:
         self._database, self._workers, self._learner = database, workers, learner
-        self.neighbours = Neighbours()
+        self.neighbours, self.demand = Neighbours(), Demand()
 
     async def query(
         self,
@@ -57,6 +59,7 @@ class Cache:
     ) -> Answer:
         """Returns the best kind of match that any of the targets has, from the first that has it."""
         problems = [Problem(workload, target) for target in targets]
+        self.demand.note(problems[0])
         for find, problem in itertools.product(_FINDERS[ranges], problems):
             entry = await self._database.read(find, problem)
             build = await self.build_of(entry, warnings) if entry and with_build else None
@@ -69,8 +72,9 @@ class Cache:
         await check_space(self._workers, problems[0])
         for problem in [] if workload.recorded or workload.ranges else problems:
             if neighbour := await self._database.read(self.neighbours.nearest, problem, tasks.template_of(problem)):
-                config = await self._workers.run_for_caller(_adapt, problem, neighbour.schedule.config)
-                return await self._guess(problem, config, neighbour.problem.workload, with_build)
+                theirs = neighbour.problem, neighbour.schedule.config
+                if config := await self._workers.run_for_caller(_borrow, problem, *theirs):
+                    return await self._guess(problem, config, neighbour.problem.workload, with_build)
         problem = await self._database.read(with_choices, problems[0])
         config = await self._workers.run_for_caller(
             tasks.predict, problem, await self._learner.guidance(problem, warnings)
@@ -137,8 +141,14 @@ async def check_space(workers: Workers, problem: Problem) -> None:
         await workers.run_for_caller(tasks.template_of, problem)
 
 
-def _adapt(problem: Problem, config: Config) -> Config:
-    return tasks.space_of(problem).adapt(config)
+def _borrow(problem: Problem, neighbour: Problem, config: Config) -> Config | None:
+    """Adapts a neighbour's schedule, unless the analytic policy finds that it suits this problem far less."""
+    ours, theirs = tasks.space_of(problem), tasks.space_of(neighbour)
+    adapted = ours.adapt(config)
+    kept = ours.estimate(adapted) / theirs.estimate(theirs.adapt(config)) if ours.guided else 1.0
+    # Finding the defaults is slow, so they are asked only whether a loss is the shape's own.
+    suits = kept >= _SUITS or kept >= _SUITS * ours.default_estimate / theirs.default_estimate
+    return adapted if suits else None
 
 
 def _build(problem: Problem, config: Config) -> Build:

@@ -16,7 +16,7 @@ class Claim:
     priority: int = 0
     """Priority orders a submitter's own jobs."""
     precedence: int = 0
-    """Precedence orders jobs across all submitters, and only an admin's have any."""
+    """Precedence orders jobs across all submitters, and is above 0 only for an admin's."""
 
 
 class Claimant(Protocol):

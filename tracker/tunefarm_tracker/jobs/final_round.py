@@ -2,39 +2,55 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.schedule import Binary, Build, Config, Schedule
+from tunefarm.core.schedule import Build, Config, Schedule
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Outcome, run_limit_s
+from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.core.wording import summary
-from tunefarm.kernels import backends
-from tunefarm.kernels.backends import memory_probe, peak_probe
-from tunefarm.search.finals import choose_winner
+from tunefarm.search.finals import choose_winner, paired_latency_us
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.fleet.dispatch import Finished
-from tunefarm_tracker.fleet.leases import Queue, Work
+from tunefarm_tracker.jobs.rounds import Rounds
 from tunefarm_tracker.store import entries, imported_schedules, jobs, trials
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
-_FINALISTS = 8
+_MAX_FINALISTS = 8
 _MAY_PASS = (Outcome.COMPILE_TIMEOUT, Outcome.RUN_TIMEOUT, Outcome.LOST)
 """A busy host can cause these, so the next import tries again."""
 
 
-async def run_final_round(
-    context: TrackerContext, spec: JobSpec, problem: Problem, promising: Sequence[Config], notes: list[str]
-) -> None:
+@dataclass(frozen=True)
+class Ending:
+    """What a job brings to its final round."""
+
+    spec: JobSpec
+    problem: Problem
+    promising: Sequence[Config]
+    notes: list[str]
+    rounds: Rounds
+    history: Sequence[Observation] = ()
+    built: Mapping[Schedule, Build] = field(default_factory=dict)
+
+    async def build(self, context: TrackerContext, schedule: Schedule) -> Build | Measurement:
+        return self.built.get(schedule) or await context.workers.run(tasks.build, self.problem, schedule.config)
+
+    def trials_of(self, configs: Mapping[int, Config]) -> dict[int, Observation]:
+        return {number: one for number, config in configs.items() for one in self.history if one.config == config}
+
+
+async def run_final_round(context: TrackerContext, ending: Ending) -> None:
     """Puts the winner in the cache and marks the job done, in one transaction."""
+    spec, problem, notes = ending.spec, ending.problem, ending.notes
     space = tasks.space_of(problem)
     default = space.schedule(space.default())
-    fastest = list(map(space.schedule, promising[:_FINALISTS]))
+    fastest = list(map(space.schedule, ending.promising[:_MAX_FINALISTS]))
     schedules = list(dict.fromkeys([default, *fastest] if space.has_baseline else fastest))
-    builds = await asyncio.gather(*(context.workers.run(tasks.build, problem, one.config) for one in schedules))
+    builds = await asyncio.gather(*(ending.build(context, one) for one in schedules))
     contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
     entry = await context.database.read(entries.find, problem)
     kept = await context.cache.build_of(entry, notes) if entry else None
@@ -43,12 +59,14 @@ async def run_final_round(
     # Equal binaries run once, under the number of the first.
     digests = [build.binary.identity for _, build in contenders]
     binaries = {digests.index(build.binary.identity): build.binary for _, build in contenders}
-    probe, probe_flops, memory_kernel = await _build_probes(context, problem)
-    queue = Queue(problem, spec.budget.run_timeout_s or run_limit_s(problem.workload), spec.claim)
+    own_default = next((build.binary for one, build in contenders if one == default and space.has_baseline), None)
+    default_number = digests.index(own_default.identity) if own_default else None
     reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
-    if problem.workload.judged_by_default:
-        queue.baseline = next((build.binary for one, build in contenders if one == default), None)
-    finished = await run_round(context, queue, Work(binaries, final=True, peak_probe=probe, memory_probe=memory_kernel))
+    finished = await ending.rounds.run(
+        binaries,
+        ending.trials_of({number: contenders[number][0].config for number in binaries}),
+        baseline=own_default if problem.workload.judged_by_default else None,
+    )
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if spec.verifies:
@@ -66,17 +84,15 @@ async def run_final_round(
     if not samples_us:
         reason = next((f"{one.outcome}: {summary(one.message)}" for one in results.values()), "none compiled")
         raise TunefarmError(f"no finalist passed the final round ({reason})")
-    winner = choose_winner(samples_us, 0 if kept and not spec.budget.remeasure else None)
-    baseline = next(
-        (results[digests.index(build.binary.identity)] for one, build in contenders if one == default), None
-    )
+    winner = choose_winner(samples_us, 0 if kept and not spec.budget.remeasure else None, default_number)
+    default_us = None if default_number is None else paired_latency_us(results[default_number], results[winner])
     figures: dict[str, object] = {
         "latency_us": results[winner].latency_us,
-        "default_latency_us": baseline.latency_us if baseline and space.has_baseline else None,
+        "default_latency_us": default_us,
         "library_latency_us": report.library.latency_us if report.library else None,
         "memory_floor_us": report.memory_probe.latency_us if report.memory_probe else None,
         "library": report.library_name[:80] or None,
-        "peak_gflops": probe_flops / (report.peak_probe.latency_us or 1) / 1e3 if probe and report.peak_probe else None,
+        "peak_gflops": ending.rounds.peak_gflops(report),
     }
     figures |= {"reference": reference} if reference else {}
     figures |= {"conditions": results[winner].message[:200]} if results[winner].message else {}
@@ -94,28 +110,6 @@ async def require_sound(context: TrackerContext, spec: JobSpec, device: str, imp
         if failed.outcome not in _MAY_PASS:
             await context.database.write(imported_schedules.judge, spec.id, device, message)
         raise TunefarmError(message)
-
-
-async def run_round(context: TrackerContext, queue: Queue, work: Work) -> Finished:
-    """Runs a queue's only work, and withdraws the queue however that ends."""
-    try:
-        finished = await context.fleet.run(queue, work)
-    finally:
-        context.fleet.scheduler.withdraw(queue)
-    assert finished
-    return finished
-
-
-async def _build_probes(context: TrackerContext, problem: Problem) -> tuple[Binary | None, int, Binary | None]:
-    """Returns the peak probe, its FLOP count, and the memory probe."""
-    if problem.target.recorded:
-        return None, 0, None
-    source, flops = peak_probe(problem)
-    builds = (
-        context.workers.run(backends.build_source, problem.target, one) for one in (source, memory_probe(problem))
-    )
-    peak, memory_kernel = await asyncio.gather(*builds)
-    return peak.binary, flops, memory_kernel.binary
 
 
 def store_winner(

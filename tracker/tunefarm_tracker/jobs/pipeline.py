@@ -15,11 +15,12 @@ from tunefarm.core.trial import Measurement, Observation, Outcome, drift_correct
 from tunefarm.core.wording import summary
 from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.model.training_log import Scores
-from tunefarm.search.pacing import has_plateaued, trials_wanted
+from tunefarm.search.pacing import has_plateaued, is_near_peak, patience, trials_wanted
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.leases import Queue, Work
+from tunefarm_tracker.jobs.rounds import Rounds
 from tunefarm_tracker.learning.policy import Guidance
 from tunefarm_tracker.learning.trial_log import TrialLog
 from tunefarm_tracker.store import jobs, trials
@@ -32,6 +33,8 @@ _HOPELESS_AFTER = 8
 _MAX_REPEATS = 100
 _MAX_HISTORY = 512
 _MAX_BUILT = 64
+_FEW_TRIALS = 8
+_TRIALS_FOR_A_PACE = 4
 _RANGE_LIMITS = 3
 """A range's trial may take so many times as long as one of its largest timed size."""
 _TICK_S = 0.2
@@ -40,16 +43,20 @@ _LAST_REPORTS_S = 2.0
 
 
 class Pipeline:
-    def __init__(self, context: TrackerContext, spec: JobSpec, problem: Problem, past: Sequence[PastTrial]) -> None:
+    def __init__(
+        self, context: TrackerContext, spec: JobSpec, problem: Problem, past: Sequence[PastTrial], notes: list[str]
+    ) -> None:
         self._context, self._spec, self._problem, self._space = context, spec, problem, tasks.space_of(problem)
         self._default = self._space.schedule(self._space.default()) if self._space.has_baseline else None
         self._default_tried = asyncio.Event()
         past = [trial for trial in past if self._space.owns(trial.schedule) and not self._deserves_another_try(trial)]
         self.history: list[Observation] = []
         self._spent_s, self._exhausted = spec.spent_s, False
-        self.notes: list[str] = []
+        self._notes, self.rounds = notes, Rounds(context, spec, problem, notes)
+        self._stops_early, self._default_share = spec.budget.stops_early or not spec.budget.given, 0.0
+        """The default's share of the device's peak is measured for a job that may stop early."""
         self.built: dict[Schedule, Build] = {}
-        """A range's latest kernels, which take long to compile, for its final round."""
+        """These are the kernels of the latest trials, for the final round."""
         self._own = [(trial.outcome, trial.message) for trial in past if trial.job == spec.id]
         self._taken = {trial.schedule.digest for trial in past}
         self._binaries = {trial.binary for trial in past if problem.workload.allows(trial.schedule.config)}
@@ -91,6 +98,10 @@ class Pipeline:
                 build = await self._context.workers.run(tasks.build, self._problem, self._default.config)
                 self._queue.baseline = None if isinstance(build, Measurement) else build.binary
             self._default_tried.set()
+        # A range has no one roofline, and a user's count of operations may be wrong.
+        long = self._spec.budget.trials_left(0, 0) > _FEW_TRIALS
+        if self._stops_early and long and self._space.guided and not self._problem.workload.ranges:
+            self._spawn(self._measure_roofline())
         try:
             await self._spend()
             self._context.fleet.scheduler.withdraw(self._queue)
@@ -107,7 +118,8 @@ class Pipeline:
         while (left := self._spec.budget.trials_left(len(self._own), self._spent_s)) > 0 and not self._should_stop():
             if time.monotonic() - counted > _TICK_S:  # Counting a large fleet after every trial would be costly.
                 devices, counted = scheduler.fair_devices(self._queue), time.monotonic()
-            count = trials_wanted(self._known, len(self._pending), left, devices, self._context.workers.count)
+            compilers = 1 if self._problem.target.recorded else self._context.workers.count
+            count = trials_wanted(self._known, len(self._pending), left, devices, compilers)
             if count and not (self._proposing or self._exhausted):
                 self._proposing = True
                 self._spawn(self._propose(count))
@@ -117,6 +129,7 @@ class Pipeline:
                 self._spent_s += time.monotonic() - before
             if time.monotonic() - saved > _SAVE_EVERY_S:
                 saved = time.monotonic()
+                self._context.workers.expect(self._work_left_s(left))
                 await self._context.database.write(jobs.update, self._spec.id, spent_s=self._spent_s)
 
     def _should_stop(self) -> bool:
@@ -124,18 +137,34 @@ class Pipeline:
             duplicates = (
                 f", and {self._duplicates} compiled to kernels that were measured already" if self._duplicates else ""
             )
-            self.notes.append(f"no untried schedule was left{duplicates}")
+            self._notes.append(f"no untried schedule was left{duplicates}")
         elif self._repeats >= _MAX_REPEATS:
-            self.notes.append(f"{_MAX_REPEATS} schedules in a row compiled to kernels that were measured already")
-        elif not self._spec.budget.given and self._has_plateaued():
-            self.notes.append("the best time had plateaued; --trials or --seconds tunes further")
+            self._notes.append(f"{_MAX_REPEATS} schedules in a row compiled to kernels that were measured already")
+        elif self._stops_early and (reason := self._why_more_will_not_pay()):
+            self._notes.append(f"{reason}; --trials or --seconds tunes further")
         else:
             # A recording may hold any number of failures in a row, and they cost nothing.
             return not self._any_works and len(self._own) >= _HOPELESS_AFTER and self._space.has_baseline
         return True
 
-    def _has_plateaued(self) -> bool:
-        return has_plateaued([trial.latency_us for trial in drift_corrected(self.history)])
+    def _why_more_will_not_pay(self) -> str:
+        speedups = [one.baseline_us / one.latency_us for one in self.history if one.latency_us and one.baseline_us]
+        if is_near_peak([self._default_share * speedup for speedup in speedups]):
+            return "the best time was near the device's peak"
+        latencies_us = [trial.latency_us for trial in drift_corrected(self.history)]
+        return "the best time had plateaued" if has_plateaued(latencies_us, self._space.guided) else ""
+
+    def _work_left_s(self, left: int) -> float:
+        """Returns how long the search is likely to go on, at its pace so far."""
+        if len(self._own) < _TRIALS_FOR_A_PACE:
+            return 0.0
+        trials = min(left, patience(self._known, self._space.guided)) if self._stops_early else left
+        return min(trials * self._spent_s / len(self._own), (self._spec.budget.seconds or math.inf) - self._spent_s)
+
+    async def _measure_roofline(self) -> None:
+        await self._default_tried.wait()
+        if self._queue.baseline and not self._queue.withdrawn:
+            self._default_share = await self.rounds.share_of_peak(self._queue.baseline)
 
     async def _tick(self) -> None:
         """Waits for a step to end, and raises what it raised."""
@@ -156,7 +185,7 @@ class Pipeline:
         self._task_ended.set()
 
     async def _propose(self, count: int) -> None:
-        guidance = self._guidance = await self._context.learner.guidance(self._problem, self.notes, self._guidance)
+        guidance = self._guidance = await self._context.learner.guidance(self._problem, self._notes, self._guidance)
         seed = f"{self._spec.id if self._spec.budget.seed is None else self._spec.budget.seed}/{len(self._taken)}"
         known = drift_corrected(self.history), [schedule.config for schedule in self._pending], set(self._taken)
         with metrics.SEARCH_SECONDS.time():
@@ -172,7 +201,7 @@ class Pipeline:
         with self._compile_seconds.time():
             build = await self._context.workers.run(tasks.build, self._problem, schedule.config)
         result = await self._measure(schedule, build)
-        if result and result.by_size and isinstance(build, Build):
+        if result and result.latency_us and isinstance(build, Build):
             self.built = dict([*self.built.items(), (schedule, build)][-_MAX_BUILT:])
         chosen_by = self._pending.pop(schedule)
         if schedule == self._default:

@@ -14,40 +14,28 @@ from tunefarm.core.dispatch import TableRow, look_up
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.ranges import Sizes, corners, load_of
 from tunefarm.core.reports import RangeInfo, SizeTiming
-from tunefarm.core.schedule import Binary, Build, Config, Schedule
-from tunefarm.core.target import Problem
-from tunefarm.core.trial import Measurement, Outcome, run_limit_s
+from tunefarm.core.schedule import Build, Config
+from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.wording import summary
-from tunefarm.kernels import backends
 from tunefarm.kernels.ranges import RangeSpace
 from tunefarm.search.finals import choose_winner
 from tunefarm.search.variants import regrets_of
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Finished
-from tunefarm_tracker.fleet.leases import Queue, Work
-from tunefarm_tracker.jobs.final_round import finish, require_sound, run_round, store_winner
+from tunefarm_tracker.jobs.final_round import Ending, finish, require_sound, store_winner
 from tunefarm_tracker.store import entries
-from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 _CONTENDERS = 9
 _MAX_LOAD_AT_THE_TOP = 8
 """The range's upper end is timed too, unless it is so many times the work that finalists are timed at."""
-_LIMITS = 4
-"""Verifying every edge may take so many times as long as a trial at the upper end."""
 _ATTEMPTS = 2
 _JOINED, _INCUMBENT, _DEFAULT = range(3)
 
 
-async def run_range_final_round(
-    context: TrackerContext,
-    spec: JobSpec,
-    problem: Problem,
-    promising: Sequence[Config],
-    notes: list[str],
-    built: Mapping[Schedule, Build],
-) -> None:
-    """Puts the winner in the cache and marks the job done, in one transaction. `built` has some trials' kernels."""
+async def run_range_final_round(context: TrackerContext, ending: Ending) -> None:
+    """Puts the winner in the cache and marks the job done, in one transaction."""
+    spec, problem, promising, notes = ending.spec, ending.problem, ending.promising, ending.notes
     space, entry = tasks.space_of(problem), await context.database.read(entries.find, problem)
     assert isinstance(space, RangeSpace)
     kept = await context.cache.build_of(entry, notes) if entry else None
@@ -56,22 +44,10 @@ async def run_range_final_round(
     leading = promising if spec.verifies else promising[: len(space.bands)]
     listed = map(space.schedule, [space.default(), *leading, *old_variants, *promising])
     configs = [one.config for one in dict.fromkeys(listed)][:_CONTENDERS]
-
-    async def build_of(config: Config) -> Build | Measurement:
-        return built.get(space.schedule(config)) or await context.workers.run(tasks.build, problem, config)
-
-    builds = await asyncio.gather(*map(build_of, configs))
+    builds = await asyncio.gather(*(ending.build(context, space.schedule(one)) for one in configs))
     alone = {number: one.binary for number, one in enumerate(builds) if isinstance(one, Build)}
-    probe_source, probe_flops = backends.peak_probe(problem)
-    probe = (await context.workers.run(backends.build_source, problem.target, probe_source)).binary
-
-    async def race(binaries: Mapping[int, Binary], timed: Sequence[Sizes], without_library: bool = False) -> Finished:
-        limit_s = max(spec.budget.run_timeout_s or 0, _LIMITS * run_limit_s(problem.workload))
-        queue = Queue(problem, limit_s, spec.claim, timed_sizes=dict.fromkeys(timed))
-        work = Work(binaries, final=True, peak_probe=probe, without_library=without_library)
-        return await run_round(context, queue, work)
-
-    finished = await race(alone, space.timed, without_library=True)
+    tried = ending.trials_of(dict(enumerate(configs)))
+    finished = await ending.rounds.run(alone, tried, timed=space.timed, without_library=True)
     first = {number: one for number, one in finished.report.results.items() if number in alone}
     if spec.verifies:
         own = [first.get(number, one) for number, one in enumerate(builds) if configs[number] in promising]
@@ -92,7 +68,8 @@ async def run_range_final_round(
         contenders = {_JOINED: joined.binary}
         contenders |= {_INCUMBENT: kept.binary} if kept and kept.binary.identity != joined.binary.identity else {}
         contenders |= {_DEFAULT: alone[0]} if has_default and not only_default else {}
-        finished = await race(contenders, [*space.timed, *([top] if affordable else [])])
+        tried = ending.trials_of({_JOINED if only_default else _DEFAULT: configs[0]})
+        finished = await ending.rounds.run(contenders, tried, timed=[*space.timed, *([top] if affordable else [])])
         results = finished.report.results
         # Only the sizes past the timed ones are new to a variant, so a failure is blamed on the one that serves those.
         others = {number: one for number, one in first.items() if configs[number] != variants[table[-1].variant]}
@@ -121,8 +98,7 @@ async def run_range_final_round(
     figures = _figures(
         space, variants, table, results[winner], results.get(_JOINED if only_default else _DEFAULT), finished
     )
-    peak_us = finished.report.peak_probe.latency_us if finished.report.peak_probe else None
-    figures["peak_gflops"] = probe_flops / peak_us / 1e3 if peak_us else None
+    figures["peak_gflops"] = ending.rounds.peak_gflops(finished.report)
     await context.database.write(
         store_winner, spec, problem, schedule, build, finished.device, figures, "; ".join(notes)
     )

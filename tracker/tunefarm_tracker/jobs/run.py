@@ -3,24 +3,26 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tunefarm.core.errors import DiskFullError, TunefarmError
 from tunefarm.core.host.logs import about
-from tunefarm.core.schedule import Build, Config, Schedule
+from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation, drift_corrected
 from tunefarm.kernels.backends import outdated
 from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.search.finals import contenders
 from tunefarm.search.variants import finalists
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker import metrics
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet import targets
-from tunefarm_tracker.jobs.final_round import run_final_round
+from tunefarm_tracker.jobs.final_round import Ending, run_final_round
 from tunefarm_tracker.jobs.pipeline import Pipeline
 from tunefarm_tracker.jobs.range_final_round import run_range_final_round
+from tunefarm_tracker.jobs.rounds import Rounds
 from tunefarm_tracker.jobs.slots import Slots
 from tunefarm_tracker.jobs.turns import Turns
 from tunefarm_tracker.store import entries, imported_schedules, jobs, problems, trials
@@ -120,6 +122,8 @@ class JobRun:
                 return
             await self._prepare(spec)
         problem = self.problem = await self._await_device(spec)
+        if spec.precedence >= 0 and not spec.verifies:
+            self._context.cache.demand.note(problem)
         waits = self._gates.turns.is_taken(problem.key)
         self.doing = "waiting for an equal job, whose trials it will build on" if waits else ""
         async with self._gates.turns.take(problem.key, spec.claim, self._give_way):
@@ -146,24 +150,20 @@ class JobRun:
         if spec.verifies:
             self.doing = _FINISHING
             imported = await self._database.read(imported_schedules.to_verify, spec.id, template)
-            await self._finish(spec, problem, imported, ["it was imported", *notes], {})
+            notes.insert(0, "it was imported")
+            await self._finish(Ending(spec, problem, imported, notes, Rounds(self._context, spec, problem, notes)))
             return
-        pipeline, past = Pipeline(self._context, spec, problem, past), []
-        pipeline.notes += notes
+        pipeline, past = Pipeline(self._context, spec, problem, past, notes), []
         try:
-            async with self._context.workers.searching():
-                await pipeline.run()
-                self.doing = _FINISHING
-            ranked = _promising(problem, drift_corrected(pipeline.history))
-            await self._finish(spec, problem, ranked, pipeline.notes, pipeline.built)
+            await pipeline.run()
+            self.doing, history = _FINISHING, drift_corrected(pipeline.history)
+            ranked = _promising(problem, history)
+            await self._finish(Ending(spec, problem, ranked, notes, pipeline.rounds, history, pipeline.built))
         finally:
             self._context.learner.catch_up(template)
 
-    async def _finish(
-        self, spec: JobSpec, problem: Problem, ranked: list[Config], notes: list[str], built: Mapping[Schedule, Build]
-    ) -> None:
-        ending = self._context, spec, problem, ranked, notes
-        await (run_range_final_round(*ending, built) if problem.workload.ranges else run_final_round(*ending))
+    async def _finish(self, ending: Ending) -> None:
+        await (run_range_final_round if ending.problem.workload.ranges else run_final_round)(self._context, ending)
 
     def _caveats(self, problem: Problem) -> Iterator[str]:
         if bundle := self._context.learner.policy.under_training:
@@ -187,6 +187,4 @@ class JobRun:
 def _promising(problem: Problem, history: Sequence[Observation]) -> list[Config]:
     if isinstance(space := tasks.space_of(problem), RangeSpace):
         return finalists(space, history)
-    return [
-        one.config for one in sorted((one for one in history if one.latency_us), key=lambda one: one.latency_us or 0)
-    ]
+    return contenders(history)

@@ -26,12 +26,14 @@ from tunefarm_tracker.workers.pool import Workers
 log = logging.getLogger(__name__)
 
 _MIN_BATCH = 96
+_SMALL_POOL = 4000
+"""An embedded farm trains on this many trials in less time than Ray takes to start."""
 _GROWTH = 8  # During jobs, a batch is at least this fraction of the pool, which bounds the time spent on training.
 
 
 class Learner:
-    def __init__(self, database: Database, workers: Workers, policy: Policy) -> None:
-        self._database, self._workers, self.policy = database, workers, policy
+    def __init__(self, database: Database, workers: Workers, policy: Policy, embedded: bool = False) -> None:
+        self._database, self._workers, self.policy, self._embedded = database, workers, policy, embedded
         self._promoted: dict[TemplateId, PackedModel | None] = {}
         self._under_training: dict[TemplateId, PackedModel] = {}
         if bundle := policy.under_training:
@@ -84,10 +86,11 @@ class Learner:
         """Trains and stores a model. Returns None if there are too few trials."""
         async with self._changing[template]:
             samples = await self._samples(template)
-            if sum(len(one.rows) for one in samples) < MIN_TRIALS:
+            if (size := sum(len(one.rows) for one in samples)) < MIN_TRIALS:
                 return None
             incumbent, stored = await self._current(template, []), await self._database.read(models.promoted, template)
-            await self._workers.start()
+            if size > _SMALL_POOL or not self._embedded:
+                await self._workers.start()
             content, trials, report = await self._workers.run_aside(
                 tasks.train, template, samples, incumbent, stored.last_trial if stored else 0
             )

@@ -71,7 +71,7 @@ class JobsService:
 def _read_request(request: jobs_pb2.SubmitJobRequest) -> Request:
     if not (0 < len(request.request_id) <= 128 and request.request_id.isprintable()):
         raise InputError("a job needs a request id of 1 to 128 characters")
-    names = ("trials", "seconds", "seed", "run_timeout_s", "priority", "remeasure")
+    names = ("trials", "seconds", "seed", "run_timeout_s", "priority", "remeasure", "stops_early")
     budget = Budget(**{field.name: value for field, value in request.ListFields() if field.name in names})
     workload = messages.read_workload(request.workload_json)
     require_author(workload)

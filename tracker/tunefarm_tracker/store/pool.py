@@ -26,7 +26,7 @@ def templates(connection: Connection) -> dict[str, Problem]:
 
 def sample(connection: Connection, template: TemplateId) -> list[RawSample]:
     """Samples a template's trials, from the problems that were used last."""
-    latest = _latest_problems(connection, template.name, pool.MAX_PROBLEMS)
+    latest = latest_problems(connection, template.name, pool.MAX_PROBLEMS)
     half, samples = pool.half_share(sum(pool.SIZES_OF_A_RANGE if one.workload.ranges else 1 for one in latest)), []
     for problem in latest:
         query = select(*_COLUMNS).where(trials.c.problem == problem.key, trials.c.version == template.version)
@@ -51,6 +51,8 @@ def fastest_trials(query: Any, count: int) -> Any:
     )
 
 
-def _latest_problems(connection: Connection, template: str, limit: int) -> list[Problem]:
-    query = select(*PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.family == template)
+def latest_problems(connection: Connection, template: str | None, limit: int) -> list[Problem]:
+    """Returns the problems that were used last, of one template or of any."""
+    own = problems.c.family == template if template else problems.c.family.is_not(None)
+    query = select(*PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(own)
     return list(map(read_problem, connection.execute(query.order_by(problems.c.used_unix_s.desc()).limit(limit))))

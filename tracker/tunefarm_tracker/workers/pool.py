@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from importlib import metadata
 from pathlib import Path
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets deep inside this folder, and their paths may have 107 bytes.
 CALLER_THREADS, THREADS_FOR_EACH_CALLER = 16, 4
 CALLER_LIMIT_S = 90.0  # A compiler has 60 s.
+MIN_WORK_S = 10.0
 _DRAIN_S = 5.0
 
 
@@ -39,12 +40,12 @@ class RayFailedError(TunefarmError):
 
 
 class Workers:
-    def __init__(self, address: str | None = None, head_start_s: float = 0) -> None:
+    def __init__(self, address: str | None = None, min_work_s: float = MIN_WORK_S) -> None:
         """With an address it joins that cluster, and otherwise starts a Ray of its own.
 
-        A search does without Ray for its first `head_start_s`.
+        A search does without Ray unless it has `min_work_s` left.
         """
-        self._head_start_s = head_start_s
+        self._min_work_s = min_work_s
         self.address = Address.parse(address) if address else None
         self.count = usable_cores()
         self._remote: Future[Any] | None = None
@@ -57,16 +58,10 @@ class Workers:
         if self._remote is None or (self._remote.done() and self._remote.exception()):
             self._remote = self._launch()
 
-    @contextlib.asynccontextmanager
-    async def searching(self) -> AsyncIterator[None]:
-        """Starts Ray beside a search, which need not wait for it. What follows is not disturbed by that start."""
-        launching = asyncio.get_running_loop().call_later(self._head_start_s, self.launch)
-        try:
-            yield
-        finally:
-            launching.cancel()
-        if self._remote:
-            await self.start()
+    def expect(self, work_s: float) -> None:
+        """Starts Ray if a job has enough work left to repay that. No job waits for it."""
+        if work_s > self._min_work_s and self._remote is None:
+            self.launch()
 
     async def start(self) -> None:
         self.launch()

@@ -19,6 +19,7 @@ from tunefarm.kernels.space import Source, Space
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.training_log import Scores
 from tunefarm.runtime.cores import spare_core
+from tunefarm.search import uncertainty
 from tunefarm.search.pool import RawSample, Sample, TemplateId
 from tunefarm_tracker.learning.policy import Guidance, PackedModel
 
@@ -125,6 +126,10 @@ def _predicted(problem: Problem, model: PackedModel, hints: str) -> Config:
     from tunefarm.search.proposing import Search
 
     return Search(space_of(problem), problem.target.name, _load(model), json.loads(hints)).predict()
+
+
+def disagreement(problem: Problem, model: PackedModel | None) -> float:
+    return uncertainty.disagreement(space_of(problem), problem.target.name, _load(model) if model else None)
 
 
 def check_model(model: PackedModel) -> None:

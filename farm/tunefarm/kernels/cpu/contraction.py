@@ -180,18 +180,25 @@ class CpuContraction(Space):
     @functools.cached_property
     def _default(self) -> Config:
         free = [knob.name for knob in self.knobs if not knob.name.startswith(("prefetch", "unroll"))]
-        return self.best_guess(self._classic_layouts(), free)
+        return self.best_guess(self.classic_layouts(), free)
 
-    def _classic_layouts(self) -> Iterator[Config]:
+    def classic_layouts(self) -> Iterator[Config]:
         threads, vectors = self.workload.threads, 4 if self.isa.registers == 32 else 2
         loops: Config = {"tile_rows": 6, "tile_vectors": vectors, "block_rows": 8192, "sweep": "across", "unroll": 2}
         common: Config = {**loops, "block_depth": 512, "prefetch_left": True, "prefetch_out": "next"}
         panels: Config = {"pack_right": "fused", "block_columns": 128}
         few_rows: Config = {"block_columns": 8192, "tile_rows": 8, "tile_vectors": vectors * 3 // 4}
+        ahead: Config = {
+            **panels,
+            "prefetch_block": True,
+            "prefetch_right": "none" if self.workload.constant else "near",
+        }
         layouts: tuple[Config, ...] = (
             panels,
-            {**panels, "prefetch_block": True, "prefetch_right": "near"},
+            ahead,
+            {**ahead, "tile_rows": 4, "tile_vectors": vectors * 3 // 2},
             {**panels, "block_columns": 8},
+            {**panels, "block_columns": 8192},
             {**panels, "pack_left": True, "order": "mkn", "block_rows": 192},
             {**few_rows, "block_depth": 8},
             {**few_rows, "block_depth": 32},

@@ -1,6 +1,6 @@
 """The analytic policy for CPU contractions: rough cycle counts for arithmetic, packing, stores and cache misses.
 
-Its constants are round figures from x86 servers. It need only rank well enough to give the search a good start.
+Its constants are cycles or shares, fitted on an EPYC. It need only rank well enough to give the search a good start.
 """
 
 import math
@@ -10,24 +10,42 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.index import ceil_div
 from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Accessor
-from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
+from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
 
-_FMA_LATENCY = 4
-_TILE_CALL = 40
-_TASK = 12
 THREAD_START = 6000
-_GATHERED_ELEMENT = 2.5
-_L2_BYTES_A_CYCLE = 28
-_L3_BYTES_A_CYCLE = 12
-_DRAM_BYTES_A_CYCLE = 5
-_UNALIGNED_LOAD = 1.3
-_STRIDED_REUSE = 1.5
-_PAGE_WALK = 6
-_LISTED_LINE = 6
-_ASKED_LINE = 0.7
-_FUSED_SHARE = 0.3
+_TASK = 12
+
+# Arithmetic, loads and stores.
+_FMA_LATENCY = 4
+_TILE_CALL = 25
+_LOAD, _LOOP, _STORE, _CARRIED_SUM, _DOT_ENDING = 0.1, 0.3, 1.0, 2.0, 4.5
+_UNALIGNED_LOAD, _PARTIAL_VECTOR = 1.7, 2.0
+_GATHERED_ELEMENT, _SCATTERED_ELEMENT = 3.5, 1.6
+
+# Packing.
+_COPIED_VECTOR, _COPIED_ROW = 1.2, 1.2
+_TRANSPOSED_ELEMENT, _SCALAR_COPY = 0.6, 1.2
+_FUSED_SHARE = 0.4
+
+# Operands that are read in place.
+_PAGE_BYTES, _STRADDLED_BYTES = 4096, 32
+_EVICTED_ROW, _STRIDED_LEFT, _STRIDED_RIGHT, _PAGE_WALK = 0.3, 1.2, 1.7, 6
+_L3_OVER_L2 = 1.4
+_TRACKED_STREAMS, _UNTRACKED_LINE, _UNTRACKED_COPY = 18, 0.8, 1.6
+
+# Prefetches: their costs, and the share of a wait that they leave.
+_PREFETCH, _OUTPUT_PREFETCH, _LISTED_LINE, _CROWDED_LINE = 0.12, 0.3, 0.6, 0.8
+_LEFT_AFTER_PREFETCH, _LEFT_AFTER_STRIDE_PREFETCH = 0.28, 0.9
+
+# Misses.
+_USABLE_L2 = 0.55
+_L2_BYTES_A_CYCLE, _DRAM_BYTES_A_CYCLE = 26, 5
+_L3_BYTES_A_CYCLE, _CHIPLET_L3_BYTES_A_CYCLE = 12, 30
+"""A Xeon's L3 lies across the whole die, and an EPYC's beside a few cores."""
 _SHORT_RUN_BYTES = 256
-_LEFT_AFTER_PREFETCH = 0.28
+_LONG_RUN_EXPOSED, _LEFT_EXPOSED, _OUTPUT_EXPOSED, _UNHIDDEN_OUTPUT = 0.25, 0.4, 0.5, 0.7
+
+# Narrow weights.
 _DECODE_OPERATION = 0.4
 """Cycles for a shift or a mask, which may take an FMA's place or may not."""
 _ENOUGH_STREAMS = 4
@@ -38,19 +56,21 @@ _ENOUGH_STREAMS = 4
 class Caches:
     l1_bytes: int
     l2_bytes: int
+    l3_bytes_a_cycle: int
 
 
 def caches_of(target: Target) -> Caches:
     sizes = [target.properties.get(name) for name in ("l1_bytes", "l2_bytes")]
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise InputError("a CPU target needs l1_bytes and l2_bytes, both above 0")
-    return Caches(target.properties["l1_bytes"], target.properties["l2_bytes"])
+    rate = _CHIPLET_L3_BYTES_A_CYCLE if target.properties.get("vendor") == "amd" else _L3_BYTES_A_CYCLE
+    return Caches(target.properties["l1_bytes"], target.properties["l2_bytes"], rate)
 
 
 def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
     """Cycles by cause, for the thread with the most tasks, on a core that starts two FMAs and two loads a cycle."""
     costs = {
-        "multiply": _multiply(plan, caches),
+        "multiply": _multiply(plan, caches) + _strided(plan, caches),
         "store": _store(plan),
         "pack": _pack(plan) + _prefetches(plan),
         "miss": _misses(plan, caches) + _cold_constant(plan),
@@ -71,10 +91,11 @@ def _vector_access(plan: Plan, tensor: Accessor, axis: str) -> float:
     """How many plain loads or stores one vector along the axis is worth."""
     stride, lanes = tensor.strides[axis], min(plan.isa.lanes, plan.view.extents[axis])
     if stride.step <= 1 and stride.linear:
-        return 1 if tensor.is_raw_float32 else 1.5
+        partial = plan.view.extents[axis] < plan.isa.lanes and lanes & (lanes - 1)
+        return (1 if tensor.is_raw_float32 else 1.5) + (_PARTIAL_VECTOR if partial else 0)
     whole = stride.step == 1 and stride.run >= lanes
     straddling = (0 if stride.run % lanes == 0 else lanes / stride.run) if whole else 1
-    return 2 + 2 * _GATHERED_ELEMENT * lanes * straddling
+    return 2 + (_SCATTERED_ELEMENT if tensor is plan.view.out else _GATHERED_ELEMENT) * lanes * straddling
 
 
 def _multiply(plan: Plan, caches: Caches) -> float:
@@ -90,51 +111,95 @@ def _multiply(plan: Plan, caches: Caches) -> float:
         left = 1.0 if view.left.is_raw_float32 else 6.0
     sides = (view.left, plan.pack_left), (view.right, plan.pack_right or plan.decodes_in_tiles)
     direct = [tensor for tensor, packed in sides if not packed]
-    indexing = 4 * sum(not tensor.strides["depth"].linear for tensor in direct) + _aliasing(plan, caches)
-    # A panel of the right operand stays in L1 only while tiles sweep down beside it.
-    resident = plan.config["sweep"] == "down" and 4 * plan.tile_columns * plan.block_depth <= caches.l1_bytes * 0.6
+    indexing = 4.0 * sum(not tensor.strides["depth"].linear for tensor in direct)
+    if not plan.pack_left:
+        live = plan.tile_rows + (plan.rows_ahead if plan.config["prefetch_left"] else 0)
+        indexing += _EVICTED_ROW * max(0, live - 0.8 * _rows_that_fit(view.left, "row", caches.l1_bytes))
+    # What stays in L1 of the right operand is a panel while tiles sweep down beside it, or else the whole block.
+    kept = plan.tile_columns if plan.config["sweep"] == "down" else plan.block_columns
+    resident = 4 * kept * plan.block_depth <= caches.l1_bytes * 0.6
+    straddled = 0 if plan.pack_right or decoding or plan.dot else _STRADDLED_BYTES
     cycles = 0.0
     for rows, row_tiles in _spans(plan.rows, plan.tile_rows):
         for columns, column_tiles in _spans(plan.columns, plan.tile_columns):
             vectors = columns if plan.dot else ceil_div(columns, lanes)
             loads = vectors * right + rows * left * (vectors if plan.elementwise else 1)
-            streamed = 0 if resident else vectors * lanes * 4 / _L2_BYTES_A_CYCLE
-            step = max(rows * vectors / 2, loads / 2, streamed, _FMA_LATENCY) + 0.08 * loads + indexing
+            streamed = 0 if resident else (4 * vectors * lanes + straddled) / _L2_BYTES_A_CYCLE
+            step = max(rows * vectors / 2, loads / 2, streamed, _FMA_LATENCY) + indexing
+            step += _LOAD * (loads + vectors * right)  # A whole vector costs twice what a broadcast does.
             if decoding:  # A small tile has two sums for each output, and integers are scaled after each run.
                 work = vectors * (rows / 2 + _DECODE_OPERATION * decoding.decode_operations) + 0.15 * rows
                 step = max(work, _FMA_LATENCY / (2 if rows * vectors <= 3 else 1))
                 step += (vectors * (3 + 1.5 * rows) / decoding.run) if decoding.integers else 0
-            step += 0.3 / int(plan.config["unroll"])
+            step += _LOOP / int(plan.config["unroll"])
             steps = ceil_div(plan.depth, lanes) if plan.dot else plan.depth
-            ending = _TILE_CALL + (5 * rows * vectors if plan.dot else 0)
+            ending = _TILE_CALL + (_DOT_ENDING * rows * vectors if plan.dot else 0)
             cycles += row_tiles * column_tiles * (steps * step + plan.depth_blocks * ending)
     return cycles
 
 
-def _aliasing(plan: Plan, caches: Caches) -> float:
-    """Cycles in each step lost to unpacked rows that share cache sets, or that lie on more pages than the TLB holds."""
-    cycles, left, right = 0.0, plan.view.left, plan.view.right
-    deep, row_bytes = plan.block_depth > 32, left.strides["row"].step * left.item_bytes
-    if not plan.pack_left:
-        cycles += 0.5 * max(0, plan.tile_rows - 7) * (row_bytes > 0 and row_bytes % 4096 == 0)
-        cycles += min(3, left.strides["depth"].step * left.item_bytes / 512) * deep
-    if not (plan.pack_right or plan.weights) and deep:
-        step_bytes, reused = right.strides["depth"].step * right.item_bytes, plan.rows > plan.tile_rows
-        cycles += _STRIDED_REUSE * min(1, step_bytes / 2048) * reused
-        cycles += _PAGE_WALK * (step_bytes * plan.block_depth > 16 * caches.l2_bytes)
-    return cycles
+def _rows_that_fit(tensor: Accessor, axis: str, cache_bytes: int) -> float:
+    """Lines that lie a power of two apart share a few of a cache's sets, and evict each other."""
+    stride_bytes = tensor.strides[axis].step * tensor.item_bytes
+    return cache_bytes / max(LINE_BYTES, math.gcd(stride_bytes or 1, _PAGE_BYTES))
+
+
+def _strided(plan: Plan, caches: Caches) -> float:
+    """Cycles lost where each step of a tile reads an operand in place, from another cache line."""
+    left, right = plan.view.left, plan.view.right
+    row_tiles = ceil_div(plan.rows, plan.tile_rows)
+
+    def each_step(tensor: Accessor, lines: int) -> float:
+        step_bytes = tensor.strides["depth"].step * tensor.item_bytes
+        in_l1, in_l2 = (_rows_that_fit(tensor, "depth", size) for size in (caches.l1_bytes, caches.l2_bytes))
+        missed = max(0, 1 - in_l1 / 2 / lines) + _L3_OVER_L2 * max(0, 1 - in_l2 / 2 / plan.block_depth)
+        return min(1, step_bytes / (4 * LINE_BYTES)) * missed
+
+    # Before a line of the left operand is used again, a panel of the right or the left's whole block passes through.
+    passing = plan.block_rows if plan.config["sweep"] == "down" else plan.tile_columns
+    lines = (1 + ceil_div(4 * passing, LINE_BYTES)) * plan.block_depth
+    cycles = 0 if plan.pack_left else row_tiles * _STRIDED_LEFT * each_step(left, lines)
+    if not plan.weights and (plan.fused_packing or not plan.pack_right):
+        step = _STRIDED_RIGHT * each_step(right, plan.block_depth)
+        step += _PAGE_WALK * (right.strides["depth"].step * right.item_bytes * plan.block_depth > 16 * caches.l2_bytes)
+        step *= _LEFT_AFTER_STRIDE_PREFETCH if plan.config["prefetch_right"] in ("near", "far") else 1
+        cycles += step * (_passes(plan)[1] if plan.fused_packing else row_tiles) + _untracked(plan, caches)
+    elif plan.pack_right and not plan.workload.constant:
+        cycles += _UNTRACKED_COPY * _untracked(plan, caches)
+    return cycles * ceil_div(plan.columns, plan.tile_columns) * plan.depth
+
+
+def _untracked(plan: Plan, caches: Caches) -> float:
+    """Cycles in each step of the first pass over the right operand. The processor prefetches only a few rows of it."""
+    right = plan.view.right
+    row_bytes = right.strides["depth"].step * right.item_bytes
+    whole_bytes = plan.batch * plan.depth * plan.columns * right.item_bytes / plan.threads
+    from_l3 = _L3_OVER_L2 * _CHIPLET_L3_BYTES_A_CYCLE / caches.l3_bytes_a_cycle
+    from_l3 *= _LEFT_AFTER_PREFETCH if plan.config["prefetch_block"] and plan.rows >= 8 * plan.tile_rows else 1
+    levels = (whole_bytes > caches.l1_bytes) + from_l3 * (whole_bytes > caches.l2_bytes * _USABLE_L2)
+    run_bytes = 4 * plan.block_columns
+    tracked = _TRACKED_STREAMS / (_TRACKED_STREAMS + plan.block_depth) * run_bytes / (_SHORT_RUN_BYTES + run_bytes)
+    return _UNTRACKED_LINE * plan.tile_vectors * levels * min(1, row_bytes / _PAGE_BYTES) * (1 - tracked)
 
 
 def _prefetches(plan: Plan) -> float:
-    """What asking ahead costs. `_misses` counts what it saves."""
-    lines = _passes(plan)[1] * plan.columns * plan.depth * plan.view.right.item_bytes / LINE_BYTES
-    asks_in_loop = plan.config["prefetch_right"] != "none"
-    return lines * (_LISTED_LINE * plan.lists_lines + _ASKED_LINE * asks_in_loop)
+    """What asking ahead costs. `_misses` and `_strided` count what it saves."""
+    config, passes = plan.config, _passes(plan)[1]
+    row_tiles, column_tiles = ceil_div(plan.rows, plan.tile_rows), ceil_div(plan.columns, plan.tile_columns)
+    lines = plan.columns * plan.depth * plan.view.right.item_bytes / LINE_BYTES
+    asked = lines * (passes if plan.fused_packing else row_tiles) if config["prefetch_right"] != "none" else 0
+    asked += row_tiles * column_tiles * plan.rows_ahead * plan.depth / STRETCH if config["prefetch_left"] else 0
+    outputs = plan.rows * column_tiles * plan.depth_blocks * (1 + ceil_div(4 * plan.tile_columns, LINE_BYTES))
+    cycles = _PREFETCH * asked + (_OUTPUT_PREFETCH * outputs if config["prefetch_out"] != "none" else 0)
+    lines_a_stretch = (
+        plan.tile_columns * plan.tile_rows / (plan.part_rows if plan.columns_outermost else plan.block_rows)
+    )
+    return cycles + ((_LISTED_LINE + _CROWDED_LINE * lines_a_stretch) * lines * passes if plan.lists_lines else 0)
 
 
 def _store(plan: Plan) -> float:
     vectors = plan.rows * ceil_div(plan.columns, plan.tile_columns if plan.dot else plan.isa.lanes)
-    return vectors * (1.5 * _vector_access(plan, plan.view.out, "column") + 3 * (plan.depth_blocks - 1))
+    return vectors * (_STORE * _vector_access(plan, plan.view.out, "column") + _CARRIED_SUM * (plan.depth_blocks - 1))
 
 
 def _passes(plan: Plan) -> tuple[int, int]:
@@ -145,11 +210,15 @@ def _passes(plan: Plan) -> tuple[int, int]:
 
 
 def _pack(plan: Plan) -> float:
+    blocks = {"row": plan.block_rows, "column": plan.block_columns, "depth": plan.block_depth}
+
     def per_element(tensor: Accessor, inner: str, outer: str) -> float:
         lanes, across = plan.isa.lanes, tensor.strides[outer]
+        width, height = (min(blocks[axis], plan.view.extents[axis]) for axis in (inner, outer))
         if across.step == 1 and across.run >= lanes:
-            return (2 + math.log2(lanes)) / min(lanes, plan.view.extents[inner])
-        return (1 + _vector_access(plan, tensor, inner)) / min(lanes, plan.view.extents[inner])
+            each = _TRANSPOSED_ELEMENT + _SCALAR_COPY * (height % lanes) / height
+            return each * lanes / min(lanes, width)
+        return _COPIED_VECTOR * (1 + _vector_access(plan, tensor, inner)) / min(lanes, width) + _COPIED_ROW / width
 
     left_passes, right_passes = _passes(plan)
     cycles = 0.0
@@ -184,7 +253,7 @@ def _cold_constant(plan: Plan) -> float:
 
 def _misses(plan: Plan, caches: Caches) -> float:
     """Cycles spent waiting for what is not in L2. Long runs and prefetches hide most of the wait."""
-    view, config, room = plan.view, plan.config, caches.l2_bytes * 0.55
+    view, config, room = plan.view, plan.config, caches.l2_bytes * _USABLE_L2
     left_bytes = plan.rows * plan.depth * view.left.item_bytes
     right_bytes = plan.weights.matrix_bytes if plan.weights else plan.columns * plan.depth * view.right.item_bytes
     out_bytes = plan.rows * plan.columns * view.out.item_bytes
@@ -207,7 +276,8 @@ def _misses(plan: Plan, caches: Caches) -> float:
     out_passes = plan.depth_blocks if kept_out > room else 1
 
     def exposed(run_bytes: float, prefetched: object) -> float:
-        return (0.25 + _SHORT_RUN_BYTES / (_SHORT_RUN_BYTES + run_bytes)) * (_LEFT_AFTER_PREFETCH if prefetched else 1)
+        share = _LONG_RUN_EXPOSED + _SHORT_RUN_BYTES / (_SHORT_RUN_BYTES + run_bytes)
+        return share * (_LEFT_AFTER_PREFETCH if prefetched else 1)
 
     across = config["sweep"] == "across"
     right_run = plan.block_columns if plan.pack_right or (across and plan.block_depth <= 32) else plan.tile_columns
@@ -218,15 +288,17 @@ def _misses(plan: Plan, caches: Caches) -> float:
             right_bytes * (right_passes > 1 and right_bytes > room),
         )
     right_prefetched = config["prefetch_block"] and (plan.rows >= 8 * plan.tile_rows or right_bytes > 16 * room)
+    out_run = plan.block_columns if across else plan.tile_columns
+    out_run = plan.rows * plan.columns if out_run >= plan.columns else out_run
     missed = (
         left_bytes
         * (left_passes if left_bytes > room else 1)
-        * 0.4
+        * _LEFT_EXPOSED
         * exposed(4 * plan.block_depth, config["prefetch_left"])
         + right_bytes * (right_passes if right_bytes > room else 1) * exposed(4 * right_run, right_prefetched)
         + out_bytes
         * out_passes
-        * 0.5
-        * exposed(4 * (plan.block_columns if across else plan.tile_columns), config["prefetch_out"] != "none")
+        * (_OUTPUT_EXPOSED + _UNHIDDEN_OUTPUT * min(1, 8 / plan.block_depth))
+        * exposed(4 * out_run, config["prefetch_out"] != "none" and plan.block_depth >= STRETCH)
     )
-    return missed / _L3_BYTES_A_CYCLE
+    return missed / caches.l3_bytes_a_cycle

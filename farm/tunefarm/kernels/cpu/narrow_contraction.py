@@ -42,7 +42,7 @@ class CpuNarrowContraction(CpuContraction):
         if plan.decodes_in_tiles:
             config.update(prefetch_right=asked, prefetch_out="none")
 
-    def _classic_layouts(self) -> Iterator[Config]:
+    def classic_layouts(self) -> Iterator[Config]:
         vectors = self.isa.registers // 8
         whole = dict.fromkeys(("block_rows", "block_columns", "block_depth"), 8192)
         streaming: Config = {**whole, "pack_right": "none", "order": "mkn", "sweep": "down", "prefetch_right": "near"}

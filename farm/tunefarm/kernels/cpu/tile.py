@@ -195,9 +195,16 @@ class Tile:
                 loads = [self.left.load("column", piece, {"row": i}) for piece in self.pieces]
                 lines += [f"c{i}_{j} += {load} * r{j};" for j, load in enumerate(loads)]
             else:
-                products = " ".join(f"c{i}_{j} += l{i} * r{j};" for j in range(len(self.pieces)))
-                lines.append(f"float l{i} = {self.left.scalar({'row': i})}; {products}")
+                lines.append(self._row_products(i))
         return [*lines, *self.left.advance("depth", 1), *self.right.advance("depth", 1)]
+
+    def _row_products(self, i: int) -> str:
+        """A narrower last vector takes part of the one broadcast, since another would need a shuffle."""
+        kind, value, factors = "float", self.left.scalar({"row": i}), [f"l{i}"] * len(self.pieces)
+        if (narrow := self.pieces[-1].lanes) < (wide := self.pieces[0].lanes):
+            kind, value = self.vectors.type(wide), self.vectors.splat(wide, value)
+            factors[-1] = self.vectors.low(narrow, wide, f"l{i}")
+        return f"{kind} l{i} = {value}; " + " ".join(f"c{i}_{j} += {one} * r{j};" for j, one in enumerate(factors))
 
     def _dot_products(self) -> Lines:
         plan, vectors = self.plan, self.vectors

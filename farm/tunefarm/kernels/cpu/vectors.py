@@ -54,6 +54,16 @@ class Vectors:
         vector = self.type(lanes)
         return f"{self.inline(vector, f'splat{lanes}', 'float x', [f'return x - ({vector}){{0}};'])}({value})"
 
+    def low(self, lanes: int, wide_lanes: int, value: str) -> str:
+        """The first lanes of a wider vector, in the same register. Without the barrier, gcc would splat twice."""
+        narrow = self.type(lanes)
+        body = [
+            f'__asm__("" : "+{self.isa.register}"(wide));',
+            f"{narrow} v;",
+            "__builtin_memcpy(&v, &wide, sizeof v);",
+        ]
+        return f"{self.inline(narrow, f'low{lanes}', f'{self.type(wide_lanes)} wide', [*body, 'return v;'])}({value})"
+
     def offset(self, tensor: Accessor, axis: str, position: Index) -> Index:
         """One axis's share. Any that divides gets a function, in which it is unsigned and so divides quickly."""
         if tensor.strides[axis].linear:

@@ -1,0 +1,52 @@
+"""Active learning: which of the shapes near those that users ask for would teach the shared model most."""
+
+import contextlib
+import random
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tunefarm.core.errors import InputError
+from tunefarm.core.index import largest
+from tunefarm.core.ranges import load_of
+from tunefarm.core.target import Problem
+from tunefarm.kernels.space import Space
+from tunefarm.search.pool import Likeness
+
+if TYPE_CHECKING:
+    from tunefarm.model.shared import SharedModel
+
+_FAR = 4.0
+"""The pool says as little about a shape at this distance as about any that is farther."""
+_MAX_LOAD = 4
+_SCHEDULES = 64
+_MIN_DISAGREEMENT = 0.02
+
+
+def shapes_near(asked: Problem) -> list[Problem]:
+    """Returns the problem, and then each with half or twice its batch or length, but none that is slow to time."""
+    workload = asked.workload.simplified()
+    shapes = [workload]
+    for name, extent in workload.rangeable.items():
+        for size in (largest(extent) // 2, 2 * largest(extent)):
+            with contextlib.suppress(InputError):
+                shapes += [workload.over({name: size})] if size else []
+    accelerator = asked.target.kind.accelerator
+    return [replace(asked, workload=one) for one in shapes if load_of(one, (), accelerator) <= _MAX_LOAD]
+
+
+def novelty(problem: Problem, pooled: Collection[Likeness]) -> float:
+    """Returns the distance to the nearest problem that the model has learned from."""
+    return min([_FAR, *map(Likeness.of(problem).remoteness, pooled)])
+
+
+def disagreement(space: Space, device: str, model: "SharedModel | None") -> float:
+    """Returns how far the model and the analytic policy differ on the schedules around the default."""
+    if model is None:
+        return _MIN_DISAGREEMENT
+    rng = random.Random(0)
+    rows = [space.features(space.mutate(space.default(), rng)) for _ in range(_SCHEDULES)]
+    ratios = model.predict(rows, device).speed.clip(0.01) / np.array([row["estimate"] for row in rows])
+    return max(_MIN_DISAGREEMENT, float(np.log(ratios).std()))

@@ -1,0 +1,94 @@
+"""Times some of a job's kernels in turns on one device, beside probes of its limits."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tunefarm.core.ranges import Sizes
+from tunefarm.core.schedule import Binary
+from tunefarm.core.target import Problem
+from tunefarm.core.trial import Measurement, Observation, run_limit_s
+from tunefarm.kernels import backends
+from tunefarm.search.finals import MAX_SLOWDOWN, slowdown
+from tunefarm_tracker.context import TrackerContext
+from tunefarm_tracker.fleet.dispatch import Finished, Report
+from tunefarm_tracker.fleet.leases import Queue, Work
+from tunefarm_tracker.store.jobs import JobSpec
+
+_ATTEMPTS = 3
+_PAUSE_S = 0.5
+_RANGE_LIMITS = 4
+"""Verifying every edge of a range may take so many times as long as a trial at its upper end."""
+
+
+@dataclass(frozen=True)
+class _Probes:
+    peak: Binary | None = None
+    flops: int = 0
+    memory: Binary | None = None
+
+
+class Rounds:
+    def __init__(self, context: TrackerContext, spec: JobSpec, problem: Problem, notes: list[str]) -> None:
+        self._context, self._spec, self._problem, self._notes = context, spec, problem, notes
+        self._probes: _Probes | None = None
+
+    async def run(
+        self,
+        binaries: Mapping[int, Binary],
+        trials: Mapping[int, Observation],
+        *,
+        baseline: Binary | None = None,
+        timed: Sequence[Sizes] = (),
+        without_library: bool = False,
+    ) -> Finished:
+        """A round that is much slower than its kernels' `trials` is run again, and the least disturbed one counts."""
+        probes, attempts = await self._built_probes(), []
+        for attempt in range(_ATTEMPTS):
+            await asyncio.sleep(attempt * _PAUSE_S)
+            queue = Queue(self._problem, self._limit_s, self._spec.claim, None, baseline)
+            queue.timed_sizes = dict.fromkeys(timed)
+            try:
+                work = Work(binaries, True, probes.peak, probes.memory, without_library)
+                finished = await self._context.fleet.run(queue, work)
+            finally:
+                self._context.fleet.scheduler.withdraw(queue)
+            assert finished
+            results: Mapping[int, Measurement] = finished.report.results
+            # A failure is never timed away, so the kernel that failed ends the attempts.
+            if (slower := slowdown(results, trials)) <= MAX_SLOWDOWN or not all(
+                results[number].samples_us for number in binaries
+            ):
+                return finished
+            attempts.append((slower, finished))
+        slower, finished = min(attempts, key=lambda pair: pair[0])
+        self._notes.append(
+            f"{_ATTEMPTS} final rounds all took {slower:.1f} times as long as the trials or more, so the host may be "
+            "busy and the times too high; --remeasure takes them again"
+        )
+        return finished
+
+    def peak_gflops(self, report: Report) -> float | None:
+        peak_us = report.peak_probe.latency_us if report.peak_probe else None
+        return self._probes.flops / peak_us / 1e3 if self._probes and self._probes.peak and peak_us else None
+
+    async def share_of_peak(self, binary: Binary) -> float:
+        """Returns the kernel's speed as a fraction of the device's arithmetic peak, or 0 if either is unknown."""
+        report = (await self.run({0: binary}, {}, without_library=True)).report
+        latency_us, peak_gflops = report.results[0].latency_us, self.peak_gflops(report)
+        return self._problem.workload.flops / latency_us / 1e3 / peak_gflops if latency_us and peak_gflops else 0.0
+
+    @property
+    def _limit_s(self) -> float:
+        given_s, usual_s = self._spec.budget.run_timeout_s, run_limit_s(self._problem.workload)
+        return max(given_s or 0, _RANGE_LIMITS * usual_s) if self._problem.workload.ranges else given_s or usual_s
+
+    async def _built_probes(self) -> _Probes:
+        problem = self._problem
+        if self._probes is None and not problem.target.recorded:
+            source, flops = backends.peak_probe(problem)
+            sources = [source] if problem.workload.ranges else [source, backends.memory_probe(problem)]
+            builds = (self._context.workers.run(backends.build_source, problem.target, one) for one in sources)
+            peak, *memory = [build.binary for build in await asyncio.gather(*builds)]
+            self._probes = _Probes(peak, flops, *memory)
+        return self._probes or _Probes()
