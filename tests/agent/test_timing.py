@@ -1,3 +1,4 @@
+import random
 import statistics
 
 import pytest
@@ -65,3 +66,27 @@ def test_the_yardstick_keeps_trials_comparable_when_the_device_slows_between_the
 )
 def test_sampling_stops_when_stable_or_clearly_slower(samples_us, spent_s, best_us, stop):
     assert has_enough_samples(samples_us, spent_s, best_us) == stop
+
+
+def test_only_a_contender_is_sampled_until_it_is_precise():
+    noisy = [97, 103, 100, 98, 102, 99, 101, 100, 96, 104]
+    assert not has_enough_samples(noisy, 0.03, 100)
+    assert has_enough_samples([1.1 * one for one in noisy], 0.03, 100)
+
+
+def knock_out(latencies_us, noise):
+    rng = random.Random(0)
+    device = Device(lambda _: 1 + noise * rng.random())
+    timer = Timer(device.clock)
+    results = timer.knock_out(list(map(device.kernel, latencies_us)), [device.kernel(3000)], 2.5, lambda: None)
+    return [len(one.samples_us) for one in results], device.now
+
+
+def test_a_clearly_slower_finalist_drops_out_and_close_ones_go_on():
+    (first, second, slow, library), _ = knock_out([1000, 1002, 1400], noise=0.2)
+    assert first == second > 2 * slow
+    assert library >= 3
+
+
+def test_a_final_round_ends_once_it_is_decided():
+    assert knock_out([1000, 1200], noise=0.01)[1] < 1 < knock_out([1000, 1002], noise=0.3)[1]

@@ -62,6 +62,13 @@ def test_awkward_shapes_in_all_four_transpositions(isa, sizes, tmp_path):
         check(machine, workload, lambda space: space.default())
 
 
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+def test_tiles_whose_last_vector_is_narrower(isa, tmp_path):
+    machine, wide = Machine(isa, tmp_path), {"vectorise": "columns", "tile_rows": 2, "tile_vectors": 5}
+    for columns in (12, 19, 23, 36):
+        check(machine, tunefarm.matmul(7, columns, 33), lambda space: space.adapt({**space.default(), **wide}))
+
+
 @pytest.mark.parametrize("step", ["gelu", "gelu_tanh", "silu", "relu"])
 def test_activations_hold_from_tiny_to_huge_sums(step, tmp_path):
     values = np.float32([0, *(sign * 1.3**power for sign in (1, -1) for power in range(-60, 90))])

@@ -4,12 +4,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import tunefarm
+from tests.support.kernels import made_up_target
 from tests.support.recordings import backwards, made_up, score
 from tunefarm.core.recording import Row
+from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels.backends import space_for
+from tunefarm.kernels.opaque import OpaqueSpace
 from tunefarm.kernels.space import Knob, Space
-from tunefarm.search.pacing import has_plateaued, trials_wanted
+from tunefarm.search.pacing import has_plateaued, is_near_peak, trials_wanted
 from tunefarm.search.proposing import Search
 from tunefarm.search.replay import Replay
 
@@ -148,3 +152,37 @@ def test_a_recording_offers_only_its_own_rows(recording):
     strange = {"BLOCK_X": 1000, "tile": 6, "way": "z"}
     configs = [space.default(), space.adapt(strange), *(space.mutate(space.sample(rng), rng) for _ in range(300))]
     assert all(map(recording.find, configs))
+
+
+def test_a_guided_search_gives_up_sooner_and_one_lucky_trial_does_not_prolong_it():
+    flat = [10.0] * 30
+    assert has_plateaued(flat, guided=True)
+    assert not has_plateaued(flat)
+    assert has_plateaued([*flat, 9.5], guided=True)
+    assert not has_plateaued([*flat, 9.5, 9.6], guided=True)
+
+
+def test_two_trials_must_agree_that_the_peak_is_near():
+    assert not is_near_peak([0.9, 0.99, 0.95])
+    assert is_near_peak([0.9, 0.99, 0.97])
+
+
+def test_no_early_trial_goes_to_a_schedule_that_the_estimate_rules_out():
+    space, history = space_for(Problem(tunefarm.bmm(4, 100, 200, 64), made_up_target())), []
+    search, rng = Search(space, "a"), random.Random(0)
+    for _ in range(8):
+        taken = {space.schedule(one.config).digest for one in history}
+        picks = search.propose(history, [], taken, 4, str(len(taken)))
+        history += [Observation(config, rng.uniform(1, 1.2) / space.estimate(config)) for config, _ in picks]
+    floor = 0.6 * space.default_estimate
+    assert min(space.estimate(one.config) for one in history) > floor
+    assert np.mean([space.estimate(space.sample(rng)) < floor for _ in range(100)]) > 0.1
+
+
+def test_with_nothing_known_a_middling_block_is_preferred_to_the_extremes(recording):
+    class Blocks(OpaqueSpace):
+        default = repair = render = None
+
+    space = Blocks("blocks", recording.workload, dict.fromkeys(("Block_X", "block_y"), (1, 4, 16, 64)))
+    least, middling, greatest = (space.estimate({"Block_X": x, "block_y": y}) for x, y in ((1, 1), (16, 4), (64, 64)))
+    assert middling > max(least, greatest)

@@ -122,6 +122,7 @@ class Puppet:
         )
         self.session = self.call("Register", messages.write_registration(self.device)).session
         self.latency_us, self.seen = lambda candidate, lease: 100.0, []
+        self.peak_probe_us = 500.0
         self._stop, self._thread = threading.Event(), threading.Thread(target=self._serve)
 
     def call(self, method, request):
@@ -140,7 +141,7 @@ class Puppet:
             return fleet_pb2.Measurement(outcome="ok", samples_us=[latency_us] * 5)
 
         results = {one.id: timed(self.latency_us(one, lease)) for one in lease.candidates}
-        extra = {"peak_probe": timed(500), "library": timed(150)} if lease.HasField("peak_probe") else {}
+        extra = {"peak_probe": timed(self.peak_probe_us), "library": timed(150)} if lease.HasField("peak_probe") else {}
         return fleet_pb2.Report(lease_token=lease.token, results=results, **extra)
 
     def serve(self):

@@ -8,7 +8,9 @@ import pytest
 import tunefarm
 from tests.support.einsums import assert_right
 from tests.support.kernels import made_up_target
+from tunefarm.core.target import Problem
 from tunefarm.runtime.host import cpu_target
+from tunefarm_tracker.workers import tasks
 
 TUNED = tunefarm.bmm(2, 384, 48, 32)
 
@@ -90,3 +92,13 @@ def test_an_entry_from_an_older_template_stays_exact(tuned):
     check(tuned.farm.load(TUNED))
     assert tuned.farm.query(tunefarm.bmm(2, 385, 48, 32)).match == "predicted"
     assert tuned.farm.tune(TUNED, trials=1).best.config == {"old_knob": 1}
+
+
+def test_a_neighbours_schedule_is_not_served_where_it_suits_far_less_than_the_default(rig, monkeypatch):
+    """Fourteen rows that lie 4 KB apart overflow one set of the L1 cache."""
+    theirs, tall = tunefarm.matmul(224, 8, 1000), {"tile_rows": 14, "tile_vectors": 1, "vectorise": "columns"}
+    space = tasks.space_of(Problem(theirs, made_up_target()))
+    monkeypatch.setattr(space, "_default", space.adapt({**space.default(), **tall, "pack_left": False}))
+    rig.add_puppet().serve()
+    rig.farm.tune(theirs, trials=1)
+    assert [rig.farm.query(tunefarm.matmul(224, 8, depth)).match for depth in (1001, 1024)] == ["nearest", "predicted"]

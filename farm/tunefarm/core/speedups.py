@@ -34,5 +34,5 @@ def fastest_of(samples_us: Mapping[int, Sequence[float]]) -> int:
     """Returns the fastest of the contenders that lasted the most rounds."""
     rounds = max(map(len, samples_us.values()))
     lasted = {contender: own for contender, own in samples_us.items() if len(own) == rounds}
-    typical = [statistics.median(one_round) for one_round in zip(*lasted.values(), strict=True)]
+    typical = [statistics.geometric_mean(one_round) for one_round in zip(*lasted.values(), strict=True)]
     return max(lasted, key=lambda contender: Speedup.of(lasted[contender], typical).log)

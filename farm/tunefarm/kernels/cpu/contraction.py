@@ -199,6 +199,7 @@ class CpuContraction(Space):
             {**ahead, "tile_rows": 4, "tile_vectors": vectors * 3 // 2},
             {**panels, "block_columns": 8},
             {**panels, "block_columns": 8192},
+            {**ahead, "block_columns": 8192},
             {**panels, "pack_left": True, "order": "mkn", "block_rows": 192},
             {**few_rows, "block_depth": 8},
             {**few_rows, "block_depth": 32},

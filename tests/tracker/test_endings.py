@@ -1,0 +1,90 @@
+"""When a job stops, and what its final round may publish."""
+
+import itertools
+
+import pytest
+
+import tunefarm
+from tests.support.kernels import made_up_target
+from tunefarm.core.budget import Budget
+from tunefarm.core.target import Problem
+from tunefarm.kernels.backends import peak_probe
+from tunefarm.search.pacing import patience
+from tunefarm_api.v1.fleet_pb2 import Measurement
+from tunefarm_tracker.jobs import rounds
+from tunefarm_tracker.workers import tasks
+
+WORKLOAD = tunefarm.matmul(48, 80, 40)
+PROBLEM = Problem(WORKLOAD, made_up_target())
+
+
+@pytest.fixture
+def puppet(rig, monkeypatch):
+    monkeypatch.setattr(rounds, "_PAUSE_S", 0)
+    return rig.add_puppet()
+
+
+def in_final_rounds(puppet, *latencies_us):
+    """Trials take 10 µs. Each final round takes the next of these times."""
+    times, by_lease = itertools.chain(latencies_us, itertools.repeat(None)), {}
+
+    def latency_us(_, lease):
+        if lease.HasField("peak_probe") and lease.token not in by_lease:
+            by_lease[lease.token] = next(times)
+        return by_lease.get(lease.token, 10)
+
+    puppet.latency_us = latency_us
+    puppet.serve()
+
+
+def test_a_final_round_that_disagrees_with_the_trials_is_run_again(rig, puppet):
+    in_final_rounds(puppet, 44, 10.5)
+    result = rig.farm.tune(WORKLOAD, trials=3)
+    assert (result.best.latency_us, result.message) == (10.5, "")
+
+
+def test_on_a_host_that_stays_busy_the_least_disturbed_round_counts_and_the_job_says_so(rig, puppet):
+    in_final_rounds(puppet, 44, 20, 30)
+    result = rig.farm.tune(WORKLOAD, trials=3)
+    assert result.best.latency_us == 20
+    assert "2.0 times as long as the trials" in result.message
+
+
+def test_a_winner_of_the_trials_that_loses_to_the_default_is_not_promoted(rig, puppet):
+    config = tasks.space_of(PROBLEM).default()
+    default = tasks.build(PROBLEM, config).binary.digest
+    puppet.latency_us = lambda one, lease: 100 if one.kernel.sha256 == default else 101 if lease.final_round else 90
+    puppet.serve()
+    assert rig.farm.tune(WORKLOAD, trials=4).best.config == config
+
+
+def run_at(puppet, share_of_peak):
+    def with_baseline(lease, report=puppet.report):
+        answer = report(lease)
+        for result in answer.results.values():
+            result.MergeFrom(Measurement(yardstick_us=100))
+        return answer
+
+    puppet.report, puppet.peak_probe_us = with_baseline, 100 * share_of_peak * peak_probe(PROBLEM)[1] / WORKLOAD.flops
+    puppet.serve()
+
+
+@pytest.mark.parametrize(("share_of_peak", "reason"), [(0.97, "near the device's peak"), (0.8, "plateaued")])
+def test_with_no_budget_a_job_stops_near_the_peak_or_on_a_plateau(rig, puppet, share_of_peak, reason):
+    run_at(puppet, share_of_peak)
+    result = rig.farm.tune(WORKLOAD)
+    assert reason in result.message
+    assert (result.outcomes["ok"] > patience(0, guided=True)) == (reason == "plateaued")
+
+
+def test_a_budget_is_spent_in_full_unless_it_is_only_a_limit(rig, puppet):
+    run_at(puppet, 0.99)
+    assert rig.farm._tune(WORKLOAD, Budget(trials=30, stops_early=True), None).outcomes["ok"] < 30
+    assert rig.farm.tune(WORKLOAD, trials=12).outcomes == {"ok": 12}
+
+
+def test_ray_starts_only_for_a_job_with_enough_work_left(rig):
+    rig.workers.expect(work_s=3)
+    assert rig.workers.starts == 0
+    rig.workers.expect(work_s=60)
+    assert rig.workers.starts == 1
