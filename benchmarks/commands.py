@@ -5,29 +5,55 @@ python -m benchmarks.commands [--memory-trials 3000]
 
 import argparse
 import contextlib
+import json
 import os
+import sqlite3
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import tunefarm
+from benchmarks.racing import times_over_last
 from benchmarks.waiting import await_exit
 from tunefarm.core.host.home import database_in
 from tunefarm.core.host.ownership import find_owner
 
 BERT = ("bmm", "16", "384", "384", "64")
+PHASES = (
+    "  imports, the farm's start and the store",
+    "  the agent's start and self-test, the reference, warm-up and the first trial",
+    "  the other trials",
+    "  the final round",
+    "  the report and exit",
+)
+
+
+def run(*words):
+    """Returns when the command started and ended, and its JSON."""
+    started = time.time()
+    done = subprocess.run([sys.executable, "-m", "tunefarm", *words, "--json"], check=True, capture_output=True)
+    return started, time.time(), json.loads(done.stdout)
 
 
 def seconds_for(*words):
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "tunefarm", *words], check=True, capture_output=True)
-    return time.perf_counter() - started
+    started, ended, _ = run(*words)
+    return ended - started
+
+
+def phases(home, started, ended, job):
+    """Splits a first job's time at the moments that the store has kept."""
+    with contextlib.closing(sqlite3.connect(database_in(home))) as store:
+        first, last = store.execute("SELECT min(finished_unix_s), max(finished_unix_s) FROM trials").fetchone()
+        (stored,) = store.execute("SELECT updated_unix_s FROM entries").fetchone()
+    marks = started, job["created_unix_s"], first, last, stored, ended
+    return dict(zip(PHASES, np.diff(marks), strict=True))
 
 
 @contextlib.contextmanager
@@ -39,24 +65,26 @@ def empty_state():
 
 
 def time_commands(repeats):
-    times = {
-        "tune, 128 trials, empty state folder": [],
-        "tune, no budget, empty state folder": [],
-        "query, no farm running": [],
-        "query, a farm running": [],
-    }
-    tunes, frees, colds, warms = times.values()
+    times, configs, trials = defaultdict(list), [], []
     for _ in range(repeats):
         with empty_state() as home:
-            tunes.append(seconds_for("tune", *BERT, "--trials", "128"))
-        with empty_state() as home:
-            frees.append(seconds_for("tune", *BERT))
+            started, ended, job = run("tune", *BERT)
             await_exit(home)
-            colds.append(seconds_for("query", *BERT, "--exact"))
+            own = {"tune, no budget, empty state folder": ended - started, **phases(home, started, ended, job)}
+            own["query, no farm running"] = seconds_for("query", *BERT, "--exact")
             with tunefarm.connect():
-                warms.append(seconds_for("query", *BERT, "--exact"))
+                own["query, a farm running"] = seconds_for("query", *BERT, "--exact")
+        for name, seconds in own.items():
+            times[name].append(seconds)
+        configs.append(job["best"]["config"])
+        trials.append(sum(job["outcomes"].values()))
+    with empty_state():
+        started, ended, job = run("tune", *BERT, "--trials", "256")
+    times["tune, 256 trials, empty state folder"].append(ended - started)
     for name, seconds in times.items():
         print(f"{name}: median {statistics.median(seconds):.2f} s, from {min(seconds):.2f} to {max(seconds):.2f}")
+    ratios = times_over_last(tunefarm.bmm(*map(int, BERT[1:])), [*configs, job["best"]["config"]], seconds=2)[:-1]
+    print(f"with no budget: {trials} trials, and {ratios.round(3).tolist()} times the time of a 256-trial tune")
 
 
 def watch_memory(trials):
@@ -78,7 +106,7 @@ def watch_memory(trials):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--memory-trials", type=int, help="watch memory through a job of this size instead")
     options = parser.parse_args()
     watch_memory(options.memory_trials) if options.memory_trials else time_commands(options.repeats)

@@ -24,6 +24,8 @@ from tunefarm.search.replay import Replay
 TRIALS = 100
 MARKS = (8, 16, 25, 50, 100)
 TURING = {"RTX_2080_Ti", "TITAN_RTX"}  # One chip, so neither may be in the other's pool.
+CHOSEN_ON = ("convolution_milo", "gemm", "pnpoly_ktt")
+"""The search's settings are chosen on these kernels alone. The others are held out."""
 STRATEGIES = ("simulated_annealing", "hybrid_vndx", "adaptive_tabu_greywolf")
 OURS = ("pooled", "cold", "shuffled pool", "reversed pool")
 PEERS = ("best rows first", "best rows first, reversed pool", "random", "TPE", "TPE, unordered")
@@ -88,12 +90,11 @@ def curve(recording, run, length):
     return np.maximum.accumulate(speeds + [0] * (length - len(run)))
 
 
-def report(method, results, turing):
+def report(method, results, turing, held_out):
     means = np.array([runs.mean(axis=0) for runs, _, _ in results])
     error = np.sqrt(sum(runs[:, 49].var() / max(1, len(runs) - 1) for runs, _, _ in results)) / len(results)
-    cells = [
-        f"{score:.3f}" for score in (*(means[:, mark - 1].mean() for mark in MARKS), means[turing, 15].mean(), error)
-    ]
+    parts = means[held_out, 15].mean(), means[held_out, 24].mean(), means[turing, 15].mean()
+    cells = [f"{score:.3f}" for score in (*(means[:, mark - 1].mean() for mark in MARKS), *parts, error)]
     print(
         f"| {method} | {' | '.join(cells)} | {1000 * np.mean([seconds for _, seconds, _ in results]):.1f} |", flush=True
     )
@@ -135,13 +136,13 @@ def main():
         parser.error(f"{options.recordings} holds no recording of one shape")
     turing, curves = [one.device in TURING for one in everything], {}
     print(f"{len(everything)} spaces, {options.seeds} seeds\n")
-    print(
-        f"| Search | {' | '.join(map(str, MARKS))} | Turing, 16 | Standard error, 50 | ms a trial |\n|---{'|--:' * 8}|"
-    )
+    held_out = [not any(kernel in str(one.workload) for kernel in CHOSEN_ON) for one in everything]
+    columns = (*map(str, MARKS), "Held out, 16", "Held out, 25", "Turing, 16", "Standard error, 50", "ms a trial")
+    print(f"| Search | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as processes:
         for method in options.only:
             task = functools.partial(measure, options.recordings, method=method, seeds=options.seeds)
-            curves[method] = report(method, list(processes.map(task, range(len(everything)))), turing)
+            curves[method] = report(method, list(processes.map(task, range(len(everything)))), turing, held_out)
     if options.curves:
         draw(curves, options.curves)
 

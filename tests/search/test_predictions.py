@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -79,9 +80,21 @@ def test_far_from_its_few_trials_the_saved_model_alone_follows_the_analytic_poli
 def test_the_model_is_least_sure_far_from_the_pool_and_where_it_departs_from_the_policy():
     asked = Problem(tunefarm.matmul(64, 128, 64), TARGET)
     near = {one.workload.extents: one for one in shapes_near(asked)}
-    assert set(near) == {(1, 64, 128, 64), (2, 64, 128, 64), (1, 32, 128, 64), (1, 128, 128, 64)}
+    assert set(near) == {(1, 64, 128, 64), (1, 32, 128, 64), (1, 128, 128, 64)}
     pooled = [Likeness.of(near[1, 32, 128, 64])]
     assert [novelty(near[1, rows, 128, 64], pooled) for rows in (32, 64, 128)] == pytest.approx([0, 1, 2])
     agreeing, departing = (disagreement(NEW, TARGET.name, trained(4, one)) for one in (lambda *_: 1, unrolling_pays))
     assert departing > 1.5 * agreeing
-    assert shapes_near(Problem(tunefarm.matmul(8192, 8192, 8192), TARGET)) == []
+    for large in (tunefarm.matmul(3000, 3000, 3000), tunefarm.softmax(1024, 250_000)):
+        assert shapes_near(Problem(large, TARGET)) == []
+
+
+def test_a_model_from_before_predictions_were_checked_serves_none():
+    bundle = trained(8, unrolling_pays).to_bundle("cpu.contraction", 1)
+    trees = xgboost.Booster(model_file=bytearray(bundle.model))
+    trees.set_attr(min_speedup=None)
+    assert predicted(SharedModel.from_bundle(replace(bundle, model=bytes(trees.save_raw("ubj"))))) == NEW.default()
+
+
+def test_importances_tell_what_was_learned_and_not_what_training_started_from():
+    assert next(iter(trained(4, unrolling_pays).top_features(1))) == "unroll"

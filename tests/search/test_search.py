@@ -160,6 +160,7 @@ def test_a_guided_search_gives_up_sooner_and_one_lucky_trial_does_not_prolong_it
     assert not has_plateaued(flat)
     assert has_plateaued([*flat, 9.5], guided=True)
     assert not has_plateaued([*flat, 9.5, 9.6], guided=True)
+    assert not has_plateaued([*flat, 6.0], guided=True)
 
 
 def test_two_trials_must_agree_that_the_peak_is_near():

@@ -58,13 +58,14 @@ def test_a_winner_of_the_trials_that_loses_to_the_default_is_not_promoted(rig, p
     assert rig.farm.tune(WORKLOAD, trials=4).best.config == config
 
 
-def run_at(puppet, share_of_peak):
+def run_at(puppet, share_of_peak, baseline_us=100):
     def with_baseline(lease, report=puppet.report):
         answer = report(lease)
         for result in answer.results.values():
-            result.MergeFrom(Measurement(yardstick_us=100))
+            result.MergeFrom(Measurement(yardstick_us=puppet.baseline_us))
         return answer
 
+    puppet.baseline_us = baseline_us
     puppet.report, puppet.peak_probe_us = with_baseline, 100 * share_of_peak * peak_probe(PROBLEM)[1] / WORKLOAD.flops
     puppet.serve()
 
@@ -88,3 +89,36 @@ def test_ray_starts_only_for_a_job_with_enough_work_left(rig):
     assert rig.workers.starts == 0
     rig.workers.expect(work_s=60)
     assert rig.workers.starts == 1
+
+
+def test_a_share_of_the_peak_that_cannot_be_true_stops_nothing(rig, puppet):
+    run_at(puppet, 1.2)
+    assert "plateaued" in rig.farm.tune(WORKLOAD).message
+
+
+def test_speedups_over_an_earlier_releases_default_do_not_count_towards_the_peak(rig, puppet, monkeypatch):
+    run_at(puppet, 0.85, baseline_us=120)
+    rig.farm.tune(WORKLOAD, trials=3)
+    space = tasks.space_of(PROBLEM)
+    monkeypatch.setattr(space, "_default", space.adapt({**space.default(), "tile_rows": 1}))
+    puppet.baseline_us = 100
+    assert "plateaued" in rig.farm._tune(WORKLOAD, Budget(trials=60, stops_early=True), None).message
+
+
+@pytest.mark.parametrize(("joined_us", "keeps_default"), [(90, False), (103, True)])
+def test_a_range_gets_the_default_alone_if_its_joined_kernel_is_slower(rig, puppet, joined_us, keeps_default):
+    ranged = Problem(tunefarm.matmul(range(1, 9), 16, 16), made_up_target())
+    config = tasks.space_of(ranged).default()
+    default, plain = tasks.build(ranged, config).binary.digest, puppet.report
+
+    def by_size(lease):
+        report, other_us = plain(lease), joined_us if lease.final_round and not lease.without_library else 90
+        for one in lease.candidates:
+            samples_us = [100 if one.kernel.sha256 == default else other_us] * 5
+            timed = [{"sizes": at.sizes, "samples_us": samples_us, "yardstick_us": 100} for at in lease.timed_sizes]
+            report.results[one.id].CopyFrom(Measurement(outcome="ok", samples_us=samples_us, by_size=timed))
+        return report
+
+    puppet.report = by_size
+    puppet.serve()
+    assert (list(rig.farm.tune(ranged.workload, trials=3).best.range.variants) == [config]) == keeps_default

@@ -11,7 +11,7 @@ from tunefarm.core import budget
 from tunefarm_tracker.jobs import explorer
 
 ASKED = tunefarm.matmul(16, 48, 32)
-NEAR = [tunefarm.bmm(batch, rows, 48, 32) for batch, rows in ((1, 16), (2, 16), (1, 8), (1, 32))]
+NEAR = [tunefarm.matmul(rows, 48, 32) for rows in (8, 16, 32)]
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def test_idle_devices_tune_what_was_asked_for_and_its_neighbours_and_go_no_furth
     assert rig.farm.query(ASKED).match == "predicted"
     until(lambda: len(rig.farm.cache()) == len(NEAR))
     rig.farm.query(tunefarm.softmax(1, 64))
-    until(lambda: len(rig.farm.cache()) == len(NEAR) + 2)
-    assert [job.submitter for job in rig.farm.jobs()] == [explorer.SUBMITTER] * (len(NEAR) + 2)
+    until(lambda: len(rig.farm.cache()) == len(NEAR) + 1)
+    assert [job.submitter for job in rig.farm.jobs()] == [explorer.SUBMITTER] * (len(NEAR) + 1)
     assert {rig.farm.query(one).match for one in NEAR} == {"exact"}
 
 

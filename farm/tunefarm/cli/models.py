@@ -160,6 +160,11 @@ def _print_model(info: ModelInfo, as_json: bool) -> None:
     for name, quality in (("promoted", report.incumbent), ("analytic", report.analytic)):
         lines |= {name: _quality(quality, "of the same")} if quality else {}
     lines |= {"batch": _quality(report.batch, "new trials, scored before training")} if report.batch else {}
+    lines["queries"] = (
+        f"get its choice where it predicts {report.min_speedup:.2f}× the default's speed or more"
+        if report.min_speedup
+        else "for a built-in operator get the default, until held-out shapes show that its choices pay"
+    )
     lines["features"] = ", ".join(f"{name} {share:.0%}" for name, share in report.features.items()) or "none matters"
     print_fields(lines)
 

@@ -156,6 +156,8 @@ class ModelReport:
     predicted_us: Sequence[float] = ()
     """For some held-out trials, this is their problem's best time over their predicted speed."""
     measured_us: Sequence[float] = ()
+    min_speedup: float | None = None
+    """A query gets the model's choice above this predicted speedup over the default. None if none has proved real."""
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ModelReport":
@@ -164,7 +166,7 @@ class ModelReport:
             name: data[name] and Quality(**data[name]) for name in ("held_out", "incumbent", "analytic", "batch")
         }
         times: dict[str, Any] = {name: tuple(data.get(name, ())) for name in ("predicted_us", "measured_us")}
-        return cls(features=data["features"], **scores, **times)
+        return cls(features=data["features"], min_speedup=data.get("min_speedup"), **scores, **times)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ _MAX_WORDS = 64
 class OpaqueSpace(Space):
     """Its features do not depend on the lists of values, so trials from any lists can be pooled."""
 
-    version, guided = 1, False
+    version, opaque = 1, True
 
     def __init__(self, template: str, workload: Workload, values: Mapping[str, Sequence[Value]]) -> None:
         self.template, self.knobs = template, tuple(Knob(name, tuple(own)) for name, own in values.items())

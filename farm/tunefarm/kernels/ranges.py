@@ -26,6 +26,7 @@ class RangeSpace(Space):
         self.workload, self._target, self._toolchain = problem.workload.simplified(), problem.target, toolchain
         self._whole = whole = toolchain.space(Problem(self.workload, self._target))
         self.template, self.version, self.knobs, self.words = whole.template, whole.version, whole.knobs, whole.words
+        self.guided = whole.guided
         self.timed = timed_sizes(self.workload, accelerator := self._target.kind.accelerator)
         cheap = (one for one in self.timed[1:] if load_of(self.workload, one, accelerator) <= _TRIED_LOAD)
         self.tried = [self.timed[0], *cheap]
@@ -105,7 +106,7 @@ class SizedSpace(Space):
     """A range's variants, judged at one size as that size's own schedules are. So the pool's trials speak of them."""
 
     def __init__(self, whole: RangeSpace, fixed: Space) -> None:
-        self._whole, self.fixed = whole, fixed
+        self._whole, self.fixed, self.guided = whole, fixed, whole.guided
         self.template, self.version, self.knobs, self.words = whole.template, whole.version, whole.knobs, whole.words
 
     def default(self) -> Config:

@@ -87,8 +87,10 @@ class Space(ABC):
     knobs: Sequence[Knob]
     has_baseline = True
     """Whether the default is what a user would run untuned. It is then measured first, and beside every trial."""
-    guided = True
-    """Whether the analytic policy knows the kernel, so that a search can start from its best guesses."""
+    opaque = False
+    """Whether nothing is known of the kernel but its knobs."""
+    guided = False
+    """Whether the analytic policy has proved itself on real devices, so that a search may keep to its guesses."""
     words: Collection[str] = ()
     """The features that stand for knobs' words, on any problem of this template. A config has only some."""
 

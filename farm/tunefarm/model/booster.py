@@ -41,6 +41,7 @@ _SETTINGS = {
     "verbosity": 0,
 }
 _EXACT_TREE = {"subsample": 1, "colsample_bytree": 1, "min_child_weight": 0, "lambda": 0, "eta": 1}
+_STARTS_FROM = "starts_from"
 _STEPS_DEPTH = 8
 _BASE_SCORE = 0.7
 _LARGEST = 1e30
@@ -104,7 +105,9 @@ class Booster:
             first = xgboost.train(exact, xgboost.DMatrix(grid, wanted, feature_names=safe, nthread=1), 1)
         else:
             settings["base_score"] = _BASE_SCORE
-        return cls(xgboost.train(settings, data, rounds, obj=squared_error, xgb_model=first))
+        trees = xgboost.train(settings, data, rounds, obj=squared_error, xgb_model=first)
+        trees.set_attr(**{_STARTS_FROM: start.feature if start else None})
+        return cls(trees)
 
     def attribute(self, name: str) -> str | None:
         return self._trees.attr(name)
@@ -133,7 +136,10 @@ class Booster:
 
     def importances(self) -> Array:
         """Returns each input's feature importance: its share of the total gain of the splits."""
-        scores = self._trees.get_score(importance_type="total_gain")
+        learned = (
+            self._trees[1:] if self.attribute(_STARTS_FROM) and self._trees.num_boosted_rounds() > 1 else self._trees
+        )
+        scores = learned.get_score(importance_type="total_gain")
         keys = self._trees.feature_names or [f"f{number}" for number in range(self.inputs)]
         importances = np.array([np.sum(scores.get(key, 0.0)) for key in keys], np.float64)
         return np.asarray(importances / max(importances.sum(), 1e-30))

@@ -1,5 +1,6 @@
 """The shared cost model of a template: each schedule's speed, and its probability of failing, on any problem."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +13,6 @@ from tunefarm.core.workload import Array
 from tunefarm.model import specs
 from tunefarm.model.booster import Booster, Features, Line, matrix
 from tunefarm.model.bundle import INPUT_SPEC, ModelBundle
-from tunefarm.model.quality import MIN_SPEEDUPS
 
 _MAX_DEVICES = 8
 _MAX_FEATURES = 512
@@ -50,14 +50,14 @@ class SharedModel:
         """`names` are those of the booster's inputs."""
         self._booster, self._names = booster, names
         try:
-            self.min_speedup = float(booster.attribute(_MIN_SPEEDUP) or MIN_SPEEDUPS[0])
-            """A schedule is served in the default's place only if it is predicted to be this much faster."""
+            self.min_speedup = float(booster.attribute(_MIN_SPEEDUP) or math.inf)
+            """A built-in operator's default gives way only to a schedule that is predicted to be this much faster."""
         except ValueError:
             raise InputError(f"the model's attribute {_MIN_SPEEDUP} is no number; set it to one, such as 1.1") from None
         self._devices = {name: column for column, name in enumerate(names) if name.startswith(DEVICE_FEATURE)}
 
     @classmethod
-    def train(cls, problems: Iterable[Examples], min_speedup: float = MIN_SPEEDUPS[0], rounds: int = _ROUNDS) -> Self:
+    def train(cls, problems: Iterable[Examples], min_speedup: float = math.inf, rounds: int = _ROUNDS) -> Self:
         """Trains a model. The first few devices get a one-hot feature each, beside the template's own features."""
         problems = list(problems)
         rows = [{**row, DEVICE_FEATURE + one.device: 1.0} for one in problems for row in one.features]

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 _PATIENCE, _GUIDED_PATIENCE = 48, 24
-_REAL_GAIN = 1.02
+_REAL_GAIN, _BEYOND_LUCK = 1.02, 1.06
 _NEAR_PEAK = 0.96
 _LEADERS = 3
 
@@ -29,11 +29,14 @@ def patience(trials: int, guided: bool) -> int:
 def has_plateaued(latencies_us: Sequence[float | None], guided: bool = False) -> bool:
     """Decides early stopping: whether the best time has gone long without improving.
 
-    A guided search measures many near the best, so one of them is sure to be lucky, and the runner-up's time counts.
+    A guided search measures many near the best, so one of them is sure to be lucky. Unless it is far ahead, the
+    runner-up's time counts.
     """
     before = latencies_us[: -patience(len(latencies_us), guided)]
     earlier, now = (sorted(filter(None, part))[: _LEADERS if guided else 1] for part in (before, latencies_us))
-    return bool(earlier) and statistics.median(earlier) <= _REAL_GAIN * statistics.median(now)
+    if not earlier or earlier[0] > _BEYOND_LUCK * now[0]:
+        return False
+    return statistics.median(earlier) <= _REAL_GAIN * statistics.median(now)
 
 
 def is_near_peak(shares_of_peak: Sequence[float]) -> bool:

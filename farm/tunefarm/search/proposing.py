@@ -1,7 +1,6 @@
 """Chooses a problem's next trials: those most likely to beat its best, given the pool and its own trials."""
 
 import functools
-import math
 import random
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +11,7 @@ from tunefarm.core.schedule import Config
 from tunefarm.core.trial import Observation, relative_speeds
 from tunefarm.core.workload import Array
 from tunefarm.kernels.space import Space
+from tunefarm.model.quality import MIN_SPEEDUPS
 from tunefarm.model.training_log import Scores
 from tunefarm.search.evolution import Population
 from tunefarm.search.gaussian_process import GaussianProcess, Posterior
@@ -66,7 +66,7 @@ class Search:
         """`hints` are the best schedules of the nearest problems. Unless it `learns`, the prior alone decides."""
         self._space, self._prior, self._pooled, self._learns = space, Prior(space, device, model), bool(model), learns
         self._settings = _GUIDED if space.guided else _POOLED if model else _COLD
-        self._min_speedup = model.min_speedup if model else math.inf
+        self._min_speedup = model.min_speedup if model and not space.opaque else MIN_SPEEDUPS[0]
         self._hints = list(map(space.adapt, hints))
 
     def predict(self) -> Config:

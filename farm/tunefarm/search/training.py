@@ -1,5 +1,6 @@
 """Trains a template's shared model on its pool, and evaluates models on held-out trials."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,8 +30,8 @@ class TrainingSet:
     def train(self) -> SharedModel:
         pairs = zip(self._pool, self._examples, strict=True)
         examples = [one.only([not held for held in sample.held_out]) for sample, one in pairs]
-        guided = all(space.guided for space in self._spaces)
-        min_speedup = trusted_speedup(self._cross_validate(examples)) if guided else MIN_SPEEDUPS[0]
+        opaque = any(space.opaque for space in self._spaces)
+        min_speedup = MIN_SPEEDUPS[0] if opaque else trusted_speedup(self._cross_validate(examples))
         return SharedModel.train(examples, min_speedup)
 
     def _cross_validate(self, examples: Sequence[Examples]) -> list[tuple[float, float]]:
@@ -61,6 +62,7 @@ class TrainingSet:
             incumbent=_quality(incumbent, self._held_out) if incumbent else None,
             analytic=_quality(None, self._held_out),
             batch=batch,
+            min_speedup=model.min_speedup if math.isfinite(model.min_speedup) else None,
             features=model.top_features(_FEATURES_SHOWN),
         )
 

@@ -20,19 +20,20 @@ if TYPE_CHECKING:
 
 _FAR = 4.0
 """The pool says as little about a shape at this distance as about any that is farther."""
-_MAX_LOAD = 4
+_MAX_LOAD, _MAX_CHECK_BYTES = 4, 1 << 30
 _SCHEDULES = 64
 _MIN_DISAGREEMENT = 0.02
 
 
 def shapes_near(asked: Problem) -> list[Problem]:
-    """Returns the problem, and then each with half or twice its batch or length, but none that is slow to time."""
+    """Returns the problem, and each with half or twice a batch or length that is above 1, but none that is large."""
     workload = asked.workload.simplified()
     shapes = [workload]
     for name, extent in workload.rangeable.items():
-        for size in (largest(extent) // 2, 2 * largest(extent)):
+        for size in (largest(extent) // 2, 2 * largest(extent)) if largest(extent) > 1 else ():
             with contextlib.suppress(InputError):
-                shapes += [workload.over({name: size})] if size else []
+                shapes.append(workload.over({name: size}))
+    shapes = [one for one in shapes if one.check_bytes <= _MAX_CHECK_BYTES]
     accelerator = asked.target.kind.accelerator
     return [replace(asked, workload=one) for one in shapes if load_of(one, (), accelerator) <= _MAX_LOAD]
 

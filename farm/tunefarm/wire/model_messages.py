@@ -22,7 +22,10 @@ _MAX_TEMPLATE_ROWS = 100_000
 
 def write_model(info: ModelInfo) -> models_pb2.Model:
     message = models_pb2.Model(
-        id=info.id, features=info.report.features, **{name: getattr(info, name) for name in _PLAIN}
+        id=info.id,
+        features=info.report.features,
+        min_speedup=info.report.min_speedup,
+        **{name: getattr(info, name) for name in _PLAIN},
     )
     message.predicted_us.extend(info.report.predicted_us)
     message.measured_us.extend(info.report.measured_us)
@@ -42,6 +45,7 @@ def read_model(message: models_pb2.Model) -> ModelInfo:
         features=features,
         predicted_us=tuple(message.predicted_us),
         measured_us=tuple(message.measured_us),
+        min_speedup=message.min_speedup or None,
         **{name: quality(name) for name in _QUALITIES},
     )
     number = message.id if message.HasField("id") else None

@@ -68,6 +68,7 @@ class Model(google.protobuf.message.Message):
     FEATURES_FIELD_NUMBER: builtins.int
     PREDICTED_US_FIELD_NUMBER: builtins.int
     MEASURED_US_FIELD_NUMBER: builtins.int
+    MIN_SPEEDUP_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unset for a bundle that is not stored."""
     family: builtins.str
@@ -80,6 +81,8 @@ class Model(google.protobuf.message.Message):
     trials: builtins.int
     """How many it was trained on here."""
     created_unix_s: builtins.float
+    min_speedup: builtins.float
+    """A query gets the model's choice above this predicted speedup over the default. Unset if none has proved real."""
     @property
     def held_out(self) -> global___Quality:
         """On the same held-out trials. Each is unset if there was nothing to rank, or no such policy."""
@@ -119,10 +122,14 @@ class Model(google.protobuf.message.Message):
         features: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         predicted_us: collections.abc.Iterable[builtins.float] | None = ...,
         measured_us: collections.abc.Iterable[builtins.float] | None = ...,
+        min_speedup: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_id", b"_id", "analytic", b"analytic", "batch", b"batch", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_id", b"_id", "analytic", b"analytic", "batch", b"batch", "created_unix_s", b"created_unix_s", "family", b"family", "features", b"features", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent", "measured_us", b"measured_us", "predicted_us", b"predicted_us", "source", b"source", "state", b"state", "template_version", b"template_version", "trials", b"trials"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_id", b"_id", "_min_speedup", b"_min_speedup", "analytic", b"analytic", "batch", b"batch", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent", "min_speedup", b"min_speedup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_min_speedup", b"_min_speedup", "analytic", b"analytic", "batch", b"batch", "created_unix_s", b"created_unix_s", "family", b"family", "features", b"features", "held_out", b"held_out", "id", b"id", "incumbent", b"incumbent", "measured_us", b"measured_us", "min_speedup", b"min_speedup", "predicted_us", b"predicted_us", "source", b"source", "state", b"state", "template_version", b"template_version", "trials", b"trials"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_speedup", b"_min_speedup"]) -> typing.Literal["min_speedup"] | None: ...
 
 global___Model = Model
 

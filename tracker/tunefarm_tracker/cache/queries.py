@@ -145,7 +145,7 @@ def _borrow(problem: Problem, neighbour: Problem, config: Config) -> Config | No
     """Adapts a neighbour's schedule, unless the analytic policy finds that it suits this problem far less."""
     ours, theirs = tasks.space_of(problem), tasks.space_of(neighbour)
     adapted = ours.adapt(config)
-    kept = ours.estimate(adapted) / theirs.estimate(theirs.adapt(config)) if ours.guided else 1.0
+    kept = 1.0 if ours.opaque else ours.estimate(adapted) / theirs.estimate(theirs.adapt(config))
     # Finding the defaults is slow, so they are asked only whether a loss is the shape's own.
     suits = kept >= _SUITS or kept >= _SUITS * ours.default_estimate / theirs.default_estimate
     return adapted if suits else None

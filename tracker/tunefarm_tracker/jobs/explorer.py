@@ -33,6 +33,8 @@ class Explorer:
         self._context, self._database, self._jobs = context, context.database, running
         self._settled: defaultdict[str, set[str]] = defaultdict(set)
         """These are each target's nearby problems that are tuned, or have had their one job."""
+        self._used_up: dict[str, set[str]] = {}
+        """For each target, the demand and the devices for which nothing was left to explore."""
 
     async def keep_exploring(self) -> None:
         while True:
@@ -42,6 +44,8 @@ class Explorer:
                     await self._explore(target, devices)
                 except TunefarmError as error:
                     log.warning("cannot explore on %s: %s", target, error)
+                except Exception:
+                    log.exception("cannot explore on %s", target)
 
     def _is_idle(self, devices: list[Device]) -> bool:
         return self._jobs.resumed and not self._jobs.wants(devices[0].target)
@@ -49,7 +53,10 @@ class Explorer:
     async def _explore(self, target: str, devices: list[Device]) -> None:
         if not (self._is_idle(devices) and (asked := self._context.cache.demand.on(target))):
             return
+        if (offer := {*(one.key for one in asked), *(one.id for one in devices)}) == self._used_up.get(target):
+            return
         if not (shortlist := await self._database.read_much(self._most_novel, asked, devices)):
+            self._used_up[target] = offer
             return
         scores = []
         for problem, distance in shortlist:

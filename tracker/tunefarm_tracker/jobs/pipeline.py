@@ -6,6 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Coroutine, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tunefarm.core.errors import TunefarmError
@@ -34,6 +35,7 @@ _MAX_REPEATS = 100
 _MAX_HISTORY = 512
 _MAX_BUILT = 64
 _FEW_TRIALS = 8
+_SHARE_TO_CONFIRM, _MAX_SHARE = 0.88, 1.01
 _TRIALS_FOR_A_PACE = 4
 _RANGE_LIMITS = 3
 """A range's trial may take so many times as long as one of its largest timed size."""
@@ -68,9 +70,12 @@ class Pipeline:
         self._duplicates = self._repeats = 0
         """These count schedules whose binary was an earlier one's, in all and in a row. They use no budget."""
         self._default_works = any(one.outcome is Outcome.OK and one.schedule == self._default for one in past)
+        # The first trial is the default's. If an upgrade has changed that, earlier ratios are to another baseline.
+        rebased = next((one.schedule for one in past if one.outcome is Outcome.OK), self._default) != self._default
         for trial in past:
             if trial.outcome is not Outcome.LOST:
-                self._observe(trial.observation)
+                stale = rebased and trial.job != spec.id
+                self._observe(replace(trial.observation, baseline_us=None) if stale else trial.observation)
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: list[asyncio.Task[None]] = []
         self._task_ended = asyncio.Event()
@@ -100,7 +105,7 @@ class Pipeline:
             self._default_tried.set()
         # A range has no one roofline, and a user's count of operations may be wrong.
         long = self._spec.budget.trials_left(0, 0) > _FEW_TRIALS
-        if self._stops_early and long and self._space.guided and not self._problem.workload.ranges:
+        if self._stops_early and long and not (self._space.opaque or self._problem.workload.ranges):
             self._spawn(self._measure_roofline())
         try:
             await self._spend()
@@ -164,7 +169,10 @@ class Pipeline:
     async def _measure_roofline(self) -> None:
         await self._default_tried.wait()
         if self._queue.baseline and not self._queue.withdrawn:
-            self._default_share = await self.rounds.share_of_peak(self._queue.baseline)
+            share = await self.rounds.share_of_peak(baseline := self._queue.baseline)
+            if share > _SHARE_TO_CONFIRM:  # A disturbed probe would make the peak seem near.
+                share = min(share, await self.rounds.share_of_peak(baseline))
+            self._default_share = share if share <= _MAX_SHARE else 0.0
 
     async def _tick(self) -> None:
         """Waits for a step to end, and raises what it raised."""

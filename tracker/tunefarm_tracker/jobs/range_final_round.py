@@ -15,6 +15,7 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.ranges import Sizes, corners, load_of
 from tunefarm.core.reports import RangeInfo, SizeTiming
 from tunefarm.core.schedule import Build, Config
+from tunefarm.core.speedups import Speedup
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.wording import summary
 from tunefarm.kernels.ranges import RangeSpace
@@ -71,6 +72,10 @@ async def run_range_final_round(context: TrackerContext, ending: Ending) -> None
         tried = ending.trials_of({_JOINED if only_default else _DEFAULT: configs[0]})
         finished = await ending.rounds.run(contenders, tried, timed=[*space.timed, *([top] if affordable else [])])
         results = finished.report.results
+        compared = {one: results[one].samples_us for one in contenders.keys() - {_INCUMBENT}}
+        if attempts_left and not spec.verifies and all(compared.values()) and _default_is_faster(compared):
+            samples_us = _by_size({0: first[0]}, space.timed)
+            continue
         # Only the sizes past the timed ones are new to a variant, so a failure is blamed on the one that serves those.
         others = {number: one for number, one in first.items() if configs[number] != variants[table[-1].variant]}
         if results[_JOINED].samples_us or not attempts_left or not (samples_us := _by_size(others, space.timed)):
@@ -102,6 +107,10 @@ async def run_range_final_round(context: TrackerContext, ending: Ending) -> None
     await context.database.write(
         store_winner, spec, problem, schedule, build, finished.device, figures, "; ".join(notes)
     )
+
+
+def _default_is_faster(samples_us: Mapping[int, Sequence[float]]) -> bool:
+    return _DEFAULT in samples_us and Speedup.of(samples_us[_DEFAULT], samples_us[_JOINED]).log > 0
 
 
 def _by_size(results: Mapping[int, Measurement], timed: Sequence[Sizes]) -> dict[Sizes, dict[int, Sequence[float]]]:

@@ -79,7 +79,7 @@ def _row(spec: JobSpec) -> dict[str, Any]:
         "id": spec.id,
         "workload": spec.workload.to_spec(),
         "target": spec.target,
-        "budget": {name: value for name, value in asdict(spec.budget).items() if value is not None},
+        "budget": {name: value for name, value in asdict(spec.budget).items() if value != getattr(Budget(), name)},
         "submitter": spec.submitter,
         "precedence": spec.precedence,
         "verifies": spec.verifies,

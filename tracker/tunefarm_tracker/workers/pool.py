@@ -62,6 +62,8 @@ class Workers:
         """Starts Ray if a job has enough work left to repay that. No job waits for it."""
         if work_s > self._min_work_s and self._remote is None:
             self.launch()
+            if self._remote:
+                self._remote.add_done_callback(_warn_if_failed)
 
     async def start(self) -> None:
         self.launch()
@@ -194,6 +196,11 @@ class Workers:
         finally:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _warn_if_failed(started: Future[Any]) -> None:
+    if error := started.exception():
+        log.warning("%s; meanwhile jobs compile in the tracker's own threads", error)
 
 
 def _call(

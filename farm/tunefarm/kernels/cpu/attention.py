@@ -19,6 +19,7 @@ _TILE_CALL = 12
 class CpuAttention(Space):
     template = "cpu.attention"
     version = 1
+    guided = True
 
     def __init__(self, workload: Attention, target: Target) -> None:
         self.workload, self.isa, self._caches = workload.simplified(), isa_of(target), caches_of(target)

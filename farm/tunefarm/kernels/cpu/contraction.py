@@ -23,6 +23,7 @@ _SWITCH = (False, True)
 class CpuContraction(Space):
     template = "cpu.contraction"
     version = 1
+    guided = True
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         self.workload, self.isa = workload.simplified(), isa_of(target)
