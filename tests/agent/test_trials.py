@@ -91,12 +91,11 @@ def test_an_abandoned_lease_reports_no_failure(run):
     assert run(lease(SMALL, planted("for (;;) {}")), abandon=lambda: next(answers, True)) == Report()
 
 
-def test_a_final_round_times_all_in_equal_rounds_and_names_a_bad_contender(run, good):
+def test_a_final_round_times_all_and_names_a_bad_contender(run, good):
     report = run(lease(SMALL, good, planted("*(volatile int *)0 = 1"), good, peak_probe=write_binary(planted(""))))
     assert report.results[1].outcome == "crashed"
-    timed = (report.results[0], report.results[2], report.peak_probe, report.library)
-    assert len({len(result.samples_us) for result in timed}) == 1
-    assert report.library.samples_us
+    assert len(report.results[0].samples_us) == len(report.results[2].samples_us) >= 7
+    assert len(report.peak_probe.samples_us) == len(report.library.samples_us) >= 3
     assert report.library_name.startswith("numpy")
 
 

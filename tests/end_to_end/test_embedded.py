@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -59,16 +60,9 @@ def test_an_embedded_run_connects_to_nothing_but_loopback(tmp_path):
     alone = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
     isolated = subprocess.run([*alone, "true"], capture_output=True).returncode == 0
     trace = [need("strace"), "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
-    command = [
-        *trace,
-        "-o",
-        tmp_path / "calls",
-        *COMMAND,
-        "tune",
-        *map(str, SMALL),
-        "--trials",
-        "32",
-    ]  # Then it trains.
+    steps = ("tune", *SMALL, "--trials", 32), ("model", "train"), ("model", "eval")  # The last needs Ray.
+    script = " && ".join(shlex.join(map(str, [*COMMAND, *words])) for words in steps)
+    command = [*trace, "-o", tmp_path / "calls", "sh", "-c", script]
     user_home = tmp_path / "user"
     user_home.mkdir()
     subprocess.run([*alone * isolated, *command], check=True, timeout=600, env={**os.environ, "HOME": str(user_home)})

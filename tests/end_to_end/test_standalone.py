@@ -56,7 +56,8 @@ def test_a_dead_ray_is_replaced_and_no_embedded_farm_takes_a_stopped_trackers_pl
     read_until(agent.stderr, "joined")
     workload = tunefarm.matmul(48, 80, 40)
     with tunefarm.connect() as farm:
-        farm.tune(workload, trials=1)
+        farm.tune(workload, trials=16)
+        run("model", "train")  # So short a job starts no Ray.
         next(one for one in psutil.Process(tracker.pid).children() if "raylet" in one.name()).kill()
         assert farm.tune(workload, trials=2).outcomes == {"ok": 2}
         job = farm.submit(workload, target="v100")

@@ -22,6 +22,7 @@ _MASKS = "".join(
 )
 _HALF = "union half { unsigned short bits; _Float16 value; };\n"
 _CONVERSIONS = {
+    r'__asm__\("" .*': "",
     r'__asm__\("vsqrtss.*': "root = __builtin_sqrtf(x);",
     r'__asm__\("vcvtph2ps.*': "for (int i = 0; i < sizeof u / 4; i++) u[i] = (union half){v[i]}.value;",
     r'__asm__\("vpmovzx[bw]d.*': "for (int i = 0; i < sizeof u / 4; i++) u[i] = v[i];",

@@ -115,10 +115,10 @@ class Rig:
 class Puppet:
     """An agent whose every call the test makes. It runs nothing, and its times are made up."""
 
-    def __init__(self, address, name, target=None, cores=4, token=TOKEN, driver=""):
+    def __init__(self, address, name, target=None, cores=4, token=TOKEN, driver="", **abilities):
         self.channel, self.device = (
             Channel(address, token),
-            Device(name, name, target or made_up_target(), cores, 1 << 34, driver),
+            Device(name, name, target or made_up_target(), cores, 1 << 34, driver, **abilities),
         )
         self.session = self.call("Register", messages.write_registration(self.device)).session
         self.latency_us, self.seen = lambda candidate, lease: 100.0, []

@@ -19,6 +19,7 @@ from tunefarm.search import pool
 from tunefarm.wire.messages import write_workload
 from tunefarm_api.v1 import jobs_pb2
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
+from tunefarm_tracker.cache import queries
 from tunefarm_tracker.jobs import slots
 from tunefarm_tracker.store import entries, imported_trials, jobs
 
@@ -32,7 +33,8 @@ def submit_all(rig, workloads):
     return [one.id for one in rig.admin.call(JobsStub, "SubmitJobs", jobs_pb2.SubmitJobsRequest(jobs=requests)).items]
 
 
-def test_the_index_finds_what_a_search_of_all_entries_does(rig_on_each_store):
+def test_the_index_finds_what_a_search_of_all_entries_does(rig_on_each_store, monkeypatch):
+    monkeypatch.setattr(queries, "_SUITS", 0)
     rig, rng = rig_on_each_store, random.Random(0)
     rig.add_puppet()
     stored = []

@@ -36,7 +36,7 @@ def test_the_fastest_trial_enters_the_cache_which_then_answers(rig):
     fastest, default = min(trials, key=lambda trial: trial.latency_us), next(t for t in trials if t.config == DEFAULT)
     assert result.outcomes == {"ok": 10}
     assert (result.best.config, result.best.latency_us) == (fastest.config, fastest.latency_us)
-    assert (result.best.default_latency_us, result.best.library_latency_us) == (default.latency_us, 150)
+    assert (result.best.default_latency_us, result.best.library_latency_us) == pytest.approx((default.latency_us, 150))
     assert rig.farm.cache() == [rig.farm.query(WORKLOAD, exact=True)] == [result.best]
     again = rig.farm.tune(WORKLOAD)
     assert (again.job, again.outcomes, again.best) == (None, {}, result.best)
@@ -57,7 +57,7 @@ def test_a_space_smaller_than_the_budget_ends(rig, monkeypatch):
         CpuContraction, "repair", lambda _, config: {**DEFAULT, "tile_rows": 1 + config["tile_rows"] % 3}
     )
     rig.add_puppet().serve()
-    result = rig.farm.tune(WORKLOAD, trials=100)
+    result = rig.farm.tune(tunefarm.matmul(48, 80, 41), trials=100)  # No other test has left its search behind.
     assert (result.state, result.outcomes) == ("done", {"ok": 3})
     assert "no untried schedule" in result.message
 

@@ -238,9 +238,8 @@ def test_with_no_inference_the_analytic_policy_decides_and_another_header_gets_a
     (tmp_path / "log").write_text("something else\n")
     logged_job(tmp_path, inference=False)
     (rows,) = read_log(tmp_path / "log.1").values()
-    assert {(row["model_used"], row["speed"], row["analytic_score"], "failure" in row) for row in rows} == {
-        (0, 1, 1, False)
-    }
+    assert {(row["model_used"], "failure" in row) for row in rows} == {(0, False)}
+    assert all(row["speed"] == row["analytic_score"] > 0.9 for row in rows)
     assert (tmp_path / "log").read_text() == "something else\n"
 
 

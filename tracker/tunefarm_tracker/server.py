@@ -44,6 +44,11 @@ from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
+# gRPC logs a traceback for a call that arrives just as the server stops, though its caller simply tries again.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+)
+
 _WATCH_S = 0.1
 _DURING_OUTAGE = ("GetStatus", "Sync", "Heartbeat")
 SERVER_OPTIONS = [
