@@ -1,6 +1,6 @@
 """Tunes 12 random shapes on this CPU, then sees what that is worth on new ones whose default schedule is poor.
 
-python -m benchmarks.transfer [--state FOLDER] [--seed 0]
+python -m benchmarks.transfer [--state FOLDER] [--seed 1]
 """
 
 import argparse
@@ -60,12 +60,12 @@ def tuned_to(farm, workload, trials):
 def screen(farm, workloads):
     """Tunes new shapes until enough have a poor default. Returns each with its default's time over its best.
 
-    One that gains 8% in 48 trials gets 256.
+    One that gains 11% in 32 trials gets 256.
     """
     found = {}
     for _, workload in zip(range(MAX_SCREENED), workloads, strict=False):
-        best = tuned_to(farm, workload, 48)
-        if best.default_latency_us > 1.08 * best.latency_us:
+        best = tuned_to(farm, workload, 32)
+        if best.default_latency_us > 1.11 * best.latency_us:
             best = tuned_to(farm, workload, 256)
         found[workload] = float(times_over_last(workload, [None, best.config], races=2)[0])
         print(f"{workload}: the default takes {found[workload]:.2f} times the best", file=sys.stderr)
@@ -100,7 +100,7 @@ def report_all(gains, pool, scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1, help="the analytic policy was fitted to the shapes of 0")
     parser.add_argument("--state", type=Path, help="a folder to keep, so that a second run repeats only the short jobs")
     options = parser.parse_args()
     workloads = random_workloads(options.seed)

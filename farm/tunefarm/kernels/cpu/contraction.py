@@ -180,7 +180,7 @@ class CpuContraction(Space):
 
     @functools.cached_property
     def _default(self) -> Config:
-        free = [knob.name for knob in self.knobs if not knob.name.startswith(("prefetch", "unroll"))]
+        free = [knob.name for knob in self.knobs if knob.name not in ("prefetch_right", "prefetch_block", "unroll")]
         return self.best_guess(self.classic_layouts(), free)
 
     def classic_layouts(self) -> Iterator[Config]:
@@ -199,19 +199,24 @@ class CpuContraction(Space):
             ahead,
             {**ahead, "tile_rows": 4, "tile_vectors": vectors * 3 // 2},
             {**panels, "block_columns": 8},
+            {**panels, "block_depth": 8192, "prefetch_left": False},
             {**panels, "block_columns": 8192},
             {**ahead, "block_columns": 8192},
             {**panels, "pack_left": True, "order": "mkn", "block_rows": 192},
             {**few_rows, "block_depth": 8},
+            {**few_rows, "block_depth": 16, "prefetch_right": "across", "prefetch_out": "none"},
             {**few_rows, "block_depth": 32},
+            {**few_rows, "block_depth": 96, "sweep": "down", "prefetch_right": "far", "tile_rows": 6},
             {**few_rows, "block_depth": 8192},
             {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4},
+            {**panels, "block_depth": 8192, "tile_rows": 3, "tile_vectors": 4, "sweep": "down", "unroll": 4},
             {"block_columns": 8192, "block_depth": 8192, "tile_rows": 4, "tile_vectors": 8},
         )
         if self.workload.constant:
             common = {**common, "prefetch_block": True}
-        for axis, layout, split in itertools.product(self.views, layouts, ("", "split_rows", "split_columns")):
-            yield self.adapt({**common, **layout, "vectorise": axis, split: threads})
+        choices = itertools.product(self.views, layouts, ("", "split_rows", "split_columns"))
+        adapted = (self.adapt({**common, **own, "vectorise": axis, split: threads}) for axis, own, split in choices)
+        yield from {tuple(config.values()): config for config in adapted}.values()
 
     def estimate(self, config: Config) -> float:
         return self._ideal_cycles / sum(cycle_costs(self.plan(config), self.caches).values())

@@ -19,7 +19,7 @@ _TASK = 12
 _FMA_LATENCY = 4
 _TILE_CALL = 25
 _LOAD, _LOOP, _STORE, _CARRIED_SUM, _DOT_ENDING = 0.1, 0.3, 1.0, 2.0, 4.5
-_UNALIGNED_LOAD, _PARTIAL_VECTOR = 1.7, 2.0
+_UNALIGNED_LOAD, _STREAMED_LEFT, _PARTIAL_VECTOR = 1.7, 1.7, 2.0
 _GATHERED_ELEMENT, _SCATTERED_ELEMENT = 3.5, 1.6
 
 # Packing.
@@ -30,12 +30,13 @@ _FUSED_SHARE = 0.4
 # Operands that are read in place.
 _PAGE_BYTES, _STRADDLED_BYTES = 4096, 32
 _EVICTED_ROW, _STRIDED_LEFT, _STRIDED_RIGHT, _PAGE_WALK = 0.3, 1.2, 1.7, 6
-_L3_OVER_L2 = 1.4
+_THRASHED_ROW, _L3_OVER_L2 = 1.0, 1.4
 _TRACKED_STREAMS, _UNTRACKED_LINE, _UNTRACKED_COPY = 18, 0.8, 1.6
 
 # Prefetches: their costs, and the share of a wait that they leave.
 _PREFETCH, _OUTPUT_PREFETCH, _LISTED_LINE, _CROWDED_LINE = 0.12, 0.3, 0.6, 0.8
-_LEFT_AFTER_PREFETCH, _LEFT_AFTER_STRIDE_PREFETCH = 0.28, 0.9
+_NEXT_OVER_THIS = 1.5
+_LEFT_AFTER_PREFETCH, _LEFT_AFTER_STRIDE_PREFETCH, _LEFT_AFTER_ACROSS = 0.28, 0.8, 0.6
 
 # Misses.
 _USABLE_L2 = 0.55
@@ -106,7 +107,7 @@ def _multiply(plan: Plan, caches: Caches) -> float:
     if plan.pack_left:
         left = 1.0
     elif plan.dot or plan.elementwise:
-        left = _vector_access(plan, view.left, axis)
+        left = _STREAMED_LEFT * _vector_access(plan, view.left, axis)
     else:
         left = 1.0 if view.left.is_raw_float32 else 6.0
     sides = (view.left, plan.pack_left), (view.right, plan.pack_right or plan.decodes_in_tiles)
@@ -114,7 +115,8 @@ def _multiply(plan: Plan, caches: Caches) -> float:
     indexing = 4.0 * sum(not tensor.strides["depth"].linear for tensor in direct)
     if not plan.pack_left:
         live = plan.tile_rows + (plan.rows_ahead if plan.config["prefetch_left"] else 0)
-        indexing += _EVICTED_ROW * max(0, live - 0.8 * _rows_that_fit(view.left, "row", caches.l1_bytes))
+        ways = _rows_that_fit(view.left, "row", caches.l1_bytes)
+        indexing += _EVICTED_ROW * max(0, live - 0.8 * ways) + _THRASHED_ROW * plan.tile_rows * (plan.tile_rows > ways)
     # What stays in L1 of the right operand is a panel while tiles sweep down beside it, or else the whole block.
     kept = plan.tile_columns if plan.config["sweep"] == "down" else plan.block_columns
     resident = 4 * kept * plan.block_depth <= caches.l1_bytes * 0.6
@@ -162,11 +164,18 @@ def _strided(plan: Plan, caches: Caches) -> float:
     if not plan.weights and (plan.fused_packing or not plan.pack_right):
         step = _STRIDED_RIGHT * each_step(right, plan.block_depth)
         step += _PAGE_WALK * (right.strides["depth"].step * right.item_bytes * plan.block_depth > 16 * caches.l2_bytes)
-        step *= _LEFT_AFTER_STRIDE_PREFETCH if plan.config["prefetch_right"] in ("near", "far") else 1
-        cycles += step * (_passes(plan)[1] if plan.fused_packing else row_tiles) + _untracked(plan, caches)
+        step *= _passes(plan)[1] if plan.fused_packing else row_tiles
+        cycles += (step + _untracked(plan, caches)) * _left_after_prefetch(plan)
     elif plan.pack_right and not plan.workload.constant:
         cycles += _UNTRACKED_COPY * _untracked(plan, caches)
     return cycles * ceil_div(plan.columns, plan.tile_columns) * plan.depth
+
+
+def _left_after_prefetch(plan: Plan) -> float:
+    """The share of the waits for the right operand that `prefetch_right` leaves."""
+    if (choice := plan.config["prefetch_right"]) == "across":  # Those lines must last until the next tile.
+        return _LEFT_AFTER_ACROSS if plan.block_depth <= 32 and plan.block_columns > plan.tile_columns else 1.0
+    return _LEFT_AFTER_STRIDE_PREFETCH if choice != "none" and plan.block_depth > 32 else 1.0
 
 
 def _untracked(plan: Plan, caches: Caches) -> float:
@@ -190,6 +199,7 @@ def _prefetches(plan: Plan) -> float:
     asked = lines * (passes if plan.fused_packing else row_tiles) if config["prefetch_right"] != "none" else 0
     asked += row_tiles * column_tiles * plan.rows_ahead * plan.depth / STRETCH if config["prefetch_left"] else 0
     outputs = plan.rows * column_tiles * plan.depth_blocks * (1 + ceil_div(4 * plan.tile_columns, LINE_BYTES))
+    outputs *= _NEXT_OVER_THIS if config["prefetch_out"] == "next" else 1
     cycles = _PREFETCH * asked + (_OUTPUT_PREFETCH * outputs if config["prefetch_out"] != "none" else 0)
     lines_a_stretch = (
         plan.tile_columns * plan.tile_rows / (plan.part_rows if plan.columns_outermost else plan.block_rows)
