@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModel, AutoModelForCausalLM
 
 import tunefarm
-from benchmarks.kernels import steady_times_us
+from benchmarks.racing import steady_times_us
 from benchmarks.waiting import await_exit
 from tunefarm_agent.timing import Timer, await_quiet, on_host
 
@@ -79,7 +79,7 @@ def race(calls, seconds):
     """Microseconds by name. Each pool of threads is left to fall asleep before another's turn."""
     settle = await_quiet if torch.get_num_threads() > 1 else None
     results, times_us = Timer().race([on_host(call) for _, call in calls], seconds, settle), {}
-    for (name, _), latency_us in zip(calls, steady_times_us(results), strict=True):
+    for (name, _), latency_us in zip(calls, steady_times_us([one.samples_us for one in results]), strict=True):
         times_us[name] = min(times_us.get(name, np.inf), latency_us)
     return times_us
 

@@ -95,7 +95,7 @@ class CpuBench:
             results = self._timer.race(samplers, seconds, await_quiet if threaded else None)
         else:
             own, references = samplers[: len(binaries)], samplers[len(binaries) :]
-            results = self._timer.knock_out(own, references, seconds, await_quiet if threaded else lambda: None)
+            results = self._timer.knock_out(own, references, seconds, await_quiet if threaded else None)
         library = (results[-1], _library_name()) if results[len(kernels) :] else (None, "")
         return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library)
 

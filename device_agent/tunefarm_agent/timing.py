@@ -23,6 +23,7 @@ BRIEF = 0.01
 _COLD_AFTER_S = 1.0
 _SAMPLE_S = 5e-4
 _TURN_S = 4e-3
+_WAKING_S = 8e-3
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 500
 _PRECISE = 0.005
 """A median is precise enough with this standard error, as a fraction of it."""
@@ -133,8 +134,9 @@ class Timer:
             random.Random(rounds).shuffle(order)
             for index in order:
                 if settle:
-                    settle()
-                if not samples[index] or samples[index][-1] < 5e4 * (1 if settle else share):
+                    self._hand_over(settle, kernels[index])
+                    repeats[index] = self._repeats(kernels[index], _TURN_S) if rounds == 1 else repeats[index]
+                elif not samples[index] or samples[index][-1] < 5e4 * share:
                     self._sample(kernels[index], repeats[index])  # The previous turn left its own data in the caches.
                 samples[index].append(self._sample(kernels[index], repeats[index]))
             spent_s = self._clock() - started
@@ -143,7 +145,11 @@ class Timer:
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
 
     def knock_out(
-        self, kernels: Sequence[Sampler], references: Sequence[Sampler], seconds: float, settle: Callable[[], None]
+        self,
+        kernels: Sequence[Sampler],
+        references: Sequence[Sampler],
+        seconds: float,
+        settle: Callable[[], None] | None,
     ) -> list[Measurement]:
         """A race in which a kernel that is clearly slower drops out, and which ends once it is decided.
 
@@ -163,10 +169,9 @@ class Timer:
             spent_s = (now := self._clock()) - started
             if references and (rounds <= _MIN_REFERENCE_TURNS or aside_s < _REFERENCES_SHARE * spent_s):
                 for reference, own in zip(references, beside, strict=True):
-                    settle()
+                    self._hand_over(settle, reference)
                     own.append(self._sample(reference, self._repeats(reference, _SAMPLE_S)))
-                settle()
-                self._sample(kernels[contending[0]], 1)
+                self._hand_over(settle, kernels[contending[0]])
                 aside_s += self._clock() - now
             if rounds % _ROUNDS_A_CUT == 0 and spent_s > min(seconds, _MIN_FINAL_S):
                 contending = still_contending({index: samples[index] for index in contending})
@@ -175,6 +180,15 @@ class Timer:
             if spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3):
                 break
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in (*samples, *beside)]
+
+    def _hand_over(self, settle: Callable[[], None] | None, kernel: Sampler) -> None:
+        """Lets other thread pools fall asleep, and wakes the kernel's. Cores that slept are slow at first."""
+        if settle:
+            settle()
+        started = self._clock()
+        self._sample(kernel, 1)
+        while settle and self._clock() - started < _WAKING_S:
+            self._sample(kernel, 1)
 
     def _warm_up(self, kernel: Sampler) -> None:
         """Warms up a device that has been idle, since it runs slowly at first."""

@@ -78,7 +78,7 @@ def knock_out(latencies_us, noise):
     rng = random.Random(0)
     device = Device(lambda _: 1 + noise * rng.random())
     timer = Timer(device.clock)
-    results = timer.knock_out(list(map(device.kernel, latencies_us)), [device.kernel(3000)], 2.5, lambda: None)
+    results = timer.knock_out(list(map(device.kernel, latencies_us)), [device.kernel(3000)], 2.5, None)
     return [len(one.samples_us) for one in results], device.now
 
 
@@ -90,3 +90,15 @@ def test_a_clearly_slower_finalist_drops_out_and_close_ones_go_on():
 
 def test_a_final_round_ends_once_it_is_decided():
     assert knock_out([1000, 1200], noise=0.01)[1] < 1 < knock_out([1000, 1002], noise=0.3)[1]
+
+
+def test_cores_that_slept_while_another_thread_pool_settled_are_woken_before_a_sample():
+    slept = [-1.0]
+    device = Device(lambda now: 1.5 if now - slept[0] < 0.005 else 1)
+
+    def settle():
+        slept[0] = device.now
+
+    timer, kernel, probe = Timer(device.clock), device.kernel(100), device.kernel(400)
+    for results in (timer.race([kernel, probe], 0.5, settle), timer.knock_out([kernel], [probe], 0.5, settle)):
+        assert [one.latency_us for one in results] == pytest.approx([100, 400])
