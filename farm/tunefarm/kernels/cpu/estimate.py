@@ -199,8 +199,8 @@ def _prefetches(plan: Plan) -> float:
     asked = lines * (passes if plan.fused_packing else row_tiles) if config["prefetch_right"] != "none" else 0
     asked += row_tiles * column_tiles * plan.rows_ahead * plan.depth / STRETCH if config["prefetch_left"] else 0
     outputs = plan.rows * column_tiles * plan.depth_blocks * (1 + ceil_div(4 * plan.tile_columns, LINE_BYTES))
-    outputs *= _NEXT_OVER_THIS if config["prefetch_out"] == "next" else 1
-    cycles = _PREFETCH * asked + (_OUTPUT_PREFETCH * outputs if config["prefetch_out"] != "none" else 0)
+    each_output = _OUTPUT_PREFETCH * {"none": 0, "this": 1, "next": _NEXT_OVER_THIS}[str(config["prefetch_out"])]
+    cycles = _PREFETCH * asked + each_output * outputs
     lines_a_stretch = (
         plan.tile_columns * plan.tile_rows / (plan.part_rows if plan.columns_outermost else plan.block_rows)
     )
