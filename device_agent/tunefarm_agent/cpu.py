@@ -90,12 +90,12 @@ class CpuBench:
             samplers.append(
                 on_host(cycling(lambda given: workload.numpy_call(given[:-1], given[-1]), arrays, constant))
             )
-        threaded = with_library and workload.threads > 1
+        settle = await_quiet if with_library and workload.threads > 1 else None
         if self._within.sizes:  # A range's table needs the time of every variant, and not only the fastest.
-            results = self._timer.race(samplers, seconds, await_quiet if threaded else None)
+            results = self._timer.race(samplers, seconds, settle)
         else:
             own, references = samplers[: len(binaries)], samplers[len(binaries) :]
-            results = self._timer.knock_out(own, references, seconds, await_quiet if threaded else None)
+            results = self._timer.knock_out(own, references, seconds, settle)
         library = (results[-1], _library_name()) if results[len(kernels) :] else (None, "")
         return Race(results[: len(binaries)], results[len(binaries) : len(kernels)], *library)
 

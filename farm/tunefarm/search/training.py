@@ -41,10 +41,8 @@ class TrainingSet:
         speedups = []
         for fold in range(_FOLDS if len(shapes) >= _FOLDS else 0):
             if others := [one for one, own in zip(examples, folds, strict=True) if own != fold and one.features]:
-                model, held = (
-                    SharedModel.train(others, rounds=_FOLD_ROUNDS),
-                    np.flatnonzero(np.equal(folds, fold)).tolist(),
-                )
+                model = SharedModel.train(others, rounds=_FOLD_ROUNDS)
+                held = [at for at, own in enumerate(folds) if own == fold]
                 speedups += [_first_choice(model, self._spaces[at], self._pool[at], self._examples[at]) for at in held]
         return list(filter(None, speedups))
 

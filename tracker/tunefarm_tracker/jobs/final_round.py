@@ -12,14 +12,13 @@ from tunefarm.core.schedule import Build, Config, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.core.wording import summary
-from tunefarm.search.finals import choose_winner, paired_latency_us
+from tunefarm.search.finals import MAX_FINALISTS, choose_winner, paired_latency_us
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.rounds import Rounds
 from tunefarm_tracker.store import entries, imported_schedules, jobs, trials
 from tunefarm_tracker.store.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
-_MAX_FINALISTS = 8
 _MAY_PASS = (Outcome.COMPILE_TIMEOUT, Outcome.RUN_TIMEOUT, Outcome.LOST)
 """A busy host can cause these, so the next import tries again."""
 
@@ -48,7 +47,7 @@ async def run_final_round(context: TrackerContext, ending: Ending) -> None:
     spec, problem, notes = ending.spec, ending.problem, ending.notes
     space = tasks.space_of(problem)
     default = space.schedule(space.default())
-    fastest = list(map(space.schedule, ending.promising[:_MAX_FINALISTS]))
+    fastest = list(map(space.schedule, ending.promising[:MAX_FINALISTS]))
     schedules = list(dict.fromkeys([default, *fastest] if space.has_baseline else fastest))
     builds = await asyncio.gather(*(ending.build(context, one) for one in schedules))
     contenders = [(one, build) for one, build in zip(schedules, builds, strict=True) if isinstance(build, Build)]
