@@ -60,7 +60,8 @@ def test_an_embedded_run_connects_to_nothing_but_loopback(tmp_path):
     alone = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
     isolated = subprocess.run([*alone, "true"], capture_output=True).returncode == 0
     trace = [need("strace"), "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
-    steps = ("tune", *SMALL, "--trials", 32), ("model", "train"), ("model", "eval")  # The last needs Ray.
+    # The last step needs Ray. It names its model, since real times decide whether one is promoted.
+    steps = ("tune", *SMALL, "--trials", 32), ("model", "train"), ("model", "eval", 1)
     script = " && ".join(shlex.join(map(str, [*COMMAND, *words])) for words in steps)
     command = [*trace, "-o", tmp_path / "calls", "sh", "-c", script]
     user_home = tmp_path / "user"
@@ -94,8 +95,8 @@ def runs_ray(farm):
 
 
 def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home, daemon):
-    command = daemon("tune", *SMALL, "--trials", 500, "--json", process_group=0)
-    seen = int(re.search(r"(\d+)/500", read_until(command.stderr, "best"))[1])
+    command = daemon("tune", *SMALL, "--trials", 50_000, "--json", process_group=0)  # Enough to repay Ray's start.
+    seen = int(re.search(r"(\d+)/50", read_until(command.stderr, "best"))[1])
     until(lambda: runs_ray(farm_process(home)))
     processes = process_tree(farm_process(home))
     os.killpg(command.pid, signal.SIGINT)
