@@ -69,6 +69,11 @@ def still_contending(samples_us: Mapping[int, Sequence[float]]) -> list[int]:
     return close if any(leads[number].standard_error > _PRECISE / 2 for number in close) else [leader]
 
 
+def _is_out_of_time(rounds: int, spent_s: float, seconds: float) -> bool:
+    """A race runs over its time to get enough rounds, and makes do with fewer for very slow kernels."""
+    return spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3)
+
+
 def on_host(call: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> Sampler:
     def sample(repeats: int) -> float:
         started = clock()
@@ -139,8 +144,7 @@ class Timer:
                 elif not samples[index] or samples[index][-1] < 5e4 * share:
                     self._sample(kernels[index], repeats[index])  # The previous turn left its own data in the caches.
                 samples[index].append(self._sample(kernels[index], repeats[index]))
-            spent_s = self._clock() - started
-            if spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3):
+            if _is_out_of_time(rounds, self._clock() - started, seconds):
                 break
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in samples]
 
@@ -177,7 +181,7 @@ class Timer:
                 contending = still_contending({index: samples[index] for index in contending})
                 if len(contending) == 1:
                     break
-            if spent_s > seconds and rounds >= (_MIN_ROUNDS if spent_s < 10 * seconds else 3):
+            if _is_out_of_time(rounds, spent_s, seconds):
                 break
         return [Measurement(Outcome.OK, tuple(samples_us)) for samples_us in (*samples, *beside)]
 

@@ -61,7 +61,7 @@ class Explorer:
         scores = []
         for problem, distance in shortlist:
             self._settled[target].add(problem.key)  # If it has no schedule, it must not hold up the rest.
-            model = (await self._context.learner.guidance(problem, [])).model
+            model = await self._context.learner.model_for(tasks.template_of(problem), [])
             scores.append(distance * await self._context.workers.run_aside(tasks.disagreement, problem, model))
             self._settled[target].remove(problem.key)
         if self._is_idle(devices):

@@ -53,7 +53,7 @@ class Learner:
         template = tasks.template_of(problem)
         if not self.policy.inference:
             return Guidance(None, (), learns=False)
-        model = self._under_training.get(template) or await self._current(template, warnings)
+        model = await self.model_for(template, warnings)
         if earlier:
             return replace(earlier, model=model)
         if isinstance(space := tasks.space_of(problem), RangeSpace):
@@ -61,6 +61,11 @@ class Learner:
             bands = [await self._database.read(hints, one, template, own=True) for one in sized]
             return Guidance(model, (), learns=True, band_hints=bands)
         return Guidance(model, await self._database.read(hints, problem, template), learns=True)
+
+    async def model_for(self, template: TemplateId, warnings: list[str]) -> PackedModel | None:
+        if not self.policy.inference:
+            return None
+        return self._under_training.get(template) or await self._current(template, warnings)
 
     def is_under_training(self, model: PackedModel) -> bool:
         return model in self._under_training.values()
