@@ -1,6 +1,7 @@
 """When a job stops, and what its final round may publish."""
 
 import itertools
+import statistics
 
 import pytest
 
@@ -107,15 +108,21 @@ def test_speedups_over_an_earlier_releases_default_do_not_count_towards_the_peak
 
 @pytest.mark.parametrize(("joined_us", "keeps_default"), [(90, False), (103, True)])
 def test_a_range_gets_the_default_alone_if_its_joined_kernel_is_slower(rig, puppet, joined_us, keeps_default):
-    ranged = Problem(tunefarm.matmul(range(1, 9), 16, 16), made_up_target())
+    ranged = Problem(tunefarm.matmul(range(1, 4097), 16, 16), made_up_target())
     config = tasks.space_of(ranged).default()
     default, plain = tasks.build(ranged, config).binary.digest, puppet.report
 
     def by_size(lease):
         report, other_us = plain(lease), joined_us if lease.final_round and not lease.without_library else 90
         for one in lease.candidates:
-            samples_us = [100 if one.kernel.sha256 == default else other_us] * 5
-            timed = [{"sizes": at.sizes, "samples_us": samples_us, "yardstick_us": 100} for at in lease.timed_sizes]
+            # The default's table ends where finalists are timed, so only the joined kernel meets the range's upper end.
+            each_us, top = (100, 1024) if one.kernel.sha256 == default else (other_us, 4096)
+            timed = [
+                {"sizes": [rows], "samples_us": [each_us * rows] * 5, "yardstick_us": 100 * rows}
+                for (rows,) in (at.sizes for at in lease.timed_sizes)
+                if rows <= top
+            ]
+            samples_us = [statistics.geometric_mean(at["samples_us"][0] for at in timed)] * 5
             report.results[one.id].CopyFrom(Measurement(outcome="ok", samples_us=samples_us, by_size=timed))
         return report
 

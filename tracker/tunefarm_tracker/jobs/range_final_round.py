@@ -72,8 +72,7 @@ async def run_range_final_round(context: TrackerContext, ending: Ending) -> None
         tried = ending.trials_of({_JOINED if only_default else _DEFAULT: configs[0]})
         finished = await ending.rounds.run(contenders, tried, timed=[*space.timed, *([top] if affordable else [])])
         results = finished.report.results
-        compared = {one: results[one].samples_us for one in contenders.keys() - {_INCUMBENT}}
-        if attempts_left and not spec.verifies and all(compared.values()) and _default_is_faster(compared):
+        if attempts_left and not spec.verifies and _default_is_faster(_by_size(results, space.timed)):
             samples_us = _by_size({0: first[0]}, space.timed)
             continue
         # Only the sizes past the timed ones are new to a variant, so a failure is blamed on the one that serves those.
@@ -109,8 +108,10 @@ async def run_range_final_round(context: TrackerContext, ending: Ending) -> None
     )
 
 
-def _default_is_faster(samples_us: Mapping[int, Sequence[float]]) -> bool:
-    return _DEFAULT in samples_us and Speedup.of(samples_us[_DEFAULT], samples_us[_JOINED]).log > 0
+def _default_is_faster(samples_us: Mapping[Sizes, Mapping[int, Sequence[float]]]) -> bool:
+    """Compares size by size, since only the joined kernel is timed at the range's upper end."""
+    both = [own for own in samples_us.values() if {_DEFAULT, _JOINED} <= own.keys()]
+    return sum(Speedup.of(own[_DEFAULT], own[_JOINED]).log for own in both) > 0
 
 
 def _by_size(results: Mapping[int, Measurement], timed: Sequence[Sizes]) -> dict[Sizes, dict[int, Sequence[float]]]:
