@@ -14,6 +14,7 @@ from tests.support.einsums import assert_right
 from tests.support.farms import TOKEN
 from tests.support.programs import need, until
 from tunefarm.core.target import Problem
+from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.cpu.contraction import CpuContraction
 from tunefarm.runtime.host import cpu_target
 from tunefarm.search.pool import TemplateId
@@ -141,8 +142,8 @@ def plant(monkeypatch, is_faulty):
 
 
 def test_a_fault_at_one_remainder_fails_its_trial(farm, monkeypatch):
-    tried = []
-    plant(monkeypatch, lambda config: tried.append(config) or config != tried[0])
+    sound = space_for(Problem(LINEAR, cpu_target())).default()
+    plant(monkeypatch, lambda config: config != sound)
     job = farm.submit(LINEAR, trials=4)
     best, (default, *others) = job.wait().best, job.trials()
     assert [trial.outcome for trial in (default, *others)] == ["ok", *["wrong_result"] * 3]
