@@ -63,6 +63,7 @@ def nearest(stack, new_store, _, entries=100_000):
     farm = Farm(stack, filled(new_store(), list(itertools.islice(workloads, entries))))
     first_ms, _ = timed_ms(farm.client.query, next(workloads))
     timed = [timed_ms(farm.client.query, one) for one in itertools.islice(workloads, 2000)]
+    assert sum(answer.match == "nearest" for _, answer in timed) >= 0.99 * len(timed)
     print(f"the first query, which builds the index, took {first_ms:.0f} ms")
     for match in sorted({answer.match for _, answer in timed}):  # A neighbour that does not suit gives a prediction.
         report(f"{match} answer with {entries:,} entries", [ms for ms, answer in timed if answer.match == match])
