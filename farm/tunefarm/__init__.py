@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tunefarm.core.network import Network, NetworkInfo
     from tunefarm.core.operators.attention.workload import attention
     from tunefarm.core.operators.contraction.workload import bmm, einsum, matmul
+    from tunefarm.core.operators.convolution.workload import conv1d, conv2d
     from tunefarm.core.operators.rotary.workload import rotary
     from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
@@ -49,6 +50,8 @@ __all__ = [
     "backend_reports",
     "bmm",
     "connect",
+    "conv1d",
+    "conv2d",
     "custom_kernel",
     "einsum",
     "layernorm",
@@ -82,6 +85,7 @@ _MODULES = {
     "core.operators.rotary.workload": ("rotary",),
     "core.operators.rows.workload": ("layernorm", "rmsnorm", "softmax"),
     "core.operators.contraction.workload": ("bmm", "einsum", "matmul"),
+    "core.operators.convolution.workload": ("conv1d", "conv2d"),
     "core.errors": ("AccessDeniedError", "CacheMissError", "InputError", "TunefarmError", "UnreachableError"),
     "core.reports": ("DeviceInfo", "JobFailedError", "JobInfo", "ScheduleInfo", "TrialInfo"),
     "core.workload": ("Workload",),

@@ -47,7 +47,10 @@ def by_numpy(workload, inputs):
         q, scales, zeros = (one.astype(np.float64) for one in workload.quantization.split(inputs[1]))
         weights = (q - zeros.repeat(workload.group, 0)) * scales.repeat(workload.group, 0)
         given["b"] = weights.reshape(workload.indices.shape(workload.indices.b))
-    x = np.einsum(workload.indices.equation, given["a"], given["b"])
+    return finished(workload, np.einsum(workload.indices.equation, given["a"], given["b"]), given)
+
+
+def finished(workload, x, given):
     for step in workload.epilogue:
         x = {
             "bias": lambda x: x + given["bias"],
@@ -62,10 +65,14 @@ def by_numpy(workload, inputs):
     return x
 
 
+def tolerances(workload):
+    rtol = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}[workload.out_dtype]
+    return {"rtol": rtol, "atol": 1e-6 * (workload.depth + 32)}
+
+
 def assert_right(workload, inputs, out, note=""):
-    rtol, out = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}[workload.out_dtype], out.astype(np.float64)
-    atol = 1e-6 * (workload.extents[-1] + 32)
-    np.testing.assert_allclose(out, by_numpy(workload, inputs), rtol=rtol, atol=atol, err_msg=f"{workload} {note}")
+    expected = by_numpy(workload, inputs)
+    np.testing.assert_allclose(out.astype(np.float64), expected, **tolerances(workload), err_msg=f"{workload} {note}")
 
 
 def random_gpu_contraction(rng):

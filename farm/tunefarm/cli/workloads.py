@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # With this, a size such as -1 reaches the workload's parser, which has the better message for it.
 TAKES_WORKLOAD = {"ignore_unknown_options": True}
-_WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL. B, M, ROWS and S may be LO..HI."
+_WORDS = f"{OPERATOR_WORDS}, model.onnx, job.toml, t1.json, or recording KERNEL. A batch size or length may be LO..HI."
 _FROM = "A list with one workload a line, or - for standard input. The other options are its lines' defaults."
 MODEL_OPTIONS, JOB_FILE_OPTIONS = ("dim", "dtype", "threads"), ("size", "threads")
 MODEL_SUFFIX, JOB_FILE_SUFFIXES = ".onnx", (".toml", ".json")

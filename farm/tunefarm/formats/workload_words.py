@@ -41,7 +41,19 @@ def workload_options(
     kv_heads: Annotated[int | None, Option(help="attention: heads of keys and values. Default: H.")] = None,
     keys: Annotated[str | None, Option(metavar="N|LO..HI", help="attention: how many keys. Default: S.")] = None,
     scale: Annotated[float | None, Option(help="attention: the scores' factor. Default: 1 / sqrt(D).")] = None,
-    layout: Annotated[str | None, Option(help="attention: bhsd, the default, or bshd.")] = None,
+    layout: Annotated[
+        str | None, Option(help="attention: bhsd, the default, or bshd. Convolutions: nchw, the default, or nhwc.")
+    ] = None,
+    stride: Annotated[str | None, Option(metavar="N[,N]", help="Convolutions: the filter's step. Default: 1.")] = None,
+    padding: Annotated[
+        str | None, Option(metavar="N[,N]|same", help="Convolutions: zeros at both ends. Default: 0.")
+    ] = None,
+    dilation: Annotated[
+        str | None, Option(metavar="N[,N]", help="Convolutions: the step between taps. Default: 1.")
+    ] = None,
+    groups: Annotated[
+        int | None, Option(help="Convolutions: groups of channels, or C for depthwise. Default: 1.")
+    ] = None,
     dim: Annotated[
         list[str] | None,
         Option(metavar="NAME=SIZE[,SIZE]", help="A model's symbolic size, or its range LO..HI. It may repeat."),

@@ -4,7 +4,7 @@ A kernel counts along named axes. Every load and store of a tensor, on any backe
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -65,6 +65,12 @@ class Accessor:
     operands: Sequence["Accessor"] = ()
     """The tensors that `decode` reads, at the same place."""
     writable: bool = False
+    footprint: Index = 0
+    """If its places are overlapping windows on a tensor, how many elements lie from any matrix's start to its end."""
+
+    @property
+    def slides(self) -> bool:
+        return self.footprint != 0
 
     @property
     def item_bytes(self) -> int:
@@ -117,6 +123,13 @@ class Accessor:
             operands=[operand.with_axes(**renamed) for operand in self.operands],
         )
 
+    def unbroken_run(self, axis: str) -> int:
+        """How many positions in a row, from any multiple of this, are adjacent in memory and all valid or all not."""
+        sides = [_step_and_run(side, axis) for pair in self.valid.pairs for side in pair]
+        if self.strides[axis].step != 1 or any(step != 0 for step, _ in sides):
+            return 1
+        return math.gcd(self.strides[axis].run, *(run for _, run in sides))
+
     def widest_access(self, axis: str, max_bytes: int) -> int:
         """How many elements along the axis one aligned access can move, wherever it starts at a multiple of that."""
         return math.gcd(max(1, max_bytes // self.item_bytes), self._aligned_runs[axis])
@@ -124,10 +137,10 @@ class Accessor:
     @cached_property
     def _aligned_runs(self) -> Mapping[str, int]:
         runs = dict.fromkeys(self.index_map, 1)
-        for axis, stride in self.strides.items():
-            if stride.step == 1 and axis not in self.valid.variables:
-                starts = {one: Variable(one, multiple=stride.run if one == axis else 1) for one in self.index_map}
-                runs[axis] = math.gcd(stride.run, divisor_of(self.offset(starts)))
+        for axis in self.strides:
+            if (run := self.unbroken_run(axis)) > 1:
+                starts = {one: Variable(one, multiple=run if one == axis else 1) for one in self.index_map}
+                runs[axis] = math.gcd(run, divisor_of(self.offset(starts)))
         return runs
 
 
@@ -158,6 +171,17 @@ def nested(axis: str, levels: Sequence[tuple[Index, Index]]) -> Index:
         terms.append((position // below if level == len(levels) else position // below % size) * stride)
         below *= size
     return total(*reversed(terms))
+
+
+def joined_levels(levels: Iterable[tuple[Index, Index]]) -> list[tuple[Index, Index]]:
+    """Drops the levels of size 1, and joins those that continue each other."""
+    joined: list[tuple[Index, Index]] = []
+    for size, stride in levels:
+        if joined and stride == joined[-1][0] * joined[-1][1]:
+            joined[-1] = (joined[-1][0] * size, joined[-1][1])
+        elif size != 1:
+            joined.append((size, stride))
+    return joined
 
 
 def strided(name: str, dtype: DType, axes: Mapping[str, tuple[Index, Index]], writable: bool = False) -> Accessor:

@@ -3,18 +3,19 @@
 A contraction is seen as a batch of matrix products. Its indices fall into four axes: batch, row, column and depth.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tunefarm.core.elementwise import operands_of
-from tunefarm.core.index import Index, Variable, largest
+from tunefarm.core.index import Index, Variable, divisor_of, largest, variables
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.indices import Indices
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
-from tunefarm.kernels.accessor import Accessor, accessor_of, nested
+from tunefarm.kernels.accessor import Accessor, accessor_of, joined_levels, nested
 
 AXES = ("batch", "row", "column", "depth")
 
@@ -37,6 +38,11 @@ class View:
     @property
     def out(self) -> Accessor:
         return self.tensors["out"]
+
+    def range_tiles(self, rows: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """`RangeVariant.tiles` for the size that the rows follow from, if so many rows make its tile and its blocks."""
+        each = divisor_of(size := self.sizes["row"])
+        return dict.fromkeys(variables(size), tuple(count // math.gcd(count, each) for count in rows))
 
     def __str__(self) -> str:
         batch, rows, columns, depth = self.sizes.values()
@@ -77,17 +83,13 @@ def matrix_view(
 
 
 def _levels(indices: Indices, term: str, group: str) -> list[tuple[Index, Index]]:
-    """The group's sizes and strides in one tensor, innermost first. Levels that continue each other are joined."""
-    levels: list[tuple[Index, Index]] = []
-    for letter in reversed(group):
-        size = indices.ranged_sizes[letter]
-        # A letter that is missing has stride 0, and one that is repeated walks a diagonal.
-        stride = sum(indices.ranged_count(term[place + 1 :]) for place, own in enumerate(term) if own == letter)
-        if levels and stride == levels[-1][0] * levels[-1][1]:
-            levels[-1] = (levels[-1][0] * size, levels[-1][1])
-        elif size != 1:
-            levels.append((size, stride))
-    return levels
+    """The group's sizes and strides in one tensor, innermost first."""
+
+    def stride(letter: str) -> Index:
+        """A letter that is missing has stride 0, and one that is repeated walks a diagonal."""
+        return sum(indices.ranged_count(term[place + 1 :]) for place, own in enumerate(term) if own == letter)
+
+    return joined_levels((indices.ranged_sizes[letter], stride(letter)) for letter in reversed(group))
 
 
 def row_tensors(workload: RowOperator) -> dict[str, Accessor]:

@@ -1,5 +1,6 @@
 """The calls that stand in a rewritten graph. Each takes the factors of the call's sizes, and then its tensors."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from tunefarm.core.graph.nodes import Site
+from tunefarm.core.graph.nodes import BatchNorm, Node, Site
 from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.pytorch.batch_norms import Folding
 from tunefarm.pytorch.ranges import kernel_sizes
 from tunefarm.pytorch.sizes import Factors, Sizes, example_of
 from tunefarm.pytorch.state import STATE
@@ -25,9 +27,25 @@ Step = Callable[[Factors, Any], Any]
 def sources_of(site: Site) -> list[fx.Node]:
     """What the kernel's call reads. A constant is read before any cast, which is made when it is packed."""
     nodes = [one.source for one in site.operands]
-    if (place := site.workload.constant_place) is not None and nodes[place].op == "cast":
-        nodes[place] = nodes[place].inputs[0]
+    if (place := site.workload.constant_place) is not None:
+        nodes[place] = _before_cast(nodes[place])
     return [one.origin for one in nodes]
+
+
+def _before_cast(weight: Node) -> Node:
+    return weight.inputs[0] if weight.op == "cast" else weight
+
+
+def norm_sources(norm: BatchNorm) -> list[fx.Node]:
+    return [_before_cast(one).origin for one in norm.tensors.values()]
+
+
+def takes_any_strides(site: Site, place: int, sizes: Sizes) -> bool:
+    """Whether the call copies this operand to the kernel's layout whenever it lies otherwise."""
+    operand = site.operands[place]
+    if place == site.workload.constant_place or isinstance(site.workload, Attention) or operand.repeats != 1:
+        return False
+    return bool(operand.order) or not is_contiguous(operand.source.sizes, sizes.strides(operand.source.origin) or ())
 
 
 def has_mask(site: Site) -> bool:
@@ -37,7 +55,8 @@ def has_mask(site: Site) -> bool:
 class SiteCall:
     """Takes the site's sources, with a mask already made additive, and gives a new tensor with PyTorch's strides."""
 
-    def __init__(self, site: Site, kernel: Kernel, sizes: Sizes) -> None:
+    def __init__(self, site: Site, kernel: Kernel, sizes: Sizes, any_strides: bool = False) -> None:
+        """With `any_strides`, the result stays as the kernel wrote it."""
         self.site, self.kernel, self.on_cpu = site, kernel, example_of(site.result.origin).is_cpu
         self.kernel_sizes = kernel_sizes(kernel.workload, site.workload) or []
         self.size_parameters = self.kernel_sizes + ([] if kernel.workload.capacity is None else self.kernel_sizes[-1:])
@@ -47,8 +66,10 @@ class SiteCall:
         self.copies = [self._copying_step(place, sizes) for place in range(len(site.operands))]
         """For each source, what gives those bytes if the source itself does not."""
         self.source_shapes = [sizes.shape_reader(one.source.sizes) for one in site.operands]
-        self.strides = sizes.strides(site.result.origin) or ()
-        self.writes_result = self._lies_as_result()
+        written, self.strides = self._written_strides(), sizes.strides(site.result.origin) or ()
+        if any_strides and written is not None and not _same_strides(site.result.sizes, written, self.strides):
+            self.strides = written
+        self.writes_result = written is not None and _same_strides(site.result.sizes, written, self.strides)
         """Whether the kernel's bytes are the result's."""
         self.may_chain = self.on_cpu and self.writes_result and self.cache_axis is None
         steps = (self._input_step(place, sizes) for place in range(len(site.operands)))
@@ -63,6 +84,30 @@ class SiteCall:
             inputs[1:3] = map(_fit_for_gpu, inputs[1:3])
         out: torch.Tensor = self.kernel(*inputs)
         return self._finish(factors, out) if self._finish else out
+
+    def folded(self, factors: Factors, filters: torch.Tensor, *norm: torch.Tensor) -> Sequence[Any]:
+        """Gives the operands that a batch norm is folded into."""
+        assert self.site.norm
+        folding = Folding(tuple(self.site.norm.tensors), self.site.norm.eps)
+        return STATE.weights.folded(self._packing, folding, filters, norm)
+
+    def reads_in_place(self, place: int, strides: Sequence[int]) -> bool:
+        """Whether an operand with these strides holds the very bytes that the kernel takes."""
+        operand, shape = self.site.operands[place], self.site.operands[place].source.sizes
+        if place == self.site.workload.constant_place or operand.repeats != 1:
+            return False
+        if not operand.order:
+            return is_contiguous(shape, strides)
+        return operand.shape == shape and is_contiguous(
+            *([own[axis] for axis in operand.order] for own in (shape, strides))
+        )
+
+    @functools.cached_property
+    def _packing(self) -> Packing:
+        place = self.site.workload.constant_place or 0
+        argument, operand = self.site.workload.arguments[place], self.site.operands[place]
+        order = operand.order or (argument.pack_order if self.kernel.workload != self.site.workload else None)
+        return Packing(self.kernel, operand.shape, order, getattr(torch, argument.dtype))
 
     def _strided_cache_axis(self, sizes: Sizes) -> int | None:
         """Set if the keys and values may be part of a cache. The kernel's own call then reads their strides."""
@@ -79,11 +124,9 @@ class SiteCall:
         return aligned and capacity is not None and most is not None and capacity <= most.high
 
     def _copying_step(self, place: int, sizes: Sizes) -> Step | None:
-        site, kernel, operand = self.site, self.kernel, self.site.operands[place]
+        site, operand = self.site, self.site.operands[place]
         if place == site.workload.constant_place:
-            argument = site.workload.arguments[place]
-            order = argument.pack_order if kernel.workload != site.workload else None
-            packing = Packing(kernel, operand.shape, order, getattr(torch, argument.dtype))
+            packing = self._packing
             return lambda _, weight: weight if isinstance(weight, Packed) else STATE.weights.packed(packing, weight)
         shape, order = sizes.shape_reader(operand.shape), operand.order
         if (has_mask(site) and place == MASK_PLACE) or (self.cache_axis is not None and place in (1, 2)):
@@ -113,12 +156,12 @@ class SiteCall:
 
         return step if copy or reshapes or not on_cpu else None
 
-    def _lies_as_result(self) -> bool:
+    def _written_strides(self) -> tuple[int, ...] | None:
+        """Those of the result as a view of the kernel's output, if it can be one."""
         shape, order = self.site.result.sizes, self.site.order
         example = torch.empty(self.site.output_shape, device="meta")
         turned = example.permute(order) if order else example
-        viewable = turned.shape == shape or turned.is_contiguous()
-        return viewable and _same_strides(shape, turned.reshape(shape).stride(), self.strides)
+        return turned.reshape(shape).stride() if turned.shape == shape or turned.is_contiguous() else None
 
     def _output_step(self, sizes: Sizes) -> Step | None:
         """The result is never a view, so it may be reshaped in place as eager's may."""

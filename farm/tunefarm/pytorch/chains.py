@@ -30,13 +30,20 @@ def join_chains(
     for node in list(graph.nodes):
         call, reads = calls.get(node), not held.keys().isdisjoint(node.all_input_nodes)
         if call and call.may_chain:
-            if any(copy and source in held for copy, source in zip(call.copies, node.args[1:], strict=True)):
+            sources: Any = node.args[1:]
+            if any(
+                source in held and _needs_copy(call, place, calls.get(source)) for place, source in enumerate(sources)
+            ):
                 _close(graph, held, calls, sizes, before=node)
             held[node] = node
         elif reads and node in views and (viewed := node.args[0]) in held:
             held[node] = held[viewed]
         elif held and (reads or node not in pure):
             _close(graph, held, calls, sizes, before=node)
+
+
+def _needs_copy(call: SiteCall, place: int, maker: SiteCall | None) -> bool:
+    return bool(call.copies[place]) and not (maker and call.reads_in_place(place, maker.strides))
 
 
 def _close(
@@ -79,7 +86,7 @@ class ChainCall:
         """For each input as a call takes it, which of those lists it is in, and where."""
         keys = []
         for call, numbers in reads:
-            keys.append([(call, place) if call.copies[place] else number for place, number in enumerate(numbers)])
+            keys.append([(call, at) if call.copies[at] and one < inputs else one for at, one in enumerate(numbers)])
             for place, (key, number) in enumerate(zip(keys[-1], numbers, strict=True)):
                 if number < inputs and key not in given:
                     given[key] = self._take(call, place, number, sizes)

@@ -15,7 +15,7 @@ import torch
 @dataclass
 class _Needs:
     alive: list[object] = field(default_factory=list)
-    updates: list[Callable[[], None]] = field(default_factory=list)
+    updates: list[Callable[[], object]] = field(default_factory=list)
 
 
 _under_way = [_Needs()]
@@ -32,7 +32,7 @@ def keep_alive(value: object) -> None:
     _under_way[0].alive.append(value)
 
 
-def before_each_replay(update: Callable[[], None]) -> None:
+def before_each_replay(update: Callable[[], object]) -> None:
     """The graph that is being captured will call it, on the stream of the replay."""
     _wrap_graphs()
     _under_way[0].updates.append(update)

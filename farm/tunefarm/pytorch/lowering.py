@@ -31,6 +31,7 @@ _ATTENTIONS = tuple(
     f"_scaled_dot_product_{kind}"
     for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 )
+_STATISTICS = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "shift": "bias"}
 _NORMS = {"native_layer_norm": "layernorm", "_fused_rms_norm": "rmsnorm"}
 
 
@@ -48,6 +49,8 @@ class Lowering:
             **dict.fromkeys(("_softmax", "_safe_softmax"), self._softmax),
             **dict.fromkeys(_ATTENTIONS, self._attention),
             "quantized_matmul": self._quantized_product,
+            "convolution": self._convolution,
+            **dict.fromkeys(("_native_batch_norm_legit_no_training", "_batch_norm_no_update"), self._batch_norm),
             "cat": self._join,
             "gelu": self._gelu,
             "masked_fill": self._masked_fill,
@@ -170,6 +173,22 @@ class Lowering:
     def _quantized_product(self, node: Node, arguments: Arguments) -> None:
         kept = {"weights": f"int{arguments['bits']}", "group": arguments["group"]}
         self._become(node, "quantized_matmul", arguments["x"], arguments["weight"], **kept)
+
+    def _convolution(self, node: Node, arguments: Arguments) -> None:
+        steps = {name: list(arguments[name]) for name in ("stride", "padding", "dilation")}
+        tensors = [arguments[name] for name in ("input", "weight", "bias") if arguments[name]]
+        self._become(node, "convolution", *tensors, **steps, groups=arguments["groups"])
+        if arguments["transposed"]:
+            node.refusal = "it is transposed"
+        elif any(isinstance(one, fx.Node) for own in steps.values() for one in own) or isinstance(
+            arguments["groups"], fx.Node
+        ):
+            node.refusal = "its stride, its padding or its groups vary"
+
+    def _batch_norm(self, node: Node, arguments: Arguments) -> None:
+        given = {ours: arguments[theirs] for ours, theirs in _STATISTICS.items() if arguments[theirs]}
+        if isinstance(eps := arguments["eps"], float):
+            self._become(node, "batchnorm", arguments["input"], *given.values(), names=tuple(given), eps=eps)
 
     def _gelu(self, node: Node, arguments: Arguments) -> None:
         self._become(node, "gelu_tanh" if arguments["approximate"] == "tanh" else "gelu", arguments["self"])

@@ -11,6 +11,7 @@ from torch import fx
 from tunefarm.core.graph.nodes import Node, NotTakenError, Site
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.convolution.workload import Convolution
 from tunefarm.core.workload import Workload
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 from tunefarm.pytorch import coverage
@@ -18,6 +19,7 @@ from tunefarm.pytorch.arithmetic import flops_of, name_of
 from tunefarm.pytorch.calling import is_contiguous, sources_of
 from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.known import KnownValues
+from tunefarm.pytorch.layouts import freely_strided
 from tunefarm.pytorch.lowering import Lowering
 from tunefarm.pytorch.provider import KernelProvider
 from tunefarm.pytorch.racing import race_key, speed_up
@@ -63,7 +65,9 @@ def choose(
     named: Mapping[Site, Workload], found: Mapping[Site, Kernel], left: Left, sizes: Sizes, provider: KernelProvider
 ) -> dict[Site, Kernel]:
     """Keeps the kernels that beat PyTorch, and reports each site under the workload that `named` has for it."""
-    choices = {site: _choose(site, found.get(site), sizes, provider.compare, len(found)) for site in named}
+    free = freely_strided(next(iter(found)).result.origin.graph, found, sizes) if found else set()
+    race = functools.partial(speed_up, sizes=sizes, kernels_in_graph=len(found), free=free)
+    choices = {site: _choose(site, found.get(site), sizes, race if provider.compare else None) for site in named}
     _report(choices, named, left, provider.miss_reason())
     return {site: found[site] for site, (status, _) in choices.items() if status == "hit"}
 
@@ -94,7 +98,7 @@ def sites_of(
 
 
 def _check_callable(site: Site, sizes: Sizes) -> None:
-    """Some operands may be strided, and are then copied: attention's, and those of a product that has a weight.
+    """Some operands may be strided, and are then copied: attention's, a convolution's, and a product's with a weight.
 
     An epilogue's may be too, or its product would be lost with it.
     """
@@ -105,7 +109,7 @@ def _check_callable(site: Site, sizes: Sizes) -> None:
         shape, strides = sizes.of(example_of(source).shape), sizes.strides(source)
         if strides is None or example_of(source).device != _device(site):
             raise NotTakenError("its tensors are on several devices")
-        may_be_strided = site.workload.constant_place is not None or isinstance(site.workload, Attention)
+        may_be_strided = site.workload.constant_place is not None or isinstance(site.workload, Attention | Convolution)
         may_be_strided |= isinstance(site.workload, Contraction) and place > 1
         if not (may_be_strided or is_contiguous(shape, strides)):
             raise NotTakenError("an input is not contiguous")
@@ -116,11 +120,11 @@ def _device(site: Site) -> torch.device:
     return device
 
 
-def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, compare: bool, kernels_in_graph: int) -> _Choice:
-    if kernel is None or not compare:
+def _choose(site: Site, kernel: Kernel | None, sizes: Sizes, race: Callable[[Site, Kernel], float] | None) -> _Choice:
+    if kernel is None or race is None:
         return "hit" if kernel else "miss", None
     if (key := race_key(site, kernel, sizes)) not in STATE.speed_ups:
-        STATE.speed_ups[key] = speed_up(site, kernel, sizes, kernels_in_graph)
+        STATE.speed_ups[key] = race(site, kernel)
     return "hit" if STATE.speed_ups[key] > 1 else "slower", STATE.speed_ups[key]
 
 

@@ -4,14 +4,14 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import Site
-from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, mask_call, sources_of
+from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, mask_call, sources_of, takes_any_strides
 from tunefarm.pytorch.chains import ChainCall
 from tunefarm.pytorch.devices import HOST
 from tunefarm.pytorch.ranged_sizes import RangedSizes
@@ -35,10 +35,13 @@ def race_key(site: Site, kernel: Kernel, sizes: Sizes) -> Hashable:
     return kernel if varies else (kernel, *own)
 
 
-def speed_up(site: Site, kernel: Kernel, sizes: Sizes, kernels_in_graph: int) -> float:
-    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a mean."""
-    call = SiteCall(site, kernel, sizes)
-    race = functools.partial(_race, call, sizes, min(_LINKS, kernels_in_graph))
+def speed_up(site: Site, kernel: Kernel, sizes: Sizes, kernels_in_graph: int, free: Collection[fx.Node]) -> float:
+    """PyTorch's time over the kernel's, on made-up tensors with the real ones' strides. A range's is a mean.
+
+    `free` has the tensors that may have any strides, which kernels pass on in their own layout.
+    """
+    call = SiteCall(site, kernel, sizes, site.result.origin in free)
+    race = functools.partial(_race, call, sizes, min(_LINKS, kernels_in_graph), free)
     if not isinstance(sizes, RangedSizes):
         return race(sizes, ())
     raced = dict.fromkeys(_values_near(call, sizes, product) for product in _RACED_SIZES)
@@ -66,7 +69,9 @@ def _values_near(call: SiteCall, sizes: RangedSizes, product: int) -> tuple[Any,
     return values
 
 
-def _race(call: SiteCall, planned: Sizes, links: int, sizes: Sizes, factors: Factors) -> float:
+def _race(
+    call: SiteCall, planned: Sizes, links: int, free: Collection[fx.Node], sizes: Sizes, factors: Factors
+) -> float:
     site = call.site
     replaced, read = _replaced(site, sizes)
     graph, given = fx.Graph(), {one: _made_up(one, sizes) for one in read}
@@ -75,11 +80,16 @@ def _race(call: SiteCall, planned: Sizes, links: int, sizes: Sizes, factors: Fac
         copies[source] = copy_node(graph, source, sizes, copies)
     graph.output(copies[site.result.origin])
     inputs = [given[one] for one in sources_of(site)]
+    for place, (source, operand) in enumerate(zip(sources_of(site), site.operands, strict=True)):
+        if source in free and source.op != "placeholder" and takes_any_strides(site, place, planned):
+            inputs[place] = _laid_out(inputs[place], operand.order if operand.shape == operand.source.sizes else None)
+    if site.norm:
+        inputs[2] = inputs[2].to(getattr(torch, site.result.dtype))
     if has_mask(site):
         inputs[MASK_PLACE] = mask_call(site, planned)(factors, inputs[MASK_PLACE])
-    if (place := site.workload.constant_place) is not None:
+    if (constant := site.workload.constant_place) is not None:
         with torch.inference_mode(False):  # Like a usual weight, it has a version counter and a storage of its own.
-            inputs[place] = torch.nn.Parameter(_made_up(sources_of(site)[place], sizes), requires_grad=False)
+            inputs[constant] = torch.nn.Parameter(_made_up(sources_of(site)[constant], sizes), requires_grad=False)
     theirs: Callable[[], object] = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
     on_gpu = not call.on_cpu
     ours: Callable[[], object] = functools.partial(call.tunefarm_kernel, factors, *inputs)
@@ -97,6 +107,12 @@ def _race(call: SiteCall, planned: Sizes, links: int, sizes: Sizes, factors: Fac
             for contender, count, own in zip((theirs, ours), repeats, times, strict=True):
                 own.append(_seconds(contender, wait, count))
     return _ratio(*times)
+
+
+def _laid_out(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """The same values, with the axes in that order in memory."""
+    order = order or range(tensor.dim())
+    return tensor.permute(*order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
 def _replaced(site: Site, sizes: Sizes) -> tuple[list[fx.Node], set[fx.Node]]:

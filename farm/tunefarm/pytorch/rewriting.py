@@ -11,11 +11,21 @@ from torch import fx
 
 from tunefarm.core.graph.nodes import Site
 from tunefarm.pytorch.arithmetic import name_of
-from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, Step, has_mask, is_contiguous, mask_call, sources_of
+from tunefarm.pytorch.calling import (
+    MASK_PLACE,
+    SiteCall,
+    Step,
+    has_mask,
+    is_contiguous,
+    mask_call,
+    norm_sources,
+    sources_of,
+)
 from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.chains import join_chains
 from tunefarm.pytorch.in_place import writes_in_place
 from tunefarm.pytorch.known import KnownValues, is_pure
+from tunefarm.pytorch.layouts import freely_strided
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
 
@@ -28,7 +38,7 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
     graph, copies, masks = fx.Graph(), dict[fx.Node, Any](), dict[object, fx.Node]()
     factors, calls = graph.placeholder("tunefarm_factors"), dict[fx.Node, SiteCall]()
     ending = {site.result.origin: site for site in chosen}
-    in_place = writes_in_place(capture.module.graph, chosen)
+    in_place, free = writes_in_place(capture.module.graph, chosen), freely_strided(capture.module.graph, chosen, sizes)
     stored = capture.module.graph.find_nodes(op="get_attr")
     attributes = {one.target: operator.attrgetter(one.target)(capture.module) for one in stored}
     for source in capture.module.graph.nodes:
@@ -36,13 +46,20 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
             for view in capture.false_views() - ending.keys():
                 copies[view] = graph.call_method("detach", (copies[view],))
         if site := ending.get(source):
-            call, inputs = SiteCall(site, chosen[site], sizes), [copies[one] for one in sources_of(site)]
+            call, inputs = (
+                SiteCall(site, chosen[site], sizes, source in free),
+                [copies[one] for one in sources_of(site)],
+            )
             if has_mask(site):  # Layers share one that has been made additive.
                 kind = site.operands[MASK_PLACE], site.workload.arguments[MASK_PLACE]
                 if kind not in masks:
                     masks[kind] = graph.call_function(mask_call(site, sizes), (factors, inputs[MASK_PLACE]))
                 inputs[MASK_PLACE] = masks[kind]
-            if call.on_cpu and (place := site.workload.constant_place) is not None:
+            if site.norm:
+                inputs[1:3] = _folded(
+                    graph, call, factors, inputs[1], *(copies[one] for one in norm_sources(site.norm))
+                )
+            elif call.on_cpu and (place := site.workload.constant_place) is not None:
                 inputs[place] = _packed_first(graph, call.copies[place], factors, inputs[place])
             copies[source] = graph.call_function(_named(call.tunefarm_kernel, "tunefarm_kernel"), (factors, *inputs))
             calls[copies[source]] = call
@@ -56,6 +73,7 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
     _erase_unused(graph, nodes)
     pure = {copy for source, copy in nodes.items() if _changes_nothing(source) and source not in in_place}
     views = {copy for source, copy in nodes.items() if _is_same_bytes(source, sizes) and source not in ending}
+    views -= {nodes[source] for source in nodes if not free.isdisjoint(source.all_input_nodes)}
     join_chains(graph, calls, views, pure | set(masks.values()), sizes)
     _erase_unused(graph, nodes)
     return fx.GraphModule(attributes, graph).forward
@@ -67,6 +85,14 @@ def _packed_first(graph: fx.Graph, pack: Step | None, factors: fx.Node, weight: 
         return weight
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         return graph.call_function(_named(pack, "tunefarm_weight"), (factors, weight))
+
+
+def _folded(graph: fx.Graph, call: SiteCall, factors: fx.Node, *weights: fx.Node) -> list[fx.Node]:
+    """The operands that a batch norm is folded into. As with other weights, that is checked as the graph starts."""
+    first = all(one.op == "placeholder" for one in weights)
+    with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next if first else None):
+        both = graph.call_function(_named(call.folded, "tunefarm_folded"), (factors, *weights))
+        return [graph.call_function(operator.getitem, (both, place)) for place in (0, 1)]
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -7,9 +7,11 @@ that races with a write, and cannot grow such a storage.
 
 import ctypes
 import functools
+import itertools
 import logging
 import threading
 import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tunefarm.core.workload import Array
 from tunefarm.pytorch import cuda_graphs
+from tunefarm.pytorch.batch_norms import Folding
 from tunefarm.pytorch.sizes import span_of
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.signature import Packed
@@ -27,6 +30,7 @@ log = logging.getLogger("tunefarm")
 _RUNS = _RUN_ELEMENTS = 16
 """A sample's elements lie in a few runs, since each run costs a miss of the cache and of the TLB."""
 _MAX_WHOLE_BYTES = 256 << 10
+_REVISIONS = itertools.count(1)
 _OWN_USES = 2
 """A storage is used by its tensor, and by the Python object through which it is asked."""
 
@@ -39,12 +43,14 @@ class Packing(NamedTuple):
     order: tuple[int, ...] | None
     """How to transpose it, if the kernel knows it by other axes."""
     dtype: torch.dtype
+    norm: Hashable = None
+    """Which batch norm is folded into it, if one is."""
 
     def arranged(self, weight: torch.Tensor) -> torch.Tensor:
         workload, constant = self.kernel.workload, weight.reshape(self.shape)
         if self.order is None:
             return constant
-        return constant.permute(self.order).reshape(workload.arguments[workload.constant_place or 0].shape)
+        return constant.permute(self.order).reshape(workload.arguments[workload.constant_place or 0].shape).contiguous()
 
 
 @dataclass
@@ -53,6 +59,8 @@ class _Copy:
     packed: Packed | None = None
     revision: int = -1
     """The weight's revision that it holds."""
+    folded: tuple[list[int], Packed | None, torch.Tensor] | None = None
+    """With a batch norm: the revisions of all that went into it, itself, and the convolution's bias."""
 
     def fill(self, weight: torch.Tensor) -> None:
         kernel, dtype, arranged = self.packing.kernel, self.packing.dtype, self.packing.arranged
@@ -64,7 +72,7 @@ class _Copy:
 
 @dataclass
 class _Watched:
-    """One view of a storage. Its revision rises whenever its values may have changed."""
+    """One view of a storage. It gets a revision that none has had whenever its values may have changed."""
 
     revision: int = 0
     version: int | None = None
@@ -74,6 +82,11 @@ class _Watched:
     def is_unchanged(self, weight: torch.Tensor, version: int, whole: bool) -> bool:
         snapshot = self.snapshot
         return self.version == version and snapshot is not None and snapshot.matches(weight, whole)
+
+    def revise(self, weight: torch.Tensor, whole: bool) -> None:
+        if not self.is_unchanged(weight, version := _version(weight), whole):
+            self.forget()
+            self.revision, self.snapshot, self.version = next(_REVISIONS), _Snapshot(weight, whole), version
 
     def forget(self) -> None:
         self.version = self.snapshot = None
@@ -86,15 +99,47 @@ class PackedWeights:
 
     def packed(self, packing: Packing, weight: torch.Tensor) -> Packed | torch.Tensor | None:
         """The weight as it is now, converted and reshaped. It is packed, unless a CUDA graph must do that itself."""
-        views, version = self._views_of(storage := weight.untyped_storage()), _version(weight)
-        watched = views.get(view := _view(weight)) or views.setdefault(view, _Watched())
+        watched, version, whole = self._watched(weight), _version(weight), _is_compared_whole(weight)
         copy = watched.copies.get(packing) or watched.copies.setdefault(packing, _Copy(packing))
-        whole = version < 0 or _is_easily_written(weight, storage)
         if weight.is_cuda and cuda_graphs.is_capturing():
             return self._for_capture(weight, watched, copy, whole)
         if not (watched.is_unchanged(weight, version, whole) and copy.revision == watched.revision):
             self._update(weight, watched, copy, whole)
         return copy.packed
+
+    def folded(
+        self, packing: Packing, folding: Folding, filters: torch.Tensor, tensors: tuple[torch.Tensor, ...]
+    ) -> Sequence[Packed | torch.Tensor | None]:
+        """A convolution's packed filters and its bias, with a batch norm's tensors folded in as they are now."""
+        packing, copies = packing._replace(norm=(folding, _view(tensors[0]))), self._watched(filters).copies
+        copy = copies.get(packing) or copies.setdefault(packing, _Copy(packing))
+
+        def update() -> Sequence[Packed | torch.Tensor | None]:
+            revisions = [self._revision(one) for one in (filters, *tensors)]
+            if not ((last := copy.folded) and last[0] == revisions):
+                with self._packing, torch.inference_mode(False), torch.no_grad():
+                    weight, bias = folding.apply(filters, tensors, packing.dtype)
+                    copy.fill(weight)
+                    last = copy.folded = revisions, copy.packed, last[2].copy_(bias) if last and bias.is_cuda else bias
+            return last[1:]
+
+        if not (filters.is_cuda and cuda_graphs.is_capturing()):
+            return update()
+        if not copy.folded or any(map(_is_compared_whole, (filters, *tensors))):
+            return folding.apply(filters, tensors, packing.dtype)
+        cuda_graphs.before_each_replay(update)
+        return copy.folded[1:]
+
+    def _revision(self, weight: torch.Tensor) -> int:
+        watched, whole = self._watched(weight), _is_compared_whole(weight)
+        if not watched.is_unchanged(weight, _version(weight), whole):
+            with self._packing:
+                watched.revise(weight, whole)
+        return watched.revision
+
+    def _watched(self, weight: torch.Tensor) -> _Watched:
+        views = self._views_of(weight.untyped_storage())
+        return views.get(view := _view(weight)) or views.setdefault(view, _Watched())
 
     def forget(self, weight: torch.Tensor) -> None:
         if self._storages and torch._C._has_storage(weight):
@@ -116,10 +161,7 @@ class PackedWeights:
 
     def _update(self, weight: torch.Tensor, watched: _Watched, copy: _Copy, whole: bool) -> None:
         with self._packing:
-            if not watched.is_unchanged(weight, version := _version(weight), whole):
-                watched.forget()
-                watched.revision += 1
-                watched.snapshot, watched.version = _Snapshot(weight, whole), version
+            watched.revise(weight, whole)
             if copy.revision != watched.revision:
                 copy.fill(weight)
                 copy.revision = watched.revision
@@ -161,13 +203,16 @@ def _warn_of_packing_in_graph(reason: str) -> None:
     log.warning("this CUDA graph will pack a weight on every replay, which is slow, since the weight %s", reason)
 
 
-def _is_easily_written(weight: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    """Whether another tensor, such as a flat buffer, is on its storage, or comparing it whole costs little.
+def _is_compared_whole(weight: torch.Tensor) -> bool:
+    """Whether it has no version, or shares its storage, as with a flat buffer, or comparing it whole costs little.
 
     A checkpoint's weights often share one mapped file, which is no sign that anything writes to it.
     """
     if weight.is_cpu and (weight.nbytes <= _MAX_WHOLE_BYTES or not isinstance(weight, torch.nn.Parameter)):
         return True
+    if _version(weight) < 0:
+        return True
+    storage = weight.untyped_storage()
     return bool(storage.resizable()) and torch._C._storage_Use_Count(storage._cdata) > _OWN_USES
 
 

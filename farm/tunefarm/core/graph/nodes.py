@@ -7,6 +7,8 @@
 | transpose | x | order |
 | matmul, einsum | a, b | equation |
 | quantized_matmul | x, and a weight's integers | weights, group |
+| convolution | x, filters and perhaps a bias | stride, padding, dilation, groups |
+| batchnorm | x, and its statistics | names: as in `BatchNorm`; eps |
 | add, sub, mul, div, pow, where | as in numpy | |
 | relu, gelu, gelu_tanh, silu, sigmoid, erf, tanh, sqrt, rsqrt, reciprocal, isnan | x | |
 | negate | x | |
@@ -22,7 +24,7 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,6 +121,15 @@ class Operand:
     """How many times the whole of it follows itself along its first axis."""
 
 
+@dataclass(frozen=True)
+class BatchNorm:
+    """One that the front end must fold into a convolution's filters and bias, which are its operands 1 and 2."""
+
+    tensors: Mapping[str, Node]
+    """Its `mean` and `variance`, and those that there are of its `scale`, its `shift` and the convolution's `bias`."""
+    eps: float
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """Nodes that one kernel call can replace. Its output, perhaps transposed, and then reshaped, is `result`."""
@@ -130,6 +141,7 @@ class Site:
     order: tuple[int, ...] | None = None
     unflattened: tuple[int, ...] | None = None
     """The shape whose axes `order` counts, if it is not the output's own."""
+    norm: BatchNorm | None = None
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ class Operator:
 
 _OF_PRODUCTS = ("out_dtype", "epilogue", "constant", "weights", "group")
 _OF_ATTENTION = ("keys", "kv_heads", "mask", "mask_per_head", "mask_dtype", "causal", "causal_lower_right")
+_OF_CONVOLUTIONS = ("stride", "padding", "dilation", "groups", "layout", "out_dtype", "epilogue", "constant")
 EINSUM = Operator("einsum", "'mk,kn->mn' m=8 n=8 k=8", "contraction", _OF_PRODUCTS)
 OPERATORS = {
     operator.name: operator
@@ -30,6 +31,8 @@ OPERATORS = {
         Operator("matmul", "M N K", "contraction", _OF_PRODUCTS),
         Operator("bmm", "B M N K", "contraction", _OF_PRODUCTS),
         EINSUM,
+        Operator("conv1d", "N C W K S", "convolution", _OF_CONVOLUTIONS),
+        Operator("conv2d", "N C H W K R S", "convolution", _OF_CONVOLUTIONS),
         Operator("softmax", "ROWS COLS", "rows"),
         Operator("layernorm", "ROWS COLS", "rows", ("eps", "residual")),
         Operator("rmsnorm", "ROWS COLS", "rows", ("eps", "residual")),

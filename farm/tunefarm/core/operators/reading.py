@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from tunefarm.core.custom.workload import CUSTOM
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.operators.catalogue import EINSUM, OPERATOR_WORDS, OPERATORS
+from tunefarm.core.operators.contraction.equations import ELLIPSIS
 from tunefarm.core.recording import Recorded
 from tunefarm.core.sizes import named_texts, read_size_or_range
 from tunefarm.core.target import RECORDING
@@ -64,7 +66,14 @@ def workload_from_words(words: Sequence[str], **options: Any) -> Workload:
 def _read_equation(words: Sequence[str]) -> Sequence[object]:
     if not words:
         raise InputError("einsum needs an equation and sizes, as in einsum 'mk,kn->mn' m=64 n=64 k=64")
-    return words[0], {name: read_size_or_range(name, text) for name, text in named_texts(words[1:]).items()}
+    texts = named_texts(words[1:])
+    axes = (
+        [read_size_or_range(ELLIPSIS, one) for one in re.split("[,x]", texts.pop(ELLIPSIS))]
+        if ELLIPSIS in texts
+        else []
+    )
+    sizes: dict[str, object] = {name: read_size_or_range(name, text) for name, text in texts.items()}
+    return words[0], sizes | ({ELLIPSIS: axes} if axes else {})
 
 
 def _read_sizes(name: str, sizes: str, words: Sequence[str]) -> Sequence[object]:

@@ -9,6 +9,7 @@ from tunefarm.core.graph.nodes import VIEWS, Node, NotTakenError, Options, Site,
 from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
 from tunefarm.core.operators.contraction.pattern import contraction_at, quantized_at
+from tunefarm.core.operators.convolution.pattern import convolution_at
 from tunefarm.core.operators.rotary.pattern import gather_rotaries, rotary_at
 from tunefarm.core.operators.rows.pattern import gather_norms, norm_at, softmax_at
 from tunefarm.core.workload import Workload
@@ -24,6 +25,7 @@ _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options
     (("rotary",), rotary_at),
     (("matmul", "einsum"), contraction_at),
     (("quantized_matmul",), quantized_at),
+    (("convolution",), convolution_at),
     (("softmax",), softmax_at),
 )
 

@@ -3,9 +3,12 @@
 import functools
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 from tunefarm.core.index import ceil_div
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
@@ -18,14 +21,17 @@ from tunefarm.kernels.view import View, matrix_view
 
 _BLOCKS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)
 _SWITCH = (False, True)
+OwnWorkload = TypeVar("OwnWorkload", bound=Product)
 
 
-class CpuContraction(Space):
+class CpuProduct(Space, Generic[OwnWorkload]):
+    """Contractions and convolutions differ in their views alone."""
+
     template = "cpu.contraction"
     version = 1
     guided = True
 
-    def __init__(self, workload: Contraction, target: Target) -> None:
+    def __init__(self, workload: OwnWorkload, target: Target) -> None:
         self.workload, self.isa = workload.simplified(), isa_of(target)
         self.caches = caches_of(target)
         self.views = self._ranged_views() if workload.ranges else self._useful_views()
@@ -53,27 +59,16 @@ class CpuContraction(Space):
         )
         self.words = word_features([*self.knobs, Knob("vectorise", ("columns", "rows", "depth", "batch"))])
 
+    @abstractmethod
     def _useful_views(self) -> dict[str, View]:
-        """Other axes than the columns are offered where the columns are few, or scattered in some tensor."""
-        plain = matrix_view(self.workload)
-        views, extents, lanes = {"columns": plain}, plain.extents, self.isa.lanes
-        narrow = extents["column"] < 4 * lanes
-        awkward = narrow or plain.right.strides["column"].step != 1 or plain.out.strides["column"].step != 1
-        if awkward and extents["row"] > 1:
-            views["rows"] = matrix_view(self.workload, swapped=True)
-        if extents["depth"] > 1 and (narrow or (awkward and extents["row"] < 4 * lanes)):
-            views["depth"] = plain
-        if (
-            extents["batch"] > 1
-            and not self.workload.constant
-            and (extents["column"] < 4 or any(tensor.strides["batch"].step == 1 for tensor in plain.tensors.values()))
-        ):
-            views["batch"] = matrix_view(self.workload, batch_as_columns=True)
-        return views
+        """The view for each value of `vectorise`."""
+
+    @abstractmethod
+    def _ranged_view(self) -> View: ...
 
     def _ranged_views(self) -> dict[str, View]:
         """Vectors never run along a range. With a constant there is one choice, since it decides the packed layout."""
-        view = matrix_view(self.workload)
+        view = self._ranged_view()
         columns, depth = view.extents["column"], view.extents["depth"]
         axes = ["columns", "depth"] if columns < 4 * self.isa.lanes and depth > 1 else ["columns"]
         if self.workload.constant:
@@ -263,6 +258,29 @@ class CpuContraction(Space):
             "item_bytes": view.left.item_bytes,
             "gelu": self.workload.has_transcendental,
         }
+
+
+class CpuContraction(CpuProduct[Contraction]):
+    def _useful_views(self) -> dict[str, View]:
+        """Other axes than the columns are offered where the columns are few, or scattered in some tensor."""
+        plain = matrix_view(self.workload)
+        views, extents, lanes = {"columns": plain}, plain.extents, self.isa.lanes
+        narrow = extents["column"] < 4 * lanes
+        awkward = narrow or plain.right.strides["column"].step != 1 or plain.out.strides["column"].step != 1
+        if awkward and extents["row"] > 1:
+            views["rows"] = matrix_view(self.workload, swapped=True)
+        if extents["depth"] > 1 and (narrow or (awkward and extents["row"] < 4 * lanes)):
+            views["depth"] = plain
+        if (
+            extents["batch"] > 1
+            and not self.workload.constant
+            and (extents["column"] < 4 or any(tensor.strides["batch"].step == 1 for tensor in plain.tensors.values()))
+        ):
+            views["batch"] = matrix_view(self.workload, batch_as_columns=True)
+        return views
+
+    def _ranged_view(self) -> View:
+        return matrix_view(self.workload)
 
 
 @functools.lru_cache(maxsize=4096)

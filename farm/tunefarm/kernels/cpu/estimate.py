@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 
 from tunefarm.core.errors import InputError
-from tunefarm.core.index import ceil_div
+from tunefarm.core.index import ceil_div, largest
 from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Accessor
-from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
+from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, TABLE_ROWS, Plan, packs_runs, packs_windows
 
 THREAD_START = 6000
 _TASK = 12
@@ -26,6 +26,7 @@ _GATHERED_ELEMENT, _SCATTERED_ELEMENT = 3.5, 1.6
 _COPIED_VECTOR, _COPIED_ROW = 1.2, 1.2
 _TRANSPOSED_ELEMENT, _SCALAR_COPY = 0.6, 1.2
 _FUSED_SHARE = 0.4
+_WINDOW_RUN, _MASKED_VECTOR = 12, 4
 
 # Operands that are read in place.
 _PAGE_BYTES, _STRADDLED_BYTES = 4096, 32
@@ -219,12 +220,29 @@ def _passes(plan: Plan) -> tuple[int, int]:
     return plan.column_parts, ceil_div(plan.rows, plan.block_rows)
 
 
+def _window_vector(tensor: Accessor, inner: str, width: int, height: int, lanes: int) -> float:
+    """Cycles to pack one vector of a convolution's input."""
+    stride = tensor.strides[inner]
+    if packs_runs(tensor, inner, lanes):
+        return _COPIED_VECTOR + _WINDOW_RUN * lanes / min(stride.run, width)
+    gathered = min(1, lanes / stride.run) * (not stride.linear) if stride.step == 1 else 1
+    tables = _WINDOW_RUN * lanes * (1 / min(TABLE_ROWS, height) + 1 / width)
+    return _MASKED_VECTOR + _SCALAR_COPY * lanes * gathered + tables
+
+
+def _stored_bytes(tensor: Accessor, places: int) -> int:
+    """Windows that overlap share their elements."""
+    return tensor.item_bytes * (min(places, largest(tensor.footprint)) if tensor.slides else places)
+
+
 def _pack(plan: Plan) -> float:
     blocks = {"row": plan.block_rows, "column": plan.block_columns, "depth": plan.block_depth}
 
     def per_element(tensor: Accessor, inner: str, outer: str) -> float:
         lanes, across = plan.isa.lanes, tensor.strides[outer]
         width, height = (min(blocks[axis], plan.view.extents[axis]) for axis in (inner, outer))
+        if packs_windows(tensor, inner, outer):
+            return _window_vector(tensor, inner, width, height, lanes) / min(lanes, width)
         if across.step == 1 and across.run >= lanes:
             each = _TRANSPOSED_ELEMENT + _SCALAR_COPY * (height % lanes) / height
             return each * lanes / min(lanes, width)
@@ -264,8 +282,8 @@ def _cold_constant(plan: Plan) -> float:
 def _misses(plan: Plan, caches: Caches) -> float:
     """Cycles spent waiting for what is not in L2. Long runs and prefetches hide most of the wait."""
     view, config, room = plan.view, plan.config, caches.l2_bytes * _USABLE_L2
-    left_bytes = plan.rows * plan.depth * view.left.item_bytes
-    right_bytes = plan.weights.matrix_bytes if plan.weights else plan.columns * plan.depth * view.right.item_bytes
+    left_bytes = _stored_bytes(view.left, plan.rows * plan.depth)
+    right_bytes = plan.weights.matrix_bytes if plan.weights else _stored_bytes(view.right, plan.columns * plan.depth)
     out_bytes = plan.rows * plan.columns * view.out.item_bytes
     if plan.batch * (left_bytes + right_bytes + out_bytes) <= room:
         return 0.0

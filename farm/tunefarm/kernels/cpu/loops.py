@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from tunefarm.core.index import Index, Predicate, Variable, ceil_div, less, minimum
 from tunefarm.core.schedule import Packing
-from tunefarm.core.sizes import ROWS as NUM_ROWS
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.decoding_tile import DecodingTile
 from tunefarm.kernels.cpu.entry import MINIMUM, cpu_heading, cpu_source, render_entry, run_tasks, symbol_of
@@ -29,6 +28,7 @@ from tunefarm.kernels.cpu.task import (
 from tunefarm.kernels.cpu.tile import M, N, Tile
 from tunefarm.kernels.cpu.vectors import Vectors
 from tunefarm.kernels.cpu.weight_packing import decode_block, pack_weights, prepare_left
+from tunefarm.kernels.cpu.window_packing import for_windows
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, function
 
@@ -47,7 +47,7 @@ def render_contraction(plan: Plan) -> Source:
         for tile in tiles
         if plan.fused_packing and (tile.rows == plan.tile_rows or plan.edge_row_packs)
     ]
-    functions = [line for packer in packers(plan, vectors) for line in packer.render()]
+    functions = [line for packer in packers(plan, vectors) for line in for_windows(packer).render()]
     if weights := plan.weights:
         functions += decode_block(plan, weights, vectors) if plan.pack_right else prepare_left(plan, weights)
     sharing = {tile.columns: tile for tile in (*tiles, *packing) if tile.shares_finish}
@@ -66,7 +66,7 @@ def render_contraction(plan: Plan) -> Source:
     heading = cpu_heading(plan.workload, plan.isa, plan.threads, plan.config, [str(plan.view)])
     lines = [*heading, *vectors.definitions(), *render_task(plan), *MINIMUM, *functions]
     splits = int(plan.config["split_rows"])
-    cuts = {NUM_ROWS: (plan.tile_rows * splits, plan.block_rows * splits, plan.part_rows * splits)}
+    cuts = plan.view.range_tiles((plan.tile_rows * splits, plan.block_rows * splits, plan.part_rows * splits))
     source = cpu_source(plan.workload, plan.isa, lines, plan.threads, scratch_bytes, cuts, constant)
     return (
         replace(source, packer=_render_packer(plan, constant.symbol)) if constant and plan.workload.ranges else source

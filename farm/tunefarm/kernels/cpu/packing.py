@@ -40,11 +40,13 @@ class Packer:
             f"float *const packed = t->packed_{self.side};",
             f"{self.tensor.pointer_type}const source = {pointer_to(self.tensor)};",
         ]
-        across = self.tensor.strides[self.outer]
-        transposed = across.step == 1 and across.run >= self.plan.isa.lanes
-        body += self._transpose() if transposed else self._copy()
+        body += self.body()
         comment = f"Packs this block of {self.tensor.name} so that its {self.inner} axis is contiguous."
         return function(comment, f"static void pack_{self.side}(const struct task *t)", sized(self.plan, body))
+
+    def body(self) -> Lines:
+        across = self.tensor.strides[self.outer]
+        return self._transpose() if across.step == 1 and across.run >= self.plan.isa.lanes else self._copy()
 
     def _source(self, inner: Index, spans: dict[str, int]) -> Cursor:
         corner = {self.outer: _OUTER0 + _O, self.inner: _INNER0 + inner}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tunefarm.core.index import Index, ceil_div, largest, round_up
-from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cpu.isa import Isa
@@ -14,6 +14,8 @@ from tunefarm.kernels.view import View
 LINE_BYTES = 64
 STRETCH = 16
 """Reduction steps between a tile's prefetches: one cache line of a row of floats."""
+TABLE_ROWS = 64
+"""How many rows of a convolution's input are packed with one table of their offsets."""
 _MAX_RANGED_PART = 1024
 """More rows of a range than this are taken in several parts, so that its largest sizes run as those that were timed."""
 
@@ -27,7 +29,7 @@ def even_block(extent: int, most: int, multiple: int) -> int:
 class Plan:
     """Where the batch or the rows have a range, the numbers here are upper bounds."""
 
-    workload: Contraction
+    workload: Product
     view: View
     isa: Isa
     config: Config
@@ -193,3 +195,14 @@ def _odd_lines(floats: int) -> int:
 
 def contiguous_axis(tensor: Accessor, axes: tuple[str, ...]) -> str | None:
     return next((axis for axis in axes if tensor.strides[axis].step == 1), None)
+
+
+def packs_windows(tensor: Accessor, inner: str, outer: str) -> bool:
+    """Whether it is a convolution's input that is no plain matrix along these axes, and so cannot be read in place."""
+    plain = tensor.strides[inner].linear and (outer == "row" or tensor.strides[outer].linear)
+    return tensor.slides and not (tensor.valid.always and plain)
+
+
+def packs_runs(tensor: Accessor, inner: str, lanes: int) -> bool:
+    """Whether such an input has runs of adjacent elements that fill a vector, as where its channels lie last."""
+    return inner == "depth" and tensor.strides[inner].step == 1 and tensor.strides[inner].run >= lanes

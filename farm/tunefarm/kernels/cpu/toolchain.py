@@ -7,6 +7,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.convolution.workload import Convolution
 from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.schedule import Build, Config
@@ -15,7 +16,9 @@ from tunefarm.core.workload import Workload
 from tunefarm.kernels.cpu.attention import CpuAttention
 from tunefarm.kernels.cpu.compiler import compile_source, find_compiler
 from tunefarm.kernels.cpu.contraction import CpuContraction
+from tunefarm.kernels.cpu.convolution import convolution_space
 from tunefarm.kernels.cpu.decoding_attention import CpuDecodingAttention, attention_space
+from tunefarm.kernels.cpu.depthwise import CpuDepthwise
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.joining import join_variants
 from tunefarm.kernels.cpu.narrow_contraction import CpuNarrowContraction, contraction_space
@@ -30,6 +33,7 @@ from tunefarm.kernels.toolchain import Toolchain
 class CpuToolchain(Toolchain):
     spaces: ClassVar = {
         Contraction: contraction_space,
+        Convolution: convolution_space,
         Rotary: CpuRotary,
         RowOperator: CpuRows,
         Attention: attention_space,
@@ -37,7 +41,15 @@ class CpuToolchain(Toolchain):
     }
     templates: ClassVar = {
         space.template: space.version
-        for space in (CpuContraction, CpuNarrowContraction, CpuRows, CpuRotary, CpuAttention, CpuDecodingAttention)
+        for space in (
+            CpuContraction,
+            CpuNarrowContraction,
+            CpuDepthwise,
+            CpuRows,
+            CpuRotary,
+            CpuAttention,
+            CpuDecodingAttention,
+        )
     }
 
     def check(self) -> None:

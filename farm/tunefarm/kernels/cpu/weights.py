@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from tunefarm.core.dtypes import BFLOAT16, FLOAT16, UINT8, UINT32, DType
 from tunefarm.core.index import Index, Variable, ceil_div, round_up
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.operators.contraction.quantization import GROUP_MULTIPLE
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
@@ -140,9 +141,9 @@ class Int4Weights(NarrowWeights):
 _KINDS = {FLOAT16: Float16Weights, BFLOAT16: Bfloat16Weights, "int8": Int8Weights, "int4": Int4Weights}
 
 
-def narrow_weights(workload: Contraction, lanes: int) -> NarrowWeights | None:
+def narrow_weights(workload: Product, lanes: int) -> NarrowWeights | None:
     """None for a workload whose operands are packed as float32. With few columns, a panel would be mostly padding."""
     kind = _KINDS.get(workload.weights or workload.dtype)
-    if kind is None or workload.constant != "b" or (workload.extents[2] < lanes and not workload.group):
+    if kind is None or workload.constant != "b" or not isinstance(workload, Contraction):
         return None
-    return kind(workload, lanes)
+    return kind(workload, lanes) if workload.extents[2] >= lanes or workload.group else None

@@ -69,9 +69,9 @@ def load_into(target: str, vector: tuple[str, int], tensor: Accessor, place: Pla
 def read(tensor: Accessor, width: int, place: Place) -> Lines:
     """Declares adjacent elements of the tensor, and of those that its decode step reads, for `element` to give."""
     name, vector = f"{tensor.name}_values", (tensor.dtype.c_type, width)
-    own = ["Vector<{}, {}> {};".format(*vector, name), *load_into(name, vector, tensor, place, Predicate())]
-    if len(own) == 2:
-        own = ["const Vector<{}, {}> {}".format(*vector, own[1])]
+    *zero, load = load_into(name, vector, tensor, place, Predicate())
+    kind = "Vector<{}, {}>".format(*vector)
+    own = [f"{kind} {zero[0]}", load] if zero else [f"const {kind} {load}"]
     return [*own, *(line for operand in tensor.operands for line in read(operand, width, place))]
 
 

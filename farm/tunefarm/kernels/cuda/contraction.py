@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from tunefarm.core.index import bounds, evaluator, next_power_of_two
@@ -13,7 +14,7 @@ from tunefarm.kernels.cuda.engines import ENGINES
 from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, guess_registers, kernel_counts
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.cuda.product_space import FEW_ROWS, ProductSpace
+from tunefarm.kernels.cuda.product_space import FEW_ROWS, OwnWorkload, ProductSpace
 from tunefarm.kernels.space import Knob, Source, word_features
 from tunefarm.kernels.view import View, matrix_view
 
@@ -35,13 +36,15 @@ _CLASSIC_TILINGS = (
 )
 
 
-class CudaContraction(ProductSpace[Plan]):
+class CudaProduct(ProductSpace[OwnWorkload, Plan]):
+    """Contractions and convolutions differ in their views, and in how a constant may be packed."""
+
     template = "cuda.contraction"
     version = 2
 
-    def __init__(self, workload: Contraction, target: Target) -> None:
+    def __init__(self, workload: OwnWorkload, target: Target) -> None:
         super().__init__(workload, target)
-        self.view, tensor_cores = matrix_view(self.workload), workload.tensor_cores
+        self.view, tensor_cores = self._view(), workload.tensor_cores
         self.template = TENSOR_TEMPLATE if tensor_cores else self.template
         self._engine = ENGINES[self.engines[0]]
         columns = tuple(size for size in (16, 32, 64, 128, 256) if size >= self._engine.piece_columns)
@@ -60,32 +63,17 @@ class CudaContraction(ProductSpace[Plan]):
             Knob("store_bytes", (4, 8, 16)),
             Knob("group_rows", (1, 2, 4, 8)),  # The order of the blocks.
             Knob("split_depth", _SPLITS),
-            *self._packing_knobs(workload, target),
+            *self._packing_knobs(target),
         )
         self.words = word_features(self.knobs) | {"pack_along=outputs", "pack_along=depth"}
         self.words |= {"engine=m8n8k4", "engine=mma", "layout=padded"} if tensor_cores else set()
 
-    def _packing_knobs(self, workload: Contraction, target: Target) -> list[Knob]:
+    @abstractmethod
+    def _view(self) -> View: ...
+
+    @abstractmethod
+    def _packing_knobs(self, target: Target) -> list[Knob]:
         """They say which way a constant's lines run. All of a range's variants read one packed copy."""
-        if workload.ranges and workload.constant:
-            largest = CudaContraction(workload.at([size.high for size in workload.ranges]), target)
-            return [Knob("pack_along", (largest.default()["pack_along"],))]
-        return [Knob("pack_along", ("outputs", "depth"))] if workload.constant else []
-
-    def plan(self, config: Config) -> Plan:
-        if not self.workload.constant:
-            return Plan(self.workload, self.view, self.sm, config)
-        return Plan(*self._packed[config["pack_along"]], self.sm, config)
-
-    @functools.cached_property
-    def _packed(self) -> dict[Value, tuple[Contraction, View]]:
-        """The workload as its kernel sees it, for each layout of its packed constant."""
-        indices, term = self.workload.indices, self.workload.terms[self.workload.constant]
-        found: dict[Value, tuple[Contraction, View]] = {}
-        for along, last in (("outputs", indices.rows + indices.columns), ("depth", indices.summed)):
-            packed = self.workload.with_constant_as("".join(sorted(term, key=last.__contains__)))
-            found[along] = packed, matrix_view(packed)
-        return found
 
     def render(self, config: Config) -> Source:
         return render_contraction(self.plan(config))
@@ -202,3 +190,30 @@ class CudaContraction(ProductSpace[Plan]):
             "left_along_depth": plan.left.along_depth,
             "right_along_depth": plan.right.along_depth,
         }
+
+
+class CudaContraction(CudaProduct[Contraction]):
+    def _view(self) -> View:
+        return matrix_view(self.workload)
+
+    def _packing_knobs(self, target: Target) -> list[Knob]:
+        workload = self.workload
+        if workload.ranges and workload.constant:
+            largest = CudaContraction(workload.at([size.high for size in workload.ranges]), target)
+            return [Knob("pack_along", (largest.default()["pack_along"],))]
+        return [Knob("pack_along", ("outputs", "depth"))] if workload.constant else []
+
+    def plan(self, config: Config) -> Plan:
+        if not self.workload.constant:
+            return Plan(self.workload, self.view, self.sm, config)
+        return Plan(*self._packed[config["pack_along"]], self.sm, config)
+
+    @functools.cached_property
+    def _packed(self) -> dict[Value, tuple[Contraction, View]]:
+        """The workload as its kernel sees it, for each layout of its packed constant."""
+        indices, term = self.workload.indices, self.workload.terms[self.workload.constant]
+        found: dict[Value, tuple[Contraction, View]] = {}
+        for along, last in (("outputs", indices.rows + indices.columns), ("depth", indices.summed)):
+            packed = self.workload.with_constant_as("".join(sorted(term, key=last.__contains__)))
+            found[along] = packed, matrix_view(packed)
+        return found

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tunefarm.core.dtypes import DType
 from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum, total
-from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.schedule import Entrypoint, Launch, Packing
-from tunefarm.core.sizes import BATCH, ROWS
+from tunefarm.core.sizes import BATCH
 from tunefarm.kernels.cuda.copying import held, render_copying
 from tunefarm.kernels.cuda.entry import assemble, kernel, size_arguments, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import add_partials, render_finishing, store_outputs
@@ -48,7 +48,7 @@ def render_tiled(plan: Plan, right_copying: Lines, next_right: str, packer: Pack
     entrypoint = Entrypoint(symbol, plan.workspace_bytes, requires, tuple(steps), plan.alignments, packer.packing)
     helpers = [*render_copying(plan, plan.left), *right_copying]
     helpers += [*plan.engine.render(), *_render_fragments(plan), *render_finishing(plan)]
-    tiles = {BATCH: (plan.block_batch,), ROWS: (plan.slot_rows, plan.slot_rows * plan.group)}
+    tiles = {BATCH: (plan.block_batch,)} | plan.view.range_tiles((plan.slot_rows, plan.slot_rows * plan.group))
     variant = variant_of(plan.workload, steps, grids, tiles, plan.own_workspace_bytes)
     return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, variant, [str(plan.view)], packer.source)
 
@@ -66,7 +66,7 @@ def product_parameters(plan: ProductPlan) -> list[str]:
     return [*parameters, *size_arguments(plan.workload)]
 
 
-def packer_of(workload: Contraction, item: DType, count: int, body: Lines) -> Packer:
+def packer_of(workload: Product, item: DType, count: int, body: Lines) -> Packer:
     """Thread `i` runs the body, to write one of `count` items of `packed`. This runs once, so it is plain."""
     symbol, constant = symbol_of(workload), workload.arguments["ab".index(workload.constant)]
     launch = Launch(f"{symbol}_copy", (ceil_div(count, _ADDING_THREADS), 1, 1), (_ADDING_THREADS, 1, 1), 0)
@@ -77,7 +77,7 @@ def packer_of(workload: Contraction, item: DType, count: int, body: Lines) -> Pa
     return Packer(Packing(f"{symbol}_pack", count * item.item_bytes, launch), source)
 
 
-def _plain_packer(workload: Contraction) -> Packer:
+def _plain_packer(workload: Product) -> Packer:
     constant = workload.arguments["ab".index(workload.constant)]
     order, shape = constant.pack_order or (), constant.shape
     i, count = Variable("i"), math.prod(shape)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.index import Index, ceil_div
-from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.engines import ENGINES
@@ -21,7 +21,7 @@ from tunefarm.kernels.view import View
 class ProductPlan:
     """What is known of any kernel for a contraction, however it multiplies."""
 
-    workload: Contraction
+    workload: Product
     view: View
     sm: int
     config: Config

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from typing import Generic, TypeVar
 
-from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.compiler import blocks_per_sm
@@ -18,13 +18,14 @@ from tunefarm.kernels.view import View
 
 FEW_ROWS = 16
 """With so few, a second launch is a large part of the time, and a default has none."""
+OwnWorkload = TypeVar("OwnWorkload", bound=Product)
 OwnPlan = TypeVar("OwnPlan", bound=ProductPlan)
 
 
-class ProductSpace(Space, Generic[OwnPlan]):
+class ProductSpace(Space, Generic[OwnWorkload, OwnPlan]):
     view: View
 
-    def __init__(self, workload: Contraction, target: Target) -> None:
+    def __init__(self, workload: OwnWorkload, target: Target) -> None:
         self.limits, self.workload = checked_limits(workload, target), workload.simplified()
         self.sm, self.sms = target.properties["sm"], target.properties["sms"]
         self.engines = engines_for(workload.arithmetic, self.sm)

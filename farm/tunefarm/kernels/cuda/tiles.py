@@ -13,6 +13,7 @@ from tunefarm.kernels.text import Lines
 
 CHUNK_BYTES = 16
 """The widest access. Shared memory serves eight different chunks at once."""
+_MIN_LINE = 8
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Tile:
 
     def __post_init__(self) -> None:
         axes = [axis for axis in reversed(list(self.tensor.index_map)) if axis in ("depth", self.axis)]
-        self.along_depth = min(axes, key=lambda axis: self.tensor.strides[axis].step or math.inf) == "depth"
+        self.along_depth = min(axes, key=self._spacing) == "depth"
         """On a tie, the lines run along the later of the accessor's axes."""
         self.lines, self.length = (self.size, self.depth) if self.along_depth else (self.depth, self.size)
         self.chunk, along = CHUNK_BYTES // self.dtype.item_bytes, "depth" if self.along_depth else self.axis
@@ -46,6 +47,12 @@ class Tile:
         self.copies = self.lines * self.length // self.width
         self.passes = ceil_div(self.copies, self.threads)
         self.held_registers = self.passes * self._registers_of_a_copy()
+
+    def _spacing(self, axis: str) -> float:
+        """The few taps in a row of a filter lie side by side, but make no line."""
+        stride = self.tensor.strides[axis]
+        few_taps = self.tensor.slides and axis == "depth" and not stride.linear and stride.run < _MIN_LINE
+        return math.inf if few_taps else stride.step or math.inf
 
     def _registers_of_a_copy(self) -> int:
         words = ceil_div(self.width * self.tensor.item_bytes, 4)

@@ -7,6 +7,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
+from tunefarm.core.operators.convolution.workload import Convolution
 from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.schedule import Build, Config
@@ -16,6 +17,8 @@ from tunefarm.core.workload import Workload
 from tunefarm.kernels.cuda.attention import CudaAttention
 from tunefarm.kernels.cuda.compiler import compile_source
 from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
+from tunefarm.kernels.cuda.convolution import convolution_space
+from tunefarm.kernels.cuda.depthwise import CudaDepthwise
 from tunefarm.kernels.cuda.joining import join_variants
 from tunefarm.kernels.cuda.narrow.space import CudaNarrowContraction, has_narrow_weight
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
@@ -35,6 +38,7 @@ def _contraction_space(workload: Contraction, target: Target) -> Space:
 class CudaToolchain(Toolchain):
     spaces: ClassVar = {
         Contraction: _contraction_space,
+        Convolution: convolution_space,
         Rotary: CudaRotary,
         RowOperator: CudaRows,
         Attention: CudaAttention,
@@ -43,7 +47,7 @@ class CudaToolchain(Toolchain):
     templates: ClassVar = {
         **{
             space.template: space.version
-            for space in (CudaContraction, CudaNarrowContraction, CudaRows, CudaRotary, CudaAttention)
+            for space in (CudaContraction, CudaNarrowContraction, CudaDepthwise, CudaRows, CudaRotary, CudaAttention)
         },
         TENSOR_TEMPLATE: CudaContraction.version,
     }

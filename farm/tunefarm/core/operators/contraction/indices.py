@@ -10,10 +10,15 @@ from typing import Any
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.index import Index, Variable, bounds
+from tunefarm.core.operators.contraction.equations import (
+    ELLIPSIS,
+    MAX_INDICES,
+    TOO_MANY,
+    split_equation,
+    with_named_axes,
+)
 from tunefarm.core.sizes import BATCH, ROWS, checked_sizes, spelt_size
 
-_EQUATION = re.compile(r"([A-Za-z]*),([A-Za-z]*)(?:->([A-Za-z]*))?")
-_MAX_INDICES = 24
 _SCATTERED = "its batch or its rows vary in two indices that do not lie side by side; give one of them a single size"
 
 
@@ -30,15 +35,10 @@ class Indices:
 
     @classmethod
     def parse(cls, equation: str, sizes: Mapping[str, Any]) -> "Indices":
-        found = _EQUATION.fullmatch("".join(str(equation).split()))
-        if not found:
-            raise InputError(f"cannot read the einsum {equation!r}; write two operands in letters, as in 'mk,kn->mn'")
-        a, b, out = found.groups()
+        (a, b, out), sizes = with_named_axes(split_equation(equation), sizes)
         letters = list(dict.fromkeys(a + b))
-        if out is None:
-            out = "".join(sorted(letter for letter in letters if (a + b).count(letter) == 1))
-        if max(len(letters), len(a), len(b)) > _MAX_INDICES:
-            raise InputError(f"the einsum has too many indices; use at most {_MAX_INDICES}")
+        if max(len(letters), len(a), len(b)) > MAX_INDICES:
+            raise InputError(TOO_MANY)
         for letter in out:
             if letter not in letters:
                 raise InputError(f"output index {letter} is in neither operand of {equation!r}; remove it or add it")
@@ -47,7 +47,8 @@ class Indices:
         if missing := [letter for letter in letters if letter not in sizes]:
             raise InputError(f"no size for {', '.join(missing)}; give each index one, as in {missing[0]}=64")
         if unused := [name for name in sizes if name not in letters]:
-            raise InputError(f"{unused[0]!r} is not an index of {equation!r}; remove its size")
+            advice = f"give the ellipsis its sizes as {ELLIPSIS}=2,3" if ELLIPSIS in equation else "remove its size"
+            raise InputError(f"{unused[0]!r} is not an index of {equation!r}; {advice}")
         checked = checked_sizes(sizes, {letter: letter for letter in out if letter in a})
         return cls(a, b, out, {}).resized(dict(zip(sizes, checked, strict=True)))
 

@@ -8,47 +8,34 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from tunefarm.core.dtypes import FLOAT32, INTEGER_WEIGHTS, STORAGE, UINT8, WEIGHTS, DType, storage_dtype, type_name
-from tunefarm.core.elementwise import is_transcendental, operands_of
-from tunefarm.core.elementwise_numpy import update
 from tunefarm.core.errors import InputError
 from tunefarm.core.index import Index, Variable
-from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly, parse_epilogue
+from tunefarm.core.operators.contraction.epilogue import Step, parse_epilogue
 from tunefarm.core.operators.contraction.indices import Indices
+from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.operators.contraction.quantization import Quantization
 from tunefarm.core.sizes import positive_int
-from tunefarm.core.workload import Argument, Array, Computation, changed_options, option_words
+from tunefarm.core.workload import Argument, Array, changed_options, option_words
 
 USUAL_GROUP = 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Contraction(Computation):
+class Contraction(Product):
     indices: Indices
     dtype: DType
     out_dtype: DType
     epilogue: tuple[Step, ...]
     threads: int
     constant: str = ""
-    """The operand that is a weight, if one is."""
     weights: str = ""
-    """The type in which the constant `b` is kept, if it is not `dtype`."""
     group: int = 0
-    """For integer weights, how many steps of the sum share a scale and a zero."""
 
     @cached_property
     def quantization(self) -> Quantization | None:
         if not self.group:
             return None
         return Quantization(INTEGER_WEIGHTS[self.weights], self.group, self.extents[3], self.extents[2], self.dtype)
-
-    @property
-    def tensor_cores(self) -> bool:
-        """Whether a GPU may multiply in `dtype`. Another float's weights need not fit that."""
-        return self.dtype.tensor_cores and self.weights not in STORAGE
-
-    @property
-    def arithmetic(self) -> DType:
-        return self.dtype if self.tensor_cores else FLOAT32
 
     def to_spec(self) -> dict[str, Any]:
         indices = self.indices
@@ -110,7 +97,7 @@ class Contraction(Computation):
         """The index letters of each argument, in calling order."""
         indices = self.indices
         extra = {"bias": indices.out[-1:], "residual": indices.out, "gate": indices.out}
-        used = {name: extra[name] for step in self.epilogue for name in operands_of(step.tree)}
+        used = {name: extra[name] for name in self.epilogue_operands}
         return {"a": indices.a, "b": indices.b, **used, "out": indices.out}
 
     @cached_property
@@ -135,47 +122,18 @@ class Contraction(Computation):
         return 2 * self.indices.count(self.indices.out + self.indices.summed)
 
     @property
-    def has_transcendental(self) -> bool:
-        return any(is_transcendental(step.tree) for step in self.epilogue)
+    def depth(self) -> int:
+        return self.extents[-1]
 
-    @property
-    def _longest_rounded_sum(self) -> int:
-        """Past this many terms, rounding in a float32 sum could hide a missing one, so inputs become ±1 and sums exact.
+    def _random(self, argument: Argument, rng: np.random.Generator) -> Array:
+        if argument.holds and self.quantization:
+            return self.quantization.random(rng, coarse=self.depth > self._longest_rounded_sum)
+        return super()._random(argument, rng)
 
-        Tensor cores get there sooner, since they truncate where other units round.
-        """
-        return 2**13 if self.tensor_cores else 2**18
-
-    def make_inputs(self, rng: np.random.Generator) -> list[Array]:
-        """Magnitudes lie between 0.5 and 1, so a dropped product moves its sum by 0.25 or more."""
-        inputs = []
-        for argument in self.arguments[:-1]:
-            if argument.holds and self.quantization:
-                inputs.append(self.quantization.random(rng, coarse=self.extents[-1] > self._longest_rounded_sum))
-                continue
-            values = np.asarray(rng.random(argument.shape, np.float32) - np.float32(0.5))
-            if self.extents[-1] > self._longest_rounded_sum:
-                values = np.copysign(np.float32(1), values)
-            else:
-                values += np.copysign(np.float32(0.5), values)
-            inputs.append(np.asarray(values, argument.dtype))
-        return inputs
-
-    def reference(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
-        operands = {name: values.astype(np.float64) for name, values in self._named(inputs, np.float64).items()}
-        sums = np.empty(self.arguments[-1].shape)
-        _contract(self.indices, operands["a"], operands["b"], sums)()
-        # Partial sums grow as the root of the length, and so does the number of roundings that add up.
-        depth, longest = self.extents[-1], self._longest_rounded_sum
-        slack = np.array(2.0**-22 * (min(depth, longest) + 16))
-        if self.tensor_cores and depth <= longest:
-            # A tensor core may lose a last place of the partial sum for every four products, always toward zero.
-            slack = slack + 2.0**-23 * depth / 4 * (np.abs(sums) + 2 * depth**0.5)
-        # Integer weights reach 2, and a kernel may take a group's zero off its sum and not off each value.
-        return apply_exactly(self.epilogue, sums, slack * (2 if self.group else 1), operands)
+    def _summing(self, a: Array, b: Array, out: Array) -> Callable[[], object]:
+        return _contract(self.indices, a, b, out)
 
     def _named(self, inputs: Sequence[Array], dtype: type[np.floating]) -> dict[str, Array]:
-        """Integer weights are dequantized to the type."""
         named = dict(zip(self.terms, inputs, strict=False))
         if self.quantization:
             named["b"] = self.quantization.dequantized(named["b"], dtype).reshape(self.indices.shape(self.indices.b))
@@ -184,28 +142,6 @@ class Contraction(Computation):
     @property
     def check_bytes(self) -> int:
         return super().check_bytes + (16 * self.indices.count(self.indices.b) if self.group else 0)
-
-    def numpy_call(self, inputs: Sequence[Array], out: Array) -> Callable[[], object]:
-        """numpy's BLAS has no 16-bit floats, so such operands are widened on each call, which is its fastest way.
-
-        Integer weights are kept as float32.
-        """
-        given = self._named(inputs, np.float32)
-        wide = {name: np.asarray(values, np.float32) for name, values in given.items()}
-        sums = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
-        contract = _contract(self.indices, wide["a"], wide["b"], sums)
-        narrow = [name for name in given if wide[name] is not given[name]]
-
-        def call() -> None:
-            for name in narrow:
-                np.copyto(wide[name], given[name])
-            contract()
-            for step in self.epilogue:
-                update(step.tree, sums, wide)
-            if sums is not out:
-                np.copyto(out, sums)
-
-        return call if narrow or self.epilogue or sums is not out else contract
 
     def _options(self) -> dict[str, Any]:
         steps = [str(step) for step in self.epilogue]
@@ -260,7 +196,7 @@ class Options(TypedDict, total=False):
 
 def einsum(
     equation: str,
-    sizes: Mapping[str, int | range] | None = None,
+    sizes: Mapping[str, int | range | Sequence[int | range]] | None = None,
     /,
     *,
     dtype: object = FLOAT32,
@@ -277,6 +213,7 @@ def einsum(
     Sums are float32 whatever the dtypes. A bias, a residual and a gate have the output's dtype.
     `constant` names the operand, `a` or `b`, that is a weight and may be packed once.
     With `weights`, `b` is a constant that is kept in that type. Integers have a scale and a zero per `group` steps.
+    The axes of an ellipsis have their sizes under the name `...`.
     An index that is in both `a` and the output may have a range.
     """
     if unknown := [name for name in named_sizes if len(name) > 1]:

@@ -63,14 +63,14 @@ class _Tiles(CudaContraction):
         }
         self.knobs = [Knob(knob.name, own.get(knob.name, knob.values)) for knob in self.knobs]
 
-    def _packing_knobs(self, workload: Contraction, target: Target) -> list[Knob]:
+    def _packing_knobs(self, target: Target) -> list[Knob]:
         return []
 
     def plan(self, config: Config) -> TiledPlan:
         return TiledPlan(self.workload, self.view, self.sm, config, self._layout)
 
 
-class CudaNarrowContraction(ProductSpace[StreamingPlan | TiledPlan]):
+class CudaNarrowContraction(ProductSpace[Contraction, StreamingPlan | TiledPlan]):
     """A knob that the method does not use stays at its first value."""
 
     template = "cuda.narrow_contraction"

@@ -1,0 +1,1 @@
+"""Convolutions along one axis or two."""
