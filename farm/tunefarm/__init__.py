@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
     from tunefarm.core.workload import Workload
     from tunefarm.formats.bundle import Bundle, load
-    from tunefarm.formats.graphs.onnx_file import read_onnx
     from tunefarm.formats.integer_weights import QuantizedWeight
     from tunefarm.formats.jobs.building import custom_kernel
     from tunefarm.formats.jobs.files import read_job
+    from tunefarm.formats.onnx.file import read_onnx
     from tunefarm.formats.quantized_files import read_quantized
     from tunefarm.pytorch.quantized.calls import load_quantized, quantize
     from tunefarm.pytorch.state import backend_reports, refresh
@@ -74,7 +74,7 @@ _MODULES = {
     "client.jobs": ("Job",),
     "core.explanation": ("Explanation",),
     "core.network": ("Network", "NetworkInfo"),
-    "formats.graphs.onnx_file": ("read_onnx",),
+    "formats.onnx.file": ("read_onnx",),
     "formats.jobs.building": ("custom_kernel",),
     "formats.jobs.files": ("read_job",),
     "formats.integer_weights": ("QuantizedWeight",),

@@ -5,13 +5,15 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunefarm.core.host.logs import printable
 from tunefarm.core.wording import duration, knobs, table_words, tally, timed
+from tunefarm.formats.onnx_export import LIBRARY, MODEL
 
 if TYPE_CHECKING:
-    from tunefarm.core.network import LeftOut, NetworkInfo
+    from tunefarm.core.network import LeftOut, ModelExport, NetworkInfo
     from tunefarm.core.reports import JobInfo, RangeInfo, ScheduleInfo
 
 _BAR = 24
@@ -140,6 +142,19 @@ def print_export(schedules: Sequence["ScheduleInfo"], folder: object) -> None:
     workloads, targets = ({getattr(one, name): None for one in schedules} for name in ("workload", "target"))
     what = f"{len(workloads)} workloads" if len(workloads) > 1 else schedules[0].workload
     print(printable(f"exported {what} for {', '.join(targets)} to {folder}"))
+
+
+def print_model_export(model: "ModelExport", folder: Path) -> None:
+    from tunefarm.runtime.host import usable_cores
+
+    uses = f"runs {model.operators} of its nodes on kernels for {model.target}"
+    print(printable(f"{folder / MODEL} {uses}; register {folder / LIBRARY} with ONNX Runtime to load it"))
+    print_left_out(model.left_out)
+    if model.threads and model.threads < (cores := usable_cores()):
+        print(
+            f"its kernels use {model.threads} of this host's {cores} cores, and ONNX Runtime by default uses all: "
+            f"set intra_op_num_threads = {model.threads}, or tune and export with --threads {cores}"
+        )
 
 
 def print_left_out(left_out: Sequence["LeftOut"]) -> None:

@@ -10,6 +10,7 @@ from tunefarm.cli.display import (
     print_export,
     print_json,
     print_left_out,
+    print_model_export,
     print_schedule,
     print_table,
     warn_of_unverified,
@@ -71,13 +72,16 @@ def export(
         bool, Option("--allow-unverified", help="Accept a nearest or predicted schedule.")
     ] = False,
     target: Annotated[list[str] | None, Option(help="A target's name or a device class. It may repeat.")] = None,
+    no_compare: Annotated[
+        bool, Option("--no-compare", help="In an ONNX model, use every kernel, and not only those that are faster.")
+    ] = False,
     tracker: o.TrackerAddress = None,
     token_file: o.TokenFile = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a kernel's files, which work without tunefarm.
 
-    They are its source, binary, header, example and manifest.
+    They are its source, binary, header, example and manifest. An ONNX model also gives one that ONNX Runtime runs.
     """
     if isinstance(workload, ListFile):
         from tunefarm.cli.list_reading import read_list
@@ -88,7 +92,7 @@ def export(
             raise Exit(export_list(farm, lines, output, target or (), allow_unverified, as_json))
     with o.open_farm(tracker, token_file) as farm:
         try:
-            schedules = farm.export(workload, output, target=target, allow_unverified=allow_unverified)
+            schedules, model = farm._export(workload, output, target, allow_unverified, not no_compare)
         except CacheMissError as error:
             raise CacheMissError(f"{error}{'' if allow_unverified else ', or pass --allow-unverified'}") from None
     warn_of_unverified(schedules)
@@ -96,6 +100,8 @@ def export(
         print_json(schedules)
     else:
         print_export(schedules, output)
+        if model:
+            print_model_export(model, output)
 
 
 @cache_app.callback(invoke_without_command=True)

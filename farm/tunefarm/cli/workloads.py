@@ -122,7 +122,7 @@ def single(asked: "Workload | Network", command: str) -> "Workload":
 
 def read_words(words: list[str], options: dict[str, Any]) -> "Workload | Network":
     from tunefarm.core.operators.reading import only_options
-    from tunefarm.core.sizes import named_sizes, named_texts, read_size_or_range
+    from tunefarm.core.sizes import named_sizes, named_texts
 
     name = words[0].lower() if len(words) == 1 else ""
     if re.fullmatch("[0-9a-f]{12}", name):
@@ -139,13 +139,10 @@ def read_words(words: list[str], options: dict[str, Any]) -> "Workload | Network
             "A list of workloads goes after --from"
         )
     if name.endswith(MODEL_SUFFIX):
-        from tunefarm.formats.graphs.onnx_file import read_onnx
+        from tunefarm.formats.onnx.file import read_onnx
 
         given = only_options("a model", options, MODEL_OPTIONS)
-        dims = {
-            key: [read_size_or_range(key, one) for one in text.split(",")]
-            for key, text in named_texts(given.pop("dim", [])).items()
-        }
+        dims = {key: text.split(",") for key, text in named_texts(given.pop("dim", [])).items()}
         network = read_onnx(words[0], dims, **given)
         if not network.workloads:
             left = "; ".join(f"{one.operator}: {one.reason}" for one in network.left_out[:6])

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
 from tunefarm.client.jobs import Job, Progress
@@ -15,7 +16,7 @@ from tunefarm.core.budget import Budget
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import CacheMissError, TunefarmError
 from tunefarm.core.explanation import Explanation
-from tunefarm.core.network import Network, NetworkInfo
+from tunefarm.core.network import ModelExport, Network, NetworkInfo
 from tunefarm.core.ranges import RangeUse
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
@@ -155,14 +156,35 @@ class Farm:
         *,
         target: str | list[str] | None = None,
         allow_unverified: bool = False,
+        compare: bool = True,
     ) -> list[ScheduleInfo]:
-        """Writes files that work without tunefarm, for one target or several. An earlier export there is added to."""
-        kernels, whole = {}, isinstance(workload, Network)
-        for name in [target] if isinstance(target, str) or not target else target:
-            for one in workload.workloads if isinstance(workload, Network) else [workload]:
-                kernel = self._exported(one, str(name or ""), allow_unverified)
-                kernels[kernel.workload, kernel.schedule.target] = kernel
-        return write_export(folder, list(kernels.values()), as_library=whole)
+        """Writes files that work without tunefarm, for one target or several. An earlier export there is added to.
+
+        A network from `read_onnx` also gives a model for ONNX Runtime, for the first target. With `compare`, it has
+        only the kernels that are faster than ONNX Runtime's own.
+        """
+        return self._export(workload, folder, target, allow_unverified, compare)[0]
+
+    def _export(
+        self,
+        asked: Workload | Network,
+        folder: StrPath,
+        target: str | list[str] | None,
+        allow_unverified: bool,
+        compare: bool,
+    ) -> tuple[list[ScheduleInfo], ModelExport | None]:
+        workloads = list(asked.workloads) if isinstance(asked, Network) else [asked]
+        by_target = [
+            {one: self._exported(one, str(name or ""), allow_unverified) for one in workloads}
+            for name in ([target] if isinstance(target, str) or not target else target)
+        ]
+        kernels = {(one.workload, one.schedule.target): one for own in by_target for one in own.values()}
+        schedules = write_export(folder, list(kernels.values()), as_library=isinstance(asked, Network))
+        if not (isinstance(asked, Network) and asked.source and workloads):
+            return schedules, None
+        from tunefarm.formats.onnx_export.writing import write_model
+
+        return schedules, write_model(Path(folder), asked.source, by_target[0], compare)
 
     def _exported(self, workload: Workload, target: str | None, allow_unverified: bool) -> ExportedKernel:
         response = self._query(workload, target, not allow_unverified, with_kernel=True)

@@ -20,13 +20,13 @@ _MAX_RANGE_END = 2**31 - 1
 _WHOLE = "[-+]?[0-9]{1,40}"
 
 
-def positive_int(name: str, value: Any) -> int:
+def positive_int(name: str, value: Any, least: int = 1) -> int:
     try:
-        number = 0 if isinstance(value, bool) else operator.index(value)
+        number = -1 if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        number = 0
-    if number < 1:
-        raise InputError(f"{name} is {value!r}; give a whole number of 1 or more")
+        number = -1
+    if number < least:
+        raise InputError(f"{name} is {value!r}; give a whole number of {least} or more")
     return number
 
 
@@ -60,10 +60,10 @@ def is_range(size: object) -> bool:
     return isinstance(size, range) or (isinstance(size, str) and ".." in size)
 
 
-def size_or_range(name: str, size: Any, variable: str) -> Index:
+def size_or_range(name: str, size: Any, variable: str, least: int = 1) -> Index:
     """A range is Python's, or the text LO..HI. One that holds a single size is that size."""
     if not is_range(size):
-        return positive_int(f"size {name}", size)
+        return positive_int(f"size {name}", size, least)
     if isinstance(size, range):
         if size.step != 1:
             raise InputError(f"size {name} is {size!r}; a range holds every size between its ends, so give no step")
@@ -72,8 +72,8 @@ def size_or_range(name: str, size: Any, variable: str) -> Index:
         low, high, given = int(ends[1]), int(ends[2]), size
     else:
         raise InputError(f"size {name} is {size[:80]!r}; write a range as LO..HI, with both ends, as in 1..512")
-    if low < 1:
-        raise InputError(f"size {name} is {given}, which starts below 1; start it at 1 or more")
+    if low < least:
+        raise InputError(f"size {name} is {given}, which starts below {least}; start it at {least} or more")
     if high < low:
         raise InputError(f"size {name} is {given}, which holds no size; give the smaller end first")
     if high > _MAX_RANGE_END:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tunefarm.core.errors import InputError
 from tunefarm.formats.checkpoints.folder import Checkpoint
-from tunefarm.formats.graphs.onnx_file import load_model
 from tunefarm.formats.integer_weights import QuantizedWeight
+from tunefarm.formats.onnx import require_onnx
 
 
 def read_quantized(path: str | os.PathLike[str]) -> Mapping[str, QuantizedWeight]:
@@ -19,10 +19,11 @@ def read_quantized(path: str | os.PathLike[str]) -> Mapping[str, QuantizedWeight
     if (path := Path(path)).suffix.lower() != ".onnx" or path.is_dir():
         checkpoint = Checkpoint(path)
         return _Lazy({name: functools.partial(checkpoint.layer, name) for name in checkpoint.layers})
-    model = load_model(path)
-    from tunefarm.formats.graphs.onnx_nbits import weight_readers
+    require_onnx()
+    from tunefarm.formats.onnx.loading import load_model
+    from tunefarm.formats.onnx.nbits import weight_readers
 
-    if not (readers := weight_readers(model, path)):
+    if not (readers := weight_readers(load_model(path), path)):
         raise InputError(f"{path} has no MatMulNBits node; quantize it with ONNX Runtime, in the QOperator format")
     return _Lazy(readers)
 

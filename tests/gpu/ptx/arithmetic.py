@@ -149,6 +149,9 @@ for opcode, count, compute in [
 _define(
     "dp2a.lo.u32.u32", "u32", ["u32"] * 3, lambda a, b, c: (a & 0xFFFF) * (b & 255) + (a >> 16) * (b >> 8 & 255) + c
 )
+_define(
+    "dp4a.u32.u32", "u32", ["u32"] * 3, lambda a, b, c: sum((a >> n & 255) * (b >> n & 255) for n in (0, 8, 16, 24)) + c
+)
 _define("shf.r.wrap.b32", "b32", ["b32"] * 3, lambda low, high, count: (np.uint64(high) << 32 | low) >> (count & 31))
 _define(
     "shf.l.wrap.b32", "b32", ["b32"] * 3, lambda low, high, count: (np.uint64(high) << 32 | low) << (count & 31) >> 32

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunefarm.core.errors import TunefarmError
 from tunefarm.core.workload import Workload
 from tunefarm.formats.exporters.exporter import Example, Exporter
 from tunefarm.formats.manifest import Listing
 from tunefarm.kernels.cpu.compiler import link_sources
-from tunefarm.kernels.cpu.isa import ISAS
+from tunefarm.kernels.cpu.isa import isa_requiring
 
 
 class CpuExporter(Exporter):
@@ -21,9 +20,7 @@ class CpuExporter(Exporter):
         return listing.binary
 
     def library(self, path: Path, listings: Sequence[Listing]) -> bytes:
-        isa = next((isa for isa in ISAS.values() if isa.requires == listings[0].entrypoint.requires), None)
-        if isa is None:
-            raise TunefarmError("this release does not know their instruction set")
+        isa = isa_requiring(listings[0].entrypoint.requires)
         threads = max(listing.workload.threads for listing in listings)
         return link_sources([path.with_name(listing.data["source"]).absolute() for listing in listings], isa, threads)
 

@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.trial import Measurement
 from tunefarm.kernels.confined import COMPILE_LIMIT_S, OUTPUT, run_compiler
-from tunefarm.kernels.cpu.isa import Isa
+from tunefarm.kernels.cpu.isa import ISAS, Isa
 from tunefarm.kernels.space import Source
 
 # The source is vectorised already, and a compiler's own attempts only cost time.
@@ -34,9 +34,13 @@ class Compiler:
 
     def generated(self, isa: Isa, threads: int) -> list[str]:
         """The command for our own source. Without libc, a binary loads on hosts older than the one that built it."""
+        openmp = "-fopenmp=libgomp" if "clang" in self.version else "-fopenmp"
+        return [*self.optimising(isa.flags), openmp if threads > 1 else "-nostdlib"]
+
+    def optimising(self, flags: Sequence[str]) -> list[str]:
         # On AArch64, gcc's first scheduling pass hoists loads until the register tile spills.
-        own, openmp = ((), "-fopenmp=libgomp") if "clang" in self.version else (("-fno-schedule-insns",), "-fopenmp")
-        return [*self.command, *_OPTIMISE, *own, *isa.flags, *_LIBRARY, openmp if threads > 1 else "-nostdlib"]
+        own = () if "clang" in self.version else ("-fno-schedule-insns",)
+        return [*self.command, *_OPTIMISE, *own, *flags, *_LIBRARY]
 
 
 def find_compiler(isa: Isa) -> Compiler:
@@ -90,6 +94,19 @@ def custom_flags(workload: CustomKernel, isa: Isa) -> list[str]:
 def link_sources(sources: Sequence[Path], isa: Isa, threads: int) -> bytes:
     """One library of several generated kernels."""
     command = [*find_compiler(isa).generated(isa, threads), *map(str, sources), "-o", OUTPUT]
-    if isinstance(result := run_compiler(command, {}, COMPILE_LIMIT_S * len(sources)), Measurement):
-        raise TunefarmError(result.message.partition("\n")[0])
+    return _linked(command, {}, len(sources))
+
+
+def link_plugin(files: Mapping[str, str], isa: Isa | None) -> bytes:
+    """A library of these files that uses libc, and exports only what they mark. With no `isa`, it is for this host."""
+    host = next((one for one in ISAS.values() if one.machine == platform.machine()), ISAS["avx2"])
+    sources = [name for name in files if name.endswith(".c")]
+    command = [*find_compiler(isa or host).optimising(isa.flags if isa else ()), "-fvisibility=hidden", *sources]
+    return _linked([*command, "-o", OUTPUT, *_SELF_CONTAINED, "-pthread", "-ldl"], files, len(sources))
+
+
+def _linked(command: Sequence[str], files: Mapping[str, str], sources: int) -> bytes:
+    if isinstance(result := run_compiler(command, files, COMPILE_LIMIT_S * sources), Measurement):
+        lines = result.message.splitlines()
+        raise TunefarmError(next((line for line in lines if "error" in line), lines[0]))
     return result

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunefarm.core.errors import InputError
+from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.target import ISA_FEATURES, Target
 
 
@@ -46,6 +46,13 @@ ISAS = {
     "avx2": Isa("avx2", "x86_64", 8, 16, (*_AVX2, "-mtune=haswell")),
     "neon": Isa("neon", "aarch64", 4, 32, ("-march=armv8-a",)),
 }
+
+
+def isa_requiring(features: tuple[str, ...]) -> Isa:
+    for isa in ISAS.values():
+        if isa.requires == features:
+            return isa
+    raise TunefarmError("this release does not know the kernels' instruction set")
 
 
 def isa_of(target: Target) -> Isa:

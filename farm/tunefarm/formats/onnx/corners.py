@@ -1,4 +1,4 @@
-"""Finds a model's ranged workloads from its fixed ones at each corner of its sizes' ranges."""
+"""Finds a model's ranged workloads from its fixed ones at the corners of its sizes' ranges, and inside them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,28 +12,29 @@ from tunefarm.core.workload import Workload
 from tunefarm.formats.graphs.sites import CANNOT_VARY, Left, anchor_of, leave
 
 
-def ranged_sites(readings: Sequence[tuple[list[Site], Left]], fixed: Sequence[Site]) -> tuple[list[Site], Left]:
+def ranged_sites(readings: Sequence[tuple[Sequence[Site], Left]], fixed: Sequence[Site]) -> tuple[list[Site], Left]:
     """The last reading has every size at its upper end, and its matches are the ones that count.
 
     `fixed` has the sites at those sizes alone. Where a mask turns out to be causal there, or to hide nothing, the file
     does not say whether PyTorch was given one, so both workloads are listed.
     """
-    by_name = [{_name(site): site.workload for site in sites} for sites, _ in readings]
-    unmasked = {_name(one): one for one in fixed if isinstance(one.workload, Attention) and not one.workload.mask}
+    by_name = [{name_of(site): site.workload for site in sites} for sites, _ in readings]
+    unmasked = {name_of(one): one for one in fixed if isinstance(one.workload, Attention) and not one.workload.mask}
     found, left = [], readings[-1][1]
     for site in readings[-1][0]:
         try:
-            workload = _spanning([own.get(_name(site)) for own in by_name], site.workload)
+            workload = _spanning([own.get(name_of(site)) for own in by_name], site.workload)
         except InputError as error:
             leave(site, str(error).partition(";")[0], left)
             continue
         found.append(replace(site, workload=workload))
-        if isinstance(workload, Attention) and workload.mask and (twin := unmasked.get(_name(site))):
+        if isinstance(workload, Attention) and workload.mask and (twin := unmasked.get(name_of(site))):
             found.append(replace(twin, workload=twin.workload.over(workload.rangeable)))
     return found, left
 
 
-def _name(site: Site) -> object:
+def name_of(site: Site) -> object:
+    """It is the same at all sizes."""
     anchor = anchor_of(site)
     return anchor.origin or anchor.users[0].origin
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from tunefarm.core.dtypes import BFLOAT16, STORAGE, UINT8
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import Node
 from tunefarm.core.workload import Array
-from tunefarm.formats.graphs.onnx_shapes import Tensor, is_nbits, stored_values
 from tunefarm.formats.integer_weights import QuantizedWeight, even_group, evenly_grouped, unpacked
+from tunefarm.formats.onnx.graphs import MICROSOFT, all_graphs, attributes_of, kind_of
+from tunefarm.formats.onnx.tensors import Tensor, stored_values
 
 _INPUTS = ("A", "B", "scales", "zero_points", "g_idx", "bias")
 _AGAIN = "quantize the model again with ONNX Runtime's default algorithm, in 4 or 8 bits"
@@ -52,14 +52,16 @@ def lower_nbits(node: Node, source: onnx.NodeProto, tensors: Mapping[str, Tensor
 
 def weight_readers(model: onnx.ModelProto, path: Path) -> dict[str, Callable[[], QuantizedWeight]]:
     """Each is under the name of its input B."""
-    stored = {one.name: one for one in model.graph.initializer}
+    graphs = list(all_graphs(model.graph))
+    every = [node for graph in graphs for node in graph.node]
+    stored = {one.name: one for graph in graphs for one in graph.initializer}
     stored |= {
         node.output[0]: one.t
-        for node in model.graph.node
+        for node in every
         for one in node.attribute
         if (node.op_type, one.name) == ("Constant", "value")
     }
-    nodes = (node for node in model.graph.node if is_nbits(node) and node.input[1:])
+    nodes = (node for node in every if kind_of(node) == (MICROSOFT, "MatMulNBits") and node.input[1:])
     return {node.input[1]: functools.partial(_read, node, stored, path) for node in nodes}
 
 
@@ -93,7 +95,7 @@ def _named(source: onnx.NodeProto) -> dict[str, str]:
 
 
 def _checked(source: onnx.NodeProto, tensors: Mapping[str, Tensor]) -> _Blocks:
-    attributes = {one.name: helper.get_attribute_value(one) for one in source.attribute}
+    attributes = attributes_of(source)
     sizes = [attributes.get("bits", 4), *(attributes.get(name, 0) for name in ("block_size", "K", "N"))]
     parts = {part: tensors.get(name, Tensor()) for part, name in _named(source).items()}
     if not (all(isinstance(size, int) and size > 0 for size in sizes) and {"A", "B", "scales"} <= set(parts)):

@@ -1,0 +1,194 @@
+"""Runs sites and whole models in ONNX Runtime, with our operators and without, and keeps those that are faster."""
+
+import functools
+import math
+import statistics
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from tunefarm.core.dtypes import STORAGE
+from tunefarm.core.operators.convolution.workload import Convolution
+from tunefarm.core.workload import Array
+from tunefarm.formats.onnx.reading import Point
+from tunefarm.formats.onnx_export import LIBRARY
+from tunefarm.formats.onnx_export.calls import Call
+from tunefarm.formats.onnx_export.extracting import Extract, made_up
+from tunefarm.formats.onnx_export.rewriting import Rewriter
+from tunefarm.runtime.host import memory_bytes
+
+SLOWER = "ONNX Runtime is as fast"
+DIFFERS = "its results differ from ONNX Runtime's"
+_CLOSE = 0.9
+"""A kernel that is this close, alone, may still win in the model, where weights come from memory."""
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 200
+_SITE_S, _MODEL_S, _FIRST_RUN_LIMIT_S = 0.1, 3.0, 300.0
+_MAX_POINTS = 3
+_COPIES_OF_WEIGHTS = 8
+"""Three sessions with two copies of each weight, the original's, and the files in memory."""
+_ERRORS = (
+    *(
+        one
+        for one in vars(onnxruntime.capi.onnxruntime_pybind11_state).values()
+        if isinstance(one, type) and issubclass(one, Exception)
+    ),
+    RuntimeError,
+    ValueError,
+    TypeError,
+)
+_Run = Callable[[], Sequence[Any]]
+
+
+class Comparison:
+    def __init__(self, model: onnx.ModelProto, rewriter: Rewriter, folder: Path, threads: int) -> None:
+        """The folder holds the library, and any data file of the model's."""
+        self._model, self._rewriter, self._folder, self._threads = model, rewriter, folder, threads
+
+    def refusals(self, operators: Mapping[str, Sequence[Call]], points: Sequence[Point]) -> dict[Call, str]:
+        """The calls that had better stay with ONNX Runtime, each with the reason."""
+        refused, speed_ups = dict[Call, str](), dict[Call, float]()
+        for calls in operators.values():
+            outcome = self._race_site(calls[0])
+            if isinstance(outcome, str):
+                refused |= dict.fromkeys(calls, outcome)
+            else:
+                speed_ups |= dict.fromkeys(calls, outcome)
+        winners = tuple(call for call, speed_up in speed_ups.items() if speed_up > 1)
+        candidates = [
+            tuple(call for call, speed_up in speed_ups.items() if speed_up > _CLOSE),
+            winners,
+            tuple(call for call in winners if not isinstance(call.site.workload, Convolution)),
+        ]
+        best, reason = self._race_models([one for one in dict.fromkeys(candidates) if one], points) or (winners, SLOWER)
+        return refused | {call: reason for call in speed_ups if call not in best}
+
+    def _race_site(self, call: Call) -> float | str:
+        """ONNX Runtime's time over ours, or the reason not to take the site. It is inf where that has no kernel."""
+        ratios = []
+        for point in _raced(
+            [one for one in call.points if math.prod(one.inference.tensors[call.site.result.origin].shape or ())]
+        ):
+            extract = Extract(self._model, call, point)
+            turned = extract.kernel_layouts()
+            try:
+                theirs = functools.partial(self._session(extract.model({})).run, None, extract.feeds)
+                (expected,) = theirs()
+            except _ERRORS:
+                return math.inf
+            try:
+                session = self._session(self._rewriter.rewrite(extract.model(turned), [call]))
+                (found,) = (ours := functools.partial(session.run, None, extract.feeds_for(turned)))()
+            except _ERRORS as error:
+                return f"ONNX Runtime does not run its operator ({_cause(error)})"
+            if not _agree(
+                [found], [expected.transpose(turned.get(call.site.result.origin) or range(expected.ndim))], [call]
+            ):
+                return DIFFERS
+            ratios += _speed_ups(theirs, [ours], _SITE_S)
+        return statistics.geometric_mean(ratios)
+
+    def _race_models(
+        self, candidates: Sequence[tuple[Call, ...]], points: Sequence[Point]
+    ) -> tuple[tuple[Call, ...], str] | None:
+        """The fastest, or none of them, and why others lost. None if the model cannot be run on made-up inputs."""
+        size_bytes = self._model.ByteSize() + sum(one.stat().st_size for one in self._folder.iterdir())
+        if not candidates or _COPIES_OF_WEIGHTS * size_bytes > memory_bytes():
+            return None
+        try:
+            original = self._session(self._rewriter.rewrite(self._model, ()))
+            feeds = [
+                {one.name: made_up(one.name, point.inference.tensors[one.name]) for one in original.get_inputs()}
+                for point in _raced(points)
+            ]
+            expected = [_run_for_a_while(original, own) for own in feeds]
+        except _ERRORS:
+            return None
+        repeatable = _agree(original.run(None, feeds[0]), expected[0], candidates[0])
+        sessions, reason = {}, SLOWER
+        for calls in candidates:
+            try:
+                session = self._session(self._rewriter.rewrite(self._model, calls))
+                found = [session.run(None, own) for own in feeds]
+            except _ERRORS as error:
+                reason = f"ONNX Runtime does not run the model with it ({_cause(error)})"
+                continue
+            if repeatable and not all(_agree(*pair, calls) for pair in zip(found, expected, strict=True)):
+                reason = DIFFERS
+            else:
+                sessions[calls] = session
+        by_point = [
+            _speed_ups(*(runs[0], runs[1:]), _MODEL_S)
+            for own in feeds
+            for runs in [[functools.partial(one.run, None, own) for one in (original, *sessions.values())]]
+        ]
+        means = dict(zip(sessions, map(statistics.geometric_mean, zip(*by_point, strict=True)), strict=True)) | {
+            (): 1.0
+        }
+        return max(means, key=means.__getitem__), reason
+
+    def _session(self, model: onnx.ModelProto) -> Any:
+        """Its threads rest between runs, or they would take the cores of the session that is timed next."""
+        options, path = onnxruntime.SessionOptions(), self._folder / "raced.onnx"
+        options.intra_op_num_threads, options.log_severity_level = self._threads, 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.register_custom_ops_library(str(self._folder / LIBRARY))
+        path.write_bytes(model.SerializeToString())
+        try:
+            return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
+        finally:
+            path.unlink()
+
+
+def _raced(points: Sequence[Point]) -> list[Point]:
+    """A few from all over the sizes. A range's far corners would take long, so its lowest and those inside it serve."""
+    by_size = sorted(points, key=lambda point: math.prod(max(1, size) for size in point.sizes.values()))
+    own = [point for point in by_size if not point.is_corner or point is by_size[0]]
+    own = own if own[1:] else by_size
+    return list(dict.fromkeys(own[step * (len(own) - 1) // (_MAX_POINTS - 1)] for step in range(_MAX_POINTS)))
+
+
+def _run_for_a_while(session: Any, feeds: Mapping[str, Array]) -> Any:
+    """On made-up inputs, a `Loop` need not end."""
+    options = onnxruntime.RunOptions()
+    timer = threading.Timer(_FIRST_RUN_LIMIT_S, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        return session.run(None, feeds, options)
+    finally:
+        timer.cancel()
+
+
+def _agree(found: Sequence[Any], expected: Sequence[Any], calls: Sequence[Call]) -> bool:
+    """Loosely, since it looks for a misread graph and not for rounding. Indices may flip with the last bit."""
+    tolerance = max(1e-3, *(32 * STORAGE[call.site.workload.arguments[-1].dtype].epsilon for call in calls))
+    for ours, theirs in zip(found, expected, strict=True):
+        if isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
+            if ours.shape != theirs.shape:
+                return False
+            finite = np.isfinite(theirs)
+            ours, theirs = (one[finite].astype(np.float64) for one in (ours, theirs))
+            if not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
+                return False
+    return True
+
+
+def _speed_ups(theirs: _Run, ours: Sequence[_Run], seconds: float) -> list[float]:
+    """They take turns, and a ratio within a round cancels whatever slowed the whole round."""
+    runs, rounds, give_up = [theirs, *ours], list[list[float]](), time.monotonic() + seconds
+    while ours and (len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < give_up)):
+        rounds.append([0.0] * len(runs))
+        for number in range(len(runs))[:: -1 if len(rounds) % 2 else 1]:
+            started = time.perf_counter()
+            runs[number]()
+            rounds[-1][number] = time.perf_counter() - started
+    return [statistics.median(own[0] / own[number] for own in rounds) for number in range(1, len(runs))]
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[-160:]
