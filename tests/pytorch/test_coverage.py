@@ -17,11 +17,14 @@ def warnings(caplog):
 
 
 class Broken(nn.Module):
-    """A convolution and a linear layer, with a graph break between."""
+    """A transposed convolution, which has no kernel, and a linear layer, with a graph break between."""
 
     def __init__(self, taps, outputs):
         super().__init__()
-        self.stem, self.head = nn.Conv1d(8, 8, taps, padding="same", bias=False), nn.Linear(8, outputs, bias=False)
+        self.stem, self.head = (
+            nn.ConvTranspose1d(8, 8, taps, padding=taps // 2, bias=False),
+            nn.Linear(8, outputs, bias=False),
+        )
 
     def forward(self, x):
         x = self.stem(x.mT).mT.contiguous()
@@ -35,7 +38,7 @@ def test_convolutions_count_and_breaks_and_lengths_add_no_warnings(compiled, war
         fast(torch.randn(2, length, 8))
     (text,) = warnings()
     assert "10% of this model's arithmetic" in text
-    assert "convolution stays with PyTorch, since there is no kernel for it" in text
+    assert "convolution stays with PyTorch, since it is transposed" in text
 
 
 def test_a_first_graph_without_kernels_earns_nothing_if_the_rest_has_them(compiled, warnings):

@@ -96,6 +96,23 @@ def small_decoder(attention="sdpa", layers=2):
     return model
 
 
+def with_statistics(model):
+    """In inference mode, with batch norms that change what they are given."""
+    for norm in (one for one in model.modules() if isinstance(one, torch.nn.modules.batchnorm._BatchNorm)):
+        for tensor in (norm.running_mean, norm.running_var, *norm.parameters()):
+            tensor.data.uniform_(0.5, 1.0)
+    return model.eval()
+
+
+def small_resnet():
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32, 48], depths=[2, 1])
+    model = transformers.ResNetModel(config)
+    for module in model.modules() if _OLD_DYNAMO else ():
+        module.forward = inspect.unwrap(type(module).forward).__get__(module)
+    return with_statistics(Outputs(model, "pixel_values"))
+
+
 def to_onnx(model, inputs, path, dynamo=False, axes=None, **options):
     names = [f"input{number}" for number in range(len(inputs))]
     with warnings.catch_warnings(action="ignore"):

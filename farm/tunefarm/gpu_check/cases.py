@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tunefarm.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, STORAGE
 from tunefarm.core.operators.attention.workload import attention
 from tunefarm.core.operators.contraction.workload import bmm, einsum, matmul
+from tunefarm.core.operators.convolution.workload import conv1d, conv2d
 from tunefarm.core.operators.rotary.workload import rotary
 from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
 from tunefarm.core.workload import Workload
@@ -26,7 +27,12 @@ def verified_workloads() -> list[Workload]:
     fixed = (
         workload
         for dtype in STORAGE
-        for workload in (*_verified_in(dtype), *_verified_weights(dtype), *_verified_decoding(dtype))
+        for workload in (
+            *_verified_in(dtype),
+            *_verified_weights(dtype),
+            *_verified_decoding(dtype),
+            *_verified_convolutions(dtype),
+        )
     )
     return [*fixed, *_verified_ranges()]
 
@@ -41,6 +47,7 @@ def _verified_ranges() -> list[Workload]:
         attention(
             range(1, 3), 8, range(1, 5), 64, keys=range(1, 301), kv_heads=2, causal_lower_right=True, dtype=FLOAT16
         ),
+        conv2d(range(1, 6), 24, 14, 14, 40, 3, 3, padding=1, layout="nhwc", constant="b", dtype=FLOAT16),
         rotary(range(1, 38), 9, 64, dtype=BFLOAT16),
         layernorm(range(1, 38), 768, residual=True, dtype=FLOAT16),
     ]
@@ -65,6 +72,15 @@ def _verified_decoding(dtype: object) -> list[Workload]:
         attention(1, 8, 1, 256, keys=500, kv_heads=1, dtype=dtype),
         attention(1, 4, 150, 64, keys=301, kv_heads=2, causal_lower_right=True, dtype=dtype),
         rotary(37, 3, 44, dtype=dtype),
+    ]
+
+
+def _verified_convolutions(dtype: object) -> list[Workload]:
+    return [
+        conv2d(2, 32, 15, 13, 72, 3, 3, padding=1, layout="nhwc", epilogue="bias,residual,relu", dtype=dtype),
+        conv2d(1, 6, 37, 40, 24, 7, 5, stride=2, padding=(3, 1), groups=2, constant="b", dtype=dtype),
+        conv2d(2, 40, 15, 13, 40, 3, 3, padding=1, groups=40, layout="nhwc", constant="b", dtype=dtype),
+        conv1d(2, 19, 200, 19, 5, dilation=2, padding="same", groups=19, epilogue="bias,silu", dtype=dtype),
     ]
 
 
@@ -108,7 +124,7 @@ def timed_products(shapes: Sequence[Sequence[int]]) -> list[Workload]:
 
 
 def timed_workloads() -> list[Workload]:
-    """These are shapes of BERT, of ViT and of decoders."""
+    """These are shapes of BERT, of ViT, of ResNet and of decoders."""
     return [
         attention(1, 16, 384, 64, dtype=FLOAT16),
         attention(1, 16, 1024, 32, dtype=FLOAT16),
@@ -123,6 +139,7 @@ def timed_workloads() -> list[Workload]:
         matmul(1, 4096, 4096, weights="int8", group=128, dtype=FLOAT16),
         *(matmul(rows, 4096, 4096, constant="b", dtype=BFLOAT16) for rows in (1, 16)),
         matmul(1, 4096, 4096, weights="int4", group=128, dtype=BFLOAT16),
+        conv2d(32, 128, 28, 28, 128, 3, 3, padding=1, layout="nhwc", constant="b", dtype=FLOAT16),
         bmm(8192, 8, 8, 8, dtype=FLOAT16),
         einsum("bhmk,bhkn->bmhn", b=1, h=16, m=384, n=384, k=64, dtype=FLOAT16, out_dtype=FLOAT32),
         *timed_products(PRODUCTS),

@@ -24,8 +24,9 @@ from tunefarm_agent.monitor import BusyError, IfBusy
 from tunefarm_agent.verifying import GUARD_BYTES
 
 _SAMPLES_OF_A_CASE = 2
-_PYTORCH_LIMIT_S = 300.0
+_FRAMEWORK_LIMIT_S = 300.0
 _FINAL_ROUND_S = 5.0
+_ONNX_CHECK = "ONNX Runtime", "onnx_runtime_fault", "an export on the CUDA provider agrees with its model"
 _PYTORCH_CHECKS = {
     "the PyTorch backend": ("backend_fault", "a BERT layer agrees with eager PyTorch"),
     "CUDA graph capture": ("capture_fault", "a captured model agrees with eager PyTorch, and follows its weights"),
@@ -78,7 +79,7 @@ def check_gpu(options: Options, path: Path, show: Callable[[Finding | Timing], N
 def _stages(runner: Runner, options: Options, report: Report, give_up: float) -> Iterator[Finding | Timing]:
     gpu = report.target
     try:
-        report.versions["cublas"] = runner.ask("cublas_version", _PYTORCH_LIMIT_S)
+        report.versions["cublas"] = runner.ask("cublas_version", _FRAMEWORK_LIMIT_S)
     except ChildFailedError as error:
         yield Finding("cuBLAS", FAILED, str(error))
     cases, refused = find_cases(verified_workloads(), gpu)
@@ -90,12 +91,14 @@ def _stages(runner: Runner, options: Options, report: Report, give_up: float) ->
         return
     if options.sanitizer:
         yield from sanitize(options.device, samples, gpu)
-    try:
-        lack = runner.ask("pytorch_lack", _PYTORCH_LIMIT_S)
-    except ChildFailedError as error:
-        lack = f"PyTorch does not start: {error}"
+    if lack := _lack(runner, "ONNX Runtime", "onnx_runtime_lack"):
+        yield Finding(_ONNX_CHECK[0], SKIPPED, lack)
+    else:
+        yield _framework_finding(runner, *_ONNX_CHECK)
+        runner.close()  # It brings a cuBLAS too.
+    lack = _lack(runner, "PyTorch", "pytorch_lack")
     for name, (call, if_right) in _PYTORCH_CHECKS.items():
-        yield Finding(name, SKIPPED, lack) if lack else _pytorch_finding(runner, name, call, if_right)
+        yield Finding(name, SKIPPED, lack) if lack else _framework_finding(runner, name, call, if_right)
     workloads = options.timed or timed_workloads()
     for number, workload in enumerate(workloads):
         if not number or isinstance(workload, Attention) != isinstance(workloads[number - 1], Attention):
@@ -104,9 +107,17 @@ def _stages(runner: Runner, options: Options, report: Report, give_up: float) ->
         yield from _time(runner, workload, gpu, options.trials, share_s, with_pytorch=not lack)
 
 
-def _pytorch_finding(runner: Runner, name: str, call: str, if_right: str) -> Finding:
+def _lack(runner: Runner, framework: str, call: str) -> str | None:
     try:
-        fault = runner.ask(call, _PYTORCH_LIMIT_S)
+        lack: str | None = runner.ask(call, _FRAMEWORK_LIMIT_S)
+    except ChildFailedError as error:
+        return f"{framework} does not start: {error}"
+    return lack
+
+
+def _framework_finding(runner: Runner, name: str, call: str, if_right: str) -> Finding:
+    try:
+        fault = runner.ask(call, _FRAMEWORK_LIMIT_S)
     except BusyError as error:
         return Finding(name, SKIPPED, str(error))
     except ChildFailedError as error:

@@ -80,6 +80,20 @@ class Station:
 
         return check_capture(self._session.gpu.ordinal)
 
+    def onnx_runtime_lack(self) -> str | None:
+        """Says why an export cannot be tried on this GPU, if it cannot."""
+        if missing := [name for name in ("onnx", "onnxruntime") if not importlib.util.find_spec(name)]:
+            return f"{missing[0]} is not installed"
+        import onnxruntime
+
+        able = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        return None if able else "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
+
+    def onnx_runtime_fault(self) -> None:
+        from tunefarm.gpu_check.onnx_runtime import check
+
+        check(self._session.gpu.target, self._session.gpu.ordinal)
+
     def _bench_for(self, spec: Data) -> GpuBench:
         workload = workload_from_spec(spec)
         if not (self._bench and self._bench.workload == workload):

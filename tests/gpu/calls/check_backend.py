@@ -74,6 +74,19 @@ def test_a_replay_follows_each_change_of_a_weight_and_packs_only_then():
         assert not DRIVER.launches and len(graph.work) == 1
 
 
+def test_a_replay_follows_a_batch_norm_that_is_folded_in():
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)).eval()
+    fast, x = compiled(model), torch.randn(2, 4, 12)
+    fast(x)
+    graph, out = captured(fast, x)
+    for tensor in (model[1].running_mean, model[1].weight, model[0].weight):
+        tensor.add_(0.5)
+        assert_replays(graph, out, model(x))
+        DRIVER.launches = []
+        graph.replay()
+        assert not DRIVER.launches
+
+
 def test_a_graph_keeps_its_plan_and_copies_for_as_long_as_it_lives(monkeypatch):
     held, pack = [], tunefarm.Kernel.pack
     monkeypatch.setattr(

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from tunefarm.core.graph.nodes import NotTakenError, Site
-from tunefarm.core.index import Index, bounds, largest
+from tunefarm.core.index import Index, largest
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
@@ -151,12 +152,11 @@ def _wiring(site: Site) -> object:
     return operands, constants, [one.dtype for one in site.workload.arguments], site.result.origin, site.order
 
 
-def _check_counts(site: Site, asked: Workload, sizes: Sequence[object], point: Point) -> None:
+def _check_counts(site: Site, asked: Workload, sizes: Sequence[Fraction], point: Point) -> None:
     if not math.prod(shape_at(point, site.result.origin)):
         return
-    if not all(
-        size in range(bounds(one)[0], bounds(one)[1] + 1) for size, one in zip(sizes, asked.ranges, strict=True)
-    ):
+    pairs = zip(sizes, asked.ranges, strict=True)
+    if not all(size.denominator == 1 and one.low <= size <= one.high for size, one in pairs):
         raise NotTakenError(IRREGULAR)
     arguments = (asked.at(list(map(int, sizes))) if sizes else asked).arguments
     for place, (name, argument) in enumerate(zip([*sources_of(site), site.result.origin], arguments, strict=True)):

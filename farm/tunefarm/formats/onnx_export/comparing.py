@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state
 
 from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.operators.convolution.workload import Convolution
@@ -32,15 +33,9 @@ _SITE_S, _MODEL_S, _FIRST_RUN_LIMIT_S = 0.1, 3.0, 300.0
 _MAX_POINTS = 3
 _COPIES_OF_WEIGHTS = 8
 """Three sessions with two copies of each weight, the original's, and the files in memory."""
-_ERRORS = (
-    *(
-        one
-        for one in vars(onnxruntime.capi.onnxruntime_pybind11_state).values()
-        if isinstance(one, type) and issubclass(one, Exception)
-    ),
-    RuntimeError,
-    ValueError,
-    TypeError,
+_ERRORS: tuple[type[Exception], ...] = (RuntimeError, ValueError, TypeError)
+_ERRORS += tuple(  # ONNX Runtime's own have no common base.
+    one for one in vars(onnxruntime_pybind11_state).values() if isinstance(one, type) and issubclass(one, Exception)
 )
 _Run = Callable[[], Sequence[Any]]
 

@@ -80,7 +80,7 @@ class Library:
             "constant_may_vary": int(call.constant_may_vary),
             "kernel_count": len(symbols),
         }
-        name = f"{str(workload).split()[0].capitalize()}_{digest_json([choose, fields, symbols])[:8]}"
+        name = f"{str(workload.simplified()).split()[0].capitalize()}_{digest_json([choose, fields, symbols])[:8]}"
         signature = f"static int choose_{name}(const int64_t *measured, long *sizes, int64_t *shape)"
         lines = [
             f"static const struct kernel *const kernels_{name}[] = {_listed(f'&{one}_kernel' for one in symbols)};"

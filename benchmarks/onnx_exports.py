@@ -1,0 +1,147 @@
+"""Exports in ONNX Runtime, in turns with ONNX Runtime alone; and convolutional models through the PyTorch backend too.
+
+python -m benchmarks.onnx_exports [--threads 2] [--state FOLDER] [--only minilm]
+"""
+
+import argparse
+import os
+import random
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from huggingface_hub import hf_hub_download
+from onnxruntime.transformers.optimizer import optimize_model
+from transformers import AutoModel, WhisperModel
+
+import tunefarm
+from benchmarks.lengths import NAMES, load, request, traffic
+from benchmarks.models import FirstOutput, race
+from benchmarks.waiting import await_exit
+
+
+def session(path, library=None):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    if library:
+        options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def to_onnx(model, inputs, path, axes=None):
+    with warnings.catch_warnings(action="ignore"):
+        named = {"input_names": model.names, "dynamic_axes": axes and dict.fromkeys(model.names, axes)}
+        torch.onnx.export(model, inputs, path, dynamo=False, opset_version=17, **named)
+    return path
+
+
+def sessions(path, dims, heads_and_width, state, scratch):
+    """Ours, ONNX Runtime's of the same file, and its own of what its transformer optimiser makes of that."""
+    network = tunefarm.read_onnx(path, dims, threads=torch.get_num_threads())
+    with tunefarm.connect() as farm:
+        farm.tune_network(network)
+        farm.export(network, out := scratch / "out")
+    await_exit(state)
+    found = {"export": session(out / "model.onnx", out / "libtunefarm_ops.so"), "plain": session(path)}
+    if heads_and_width:
+        optimize_model(str(path), "bert", *heads_and_width, opt_level=0).save_model_to_file(str(scratch / "fused.onnx"))
+        found["fused"] = session(scratch / "fused.onnx")
+    return found
+
+
+def report(label, calls, seconds, share=""):
+    """The error is the largest difference from the plain graph's output."""
+    expected = calls["plain"]()
+    errors = {
+        name: max(np.abs(ours - theirs).max() for ours, theirs in zip(call(), expected, strict=True))
+        for name, call in calls.items()
+    }
+    times = race(list(calls.items()), seconds)
+    cells = [
+        f"{times[name] / 1e3:.1f}" if name in times else "" for name in ("eager", "backend", "plain", "fused", "export")
+    ]
+    worst = max(errors["export"], errors.get("backend", 0))
+    print(
+        f"| {label} | {torch.get_num_threads()} | {' | '.join(cells)} | {times['plain'] / times['export']:.2f}× | {worst:.0e} | {share} |",
+        flush=True,
+    )
+
+
+def on_text(label, path, dims, heads_and_width, options, state, scratch):
+    runners = sessions(path, dict(zip(dims, ("1..8", "1..512"), strict=True)), heads_and_width, state, scratch)
+    names = [one.name for one in runners["plain"].get_inputs()]
+    for own, requests in (
+        ("the traffic", traffic(random.Random(), 30)),
+        ("8 tokens", [request(1, 8)]),
+        ("512 tokens", [request(1, 512)]),
+    ):
+        feeds = [dict(zip(names, (ids.numpy(), mask.numpy(), 0 * ids.numpy()), strict=False)) for ids, mask in requests]
+        calls = {
+            name: lambda one=one, feeds=feeds: [one.run(None, own)[0] for own in feeds] for name, one in runners.items()
+        }
+        report(f"{label}, {own}", calls, options.seconds / (1 if requests[1:] else 4))
+
+
+def on_signal(label, model, x, heads_and_width, options, state, scratch):
+    runners = sessions(to_onnx(model, (x,), scratch / "model.onnx"), {}, heads_and_width, state, scratch)
+    torch.compiler.reset()
+    tunefarm.refresh()
+    fast = torch.compile(model, backend="tunefarm", options={"trials": 64})
+    fast(x)
+    await_exit(state)
+    graph = max(tunefarm.backend_reports(), key=lambda one: one.flops)
+    calls = {name: lambda one=one: one.run(None, {model.names[0]: x.numpy()})[:1] for name, one in runners.items()}
+    calls |= {"eager": lambda: [model(x).numpy()], "backend": lambda: [fast(x).numpy()]}
+    report(label, calls, options.seconds, f"{graph.kernel_flops / graph.flops:.1%}")
+
+
+def minilm(*common):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    on_text("MiniLM", path, ("batch_size", "sequence_length"), (12, 384), *common)
+
+
+def distilbert(options, state, scratch):
+    model = load("distilbert/distilbert-base-uncased")
+    ids, mask = request(2, 24)
+    mask[-1, 12:] = 0
+    path = to_onnx(
+        FirstOutput(model.model, NAMES).eval(), (ids, mask), scratch / "model.onnx", {0: "batch", 1: "sequence"}
+    )
+    on_text("DistilBERT", path, ("batch", "sequence"), (12, 768), options, state, scratch)
+
+
+def resnet(*common):
+    model = FirstOutput(AutoModel.from_pretrained("microsoft/resnet-50"), ["pixel_values"]).eval()
+    on_signal("ResNet-50", model, torch.rand(1, 3, 224, 224), None, *common)
+
+
+def whisper(*common):
+    model = FirstOutput(WhisperModel.from_pretrained("openai/whisper-tiny").encoder, ["input_features"]).eval()
+    on_signal("Whisper-tiny's encoder", model, torch.rand(1, 80, 3000), (6, 384), *common)
+
+
+def main():
+    cases = {one.__name__: one for one in (minilm, distilbert, resnet, whisper)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
+    parser.add_argument("--state", type=Path, help="a state folder to keep, so that a second run tunes nothing")
+    parser.add_argument("--only", choices=cases, action="append")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        state = (options.state or Path(scratch, "state")).absolute()
+        os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
+        print("| Model | Threads | Eager | Backend | ONNX Runtime | Optimised | Export | Lead | Error | Taken |")
+        print("|---" + "|--:" * 9 + "|")
+        for name in options.only or cases:
+            (own := Path(scratch, name)).mkdir()
+            cases[name](options, state, own)
+
+
+if __name__ == "__main__":
+    main()
