@@ -53,36 +53,39 @@ def sessions(path, dims, heads_and_width, state, scratch):
 
 
 def report(label, calls, seconds, share=""):
-    """The error is the largest difference from the plain graph's output."""
-    expected = calls["plain"]()
-    errors = {
-        name: max(np.abs(ours - theirs).max() for ours, theirs in zip(call(), expected, strict=True))
-        for name, call in calls.items()
-    }
+    """The errors are from the plain graph's output: relative to its norm, and then the largest difference."""
+    flat = {name: np.concatenate([one.ravel() for one in call()]) for name, call in calls.items()}
+    differences = [flat[name] - flat["plain"] for name in ("export", "backend") if name in flat]
+    relative = max(map(np.linalg.norm, differences)) / np.linalg.norm(flat["plain"])
+    assert relative < 1e-4
     times = race(list(calls.items()), seconds)
+    columns = ("eager", "backend", "plain", "fused", "export")
     cells = [
-        f"{times[name] / 1e3:.1f}" if name in times else "" for name in ("eager", "backend", "plain", "fused", "export")
+        label,
+        str(torch.get_num_threads()),
+        *(f"{times[one] / 1e3:.1f}" if one in times else "" for one in columns),
     ]
-    worst = max(errors["export"], errors.get("backend", 0))
-    print(
-        f"| {label} | {torch.get_num_threads()} | {' | '.join(cells)} | {times['plain'] / times['export']:.2f}× | {worst:.0e} | {share} |",
-        flush=True,
-    )
+    cells += [f"{times['plain'] / times['export']:.2f}×", f"{relative:.0e}", f"{np.abs(differences).max():.0e}", share]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def on_text(label, path, dims, heads_and_width, options, state, scratch):
     runners = sessions(path, dict(zip(dims, ("1..8", "1..512"), strict=True)), heads_and_width, state, scratch)
     names = [one.name for one in runners["plain"].get_inputs()]
     for own, requests in (
-        ("the traffic", traffic(random.Random(), 30)),
-        ("8 tokens", [request(1, 8)]),
-        ("512 tokens", [request(1, 512)]),
+        ("30 requests of", traffic(random.Random(), 30)),
+        ("one request of", [request(1, 8)]),
+        ("one request of", [request(1, 512)]),
     ):
         feeds = [dict(zip(names, (ids.numpy(), mask.numpy(), 0 * ids.numpy()), strict=False)) for ids, mask in requests]
         calls = {
             name: lambda one=one, feeds=feeds: [one.run(None, own)[0] for own in feeds] for name, one in runners.items()
         }
-        report(f"{label}, {own}", calls, options.seconds / (1 if requests[1:] else 4))
+        report(
+            f"{label}, {own} {sum(ids.numel() for ids, _ in requests)} tokens",
+            calls,
+            options.seconds / (1 if requests[1:] else 4),
+        )
 
 
 def on_signal(label, model, x, heads_and_width, options, state, scratch):
@@ -136,8 +139,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         state = (options.state or Path(scratch, "state")).absolute()
         os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
-        print("| Model | Threads | Eager | Backend | ONNX Runtime | Optimised | Export | Lead | Error | Taken |")
-        print("|---" + "|--:" * 9 + "|")
+        print("| Model | Threads | Eager | Backend | ONNX Runtime | Optimised | Export | Lead | Error | Most | Taken |")
+        print("|---" + "|--:" * 10 + "|")
         for name in options.only or cases:
             (own := Path(scratch, name)).mkdir()
             cases[name](options, state, own)

@@ -11,10 +11,11 @@ import tunefarm
 from tests.support.models import assert_same, hits, reasons, small_resnet, to_onnx, traced, with_statistics
 
 
+@pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_a_resnet_runs_on_kernels_and_copies_only_at_its_ends(compiled, memory_format):
+def test_a_resnet_runs_on_kernels_and_copies_only_at_its_ends(compiled, memory_format, batch):
     model = small_resnet().to(memory_format=memory_format)
-    x, fast = torch.randn(2, 3, 32, 32).to(memory_format=memory_format), compiled(model)
+    x, fast = torch.randn(batch, 3, 32, 32).to(memory_format=memory_format), compiled(model)
     assert_same(fast(x), model(x))
     assert sum(hits().values()) == sum(isinstance(one, nn.Conv2d) for one in model.modules())
     with torch.profiler.profile() as profile:

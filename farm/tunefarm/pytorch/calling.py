@@ -161,7 +161,9 @@ class SiteCall:
         shape, order = self.site.result.sizes, self.site.order
         example = torch.empty(self.site.output_shape, device="meta")
         turned = example.permute(order) if order else example
-        return turned.reshape(shape).stride() if turned.shape == shape or turned.is_contiguous() else None
+        if turned.shape == shape:  # A reshape would change a batch of one's stride, and hide that channels lie last.
+            return turned.stride()
+        return turned.reshape(shape).stride() if turned.is_contiguous() else None
 
     def _output_step(self, sizes: Sizes) -> Step | None:
         """The result is never a view, so it may be reshaped in place as eager's may."""

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import Site
+from tunefarm.pytorch.arithmetic import name_of
 from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, mask_call, sources_of, takes_any_strides
 from tunefarm.pytorch.chains import ChainCall
 from tunefarm.pytorch.devices import HOST
@@ -100,6 +101,9 @@ def _race(
         reads = [(call, range(len(inputs)))] * repeats[0]
         chain = ChainCall(reads, len(inputs), [len(inputs) + len(reads) - 1], planned)
         ours = functools.partial(chain.run, factors, inputs)
+    if site.result.origin in free and (pool := _pooling_after(site, sizes)):
+        ours, repeats[0] = pool(functools.partial(call.tunefarm_kernel, factors, *inputs)), repeats[1]
+        theirs = pool(theirs)
     wait = functools.partial(torch.cuda.synchronize, inputs[0].device) if on_gpu else lambda: None
     times: tuple[list[float], list[float]] = [], []
     with torch.no_grad(), torch._C._DisableAutocast():
@@ -107,6 +111,15 @@ def _race(
             for contender, count, own in zip((theirs, ours), repeats, times, strict=True):
                 own.append(_seconds(contender, wait, count))
     return _ratio(*times)
+
+
+def _pooling_after(site: Site, sizes: Sizes) -> Callable[[Callable[[], object]], Callable[[], object]] | None:
+    """PyTorch pools many times faster with the channels last, so a pooling that follows is part of both runs."""
+    user, *others = site.result.origin.users
+    if others or "pool" not in name_of(user):
+        return None
+    arguments, options = sizes.fixed((user.args[1:], user.kwargs))
+    return lambda run: lambda: user.target(run(), *arguments, **options)
 
 
 def _laid_out(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:

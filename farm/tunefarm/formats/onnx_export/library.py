@@ -138,7 +138,7 @@ def _kernel(kernel: ExportedKernel) -> Lines:
     if entrypoint.backend.accelerator:
         steps = [*entrypoint.steps, *([packing.launch] if packing and packing.launch else [])]
         lines = [
-            f"static const unsigned char {symbol}_cubin[] __attribute__((aligned(64))) = {_listed(kernel.binary.content)};",
+            f"static const _Alignas(64) unsigned char {symbol}_cubin[] = {_listed(kernel.binary.content)};",
             f"static const struct step {symbol}_steps[] = {_listed(map(_step, steps))};",
         ]
         fields |= {
@@ -167,7 +167,7 @@ def _plan(kernel: ExportedKernel) -> Lines:
 
     def planned(grids: Iterable[tuple[str, object]], workspace_bytes: object) -> Lines:
         launches = [
-            f"work->launch[work->launches].step = {steps.index(name)}, work->launch[work->launches++].blocks = {blocks};"
+            f"work->launch[work->launches++] = (struct launch){_listed((steps.index(name), blocks))};"
             for name, blocks in grids
         ]
         return [*counts, *launches, f"return {workspace_bytes};"]

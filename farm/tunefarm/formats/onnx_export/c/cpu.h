@@ -37,8 +37,8 @@ static Status load(struct loaded *own, const struct kernel *kernel, const Value 
 
 static void unload(struct loaded *own) { free(own->packed); }
 
-static Status pack(struct loaded *own, const struct kernel *kernel, const Context *context, void *constant, void *copy) {
-    kernel->pack((void *[]){constant, copy}, NULL);
+static Status pack(struct loaded *own, const struct kernel *kernel, const Context *context, void *from, void *to) {
+    kernel->pack((void *[]){from, to}, NULL);
     return NULL;
 }
 

@@ -16,7 +16,8 @@
     F(cuModuleLoadData, void **, const void *) F(cuModuleUnload, void *)                                      \
     F(cuModuleGetFunction, void **, void *, const char *) F(cuFuncSetAttribute, void *, int, int)             \
     F(cuMemAlloc, void **, size_t) F(cuMemFree, void *) F(cuStreamSynchronize, void *)                        \
-    F(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **)
+    F(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,   \
+      void *, void **, void **)
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 DRIVER_FUNCTIONS(DECLARE)
 
@@ -39,7 +40,7 @@ static Status checked(int error, const struct kernel *kernel) {
     const char *name = "an unknown error";
     if (!error) return NULL;
     if (error == NO_BINARY_FOR_GPU)
-        return fail(ORT_FAIL, "the kernels are for sm_%d, which this GPU does not run; export for its target", kernel->sm);
+        return fail(ORT_FAIL, "the kernels are for sm_%d, which this GPU does not run; export for it", kernel->sm);
     cuGetErrorName(error, &name);
     return fail(ORT_FAIL, "the CUDA driver gave %s for %s", name, kernel->workload);
 }
@@ -106,8 +107,8 @@ static Status launch(struct loaded *own, const struct kernel *kernel, const Cont
     return checked(leave_context(error), kernel);
 }
 
-static Status pack(struct loaded *own, const struct kernel *kernel, const Context *context, void *constant, void *copy) {
-    return launch(own, kernel, context, kernel->step_count - 1, kernel->pack_blocks, (void *[]){&constant, &copy});
+static Status pack(struct loaded *own, const struct kernel *kernel, const Context *context, void *from, void *to) {
+    return launch(own, kernel, context, kernel->step_count - 1, kernel->pack_blocks, (void *[]){&from, &to});
 }
 
 /* Runs on other streams may read the packed copy from now on. */

@@ -118,7 +118,7 @@ static Status call_kernel(struct node *node, int number, Context *context, struc
     void *arguments[MAX_ARGUMENTS];
     char *workspace;
     if (workspace_bytes < 0)
-        return fail(ORT_INVALID_ARGUMENT, "these sizes lie outside those of %s; tune and export for them", kernel->workload);
+        return fail(ORT_INVALID_ARGUMENT, "these sizes lie outside %s; export for them", kernel->workload);
     for (int i = 0; i < last; i++) CHECK(KernelContext_GetInput(context, i, &values[i]));
     values[last] = result;
     for (int i = 0; i <= last; i++) CHECK(data_of(op, values[i], work->counts[i], &arguments[i]));
@@ -175,7 +175,8 @@ static __attribute__((noinline)) Status add_domain(Options *options) {
     return status ? status : AddCustomOpDomain(options, domain);
 }
 
-ON_ANY_CPU __attribute__((visibility("default"))) Status RegisterCustomOps(Options *options, const struct ort_base *base) {
+ON_ANY_CPU __attribute__((visibility("default")))
+Status RegisterCustomOps(Options *options, const struct ort_base *base) {
     const Function *table = base->table_of_version(ORT_API_VERSION);
     ort = table ? table : base->table_of_version(1);
     if (!table) return CreateStatus(ORT_FAIL, "tunefarm: the operators need ONNX Runtime 1.17 or newer");

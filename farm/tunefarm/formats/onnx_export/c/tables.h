@@ -14,7 +14,7 @@ struct work {
     long sizes[MAX_SIZES];
     long counts[MAX_ARGUMENTS]; /* The elements of each argument. */
     int launches;
-    struct { int step; long blocks; } launch[MAX_STEPS];
+    struct launch { int step; long blocks; } launch[MAX_STEPS];
 };
 
 struct step {
@@ -62,8 +62,8 @@ __attribute__((format(printf, 2, 3))) static Status fail(int code, const char *f
 }
 
 static inline Status outside_range(const char *name, int64_t size, const char *exported) {
-    const char *advice = "tune and export it again with a --dim that holds this size";
-    return fail(ORT_INVALID_ARGUMENT, "%s is %ld, but the model was exported for %s; %s", name, (long)size, exported, advice);
+    return fail(ORT_INVALID_ARGUMENT, "%s is %ld, but the model was exported for %s; "
+                "tune and export it again with a --dim that holds this size", name, (long)size, exported);
 }
 
 static inline long minimum(long x, long y) { return x < y ? x : y; }
