@@ -10,11 +10,12 @@ demo: .venv/installed-$(if $(wildcard /dev/nvidia[0-9]*),cuda,base)
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS)
 
-# The PyTorch backend and the CUDA compiler, with the oldest PyTorch and NVRTC that pyproject.toml allows.
-FLOORS := torch==2.6.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
+# The PyTorch backend, the ONNX reader and the CUDA compiler, with the oldest PyTorch, onnx and NVRTC that pyproject.toml allows.
+FLOORS := torch==2.6.0 onnx==1.17.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS) -k 'not nvrtc_13' \
 		tests/pytorch --ignore tests/pytorch/test_onnx.py --ignore tests/pytorch/test_generate.py tests/runtime tests/kernels/test_core.py \
+		tests/onnx_models/test_reading.py \
 		$(addprefix tests/gpu/test_,$(addsuffix .py,contraction_results transformer_results attention_results narrow_results narrow_space space benchmarks own_kernels))
 
 lint: .venv/installed-dev
