@@ -16,7 +16,7 @@ import pytest
 from onnx import TensorProto
 
 import tunefarm
-from tests.support.commands import run
+from tests.support.commands import run, run_json
 from tests.support.farms import TOKEN
 from tests.support.kernels import made_up_target
 from tests.support.onnx_models import (
@@ -32,6 +32,7 @@ from tests.support.onnx_models import (
     weight,
 )
 from tests.support.programs import need
+from tunefarm.runtime.host import cpu_target
 from tunefarm_agent.devices import find_cpu
 
 OLDEST = ["onnxruntime==1.17.0", "numpy<2"]
@@ -62,6 +63,7 @@ def test_the_commands_export_runs_where_only_the_oldest_onnx_runtime_is_installe
     words = [layers(tmp_path).name, "--dim", "batch=1..4", "--dim", "length=1..80", "--threads", threads]
     run("tune", *words, "--trials", 2, **options)
     assert "runs 2 of its nodes on kernels" in run("export", *words, "-o", "out", "--no-compare", **options).stdout
+    assert run_json("export", *words, "-o", "raced", **options)["model"]["target"] == cpu_target().name
     venv.create(tmp_path / "clean", symlinks=True)
     python = tmp_path / "clean/bin/python"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *OLDEST], check=True)
@@ -116,11 +118,14 @@ def test_a_size_outside_the_range_is_named_and_the_session_goes_on(tmp_path):
     assert ours.run(None, {"x": np.ones((4, 300, 64), np.float32)})[0].shape == (4, 300, 96)
 
 
-def test_inputs_that_disagree_in_a_size_get_an_error(tmp_path):
-    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["h", "z"], ["y"])]
-    path = saved(tmp_path, nodes, [value(name, ["rows", 8]) for name in "xz"], [weight("w", 8, 8)])
+@pytest.mark.parametrize("shape", [(2, 3, 8), (90, 2, 8), (1, 1, 8)])
+def test_inputs_that_disagree_in_a_size_get_an_error(tmp_path, shape):
+    nodes = [node("MatMul", [name, "w"], [name.upper()]) for name in "xz"]
+    path = saved(tmp_path, nodes, [value(name, ["a", "b", 8]) for name in "xz"], [weight("w", 8, 8)], "XZ")
     with pytest.raises(Exception, match="share a symbolic size"):
-        session(export(path, {"rows": "1..900"})[0]).run(None, {"x": np.ones((900, 8), "f"), "z": np.ones((2, 8), "f")})
+        session(export(path, {"a": "1..90", "b": "1..90"})[0]).run(
+            None, {"x": np.ones((2, 90, 8), "f"), "z": np.ones(shape, "f")}
+        )
 
 
 @pytest.mark.parametrize("pool", [1, 2, 5])

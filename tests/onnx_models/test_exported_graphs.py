@@ -19,13 +19,22 @@ from tests.support.onnx_models import (
     weight,
     words,
 )
+from tunefarm.formats.onnx_export import comparing
 
 X, W = value("x", ["batch", "length", 16]), weight("w", 16, 16)
 RANGES = {"batch": "1..3", "length": "1..9"}
 SIZES = [{"batch": batch, "length": length} for batch, length in itertools.product((1, 2, 3), (1, 2, 4, 9))]
 
 
+@pytest.fixture(autouse=True)
+def brief_races(monkeypatch):
+    monkeypatch.setattr(comparing, "_MAX_ROUNDS", 1)
+
+
 def check(path, wanted, gone=(), dims=RANGES, sizes=SIZES, **options):
+    """Each is raced too, for whatever reason but speed that would leave it out."""
+    _, raced = export(path, dims, compare=True)
+    assert {one.reason for one in raced.left_out} <= {comparing.SLOWER}
     folder, report = export(path, dims)
     assert [kind for kind in kinds(folder) if kind.islower()] == wanted, report
     assert not {"MatMul", "Gemm", "Conv", *gone} & set(kinds(folder))
@@ -54,14 +63,34 @@ def test_a_shape_that_is_asked_of_a_tensor_inside_a_kernel(tmp_path):
     check(saved(tmp_path, nodes, [X], [W, constant("heads", [2, 8])], outputs), ["matmul"], ["Relu"])
 
 
-def test_a_factor_that_follows_from_the_length_is_not_taken_for_a_number(tmp_path):
-    nodes = [
-        node("Shape", ["x"], ["length"], start=1, end=2),
-        node("Cast", ["length"], ["divisor"], to=TensorProto.FLOAT),
-        node("MatMul", ["x", "w"], ["h"]),
-        node("Div", ["h", "divisor"], ["y"]),
-    ]
-    assert "Div" in kinds(check(saved(tmp_path, nodes, [X], [W]), ["matmul"]))
+@pytest.mark.parametrize("kind", ["Max", "Mod", "Equal"])
+def test_a_factor_that_follows_from_the_length_is_no_number_and_one_from_the_width_is(tmp_path, kind):
+    nodes = [node("Shape", ["x"], ["shape"]), node("MatMul", ["x", "w"], ["h"])]
+    nodes += [node("Gather", ["shape", name], [f"size_{name}"]) for name in ("one", "two")]
+    nodes += [node(kind, ["size_one", "two"], ["odd"]), node("Add", ["size_two", "one"], ["even"])]
+    nodes += [node("Cast", [name], [name.upper()], to=TensorProto.FLOAT) for name in ("odd", "even")]
+    nodes += [node("Div", ["h", "EVEN"], ["less"]), node("Mul", ["less", "ODD"], ["y"])]
+    path = saved(tmp_path, nodes, [X], [W, constant("one", 1), constant("two", 2)])
+    assert "Mul" in kinds(check(path, ["matmul"], ["Div"]))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        node("MaxPool", ["x"], ["h"], kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1),
+        node("Resize", ["x", "", "scales"], ["h"]),
+    ],
+    ids=lambda one: one.op_type,
+)
+def test_sizes_are_rounded_as_onnx_runtime_rounds_them(tmp_path, first):
+    weights = [weight("w", 2, 2, 1, 1), constant("scales", [1, 1, 0.7, 0.7], np.float32)]
+    path = saved(tmp_path, [first, node("Conv", ["h", "w"], ["y"])], [value("x", [1, 2, 9, 10])], weights)
+    check(path, ["conv2d"], dims={}, sizes=[{}])
+
+
+def test_attention_with_its_heads_side_by_side(tmp_path):
+    nodes = [node("Attention", ["x", "k", "k"], ["y"], q_num_heads=2, kv_num_heads=1, is_causal=1)]
+    check(saved(tmp_path, nodes, [X, value("k", ["batch", "length", 8])], opset=23), ["attention"], ["Transpose"])
 
 
 def test_sizes_that_are_no_product_of_the_models(tmp_path):
@@ -208,10 +237,17 @@ def test_convolutions_fold_a_batch_norm_and_pass_their_layout_on(tmp_path, chann
 @pytest.mark.parametrize("external", [False, True])
 def test_integer_weights(tmp_path, external):
     q = np.random.default_rng(0).integers(0, 256, (24, 1, 8))
-    nodes = [contrib("MatMulNBits", ["x", "q", "scales"], ["y"], K=16, N=24, bits=4, block_size=16)]
-    options = {"save_as_external_data": external, "size_threshold": 0}
-    path = saved(tmp_path, nodes, [X], [constant("q", q, np.uint8), weight("scales", 24)], **options)
-    check(path, ["matmul"], ["MatMulNBits"])
+    form = {"K": 16, "N": 24, "bits": 4, "block_size": 16}
+    nodes = [contrib("MatMulNBits", ["x", "q", f"{name}_scales"], [name], **form) for name in "yz"]
+    weights = [constant("q", q, np.uint8), weight("y_scales", 24), weight("z_scales", 24)]
+    path = saved(tmp_path, nodes, [X], weights, "yz", save_as_external_data=external, size_threshold=0)
+    check(path, ["matmul"] * 2, ["MatMulNBits"])
+
+
+def test_onnx_runtimes_rounding_of_activations_is_no_disagreement(tmp_path):
+    nodes = [contrib("MatMulNBits", ["x", "q", "scales"], ["y"], K=32, N=24, bits=4, block_size=32, accuracy_level=4)]
+    weights = [constant("q", np.random.default_rng(0).integers(0, 256, (24, 1, 16)), np.uint8), weight("scales", 24)]
+    check(saved(tmp_path, nodes, [value("x", [5, 32])], weights), ["matmul"], dims={}, sizes=[{}], tolerance=0.3)
 
 
 @pytest.mark.parametrize("converted", [False, True])

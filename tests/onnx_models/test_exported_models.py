@@ -68,6 +68,6 @@ def test_minilm_as_published_and_as_onnx_runtime_fuses_it(tmp_path, optimiser):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_resnet_with_a_ranged_batch(tmp_path, dynamo):
-    options = {"dynamic_shapes": (({0: "batch"},),)} if dynamo else {"axes": {0: "batch"}}
+    options = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"axes": {0: "batch"}}
     path = to_onnx(small_resnet(), (torch.randn(2, 3, 32, 32),), tmp_path / "m.onnx", dynamo, **options)
     assert_all_taken(path, {"batch": "1..4"}, SIZES)

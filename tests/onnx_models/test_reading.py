@@ -181,3 +181,8 @@ def test_a_convolutions_padding_is_read_in_each_spelling(tmp_path, attributes, o
         tmp_path, [node("Conv", ["x", "w"], ["y"], **attributes)], [value("x", [1, 3, 8, 8])], [weight("w", 4, 3, 3, 3)]
     )
     assert words(path) == [f"conv2d 1 3 8 8 4 3 3{options} --constant b"]
+
+
+def test_padding_that_would_be_negative_is_left_alone(tmp_path):
+    nodes = [node("Conv", ["x", "w"], ["y"], auto_pad="SAME_UPPER", strides=[4])]
+    assert "crop" in reasons(saved(tmp_path, nodes, [value("x", [1, 2, 8])], [weight("w", 2, 2, 1)]))["Conv"]

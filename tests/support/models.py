@@ -104,13 +104,29 @@ def with_statistics(model):
     return model.eval()
 
 
+class _Bottleneck(torch.nn.Module):
+    def __init__(self, channels, filters, stride):
+        super().__init__()
+        middle = filters // 4
+        layers = [*_normed(channels, middle, 1), torch.nn.ReLU(), *_normed(middle, middle, 3, stride), torch.nn.ReLU()]
+        self.branch = torch.nn.Sequential(*layers, *_normed(middle, filters, 1))
+        self.shortcut = torch.nn.Sequential(*(_normed(channels, filters, 1, stride) if channels != filters else ()))
+
+    def forward(self, x):
+        out = self.branch(x)
+        out += self.shortcut(x)
+        return out.relu_()
+
+
+def _normed(channels, filters, taps, stride=1):
+    return torch.nn.Conv2d(channels, filters, taps, stride, taps // 2, bias=False), torch.nn.BatchNorm2d(filters)
+
+
 def small_resnet():
     torch.manual_seed(0)
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32, 48], depths=[2, 1])
-    model = transformers.ResNetModel(config)
-    for module in model.modules() if _OLD_DYNAMO else ():
-        module.forward = inspect.unwrap(type(module).forward).__get__(module)
-    return with_statistics(Outputs(model, "pixel_values"))
+    stem = [*_normed(3, 8, 7, 2), torch.nn.ReLU(inplace=True), torch.nn.MaxPool2d(3, 2, 1)]
+    blocks = [_Bottleneck(8, 32, 1), _Bottleneck(32, 32, 1), _Bottleneck(32, 48, 2)]
+    return with_statistics(torch.nn.Sequential(*stem, *blocks))
 
 
 def to_onnx(model, inputs, path, dynamo=False, axes=None, **options):

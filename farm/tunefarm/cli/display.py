@@ -24,8 +24,9 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps({"items": list(map(asdict, value))} if isinstance(value, list) else asdict(value), indent=2))
+def print_json(value: Any, **more: Any) -> None:
+    data = {"items": list(map(asdict, value))} if isinstance(value, list) else asdict(value)
+    print(json.dumps(data | {name: one and asdict(one) for name, one in more.items()}, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> None:
@@ -148,7 +149,8 @@ def print_model_export(model: "ModelExport", folder: Path) -> None:
     from tunefarm.runtime.host import usable_cores
 
     uses = f"runs {model.operators} of its nodes on kernels for {model.target}"
-    print(printable(f"{folder / MODEL} {uses}; register {folder / LIBRARY} with ONNX Runtime to load it"))
+    advice = f"register {folder / LIBRARY} with ONNX Runtime to load it" if model.operators else "it is as the original"
+    print(printable(f"{folder / MODEL} {uses}; {advice}"))
     print_left_out(model.left_out)
     if model.threads and model.threads < (cores := usable_cores()):
         print(

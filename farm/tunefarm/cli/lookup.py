@@ -83,6 +83,8 @@ def export(
 
     They are its source, binary, header, example and manifest. An ONNX model also gives one that ONNX Runtime runs.
     """
+    from tunefarm.core.network import Network
+
     if isinstance(workload, ListFile):
         from tunefarm.cli.list_reading import read_list
         from tunefarm.cli.lists import export_list
@@ -97,7 +99,7 @@ def export(
             raise CacheMissError(f"{error}{'' if allow_unverified else ', or pass --allow-unverified'}") from None
     warn_of_unverified(schedules)
     if as_json:
-        print_json(schedules)
+        print_json(schedules, **({"model": model} if isinstance(workload, Network) else {}))
     else:
         print_export(schedules, output)
         if model:

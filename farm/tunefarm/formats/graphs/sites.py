@@ -17,7 +17,9 @@ from tunefarm.core.workload import Workload
 Left = dict[Node, str]
 """The operators that no kernel replaces, each with the reason."""
 
-CANNOT_VARY = "a size varies that cannot have a range, such as a product's columns or the length of a softmax"
+CANNOT_VARY = (
+    "a size varies that cannot have a range, such as an image's width, a product's columns or a softmax's length"
+)
 # In order of precedence: a node belongs to the first site that covers it.
 _FINDERS: tuple[tuple[tuple[str, ...], Callable[[Node, Collection[Node], Options], Site]], ...] = (
     (("attention", "softmax"), attention_at),

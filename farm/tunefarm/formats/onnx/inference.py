@@ -81,7 +81,7 @@ class Inference:
 
     def _steps_of(self, node: NodeProto) -> list[Step]:
         refusal = objection_to(node) if is_known(node) else ""
-        if refusal or not is_fused(node):
+        if refusal or not is_fused(node, self.tensors):
             return [Step(node, refusal=refusal)]
         try:
             parts = spelt_out(node, self.tensors, self._model.opset)

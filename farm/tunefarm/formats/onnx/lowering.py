@@ -30,7 +30,7 @@ class Lowering:
     def __init__(
         self, model: Model, graph: str, steps: Sequence[Step], tensors: Mapping[str, Tensor], varying: Collection[str]
     ) -> None:
-        """`varying` has the numbers that are others at other sizes."""
+        """`varying` has the values that are worked out from ranged sizes."""
         self._model, self._tensors, self._varying = model, tensors, varying
         self.nodes: list[Node] = []
         self._named: dict[str, Node] = {}
@@ -134,8 +134,10 @@ class Lowering:
         stride, dilation = (attributes.get(name, [1] * len(sizes)) for name in ("strides", "dilations"))
         padding, auto = attributes.get("pads", 0), attributes.get("auto_pad", b"NOTSET")
         if auto in (b"SAME_UPPER", b"SAME_LOWER"):
-            pairs = list(map(same_padding, map(Window, sizes, taps, stride, dilation)))
+            pairs = list(map(same_padding, windows := list(map(Window, sizes, taps, stride, dilation))))
             padding = [pair[end] for end in ((0, 1) if auto == b"SAME_UPPER" else (1, 0)) for pair in pairs]
+            if any(one.reach - 1 - (one.size - 1) % one.stride < -1 for one in windows):
+                node.refusal = "its auto_pad would crop the input, which runtimes do in different ways"
         node.op = "convolution"
         node.attributes = {"stride": stride, "dilation": dilation, "groups": attributes.get("group", 1)}
         node.attributes["padding"] = 0 if auto == b"VALID" else padding
@@ -152,5 +154,7 @@ def _label(step: Step, heavy: Collection[str]) -> str:
     """A fused node is listed for those of its parts that have kernels or, if none has, for its last."""
     if step.fused is None:
         return step.node.op_type
-    own = step.fused.output[0]
-    return step.fused.op_type if (step.node.op_type in _WANTED if own in heavy else own in step.node.output) else ""
+    own, label = step.fused.output[0], step.fused.op_type
+    if label.endswith("Attention") and step.node.op_type == "MatMul":
+        label = f"MatMul in {label}"
+    return label if (step.node.op_type in _WANTED if own in heavy else own in step.node.output) else ""

@@ -52,17 +52,26 @@ def lower_nbits(node: Node, source: onnx.NodeProto, tensors: Mapping[str, Tensor
 
 def weight_readers(model: onnx.ModelProto, path: Path) -> dict[str, Callable[[], QuantizedWeight]]:
     """Each is under the name of its input B."""
+    return {node.input[1]: read for node, read in node_readers(model, path)}
+
+
+def node_readers(model: onnx.ModelProto, path: Path) -> list[tuple[onnx.NodeProto, Callable[[], QuantizedWeight]]]:
     graphs = list(all_graphs(model.graph))
-    every = [node for graph in graphs for node in graph.node]
+    nodes = [node for graph in graphs for node in graph.node]
     stored = {one.name: one for graph in graphs for one in graph.initializer}
     stored |= {
         node.output[0]: one.t
-        for node in every
+        for node in nodes
         for one in node.attribute
         if (node.op_type, one.name) == ("Constant", "value")
     }
-    nodes = (node for node in every if kind_of(node) == (MICROSOFT, "MatMulNBits") and node.input[1:])
-    return {node.input[1]: functools.partial(_read, node, stored, path) for node in nodes}
+    own = (node for node in nodes if kind_of(node) == (MICROSOFT, "MatMulNBits") and node.input[1:])
+    return [(node, functools.partial(_read, node, stored, path)) for node in own]
+
+
+def joined_name(node: onnx.NodeProto) -> str:
+    """Names the one buffer of its integers, scales and zero points. Two nodes may share only some of those."""
+    return f"{'+'.join(node.input[1:4])}/tunefarm_joined"
 
 
 def _read(source: onnx.NodeProto, stored: Mapping[str, onnx.TensorProto], path: Path) -> QuantizedWeight:

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tunefarm.core.dtypes import BFLOAT16
 from tunefarm.core.workload import Array
-from tunefarm.formats.onnx.graphs import MICROSOFT, STANDARD, attributes_of, kind_of
+from tunefarm.formats.onnx.graphs import MICROSOFT, STANDARD, at, attributes_of, kind_of
 from tunefarm.formats.onnx.tensors import MAX_VALUES, Tensor, typed, widened
 
 _MAX_SHAPE_DATA = 64
@@ -31,7 +31,7 @@ def outputs_of(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) 
         return {}
     if kind_of(node)[0] != STANDARD or not all(one.kind for one in given.values()):
         return {}
-    found = _inferred(node, given, opset)
+    found = _as_run(node, given, _inferred(node, given, opset))
     certain = not node.op_type.startswith(_RANDOM)
     values = _evaluate(node, given, found, opset) if certain else {}
     weight = certain and all(one.weight for one in given.values())
@@ -62,6 +62,31 @@ def _inferred(node: onnx.NodeProto, given: Mapping[str, Tensor], opset: int) -> 
         one.name: typed(one.type, {})
         for one in shape_inference.infer_shapes(model, strict_mode=strict).graph.value_info
     }
+
+
+def _as_run(node: onnx.NodeProto, given: Mapping[str, Tensor], found: dict[str, Tensor]) -> dict[str, Tensor]:
+    """ONNX Runtime drops a last window that starts in the padding, and scales a size in float32."""
+    x, out, attributes = (
+        given.get(at(node.input, 0), Tensor()).shape,
+        found.get(at(node.output, 0)),
+        attributes_of(node),
+    )
+    if not (x and out and out.shape):
+        return found
+    dims = list(out.shape)
+    if node.op_type.endswith("Pool") and attributes.get("ceil_mode"):
+        for axis in range(2, len(dims)):
+            stride, before = (
+                attributes.get(name, [usual] * len(x))[axis - 2] for name, usual in (("strides", 1), ("pads", 0))
+            )
+            dims[axis] -= (dims[axis] - 1) * stride >= x[axis] + before
+    elif node.op_type in ("Resize", "Upsample"):
+        scales = given.get(at(node.input, 1 if len(node.input) == 2 else 2), Tensor()).values
+        for axis, scale in zip(attributes.get("axes", range(len(x))), () if scales is None else scales, strict=False):
+            dims[axis] = int(np.float32(scale) * np.float32(x[axis]))
+    else:
+        return found
+    return {name: Tensor(tuple(dims), one.kind) for name, one in found.items()}
 
 
 def _evaluate(

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import Site
 from tunefarm.core.index import Index
 from tunefarm.core.network import Network, OnnxSource
 from tunefarm.formats.graphs.sites import Left, find_sites, network_of
 from tunefarm.formats.onnx.corners import ranged_sites
+from tunefarm.formats.onnx.dependence import varying_values
 from tunefarm.formats.onnx.dims import SymbolicSizes, corners_of, points_inside
 from tunefarm.formats.onnx.inference import FAILURES, Inference, Model
 from tunefarm.formats.onnx.loading import load_model
@@ -67,7 +66,7 @@ class Reader:
         for sizes in points_inside(combination):
             with contextlib.suppress(InputError):  # A model may run only at some sizes, such as multiples of 8.
                 inside.append((sizes, self._infer(sizes)))
-        varying, points = _varying_numbers([inference for _, inference in inside + corners]), []
+        varying, points = varying_values([inference for _, inference in inside + corners], self.model.opset), []
         for sizes, inference in inside:
             with contextlib.suppress(InputError):
                 points.append(self._point(sizes, inference, varying, ranged=True))
@@ -103,13 +102,3 @@ class Reader:
             raise InputError(
                 f"{self.source.path} cannot run{given} ({cause}); {empty}check the sizes, or export it again"
             ) from None
-
-
-def _varying_numbers(inferences: Sequence[Inference]) -> set[str]:
-    """Those that are worked out from the sizes, such as a factor of 1 / length, which no kernel may take as fixed."""
-    return {
-        name
-        for name, tensor in inferences[-1].tensors.items()
-        if tensor.values is not None and tensor.values.size == 1
-        if not all(np.array_equal(one.tensors.get(name, tensor).values, tensor.values) for one in inferences)  # type: ignore[arg-type]
-    }

@@ -100,6 +100,16 @@ class _Fused:
             list(map(self._biased, tensors, self._parts(bias, 0, widths))), widths, mask, scores_bias
         )
 
+    def flat_attention(self) -> str:
+        """ONNX's own, with the heads side by side in the last axis."""
+        add, own, order = self.add, dict(self.attributes), [0, 2, 1, 3]
+        heads = [own.pop("q_num_heads"), *[own.pop("kv_num_heads")] * 2]
+        depths = [self._dims(name)[2] // count for name, count in zip(self.inputs, heads, strict=False)]
+        shapes = (add.constant([0, 0, *pair]) for pair in zip(heads, depths, strict=True))
+        split = [add("Transpose", add("Reshape", *pair), perm=order) for pair in zip(self.inputs, shapes, strict=False)]
+        attended = add("Attention", *split, *filter(None, self.inputs[3:]), **own)
+        return add("Reshape", add("Transpose", attended, perm=order), add.constant([0, 0, heads[0] * depths[2]]))
+
     def _parts(self, name: str, axis: int, widths: list[int]) -> list[str]:
         """Those of the queries, the keys and the values."""
         return [name and self.add.slice(name, axis, sum(widths[:end]), sum(widths[: end + 1])) for end in range(3)]
@@ -149,6 +159,7 @@ class _Fused:
 
 _SPELLINGS: dict[tuple[str, str], Callable[[_Fused], str]] = {
     (STANDARD, "Gemm"): _Fused.product,
+    (STANDARD, "Attention"): _Fused.flat_attention,
     (MICROSOFT, "FusedGemm"): _Fused.product,
     (MICROSOFT, "FusedMatMul"): _Fused.product,
     (MICROSOFT, "FusedConv"): _Fused.convolution,
@@ -161,7 +172,9 @@ _SPELLINGS: dict[tuple[str, str], Callable[[_Fused], str]] = {
 }
 
 
-def is_fused(node: onnx.NodeProto) -> bool:
+def is_fused(node: onnx.NodeProto, tensors: Mapping[str, Tensor]) -> bool:
+    if kind_of(node) == (STANDARD, "Attention"):
+        return len(tensors.get(at(node.input, 0), Tensor()).dims or ()) == 3
     return kind_of(node) in _SPELLINGS and (node.op_type != "FastGelu" or bool(at(node.input, 1)))
 
 

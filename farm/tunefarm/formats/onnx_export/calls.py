@@ -1,9 +1,12 @@
 """Turns a site into a call that holds at all of a model's sizes: its kernels, and the formulas of its shapes."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+
+import onnx
 
 from tunefarm.core.graph.nodes import NotTakenError, Site
 from tunefarm.core.index import Index, largest
@@ -12,6 +15,7 @@ from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel
 from tunefarm.formats.onnx.corners import name_of
+from tunefarm.formats.onnx.nbits import joined_name
 from tunefarm.formats.onnx.reading import Point, Reader, Reading
 from tunefarm.formats.onnx_export.formulas import IRREGULAR, Axis, Formula, fit_shape, shape_at
 
@@ -45,7 +49,11 @@ class Call:
     result: Shape
     measured: Mapping[str, int]
     """The tensors whose shapes the operator is given, one after another, each with its rank."""
+    expected: Mapping[int, Shape]
+    """The shapes that its inputs must have, for `output` to be right. Of the others, only the counts are checked."""
     constant_may_vary: bool
+    joined: str
+    """For integer weights, the initializer that they are packed from."""
 
     def place_of(self, axis: Axis) -> int:
         return place_among(self.measured, axis)
@@ -69,6 +77,7 @@ class Planner:
         self.axes, top = reader.sizes.axes, self.readings[-1].points[-1]
         self.inputs = {name: len(shape_at(top, name)) for name, _ in self.axes.values()}
         """The model's inputs that have its symbolic sizes, each with its rank."""
+        self._nodes: dict[object, onnx.NodeProto] = {node.output[0]: node for node in reader.model.nodes if node.output}
         self._found = {point: _by_name(point.sites) for reading in self.readings for point in reading.points}
         self._ranged = {reading: _by_name(reading.sites) for reading in self.readings}
 
@@ -95,7 +104,22 @@ class Planner:
             output = self._fit(site, {point: one.output_shape for point, one in alike.items()})
         formulas = [*output, *(one for case in cases for one in case.ranges.values())]
         measured = self.inputs | {name: len(shape_at(points[-1], name)) for one in formulas for name, _ in one.axes}
-        return Call(site, points, cases, shapes, output, result, measured, _may_vary(site, points[-1]))
+        expected, node = self._expected(site, points, measured, shapes), self._nodes.get(name_of(site))
+        joined = joined_name(node) if node and any(one.holds for one in site.workload.arguments) else ""
+        may_vary = _may_vary(site, points[-1], node.input[1:4] if node and joined else ())
+        return Call(site, points, cases, shapes, output, result, measured, expected, may_vary, joined)
+
+    def _expected(
+        self, site: Site, points: Sequence[Point], measured: Iterable[str], reshaped: Collection[int]
+    ) -> dict[int, Shape]:
+        expected = {}
+        for place, operand in enumerate(site.operands):
+            if place not in reshaped and not operand.source.weight and not (site.norm and place == 2):
+                with contextlib.suppress(NotTakenError):
+                    shapes = {point: shape_at(point, operand.source.origin) for point in points}
+                    shape = fit_shape(shapes, self.axes.values(), measured)
+                    expected[place] = tuple(shape[axis] for axis in operand.order or range(len(shape)))
+        return {place: shape for place, shape in expected.items() if 0 < len(shape) <= MAX_RANK}
 
     def _fit(self, site: Site, shapes: Mapping[Point, Sequence[int]]) -> Shape:
         return fit_shape(shapes, self.axes.values(), sources_of(site))
@@ -165,11 +189,11 @@ def _check_counts(site: Site, asked: Workload, sizes: Sequence[Fraction], point:
             raise NotTakenError(IRREGULAR)
 
 
-def _may_vary(site: Site, point: Point) -> bool:
+def _may_vary(site: Site, point: Point, integer_weights: Iterable[str]) -> bool:
+    tensors = point.inference.tensors
+    if any(tensors[name].overridable for name in integer_weights if name):
+        raise NotTakenError("a caller may feed other values for its integer weights")
     if (place := site.workload.constant_place) is None:
         return False
     sources = [site.operands[place].source, *(site.norm.tensors.values() if site.norm else ())]
-    may_vary = any(point.inference.tensors[one.origin].overridable for one in sources)
-    if may_vary and site.workload.arguments[place].holds:
-        raise NotTakenError("a caller may feed other values for its integer weights")
-    return may_vary
+    return any(tensors[one.origin].overridable for one in sources)

@@ -3,6 +3,7 @@
 import functools
 import math
 import statistics
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +18,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state
 from tunefarm.core.dtypes import STORAGE
 from tunefarm.core.operators.convolution.workload import Convolution
 from tunefarm.core.workload import Array
+from tunefarm.formats.onnx.graphs import all_graphs
 from tunefarm.formats.onnx.reading import Point
 from tunefarm.formats.onnx_export import LIBRARY
 from tunefarm.formats.onnx_export.calls import Call
 from tunefarm.formats.onnx_export.extracting import Extract, made_up
+from tunefarm.formats.onnx_export.formulas import shape_at
 from tunefarm.formats.onnx_export.rewriting import Rewriter
 from tunefarm.runtime.host import memory_bytes
 
@@ -31,6 +34,9 @@ _CLOSE = 0.9
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 200
 _SITE_S, _MODEL_S, _FIRST_RUN_LIMIT_S = 0.1, 3.0, 300.0
 _MAX_POINTS = 3
+_RACED = "raced.onnx"
+_TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.05
+"""Beside quantized weights, ONNX Runtime may round the activations to 8 bits."""
 _COPIES_OF_WEIGHTS = 8
 """Three sessions with two copies of each weight, the original's, and the files in memory."""
 _ERRORS: tuple[type[Exception], ...] = (RuntimeError, ValueError, TypeError)
@@ -44,6 +50,8 @@ class Comparison:
     def __init__(self, model: onnx.ModelProto, rewriter: Rewriter, folder: Path, threads: int) -> None:
         """The folder holds the library, and any data file of the model's."""
         self._model, self._rewriter, self._folder, self._threads = model, rewriter, folder, threads
+        kinds = {node.op_type.lower() for graph in all_graphs(model.graph) for node in graph.node}
+        self._is_quantized = any("quantize" in kind or "nbits" in kind for kind in kinds)
 
     def refusals(self, operators: Mapping[str, Sequence[Call]], points: Sequence[Point]) -> dict[Call, str]:
         """The calls that had better stay with ONNX Runtime, each with the reason."""
@@ -65,10 +73,8 @@ class Comparison:
 
     def _race_site(self, call: Call) -> float | str:
         """ONNX Runtime's time over ours, or the reason not to take the site. It is inf where that has no kernel."""
-        ratios = []
-        for point in _raced(
-            [one for one in call.points if math.prod(one.inference.tensors[call.site.result.origin].shape or ())]
-        ):
+        ratios, result = [], call.site.result.origin
+        for point in _raced([one for one in call.points if all(shape_at(one, result))]):
             extract = Extract(self._model, call, point)
             turned = extract.kernel_layouts()
             try:
@@ -77,15 +83,13 @@ class Comparison:
             except _ERRORS:
                 return math.inf
             try:
-                session = self._session(self._rewriter.rewrite(extract.model(turned), [call]))
-                (found,) = (ours := functools.partial(session.run, None, extract.feeds_for(turned)))()
+                session = self._session(self._rewriter.rewrite(extract.model(turned), [call], spelt_out=True))
+                found = (ours := functools.partial(session.run, None, extract.feeds_for(turned)))()
             except _ERRORS as error:
-                return f"ONNX Runtime does not run its operator ({_cause(error)})"
-            if not _agree(
-                [found], [expected.transpose(turned.get(call.site.result.origin) or range(expected.ndim))], [call]
-            ):
+                return f"ONNX Runtime does not run its operator ({self._cause(error)})"
+            if not self._agree(found, [expected.transpose(turned.get(result, range(expected.ndim)))], [call]):
                 return DIFFERS
-            ratios += _speed_ups(theirs, [ours], _SITE_S)
+            ratios += _speed_ups([theirs, ours], _SITE_S)
         return statistics.geometric_mean(ratios)
 
     def _race_models(
@@ -97,39 +101,41 @@ class Comparison:
             return None
         try:
             original = self._session(self._rewriter.rewrite(self._model, ()))
-            feeds = [
-                {one.name: made_up(one.name, point.inference.tensors[one.name]) for one in original.get_inputs()}
-                for point in _raced(points)
-            ]
+            names = [one.name for one in original.get_inputs()]
+            feeds = [{name: made_up(name, point.inference.tensors[name]) for name in names} for point in _raced(points)]
             expected = [_run_for_a_while(original, own) for own in feeds]
         except _ERRORS:
             return None
-        repeatable = _agree(original.run(None, feeds[0]), expected[0], candidates[0])
-        sessions, reason = {}, SLOWER
+        repeatable = self._agree(original.run(None, feeds[0]), expected[0], candidates[0])
+        sessions: dict[tuple[Call, ...], Any] = {(): original}
+        reason = SLOWER
         for calls in candidates:
             try:
                 session = self._session(self._rewriter.rewrite(self._model, calls))
                 found = [session.run(None, own) for own in feeds]
             except _ERRORS as error:
-                reason = f"ONNX Runtime does not run the model with it ({_cause(error)})"
+                reason = f"ONNX Runtime does not run the model with it ({self._cause(error)})"
                 continue
-            if repeatable and not all(_agree(*pair, calls) for pair in zip(found, expected, strict=True)):
+            if repeatable and not all(self._agree(*pair, calls) for pair in zip(found, expected, strict=True)):
                 reason = DIFFERS
             else:
                 sessions[calls] = session
-        by_point = [
-            _speed_ups(*(runs[0], runs[1:]), _MODEL_S)
-            for own in feeds
-            for runs in [[functools.partial(one.run, None, own) for one in (original, *sessions.values())]]
-        ]
-        means = dict(zip(sessions, map(statistics.geometric_mean, zip(*by_point, strict=True)), strict=True)) | {
-            (): 1.0
-        }
-        return max(means, key=means.__getitem__), reason
+        return _fastest(sessions, feeds), reason
+
+    def _agree(self, found: Sequence[Any], expected: Sequence[Any], calls: Sequence[Call]) -> bool:
+        """Loosely, since it looks for a misread graph and not for rounding. Indices may flip with the last bit."""
+        epsilon = max(STORAGE[call.site.workload.arguments[-1].dtype].epsilon for call in calls)
+        tolerance = max(_QUANTIZED_TOLERANCE if self._is_quantized else _TOLERANCE, 32 * epsilon)
+        pairs = zip(found, expected, strict=True)
+        floats = (pair for pair in pairs if isinstance(pair[1], np.ndarray) and pair[1].dtype.kind == "f")
+        return all(_is_near(*pair, tolerance) for pair in floats)
+
+    def _cause(self, error: Exception) -> str:
+        return textwrap.shorten(str(error).rpartition(f"{self._folder / _RACED} failed:")[2], 200)
 
     def _session(self, model: onnx.ModelProto) -> Any:
         """Its threads rest between runs, or they would take the cores of the session that is timed next."""
-        options, path = onnxruntime.SessionOptions(), self._folder / "raced.onnx"
+        options, path = onnxruntime.SessionOptions(), self._folder / _RACED
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.register_custom_ops_library(str(self._folder / LIBRARY))
@@ -159,31 +165,29 @@ def _run_for_a_while(session: Any, feeds: Mapping[str, Array]) -> Any:
         timer.cancel()
 
 
-def _agree(found: Sequence[Any], expected: Sequence[Any], calls: Sequence[Call]) -> bool:
-    """Loosely, since it looks for a misread graph and not for rounding. Indices may flip with the last bit."""
-    tolerance = max(1e-3, *(32 * STORAGE[call.site.workload.arguments[-1].dtype].epsilon for call in calls))
-    for ours, theirs in zip(found, expected, strict=True):
-        if isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
-            if ours.shape != theirs.shape:
-                return False
-            finite = np.isfinite(theirs)
-            ours, theirs = (one[finite].astype(np.float64) for one in (ours, theirs))
-            if not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
-                return False
-    return True
+def _is_near(ours: Array, theirs: Array, tolerance: float) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    ours, theirs = (one[np.isfinite(theirs)].astype(np.float64) for one in (ours, theirs))
+    return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs))
 
 
-def _speed_ups(theirs: _Run, ours: Sequence[_Run], seconds: float) -> list[float]:
-    """They take turns, and a ratio within a round cancels whatever slowed the whole round."""
-    runs, rounds, give_up = [theirs, *ours], list[list[float]](), time.monotonic() + seconds
-    while ours and (len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < give_up)):
+def _fastest(sessions: Mapping[tuple[Call, ...], Any], feeds: Sequence[Mapping[str, Array]]) -> tuple[Call, ...]:
+    """By the geometric mean over the feeds. The first session is the original's."""
+    by_feeds = [
+        _speed_ups([functools.partial(one.run, None, own) for one in sessions.values()], _MODEL_S) for own in feeds
+    ]
+    means = [1.0, *map(statistics.geometric_mean, zip(*by_feeds, strict=True))]
+    return list(sessions)[means.index(max(means))]
+
+
+def _speed_ups(runs: Sequence[_Run], seconds: float) -> list[float]:
+    """The first one's time over each other's. They take turns, and a ratio within a round cancels what slowed it."""
+    rounds, give_up = list[list[float]](), time.monotonic() + seconds
+    while runs[1:] and (len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < give_up)):
         rounds.append([0.0] * len(runs))
         for number in range(len(runs))[:: -1 if len(rounds) % 2 else 1]:
             started = time.perf_counter()
             runs[number]()
             rounds[-1][number] = time.perf_counter() - started
     return [statistics.median(own[0] / own[number] for own in rounds) for number in range(1, len(runs))]
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[-160:]

@@ -16,11 +16,6 @@ from tunefarm.formats.onnx_export.calls import Call, Shape, is_mask
 from tunefarm.formats.onnx_export.formulas import Formula
 
 
-def joined_name(integers: str) -> str:
-    """That of the initializer which holds a quantized weight as its kernel packs it from."""
-    return f"{integers}/tunefarm_joined"
-
-
 class Emitter:
     """For one graph. ONNX Runtime folds the nodes that only read weights as the session starts."""
 
@@ -61,7 +56,7 @@ class Emitter:
     def _operand(self, call: Call, place: int, name: str, dtype: str) -> str:
         operand, argument, add = call.site.operands[place], call.site.workload.arguments[place], self.add
         if argument.holds:
-            return joined_name(name)
+            return call.joined
         if operand.masking:
             with np.errstate(over="ignore"):
                 values = np.array(operand.masking).astype(argument.dtype.numpy).astype(float)

@@ -13,7 +13,6 @@ from tunefarm.formats.onnx.graphs import all_graphs, in_order
 from tunefarm.formats.onnx.reading import Point
 from tunefarm.formats.onnx.tensors import Tensor
 from tunefarm.formats.onnx_export.calls import Call, sources_of
-from tunefarm.formats.onnx_export.emitting import joined_name
 
 _TURNED = "/tunefarm_turned"
 
@@ -55,7 +54,7 @@ class Extract:
         given = set(seen[1:])
         for name in seen:
             seen += [one for one in self._include(name, name in given) if one and one not in seen]
-        self._initializers += [self._stored[name] for name in map(joined_name, sources) if name in self._stored]
+        self._initializers += [self._stored[call.joined]] if call.joined else []
         for operand in site.operands:
             if operand.masking and operand.source.origin in self.feeds:
                 self.feeds[operand.source.origin].fill(operand.masking[0] > operand.masking[1])

@@ -11,7 +11,7 @@ from tunefarm.formats.onnx.reading import Point
 
 Axis = tuple[str, int]
 """A tensor's name, and one of its axes."""
-IRREGULAR = "its sizes do not follow from the model's in one way over the whole range"
+IRREGULAR = "it is not the same computation at each of the sizes"
 _MAX_FACTORS = 3
 
 

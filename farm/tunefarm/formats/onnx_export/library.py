@@ -66,22 +66,27 @@ class Library:
 
     def _add(self, call: Call) -> str:
         workload, symbols = call.site.workload, list(dict.fromkeys(_symbol(case.kernel) for case in call.cases))
-        choose = [f"shape[{axis}] = {_index(one, call)};" for axis, one in enumerate(call.output)]
+        shapes = [*(call.expected.get(place, ()) for place in range(len(call.site.operands))), call.output]
+        choose = [
+            f"work->shapes[{place}][{axis}] = {_index(one, call)};"
+            for place, shape in enumerate(shapes)
+            for axis, one in enumerate(shape)
+        ]
         for case in call.cases:
             inside = " && ".join(_holds(self._sizes[name], size) for name, size in case.bounds.items())
-            sizes = [f"sizes[{place}] = {size};" for place, size in enumerate(_kernel_sizes(case, call))]
+            sizes = [f"work->sizes[{place}] = {size};" for place, size in enumerate(_kernel_sizes(case, call))]
             choose += block(f"if ({inside or 1})", [*sizes, f"return {symbols.index(_symbol(case.kernel))};"])
         fields = {
             "arguments": len(workload.arguments),
             "types": _listed(KINDS[one.dtype] for one in workload.arguments),
             "measured_sizes": sum(call.measured.values()),
-            "rank": len(call.output),
+            "ranks": _listed(map(len, shapes)),
             "constant": -1 if workload.constant_place is None else workload.constant_place,
             "constant_may_vary": int(call.constant_may_vary),
             "kernel_count": len(symbols),
         }
         name = f"{str(workload.simplified()).split()[0].capitalize()}_{digest_json([choose, fields, symbols])[:8]}"
-        signature = f"static int choose_{name}(const int64_t *measured, long *sizes, int64_t *shape)"
+        signature = f"static int choose_{name}(const int64_t *measured, struct work *work)"
         lines = [
             f"static const struct kernel *const kernels_{name}[] = {_listed(f'&{one}_kernel' for one in symbols)};"
         ]

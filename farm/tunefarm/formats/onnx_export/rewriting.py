@@ -21,13 +21,14 @@ class Rewriter:
     def __init__(self, library: Library, axes: Mapping[str, Axis], points: Sequence[Point]) -> None:
         self._library, self._axes, self._points = library, axes, points
 
-    def rewrite(self, original: onnx.ModelProto, calls: Iterable[Call]) -> onnx.ModelProto:
+    def rewrite(self, original: onnx.ModelProto, calls: Iterable[Call], spelt_out: bool = False) -> onnx.ModelProto:
+        """`spelt_out` says that the model already has fused nodes' parts in their place."""
         model = onnx.ModelProto()
         model.CopyFrom(original)
         if ending := {call.site.result.origin: call for call in calls}:
             model.opset_import.append(helper.make_opsetid(self._library.domain, 1))
             opset, before = opset_of(model), _needed(model.graph, for_shapes=False)
-            self._replace(model.graph, ending, _spellings(ending.values()), opset)
+            self._replace(model.graph, ending, {} if spelt_out else _spellings(ending.values()), opset)
             after = _needed(model.graph, for_shapes=False)
             self._replace_measuring(model.graph, before - after, after, _makers(model.graph), opset)
         _prune(model.graph, _needed(model.graph, for_shapes=True))

@@ -16,11 +16,10 @@ from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel
 from tunefarm.formats.graphs.sites import anchor_of
-from tunefarm.formats.onnx.nbits import weight_readers
+from tunefarm.formats.onnx.nbits import joined_name, node_readers
 from tunefarm.formats.onnx.reading import Reader
 from tunefarm.formats.onnx_export import DATA, LIBRARY, MODEL
 from tunefarm.formats.onnx_export.calls import Call, Planner
-from tunefarm.formats.onnx_export.emitting import joined_name
 from tunefarm.formats.onnx_export.external_data import append_data, copy_data, external_tensors
 from tunefarm.formats.onnx_export.library import Library
 from tunefarm.formats.onnx_export.rewriting import Rewriter
@@ -117,21 +116,20 @@ class _Writer:
         """Gives the model the buffers that integer weights are packed from, and returns whether there were any."""
         model, path = self._model, self._reader.source.path
         quantized = {
-            call.site.operands[1].source.origin: integers
+            call.joined: integers
             for call in self._calls
             if isinstance(call.site.workload, Contraction) and (integers := call.site.workload.quantization)
         }
         has_data = any(True for _ in external_tensors(model))
         outside = has_data or model.ByteSize() > _MAX_EMBEDDED_BYTES
-        readers = weight_readers(onnx.ModelProto(graph=model.graph), path) if quantized else {}
+        nodes = node_readers(onnx.ModelProto(graph=model.graph), path) if quantized else []
+        readers = {joined_name(node): read for node, read in nodes}
         if has_data:
             copy_data(model, path.parent, self._stage)
         for name, integers in quantized.items():
             weight = readers[name]()
             content = integers.join(weight.q, weight.scales.astype(integers.dtype.numpy), weight.zeros).tobytes()
-            tensor = model.graph.initializer.add(
-                name=joined_name(name), data_type=onnx.TensorProto.UINT8, dims=[len(content)]
-            )
+            tensor = model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[len(content)])
             if outside:
                 append_data(tensor, content, self._stage)
             else:

@@ -37,17 +37,23 @@ static int output_type(const struct ort_operator *op, size_t place) {
     return place ? UINT8 : own(op)->types[own(op)->arguments - 1];
 }
 
-/* A kernel would overrun a tensor of any other size than it expects. */
-static Status data_of(const struct operator *op, const Value *value, long expected, void **data) {
+/* A kernel would overrun a tensor of any other size than it expects. With a rank, the whole shape must be as given. */
+static Status data_of(const struct operator *op, const Value *value, long expected, int rank, const int64_t *sizes,
+                      void **data) {
     Shape *shape;
-    size_t count = 0;
+    size_t count = 0, own_rank = 0;
+    int64_t own_sizes[MAX_RANK];
     CHECK(GetTensorTypeAndShape(value, &shape));
     Status status = GetTensorShapeElementCount(shape, &count);
+    if (!status && rank) status = GetDimensionsCount(shape, &own_rank);
+    if (!status && rank) status = GetDimensions(shape, own_sizes, rank);
     ReleaseTensorTypeAndShapeInfo(shape);
     CHECK(status);
-    if (count == (size_t)expected) return GetTensorMutableData(value, data);
-    return fail(ORT_INVALID_ARGUMENT, "a tensor of %s has %zu elements, where the inputs' sizes give %ld; "
-                "check that inputs which share a symbolic size agree in it", op->name, count, expected);
+    int fits = count == (size_t)expected && own_rank == (size_t)rank;
+    for (int axis = 0; fits && axis < rank; axis++) fits = own_sizes[axis] == sizes[axis];
+    if (fits) return GetTensorMutableData(value, data);
+    return fail(ORT_INVALID_ARGUMENT, "a tensor of %s does not have the shape that the export worked out for it; "
+                "check that inputs which share a symbolic size agree in it, or run the original model", op->name);
 }
 
 static int packs_once(const struct operator *op) { return op->constant >= 0 && !op->constant_may_vary; }
@@ -58,7 +64,7 @@ static Status prepare(struct node *node, int number, const Context *context, con
     void *constant;
     CHECK(load(loaded, kernel, value, packs_once(node->operator)));
     if (!packs_once(node->operator)) return NULL;
-    CHECK(data_of(node->operator, value, kernel->constant_count, &constant));
+    CHECK(data_of(node->operator, value, kernel->constant_count, 0, NULL, &constant));
     CHECK(pack(loaded, kernel, context, constant, loaded->packed));
     return finish_packing(loaded, context);
 }
@@ -121,7 +127,8 @@ static Status call_kernel(struct node *node, int number, Context *context, struc
         return fail(ORT_INVALID_ARGUMENT, "these sizes lie outside %s; export for them", kernel->workload);
     for (int i = 0; i < last; i++) CHECK(KernelContext_GetInput(context, i, &values[i]));
     values[last] = result;
-    for (int i = 0; i <= last; i++) CHECK(data_of(op, values[i], work->counts[i], &arguments[i]));
+    for (int i = 0; i <= last; i++)
+        CHECK(data_of(op, values[i], work->counts[i], op->ranks[i], work->shapes[i], &arguments[i]));
     CHECK(make_ready(node, number, context, values[op->constant < 0 ? 0 : op->constant]));
     const long packed_bytes = op->constant_may_vary ? rounded_up(kernel->packed_bytes) : 0;
     CHECK(workspace_of(context, packed_bytes + workspace_bytes, &workspace));
@@ -134,18 +141,19 @@ static Status compute(void *data, Context *context) {
     struct node *node = data;
     const struct operator *op = node->operator;
     struct work work = {0};
-    int64_t *measured = NULL, shape[MAX_RANK];
+    const int rank = op->ranks[op->arguments - 1];
+    int64_t *measured = NULL, *shape = work.shapes[op->arguments - 1];
     Value *result;
     if (op->measured_sizes) {
         const Value *value;
         CHECK(KernelContext_GetInput(context, op->arguments - 1, &value));
-        CHECK(data_of(op, value, op->measured_sizes, (void **)&measured));
+        CHECK(data_of(op, value, op->measured_sizes, 0, NULL, (void **)&measured));
         CHECK(check_sizes(measured));
     }
-    const int number = op->choose(measured, work.sizes, shape);
+    const int number = op->choose(measured, &work);
     if (number < 0) return fail(ORT_INVALID_ARGUMENT, "%s has no kernel for these sizes; export for them", op->name);
-    CHECK(KernelContext_GetOutput(context, 0, shape, op->rank, &result));
-    for (int axis = 0; axis < op->rank; axis++) {
+    CHECK(KernelContext_GetOutput(context, 0, shape, rank, &result));
+    for (int axis = 0; axis < rank; axis++) {
         char *unused;
         if (!shape[axis]) return workspace_of(context, 0, &unused);
     }

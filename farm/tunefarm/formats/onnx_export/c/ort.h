@@ -33,6 +33,8 @@ static const Function *ort;
 #define CustomOpDomain_Add ORT(27, Status, Domain *, const struct ort_operator *)
 #define AddCustomOpDomain ORT(28, Status, Options *, Domain *)
 #define GetTensorMutableData ORT(51, Status, const Value *, void **)
+#define GetDimensionsCount ORT(61, Status, const Shape *, size_t *)
+#define GetDimensions ORT(62, Status, const Shape *, int64_t *, size_t)
 #define GetTensorShapeElementCount ORT(64, Status, const Shape *, size_t *)
 #define GetTensorTypeAndShape ORT(65, Status, const Value *, Shape **)
 #define MemoryInfoGetId ORT(72, Status, const Memory *, int *)

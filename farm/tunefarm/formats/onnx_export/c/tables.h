@@ -13,6 +13,7 @@
 struct work {
     long sizes[MAX_SIZES];
     long counts[MAX_ARGUMENTS]; /* The elements of each argument. */
+    int64_t shapes[MAX_ARGUMENTS][MAX_RANK]; /* Those of the arguments that the operator has ranks for. */
     int launches;
     struct launch { int step; long blocks; } launch[MAX_STEPS];
 };
@@ -43,13 +44,14 @@ struct kernel {
 struct operator {
     struct ort_operator ort;
     const char *name;
-    int arguments, types[MAX_ARGUMENTS], measured_sizes, rank;
+    int arguments, types[MAX_ARGUMENTS], measured_sizes;
+    int ranks[MAX_ARGUMENTS]; /* An input's is 0 if any shape with the right count will do. */
     int constant;          /* Its place among the arguments, or -1. */
     int constant_may_vary; /* Whether a caller may feed another value for it. */
     int kernel_count;
     const struct kernel *const *kernels;
-    /* Gives the kernel's sizes and the result's shape, and returns the kernel's number, or -1 if there is none. */
-    int (*choose)(const int64_t *measured, long *sizes, int64_t *shape);
+    /* Fills in the work's sizes and shapes, and returns the kernel's number, or -1 if there is none. */
+    int (*choose)(const int64_t *measured, struct work *);
 };
 
 __attribute__((format(printf, 2, 3))) static Status fail(int code, const char *format, ...) {
