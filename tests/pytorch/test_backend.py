@@ -21,7 +21,8 @@ from tunefarm.runtime.kernel import Kernel
 def test_transformers_run_on_kernels_and_agree_with_eager(compiled, kind, attention):
     model, inputs = small(kind, attention)
     assert_same((fast := compiled(model))(*inputs), model(*inputs))
-    assert {name.split()[0] for name in hits()} == {"matmul", "layernorm", "attention"}
+    patches = {"conv2d"} if kind == "vit" else set()
+    assert {name.split()[0] for name in hits()} == {"matmul", "layernorm", "attention"} | patches
     with torch.profiler.profile() as profile:
         fast(*inputs)
     left, ran = (

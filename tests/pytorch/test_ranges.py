@@ -152,7 +152,7 @@ def test_a_race_keeps_to_sizes_that_the_graph_can_have(compiled):
 
 def test_a_race_at_one_row_does_not_decide_for_the_whole_range(compiled, monkeypatch):
     speed_ups = iter([0.5, 2.0])
-    monkeypatch.setattr(planning, "speed_up", lambda *_: next(speed_ups))
+    monkeypatch.setattr(planning, "speed_up", lambda *_, **__: next(speed_ups))
     fast, found = compiled(nn.Linear(8, 16), compare=True, dynamic=True), []
     for shape in ((1, 1), (2, 9), (1, 9)):
         fast(torch.randn(*shape, 8))
