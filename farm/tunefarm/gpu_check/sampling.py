@@ -85,9 +85,12 @@ def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
 def _traits(sample: Sample) -> list[set[object]]:
     """A knob such as `split_depth` has code of its own once it is over 1. The source's names show its other paths."""
     uses = [(name, min(value, 2) if isinstance(value, int) else value) for name, value in sample.config.items()]
-    text = sample.render().text
+    # The workload's own name is no path, and would make every workload seem to add one.
+    text = re.sub(r"tunefarm_[0-9a-f]+", "", sample.render().text)
     # With a variable's type, since either operand may be the one that is copied in an unusual way.
     names = [*re.findall(r"[A-Za-z_][\w.]*", text), *re.findall(r"(\w+)<[^<>]*> (\w+)", text)]
+    # A small index shows that a loop is unrolled more than once.
+    names += re.findall(r"\w+\[[012]\]", text)
     return [{(sample.case.space.template, sample.case.engine, one) for one in kind} for kind in (uses, names)]
 
 
