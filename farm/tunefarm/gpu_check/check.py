@@ -42,7 +42,7 @@ class Options:
     seconds: float = 400.0
     """The searches share what is left of this after verifying. Every default schedule is timed even so."""
     timed: Sequence[Workload] = ()
-    """These take the place of the usual ones."""
+    """Workloads to time in the place of the usual ones."""
     verify_only: bool = False
     sanitizer: bool = True
     guard_bands: bool = True

@@ -27,7 +27,7 @@ class Case:
     space: Space
     sm: int
     engine: Value | None
-    """It is None where the template has no such knob."""
+    """The engine is None where the template has no such knob."""
 
     @property
     def kind(self) -> str:
@@ -73,7 +73,7 @@ def sample_schedules(cases: Sequence[Case], count: int) -> list[Sample]:
 
 
 def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """Each in turn adds the most that the earlier ones of its engine lack: first of knobs' uses, then of source."""
+    """Picks greedily the samples that add the most coverage to their engine: first of knobs' uses, then of source."""
     unseen, chosen = {number: _traits(sample) for number, sample in enumerate(samples)}, list[Sample]()
     while unseen and len(chosen) < count:
         seen = unseen.pop(best := max(unseen, key=lambda number: list(map(len, unseen[number]))))

@@ -37,7 +37,7 @@ class Stride:
     run: int
     """How many positions in a row lie `distance` apart, from any multiple of this."""
     linear: bool
-    """Whether all of them do."""
+    """Whether all positions lie `distance` apart."""
 
     @property
     def step(self) -> int:
@@ -145,7 +145,7 @@ class Accessor:
 
 
 def _step_and_run(index: Index, axis: str) -> tuple[Index, int]:
-    """A run of 0 has no end. Where nothing can be shown, the run is 1."""
+    """Returns an index's step along the axis, and its run: 0 if that has no end, and 1 if nothing can be shown."""
     if axis not in variables(index):
         return 0, 0
     if not isinstance(index, Operation):

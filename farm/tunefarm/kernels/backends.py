@@ -56,7 +56,7 @@ def check_toolchain(target: Target) -> None:
 
 
 def compile_for(target: Target, source: Source) -> Build | Measurement:
-    """A final round's binaries must fit one message."""
+    """Compiles a source, with limits on its size and its binary's, since a final round's must fit one message."""
     if len(source.text) > MAX_SOURCE_BYTES:
         return Measurement(Outcome.INVALID, message=f"its source is larger than {MAX_SOURCE_BYTES >> 20} MiB")
     result = _toolchain(target).compile(source)
@@ -74,7 +74,7 @@ def memory_probe(problem: Problem) -> Source:
 
 
 def build_source(target: Target, source: Source) -> Build:
-    """Compiles what ought to compile."""
+    """Compiles a source that is known to be good, so any failure raises."""
     result = compile_for(target, source)
     if isinstance(result, Measurement) and source.custom:
         raise TunefarmError(f"the schedule gives no kernel ({result.outcome}: {summary(result.message)})")

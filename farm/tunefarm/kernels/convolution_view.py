@@ -37,7 +37,7 @@ class _Loops:
         return [math.prod(sizes[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(4)]
 
     def steps(self, name: str) -> tuple[_Steps, int]:
-        """Those of an argument's offset, and that offset where every loop starts."""
+        """Returns how far each loop moves an argument's offset, and that offset where every loop starts."""
         own, (down, across) = self.workload, plane_of(self.workload)
         channels, filters = own.channels // own.groups, own.filters // own.groups
         if name == "a":

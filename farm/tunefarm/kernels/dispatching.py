@@ -13,7 +13,7 @@ from tunefarm.kernels.text import Lines, block, function
 
 
 def joined_entrypoint(workload: Workload, sources: Sequence[Source], table: Sequence[TableRow]) -> Entrypoint:
-    """Its workspace is the largest that the table ever asks for."""
+    """Joins the variants' entry points. The workspace is the largest that the table ever asks for."""
     variants = tuple(source.variant for source in sources if source.variant)
     capacity = 0 if workload.capacity is None else workload.capacity.high
     dispatch = Dispatch(json.dumps(workload.to_spec()), workload.ranges, variants, tuple(table), capacity)

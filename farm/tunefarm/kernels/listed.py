@@ -21,7 +21,7 @@ class ListedSpace(OpaqueSpace):
     has_baseline = False
 
     def __init__(self, workload: Recorded, choices: Choices) -> None:
-        """An empty list will do for training."""
+        """Training needs no list of configs, so `choices` may be empty."""
         super().__init__(f"recording.{workload.kernel}", workload, choices.values)
         self._rows, self._listed = choices.rows, set(choices.rows)
 

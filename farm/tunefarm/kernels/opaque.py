@@ -66,7 +66,7 @@ class OpaqueSpace(Space):
 
 
 def _evenness(config: Config) -> float:
-    """Hardware likes powers of two."""
+    """Scores a config by its share of sizes that are powers of two, which suit hardware."""
     return 1 - _ODD_PENALTY * sum(is_odd_size(value) for value in config.values()) / len(config)
 
 

@@ -30,13 +30,13 @@ class RangeSpace(Space):
         self.timed = timed_sizes(self.workload, accelerator := self._target.kind.accelerator)
         cheap = (one for one in self.timed[1:] if load_of(self.workload, one, accelerator) <= _TRIED_LOAD)
         self.tried = [self.timed[0], *cheap]
-        """Trials are timed at these. The largest sizes cost as much as all the others, so only finalists get them."""
+        """The sizes at which trials are timed. The largest cost as much as all others, so only finalists get them."""
         cuts = sorted({round(len(self.tried) * band / _BANDS) for band in range(_BANDS + 1)})
         self.bands = [self.tried[first:end] for first, end in itertools.pairwise(cuts)]
         """The timed sizes in a few groups of like work, for each of which the search looks for the best variant."""
         self.middles = [band[len(band) // 2] for band in self.bands]
         self.typical = self.middles[-1]
-        """Where one size must stand for the range."""
+        """The size that stands for the range, where only one can."""
         self.beyond = self._beyond()
         """If the timed sizes cannot speak for the largest, this one stands for those, and the default serves them."""
         self._sized = functools.lru_cache(maxsize=32)(self._space_at)
@@ -57,7 +57,7 @@ class RangeSpace(Space):
 
     @functools.cached_property
     def _default(self) -> Config:
-        """It alone must serve the whole range."""
+        """The default must serve the whole range by itself."""
         config, top = self.at(self.typical).default(), corners(self.workload)[-1]
         return config if self.serves(config, top) and not self.beyond else self.at(top).default()
 
@@ -81,7 +81,7 @@ class RangeSpace(Space):
         return self.join([config], [TableRow(self._reach(config, corners(self.workload)[-1]), 0)])
 
     def render_trial(self, config: Config) -> Source:
-        """The same code, with a table that ends at the largest sizes that are timed."""
+        """Renders the variant with a table that ends at the largest sizes that are timed."""
         return self.join([config], [TableRow(self._reach(config, tuple(map(max, *self.timed, self.timed[0]))), 0)])
 
     def join(self, variants: Sequence[Config], table: Sequence[TableRow]) -> Source:

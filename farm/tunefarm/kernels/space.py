@@ -35,7 +35,7 @@ class Knob:
         return self.values[0]
 
     def neighbour(self, value: Value, rng: random.Random) -> Value:
-        """Another value. For a number, near ones are likelier."""
+        """Draws another value. For a number, near ones are likelier."""
         if len(self.values) == 1:
             return value
         if (count := len(self.values)) > _LONG_LIST:  # The same odds, with no table of them.
@@ -59,7 +59,7 @@ class Source:
     threads: int = 1
     custom: CustomKernel | None = None
     variant: RangeVariant | None = None
-    """Set if the text is only one variant of a range's kernel, which its toolchain must join to any others."""
+    """It is set if the text is only one variant of a range's kernel, which its toolchain must join to any others."""
     packer: str = ""
     """A variant's code for packing the constant, which is the same for all, and so is kept apart from its text."""
 

@@ -7,7 +7,7 @@ import torch
 
 class Folding(NamedTuple):
     names: tuple[str, ...]
-    """Those of `BatchNorm.tensors`, in the order in which they are passed."""
+    """The keys of `BatchNorm.tensors`, in the order in which the tensors are passed."""
     eps: float
 
     def apply(self, filters: torch.Tensor, tensors: tuple[torch.Tensor, ...], dtype: torch.dtype) -> list[torch.Tensor]:

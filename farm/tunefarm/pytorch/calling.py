@@ -61,10 +61,10 @@ class SiteCall:
         self.kernel_sizes = kernel_sizes(kernel.workload, site.workload) or []
         self.size_parameters = self.kernel_sizes + ([] if kernel.workload.capacity is None else self.kernel_sizes[-1:])
         self.arguments = (kernel.workload.at(self.kernel_sizes) if self.kernel_sizes else kernel.workload).arguments
-        """They hold the site's bytes, in the shapes that the kernel knows them by."""
+        """The kernel's arguments hold the site's bytes, in the shapes that the kernel knows them by."""
         self.cache_axis = self._strided_cache_axis(sizes)
         self.copies = [self._copying_step(place, sizes) for place in range(len(site.operands))]
-        """For each source, what gives those bytes if the source itself does not."""
+        """For each source, the step that copies it to the kernel's layout, or None if it lies so already."""
         self.source_shapes = [sizes.shape_reader(one.source.sizes) for one in site.operands]
         written, self.strides = self._written_strides(), sizes.strides(site.result.origin) or ()
         if any_strides and written is not None and not _same_strides(site.result.sizes, written, self.strides):
@@ -110,7 +110,7 @@ class SiteCall:
         return Packing(self.kernel, operand.shape, order, getattr(torch, argument.dtype))
 
     def _strided_cache_axis(self, sizes: Sizes) -> int | None:
-        """Set if the keys and values may be part of a cache. The kernel's own call then reads their strides."""
+        """The cache axis, if the keys and values may be part of a KV cache. The kernel then reads their strides."""
         if self.kernel.workload.capacity is None:
             return None
         operands = self.site.operands[1:3]
@@ -157,7 +157,7 @@ class SiteCall:
         return step if copy or reshapes or not on_cpu else None
 
     def _written_strides(self) -> tuple[int, ...] | None:
-        """Those of the result as a view of the kernel's output, if it can be one."""
+        """The result's strides as a view of the kernel's output, if it can be one."""
         shape, order = self.site.result.sizes, self.site.order
         example = torch.empty(self.site.output_shape, device="meta")
         turned = example.permute(order) if order else example

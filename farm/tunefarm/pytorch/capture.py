@@ -56,7 +56,7 @@ class Capture:
             raise NotTakenError(_RESHAPES_INPUT)
         self._outputs = list(zip(_outputs(original), _outputs(self.module), strict=True))
         self.inputs = inputs[len(self._held) :]
-        """A placeholder for each of the original's."""
+        """A placeholder for each of the original graph's inputs."""
         written = {one.args[0] for one in self.module.graph.nodes if name_of(one) == "copy_"}
         static = [ours for ours, theirs in zip(self.inputs, given, strict=True) if _is_static(theirs)]
         self.weights = {*inputs[: len(self._held)], *static} - written

@@ -19,7 +19,7 @@ class _Needs:
 
 
 _under_way = [_Needs()]
-"""It has one item, since PyTorch allows one capture at a time in a process."""
+"""What the graph under capture needs. The list has one item, since a process has one capture at a time."""
 
 
 def is_capturing() -> bool:

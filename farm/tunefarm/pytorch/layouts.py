@@ -20,7 +20,7 @@ _FOLLOW_STRIDES = (
     *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "mean", "upsample_nearest2d"),
     *("permute", "transpose", "getitem"),
 )
-"""With the pointwise operators, these take any strides, and those of their results may then be any too."""
+"""Like the pointwise operators, these take inputs of any strides, and their results' strides follow from those."""
 
 
 def freely_strided(graph: fx.Graph, sites: Iterable[Site], sizes: Sizes) -> set[fx.Node]:

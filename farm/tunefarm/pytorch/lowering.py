@@ -17,7 +17,7 @@ from tunefarm.pytorch.products import restore_batch_axes
 from tunefarm.pytorch.sizes import Sizes, example_of
 
 Arguments = Mapping[str, Any]
-"""An operator's, by the names in its schema and with its defaults."""
+"""An operator's arguments, by the names in its schema and with its defaults."""
 
 _SAME = {
     **dict.fromkeys(("mm", "bmm", "mv"), "matmul"),
@@ -84,7 +84,7 @@ class Lowering:
         return node
 
     def _arguments(self, source: fx.Node) -> Arguments | None:
-        """None for an operator that is neither PyTorch's own nor ours."""
+        """Binds an operator's arguments to its schema. Returns None for one that is neither PyTorch's own nor ours."""
         if getattr(source.target, "namespace", "") not in ("aten", "prims", "tunefarm"):
             return None
         args, kwargs = self._sizes.fixed((source.args, source.kwargs))
@@ -93,7 +93,7 @@ class Lowering:
         return {one.name: given.get(one.name, one.default_value) for one in schema}
 
     def _become(self, node: Node, op: str, *inputs: Any, **attributes: Any) -> None:
-        """It stays as it is if some input is neither a tensor nor a real number."""
+        """Gives the node an op and inputs. It stays as it is if some input is neither a tensor nor a real number."""
         if all(isinstance(one, int | float | fx.Node | Node) for one in inputs):
             node.op, node.inputs, node.attributes = op, [self._input(one) for one in inputs], attributes
 

@@ -80,7 +80,7 @@ class KernelProvider:
         return {one: found[need] for one, need in needs.items() if need in found}
 
     def ranges(self, needs: Collection[AnyNeed], device: torch.device) -> dict[AnyNeed, Kernel]:
-        """The same for sites whose sizes vary."""
+        """Finds a kernel for each need, whether its sizes vary or not."""
         self.failure = ""
         source = self._source(device)
         found = {need: kernel for need in needs if (kernel := _kept(need, source))}
@@ -164,7 +164,7 @@ class KernelProvider:
 
 
 def _in_order(need: AnyNeed, tuned: Iterable[Workload]) -> list[Workload]:
-    """Those that meet the need. A fixed site takes its own kernel first, and any other site the widest range."""
+    """Ranks the workloads that meet the need. A fixed site prefers its own kernel, and any other the widest range."""
     able = sorted((one for one in tuned if need.is_met_by(one)), key=breadth, reverse=True)
     return sorted(able, key=lambda one: bool(one.ranges) != bool(need.wanted.ranges))
 

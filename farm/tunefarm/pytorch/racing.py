@@ -166,7 +166,7 @@ def _seconds(call: Callable[[], object], wait: Callable[[], object], repeats: in
 
 
 def _made_up(source: fx.Node, sizes: Sizes) -> torch.Tensor:
-    """It leaves the user's random numbers alone."""
+    """Makes a random tensor with the node's shape and strides, and leaves the user's random numbers alone."""
     example = example_of(source)
     shape, strides = sizes.of(example.shape), sizes.strides(source) or ()
     count = span_of(shape, strides)

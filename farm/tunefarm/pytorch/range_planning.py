@@ -37,13 +37,13 @@ class RangePlan:
     sizes: RangedSizes
     region: Region
     better_served: Sequence[Region]
-    """In these, a kernel that this plan lacks has been tuned."""
+    """The regions for which a kernel that this plan lacks has been tuned."""
     body: Callable[..., Any] | None
-    """It is None if no kernel would run."""
+    """The rewritten graph, or None if no kernel would run."""
     misses: int
 
     def factors(self, values: Sequence[Any]) -> Factors | None:
-        """None unless the plan holds for a call with these values."""
+        """Returns the factors of a call with these values, or None unless the plan holds for it."""
         if (factors := self.sizes.factors_if_valid(values)) is None or factors not in self.region:
             return None
         return None if any(factors in one for one in self.better_served) else factors
@@ -70,7 +70,7 @@ class RangePlanner:
         return self._free
 
     def plan(self, values: Sequence[Any], floats: Mapping[int, float]) -> RangePlan | None:
-        """None if the call is better served by a plan for its own sizes."""
+        """Plans for a range around this call. Returns None if a plan for its own sizes serves it better."""
         capture, provider = self._capture, self._provider
         sizes = RangedSizes(capture.module.graph, self._symbols, values, self._free_symbols(values, floats))
         known = known_values(capture, sizes, floats)

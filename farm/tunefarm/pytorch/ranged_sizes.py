@@ -71,7 +71,7 @@ class RangedSizes(Sizes):
         return [evaluate(values) for evaluate in self._evaluators]
 
     def factors_if_valid(self, values: Sequence[Any]) -> list[int] | None:
-        """None for a call in which the formulas of the sizes do not hold."""
+        """Returns the factors, or None for a call in which the formulas of the sizes do not hold."""
         try:
             return self.factors(values) if all(one(values) >= 1 for one in self._positive.values()) else None
         except ZeroDivisionError:
@@ -128,7 +128,7 @@ class RangedSizes(Sizes):
         return math.prod(signs, start=constant), [sign * part for sign, part in zip(signs, parts, strict=True)]
 
     def _is_idle_max(self, expression: Any) -> bool:
-        """If so, its other argument must stay positive."""
+        """Whether it is `Max(1, size)` of a positive size. That size must then stay positive for the plan to hold."""
         if type(expression).__name__ != "Max" or len(expression.args) != 2 or expression.args[0] != 1:
             return False
         if (evaluate := self._evaluator(expression.args[1])) is None or evaluate(self.values) < 1:
@@ -137,7 +137,7 @@ class RangedSizes(Sizes):
         return True
 
     def _now(self, expression: Any) -> int:
-        """It is 0 for what depends on data."""
+        """Evaluates an expression in this call, or gives 0 if it depends on data."""
         evaluate = self._evaluator(expression)
         return evaluate(self.values) if evaluate else 0
 
@@ -163,7 +163,7 @@ class RangedSizes(Sizes):
         return size, places
 
     def _evaluator(self, expression: Any) -> Callable[[Sequence[Any]], int] | None:
-        """None if it depends on data, or is not a whole number."""
+        """Compiles an expression to a function of a call's values, unless it depends on data or is no whole number."""
         if expression.is_Integer:
             number = int(expression)
             return lambda _: number
@@ -180,7 +180,7 @@ class RangedSizes(Sizes):
 
 @functools.lru_cache(maxsize=4096)
 def _value_of(expression: Any, values: tuple[tuple[Any, int], ...]) -> int:
-    """Slow, but it knows all of PyTorch's functions."""
+    """Evaluates with sympy, which is slow, but knows all of PyTorch's functions."""
     return int(expression.subs(values))
 
 

@@ -31,7 +31,7 @@ def extents_of(workload: Workload) -> dict[str, int]:
 
 
 def pinned_symbols(sites: Iterable[Site], sizes: RangedSizes) -> set[Any]:
-    """Those that are only ever sizes that cannot have a range, such as a width. Each of their values gets a plan.
+    """Returns the symbols that only occur in sizes with no range, such as a width. Each of their values gets a plan.
 
     The keys of an attention that is not fused grow at each step, so they stay free, and it stays with PyTorch. They
     are the columns of one product of activations, and the sum of another.

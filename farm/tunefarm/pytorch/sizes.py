@@ -58,7 +58,7 @@ class Symbols:
 
     @property
     def listed(self) -> list[Any]:
-        """What each value that `read` gives is the value of."""
+        """The symbolic sizes whose values `read` gives, in the same order."""
         return [*self._numbers.values(), *self._items.values(), *(one for own in self._tensors.values() for one in own)]
 
     def bind(self, values: Sequence[Any]) -> "Sizes":
@@ -125,7 +125,7 @@ class Sizes:
         return [one for one in node.all_input_nodes if self.of(example_of(one)) is None]
 
     def fixed(self, arguments: Any) -> Any:
-        """With numbers in the place of the nodes that only work out sizes, unless those vary."""
+        """Puts numbers in the place of the nodes that only work out sizes, unless those vary."""
         return fx.map_arg(
             arguments, lambda node: node if (value := self.of(example_of(node))) is None or self.varies(node) else value
         )

@@ -43,7 +43,7 @@ class State:
         self.refreshes = self.arrivals = 0
         """These count the calls of `refresh`, and the times that the background has found something."""
         self.kernels: dict[tuple[Workload, object], Kernel] = {}
-        """Each is under its own workload, with its device and where it came from."""
+        """Each kernel is under its own workload, with its device and where it came from."""
         self.relatives: dict[tuple[str, object], list[Workload]] = {}
         """For the `range_variant` of each miss, and its source, the sizes and ranges that are tuned there."""
         self.speed_ups: dict[object, float] = {}

@@ -238,7 +238,7 @@ class _Snapshot:
 
 
 def _sample(memory: Array) -> Array:
-    """An odd step varies the column."""
+    """Picks a few runs of elements. An odd step between them varies the column."""
     runs = sliding_window_view(memory, min(_RUN_ELEMENTS, len(memory)))
     return runs[:: max(1, (len(runs) - 1) // (_RUNS - 1) - 1) | 1]
 

@@ -37,7 +37,7 @@ _MAX_PENDING = 32
 
 
 class _Settings(NamedTuple):
-    """These depend on how good the prior is."""
+    """The search's hyperparameters, which depend on how good the prior is."""
 
     amplitude: float
     noise: float

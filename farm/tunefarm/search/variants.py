@@ -26,7 +26,7 @@ _BATCH_WEIGHT = 0.05
 
 
 def finalists(space: RangeSpace, history: Sequence[Observation]) -> list[Config]:
-    """The most promising first: each band's best, then each band's second, and so on."""
+    """Ranks the trials for the final round: each band's best, then each band's second, and so on."""
 
     def ranked(band: Sequence[Sizes]) -> list[Config]:
         timed = [(time, number) for number, one in enumerate(history) if (time := relative_time(one, band))]
@@ -61,7 +61,7 @@ def regrets_of(samples_us: Mapping[Sizes, Mapping[int, Sequence[float]]]) -> Reg
 
 
 def choose_variants(regrets: Regrets, whole: Sequence[int]) -> tuple[int, ...]:
-    """At least one of them is among `whole`, the contenders that serve the largest sizes."""
+    """Chooses the fewest variants that serve well. At least one is among `whole`, which serve the largest sizes."""
     contenders = sorted({number for own in regrets.values() for number in own})
 
     def losses(chosen: Sequence[int]) -> list[float]:
@@ -96,7 +96,7 @@ class TableBuilder:
         return [self._configs[one] for one in used], [TableRow(up_to, used.index(number)) for up_to, number in rows]
 
     def _rows(self, timed: Sizes, limits: Sizes) -> list[tuple[Sizes, int]]:
-        """The rest of each row, given the first sizes' timed values and limits. Equal neighbours are joined."""
+        """Builds the rest of each row, given the first sizes' timed values and limits. Equal neighbours are joined."""
         axis = len(timed)
         if axis == len(self._axes):
             return [((), self._best(timed, limits))]

@@ -123,7 +123,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """One that the front end must fold into a convolution's filters and bias, which are its operands 1 and 2."""
+    """A batch norm that the front end must fold into a convolution's filters and bias, its operands 1 and 2."""
 
     tensors: Mapping[str, Node]
     """Its `mean` and `variance`, and those that there are of its `scale`, its `shift` and the convolution's `bias`."""

@@ -14,7 +14,7 @@ class Operator:
     folder: str
     """Its `workload.py` has the operator's function and meaning, and its `pattern.py` finds it in a model."""
     options: tuple[str, ...] = ()
-    """Beside `dtype` and `threads`, which all have."""
+    """The options that it takes beside `dtype` and `threads`, which every operator does."""
 
     @cached_property
     def function(self) -> Callable[..., Any]:

@@ -83,7 +83,7 @@ def _read_sizes(name: str, sizes: str, words: Sequence[str]) -> Sequence[object]
 
 
 def only_options(what: str, options: Mapping[str, Any], allowed: Collection[str]) -> dict[str, Any]:
-    """Those that are allowed. Any other is an error, unless it changes nothing."""
+    """Returns the options that are allowed. Any other is an error, unless it changes nothing."""
     idle = {"dtype": FLOAT32, "out_dtype": options.get("dtype", FLOAT32), "threads": 1, "epilogue": ""}
     for name, value in options.items():
         if name not in allowed and value != idle.get(name):

@@ -34,7 +34,7 @@ def ranged_sites(readings: Sequence[tuple[Sequence[Site], Left]], fixed: Sequenc
 
 
 def name_of(site: Site) -> object:
-    """It is the same at all sizes."""
+    """Identifies a site by something that is the same at all sizes."""
     anchor = anchor_of(site)
     return anchor.origin or anchor.users[0].origin
 

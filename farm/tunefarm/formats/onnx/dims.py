@@ -34,7 +34,7 @@ class SymbolicSizes:
         self._formulas: dict[str, Index] = {}
         """The sizes that follow from others, such as a mask's `past + sequence`."""
         self.choices: dict[str, list[Index]] = {}
-        """Each other size's values and ranges."""
+        """The values and ranges of each size that is no formula."""
         self.given = {name: _listed(given) for name, given in in_case_of(self.axes, dims).items()}
         self._choose(self.given)
 
@@ -74,7 +74,7 @@ class SymbolicSizes:
         return [dict(zip(self.choices, sizes, strict=True)) for sizes in itertools.product(*self.choices.values())]
 
     def completed(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """With those that follow from them."""
+        """Adds the sizes that are formulas of the given ones."""
         return {**sizes, **{name: bounds(substitute(formula, sizes))[0] for name, formula in self._formulas.items()}}
 
     def inputs_at(self, sizes: Mapping[str, int]) -> dict[str, Tensor]:
@@ -86,13 +86,13 @@ class SymbolicSizes:
 
 
 def corners_of(combination: Mapping[str, Index]) -> list[dict[str, int]]:
-    """The last has every size at its upper end."""
+    """Lists the corners of the ranges. The last has every size at its upper end."""
     ends = (dict.fromkeys(bounds(size)) for size in combination.values())
     return [dict(zip(combination, corner, strict=True)) for corner in itertools.product(*ends)]
 
 
 def points_inside(combination: Mapping[str, Index]) -> list[dict[str, int]]:
-    """Their sizes are odd and unequal where they can be, so that they show what holds only at the corners."""
+    """Picks points inside the ranges. Odd and unequal sizes show what holds only at the corners."""
     points: list[dict[str, int]] = []
     for share in _INSIDE:
         point: dict[str, int] = {}

@@ -56,7 +56,7 @@ def reads_of(node: NodeProto) -> list[str]:
 
 
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Each after those that it reads, and otherwise as they were. Raises `ValueError` if they form a cycle."""
+    """Sorts the nodes topologically, and otherwise keeps their order. Raises `ValueError` if they form a cycle."""
     makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
     waits = [{makers[name] for name in reads_of(node) if name in makers} for node in nodes]
     users, ready, ordered = defaultdict[int, list[int]](list), [], []

@@ -31,7 +31,7 @@ class Step:
 
 
 class Model:
-    """What holds at all sizes."""
+    """A loaded model, with what is known of it at all sizes."""
 
     def __init__(self, proto: onnx.ModelProto, path: Path) -> None:
         self.proto, self.path, self.opset = proto, path, opset_of(proto)
@@ -51,12 +51,12 @@ class Model:
 
 
 class Inference:
-    """Raises one of `FAILURES` if the model cannot run on such inputs."""
+    """The model's shapes for some inputs. Making it raises one of `FAILURES` if the model cannot run on those."""
 
     def __init__(self, model: Model, inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> None:
         self._model, self.tensors = model, {**model.stored, **inputs}
         self.steps: dict[str, list[Step]] = {}
-        """Those of each graph that may run at these sizes, by its name."""
+        """The steps of each graph that may run at these sizes, by the graph's name."""
         values = (one for graph in model.graphs.values() for one in (*graph.value_info, *graph.input, *graph.output))
         self._noted = {one.name: typed(one.type, sizes) for one in values}
         self._makers: dict[str, NodeProto] = {}
@@ -144,7 +144,7 @@ class Inference:
         return []
 
     def _try(self, graph: GraphProto, inputs: Sequence[Tensor] = ()) -> list[Tensor] | None:
-        """None if the graph cannot run at these sizes, which the model may know, and then never ask it to."""
+        """Infers a subgraph. Returns None if it cannot run at these sizes, where the model may never enter it."""
         self.tensors.update(zip((one.name for one in graph.input), inputs, strict=False))
         try:
             return self._walk(graph)

@@ -51,7 +51,7 @@ def lower_nbits(node: Node, source: onnx.NodeProto, tensors: Mapping[str, Tensor
 
 
 def weight_readers(model: onnx.ModelProto, path: Path) -> dict[str, Callable[[], QuantizedWeight]]:
-    """Each is under the name of its input B."""
+    """Returns a reader for each quantized weight, under the name of its input B."""
     return {node.input[1]: read for node, read in node_readers(model, path)}
 
 

@@ -18,11 +18,11 @@ from tunefarm.formats.onnx.tensors import MAX_VALUES, Tensor, typed, widened
 _MAX_SHAPE_DATA = 64
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _Rule = Callable[[Sequence[Tensor], Mapping[str, Any]], list[Tensor]]
-"""It takes the inputs, with an unknown tensor for each that is left out. It may fail on sizes that are not known."""
+"""A shape rule takes the inputs, with an unknown tensor for each that is left out. It may fail on unknown sizes."""
 
 
 def outputs_of(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) -> dict[str, Tensor]:
-    """It leaves out those of which nothing can be told."""
+    """Infers a node's outputs, and leaves out those of which nothing can be told."""
     given = {name: tensors.get(name, Tensor()) for name in node.input if name}
     if rule := _RULES.get(kind_of(node)):
         inputs = [given.get(name, Tensor()) for name in (*node.input, *[""] * 12)]
@@ -45,7 +45,7 @@ def outputs_of(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) 
 
 
 def _inferred(node: onnx.NodeProto, given: Mapping[str, Tensor], opset: int) -> dict[str, Tensor]:
-    """From a model of this node alone. Inference on a bare node fails for operators that ONNX defines as functions."""
+    """Infers shapes in a model of this node alone. A bare node fails for operators that ONNX defines as functions."""
     small = {
         name: one.values
         for name, one in given.items()
@@ -92,7 +92,7 @@ def _as_run(node: onnx.NodeProto, given: Mapping[str, Tensor], found: dict[str, 
 def _evaluate(
     node: onnx.NodeProto, given: Mapping[str, Tensor], found: Mapping[str, Tensor], opset: int
 ) -> dict[str, Array]:
-    """Only what is small and quick. The reference's failures come in any kind, and only leave a gap."""
+    """Folds constants that are small and quick. The reference fails in many ways, which only leave a gap."""
     feeds = {name: one.values for name, one in given.items()}
     if node.op_type in ("Shape", "Size"):
         feeds = {
@@ -109,7 +109,7 @@ def _evaluate(
 
 
 def _dims(tensor: Tensor) -> Any:
-    """Using those that are not known raises `TypeError`."""
+    """Returns the sizes unchecked. Using one that is not known raises `TypeError`."""
     return tensor.dims
 
 

@@ -35,9 +35,9 @@ class Reading:
 
     sizes: Mapping[str, Index]
     points: Sequence[Point]
-    """Those inside its ranges, and then their corners. The last has every size at its upper end."""
+    """The points inside its ranges, and then their corners. The last has every size at its upper end."""
     sites: Sequence[Site]
-    """The last point's, with workloads for the whole ranges."""
+    """The last point's sites, with workloads for the whole ranges."""
     left: Left
 
 

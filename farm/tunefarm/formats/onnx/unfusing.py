@@ -101,7 +101,7 @@ class _Fused:
         )
 
     def flat_attention(self) -> str:
-        """ONNX's own, with the heads side by side in the last axis."""
+        """Decomposes ONNX's own `Attention`, where the heads lie side by side in the last axis."""
         add, own, order = self.add, dict(self.attributes), [0, 2, 1, 3]
         heads = [own.pop("q_num_heads"), *[own.pop("kv_num_heads")] * 2]
         depths = [self._dims(name)[2] // count for name, count in zip(self.inputs, heads, strict=False)]
@@ -111,7 +111,7 @@ class _Fused:
         return add("Reshape", add("Transpose", attended, perm=order), add.constant([0, 0, heads[0] * depths[2]]))
 
     def _parts(self, name: str, axis: int, widths: list[int]) -> list[str]:
-        """Those of the queries, the keys and the values."""
+        """Slices a packed tensor into its parts for the queries, the keys and the values."""
         return [name and self.add.slice(name, axis, sum(widths[:end]), sum(widths[: end + 1])) for end in range(3)]
 
     def _attention(self, tensors: list[str], widths: list[int], mask: str, scores_bias: str) -> str:
@@ -179,7 +179,7 @@ def is_fused(node: onnx.NodeProto, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def spelt_out(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) -> list[onnx.NodeProto]:
-    """Of the node's later outputs it has only a skip norm's sum. Raises `NotTakenError` for a form it cannot spell."""
+    """Returns the node's plain parts, or raises `NotTakenError`. Of its later outputs only a skip norm's sum stays."""
     fused = _Fused(node, tensors, opset)
     try:
         _SPELLINGS[kind_of(node)](fused)

@@ -32,7 +32,7 @@ class Case:
     bounds: Mapping[str, Index]
     kernel: ExportedKernel
     sizes: Sequence[Index]
-    """The kernel's, in terms of `ranges`."""
+    """The kernel's sizes, in terms of `ranges`."""
     ranges: Mapping[str, Formula]
 
 
@@ -40,12 +40,12 @@ class Case:
 class Call:
     site: Site
     points: Sequence[Point]
-    """Those at which it runs."""
+    """The points at which the site runs."""
     cases: Sequence[Case]
     shapes: Mapping[int, Shape]
     """What an operand is reshaped to before it is transposed, or a mask is expanded to, where that is needed."""
     output: Shape
-    """The operator's own, which may still have to be transposed and reshaped."""
+    """The shape that the operator writes, which may still have to be transposed and reshaped."""
     result: Shape
     measured: Mapping[str, int]
     """The tensors whose shapes the operator is given, one after another, each with its rank."""
@@ -82,7 +82,7 @@ class Planner:
         self._ranged = {reading: _by_name(reading.sites) for reading in self.readings}
 
     def sites(self) -> list[Site]:
-        """One for each place in the model. Its workload is that of the last point at which it was found."""
+        """Returns a site for each place in the model. Its workload is that of the last point at which it was found."""
         tops = {name: self._found[one.points[-1]][name] for one in self.readings for name in self._ranged[one]}
         return list(tops.values())
 
@@ -161,12 +161,12 @@ class Planner:
 
 
 def _by_name(sites: Sequence[Site]) -> dict[object, Site]:
-    """Of two with one name, the second is only PyTorch's way of running the first."""
+    """Indexes sites by name. Of two with one name the first counts, as the second is only PyTorch's form of it."""
     return {name_of(site): site for site in reversed(sites)}
 
 
 def _runs(site: Site, point: Point) -> bool:
-    """It may lie in a branch that these sizes rule out."""
+    """Whether the site runs at this point. It may lie in a branch that these sizes rule out."""
     return point.inference.makes(site.result.origin)
 
 

@@ -38,7 +38,7 @@ _RACED = "raced.onnx"
 _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.05
 """Beside quantized weights, ONNX Runtime may round the activations to 8 bits."""
 _COPIES_OF_WEIGHTS = 8
-"""Three sessions with two copies of each weight, the original's, and the files in memory."""
+"""A race holds three sessions with two copies of each weight, the original's, and the files in memory."""
 _ERRORS: tuple[type[Exception], ...] = (RuntimeError, ValueError, TypeError)
 _ERRORS += tuple(  # ONNX Runtime's own have no common base.
     one for one in vars(onnxruntime_pybind11_state).values() if isinstance(one, type) and issubclass(one, Exception)
@@ -95,7 +95,7 @@ class Comparison:
     def _race_models(
         self, candidates: Sequence[tuple[Call, ...]], points: Sequence[Point]
     ) -> tuple[tuple[Call, ...], str] | None:
-        """The fastest, or none of them, and why others lost. None if the model cannot be run on made-up inputs."""
+        """Returns the fastest set of calls, perhaps empty, and why others lost. None if random inputs cannot be run."""
         size_bytes = self._model.ByteSize() + sum(one.stat().st_size for one in self._folder.iterdir())
         if not candidates or _COPIES_OF_WEIGHTS * size_bytes > memory_bytes():
             return None
@@ -123,7 +123,7 @@ class Comparison:
         return _fastest(sessions, feeds), reason
 
     def _agree(self, found: Sequence[Any], expected: Sequence[Any], calls: Sequence[Call]) -> bool:
-        """Loosely, since it looks for a misread graph and not for rounding. Indices may flip with the last bit."""
+        """Compares float outputs loosely, to find a misread graph. Indices may flip with the last bit."""
         epsilon = max(STORAGE[call.site.workload.arguments[-1].dtype].epsilon for call in calls)
         tolerance = max(_QUANTIZED_TOLERANCE if self._is_quantized else _TOLERANCE, 32 * epsilon)
         pairs = zip(found, expected, strict=True)
@@ -147,7 +147,7 @@ class Comparison:
 
 
 def _raced(points: Sequence[Point]) -> list[Point]:
-    """A few from all over the sizes. A range's far corners would take long, so its lowest and those inside it serve."""
+    """Picks a few points to time at. A range's far corners would take long, so its lowest and those inside serve."""
     by_size = sorted(points, key=lambda point: math.prod(max(1, size) for size in point.sizes.values()))
     own = [point for point in by_size if not point.is_corner or point is by_size[0]]
     own = own if own[1:] else by_size
@@ -173,7 +173,7 @@ def _is_near(ours: Array, theirs: Array, tolerance: float) -> bool:
 
 
 def _fastest(sessions: Mapping[tuple[Call, ...], Any], feeds: Sequence[Mapping[str, Array]]) -> tuple[Call, ...]:
-    """By the geometric mean over the feeds. The first session is the original's."""
+    """Returns the calls whose session is fastest, by the geometric mean over the feeds. The first is the original."""
     by_feeds = [
         _speed_ups([functools.partial(one.run, None, own) for one in sessions.values()], _MODEL_S) for own in feeds
     ]
@@ -182,7 +182,7 @@ def _fastest(sessions: Mapping[tuple[Call, ...], Any], feeds: Sequence[Mapping[s
 
 
 def _speed_ups(runs: Sequence[_Run], seconds: float) -> list[float]:
-    """The first one's time over each other's. They take turns, and a ratio within a round cancels what slowed it."""
+    """Returns each run's speedup over the first. They take turns, and a ratio within a round cancels drift."""
     rounds, give_up = list[list[float]](), time.monotonic() + seconds
     while runs[1:] and (len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < give_up)):
         rounds.append([0.0] * len(runs))

@@ -17,7 +17,7 @@ from tunefarm.formats.onnx_export.formulas import Formula
 
 
 class Emitter:
-    """For one graph. ONNX Runtime folds the nodes that only read weights as the session starts."""
+    """Writes the nodes of one graph. ONNX Runtime folds those that only read weights as the session starts."""
 
     def __init__(self, prefix: str, opset: int, domain: str) -> None:
         self.add, self._domain = NodeWriter(prefix, opset), domain

@@ -25,7 +25,7 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
 
 
 def copy_data(model: onnx.ModelProto, source: Path, destination: Path) -> None:
-    """From the files in one folder to `DATA` in another, to which the model then points."""
+    """Copies external weights from one folder's files to `DATA` in another, to which the model then points."""
     copied: dict[tuple[str, int, int], tuple[int, int]] = {}
     with (destination / DATA).open("wb") as data:
         for tensor in external_tensors(model):

@@ -29,7 +29,7 @@ def made_up(name: str, tensor: Tensor) -> Array:
 
 
 class Extract:
-    """Its `feeds` suit both its models."""
+    """One site as a model of its own, with `feeds` to run it on."""
 
     def __init__(self, whole: onnx.ModelProto, call: Call, point: Point) -> None:
         self._whole, self._call, self._tensors = whole, call, point.inference.tensors
@@ -60,7 +60,7 @@ class Extract:
                 self.feeds[operand.source.origin].fill(operand.masking[0] > operand.masking[1])
 
     def _include(self, name: str, given: bool) -> list[str]:
-        """Returns what it needs."""
+        """Adds a tensor as a weight, a node or a feed, and returns the tensors that it needs."""
         tensor, maker = self._tensors[name], self._makers.get(name)
         if name in self._stored:
             self._initializers.append(self._stored[name])

@@ -33,7 +33,7 @@ def shape_at(point: Point, name: str) -> tuple[int, ...]:
 
 
 def fit_shape(shapes: Mapping[Point, Sequence[int]], named: Iterable[Axis], near: Iterable[str]) -> tuple[Formula, ...]:
-    """It is in terms of the model's `named` sizes if it can be, and otherwise of the tensors `near` it too."""
+    """Fits a shape to the model's `named` sizes if it can, and otherwise also to those of the tensors `near` it."""
     if len(set(map(len, shapes.values()))) != 1:
         raise NotTakenError(IRREGULAR)
     points, own = list(shapes), list(named)
@@ -44,7 +44,7 @@ def fit_shape(shapes: Mapping[Point, Sequence[int]], named: Iterable[Axis], near
 
 
 def _varying(points: Sequence[Point], axes: Iterable[Axis]) -> dict[tuple[int, ...], Axis]:
-    """The first axis that has each course over the points, unless that is constant."""
+    """Maps each series of sizes over the points to the first axis that has it. Constant axes are left out."""
     courses: dict[tuple[int, ...], Axis] = {}
     for name, axis in axes:
         courses.setdefault(tuple(shape_at(point, name)[axis] for point in points), (name, axis))

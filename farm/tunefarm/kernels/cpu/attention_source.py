@@ -237,7 +237,7 @@ class AttentionSource:
 
 
 def attention_cursors(workload: Attention, vectors: Vectors, query: Index, heads: int) -> dict[str, Cursor]:
-    """Each is at the first of a task's `heads` and at `query`, and is passed to functions under its tensor's name."""
+    """Each cursor is at the first of a task's `heads` and at `query`, and is passed under its tensor's name."""
     tensors, corner = attention_tensors(workload), {"head": _HEAD, "query": query}
     tensors["q"] = replace(tensors["q"], decode=X * workload.scale)
     return {

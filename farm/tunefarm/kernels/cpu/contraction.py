@@ -142,7 +142,7 @@ class CpuProduct(Space, Generic[OwnWorkload]):
             config["pack_left"] = True  # Converting one element for each broadcast would cost more than the FMAs.
 
     def _fit_blocks(self, config: dict[str, Value], plan: Plan) -> None:
-        """Of the values that give the same blocks, takes the smallest."""
+        """Gives each block knob the smallest value that makes the same blocks."""
         for name, extent, multiple in (
             ("block_rows", plan.part_rows, plan.tile_rows),
             ("block_columns", plan.part_columns, plan.tile_columns),

@@ -87,7 +87,7 @@ class DecodingSource:
         return [f"__builtin_prefetch({cursor.address(place)}, 0, 2);" for place in places]
 
     def _score(self, cursors: dict[str, Cursor]) -> Lines:
-        """Past the last key it repeats that one, and the caller hides those scores."""
+        """Renders q × kᵀ for a block. Past the last key it repeats that one, and the caller masks those scores."""
         k, lanes, depth, vector = cursors["k"], self._lanes, self._workload.depth, self._vector
         heads, keys = range(self._heads), range(self._keys)
         rows = [replace(k, name=f"k{j}") for j in keys]

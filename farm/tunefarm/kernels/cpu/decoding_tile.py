@@ -66,7 +66,7 @@ class DecodingTile(Tile):
         return " + ".join(f"sum{i}_{j}_{chain}" for chain in range(self._chains))
 
     def _sums_over(self, count: str, cells: list[tuple[int, int]], start: str) -> Lines:
-        """`start` has a place for the row."""
+        """Sums `count` steps of products. `start` is a sum's first value, with a `{}` for its row."""
         weights, vector = self._weights, self.vectors.type(self._weights.lanes)
         lines = [
             f"{vector} sum{i}_{j}_{chain} = {'{0}' if chain else start.format(i)};"
@@ -91,7 +91,7 @@ class DecodingTile(Tile):
         return lines
 
     def _prefetch_panels(self, moved_bytes: int) -> Lines:
-        """Some way down each panel, or in the next tile's."""
+        """Prefetches further down each panel, or in the next tile's panels."""
         choice, panel_bytes = str(self.plan.config["prefetch_right"]), self._weights.panel_bytes
         if choice == "none":
             return []

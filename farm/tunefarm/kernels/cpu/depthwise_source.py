@@ -87,7 +87,7 @@ class DepthwiseSource(ABC):
         return replace(source, packer=packer) if workload.ranges else source
 
     def _packer(self, symbol: str) -> Lines:
-        """A range's lies apart from its variants, so it has definitions of its own."""
+        """Renders the filters' packer. A range's lies apart from its variants, so it has definitions of its own."""
         vectors = Vectors(self.isa) if self.workload.ranges else self.vectors
         body = ["float *filters = arguments[1];", *self._turn_filters(vectors, "arguments[0]"), "return 0;"]
         comment = f"Arguments: b, and {self.filter_bytes} bytes for its packed copy, aligned to 64."
@@ -176,7 +176,7 @@ class ChannelsFirst(DepthwiseSource):
 
     @property
     def own_scratch_bytes(self) -> int:
-        """The last vector of a row is loaded whole."""
+        """The padded copy has a margin, since the last vector of a row is loaded whole."""
         return round_up(4 * (self.down.padded_size * self._row_floats + self.isa.lanes), LINE_BYTES)
 
     def start(self) -> Lines:

@@ -35,7 +35,7 @@ def build_note(isa: Isa, threads: int) -> str:
 
 
 def cpu_heading(workload: Workload, isa: Isa, threads: int, config: Config, notes: Iterable[str] = ()) -> Lines:
-    """A variant has none of its own."""
+    """Returns the comment that heads a source. A range's variant has none of its own."""
     return [] if workload.ranges else heading(workload, [*notes, build_note(isa, threads)], config)
 
 

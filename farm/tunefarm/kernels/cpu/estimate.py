@@ -193,7 +193,7 @@ def _untracked(plan: Plan, caches: Caches) -> float:
 
 
 def _prefetches(plan: Plan) -> float:
-    """What asking ahead costs. `_misses` and `_strided` count what it saves."""
+    """Counts what the prefetch instructions cost. `_misses` and `_strided` count what they save."""
     config, passes = plan.config, _passes(plan)[1]
     row_tiles, column_tiles = ceil_div(plan.rows, plan.tile_rows), ceil_div(plan.columns, plan.tile_columns)
     lines = plan.columns * plan.depth * plan.view.right.item_bytes / LINE_BYTES

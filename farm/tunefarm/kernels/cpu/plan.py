@@ -189,7 +189,7 @@ class Plan:
 
 
 def _odd_lines(floats: int) -> int:
-    """Rows that lie an odd number of cache lines apart spread over the cache's sets."""
+    """Rounds up to an odd number of cache lines. Rows that lie so far apart spread over the cache's sets."""
     return (ceil_div(floats, 16) | 1) * 16
 
 

@@ -28,7 +28,7 @@ def render_peak_probe(isa: Isa, threads: int) -> tuple[Source, int]:
 
 
 def render_memory_probe(isa: Isa, workload: Workload) -> Source:
-    """It reads each input once and writes each output once, and computes nothing."""
+    """The memory probe reads each input once and writes each output once, and computes nothing."""
     vectors, threads, body = Vectors(isa), workload.threads, []
     vector, whole, step = vectors.type(isa.lanes, INT32), 4 * isa.lanes, 16 * isa.lanes
     for place, argument in sorted(enumerate(workload.arguments), key=lambda pair: pair[1].role != "in"):

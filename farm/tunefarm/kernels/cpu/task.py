@@ -20,7 +20,7 @@ M0, N0, K0, ROWS, COLUMNS, DEPTH = map(field, ("m0", "n0", "k0", "rows", "column
 
 
 def pointer_to(tensor: Accessor) -> Variable:
-    """It points to the current matrix of the batch."""
+    """The task's pointer to the tensor, which is at the current matrix of the batch."""
     return field(tensor.name)
 
 

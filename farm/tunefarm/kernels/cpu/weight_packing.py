@@ -14,7 +14,7 @@ _PREFETCH_BYTES = 1024
 
 
 def pack_weights(plan: Plan, weights: NarrowWeights, vectors: Vectors, symbol: str) -> Lines:
-    """What lies past the matrix's edges is zero."""
+    """Renders the function that packs the weight into panels. What lies past the matrix's edges is zero."""
     lanes, right = weights.lanes, plan.view.right
     unit = Variable("to") + _STEP // weights.steps * weights.unit_bytes
     place = f"({unit} + {weights.byte_of(_STEP % weights.steps, _LANE)})"

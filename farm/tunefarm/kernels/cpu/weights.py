@@ -27,14 +27,14 @@ class NarrowWeights:
 
     bits: ClassVar[int]
     steps: ClassVar[int] = 1
-    """In one unit."""
+    """How many steps of the sum one unit holds."""
     decode_operations: ClassVar[float] = 1.0
-    """For each vector, beside its load."""
+    """The instructions that decode one vector, not counting its load."""
     base: ClassVar[float] = 0.0
     slope: ClassVar[float] = 1.0
     """An integer q is read as base + slope × q."""
     leak: ClassVar[tuple[float, float]] = 0.0, 0.0
-    """Unless it is read exactly, an odd step also has the first of these, and the second times the step before."""
+    """Unless it is read exactly, an odd step is too large by the first of these, plus the second × the step before."""
 
     def __post_init__(self) -> None:
         self.integers = self.workload.quantization
@@ -142,7 +142,7 @@ _KINDS = {FLOAT16: Float16Weights, BFLOAT16: Bfloat16Weights, "int8": Int8Weight
 
 
 def narrow_weights(workload: Product, lanes: int) -> NarrowWeights | None:
-    """None for a workload whose operands are packed as float32. With few columns, a panel would be mostly padding."""
+    """Returns None where operands are packed as float32, as with so few columns that a panel would be padding."""
     kind = _KINDS.get(workload.weights or workload.dtype)
     if kind is None or workload.constant != "b" or not isinstance(workload, Contraction):
         return None

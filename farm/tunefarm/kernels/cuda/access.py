@@ -76,7 +76,7 @@ def read(tensor: Accessor, width: int, place: Place) -> Lines:
 
 
 def read_unaligned(tensor: Accessor, width: int, place: Place) -> Lines:
-    """As `read`, for a place of any alignment."""
+    """Does what `read` does, at a place of any alignment."""
     vector = f"Vector<{tensor.dtype.c_type}, {width}>"
     return [f"const {vector} {tensor.name}_values = shifted<{vector}>({fetch_unaligned(tensor, width, place, width)});"]
 

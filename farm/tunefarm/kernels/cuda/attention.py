@@ -18,7 +18,7 @@ from tunefarm.kernels.space import Knob, Source, Space, knob_features, word_feat
 
 _MAX_DEPTH = 256
 _FEW_QUERIES = 16
-"""The decoding kernel is proposed for up to so many. In a range it serves twice that, to reach the next timed size."""
+"""The most queries for which the decoding kernel is proposed. In a range it serves twice as many."""
 _METHOD = Knob("method", ("tiled", "decoding"))
 
 
@@ -56,7 +56,7 @@ class CudaAttention(Space):
         return max(({"method": method, **self._defaults} for method in methods), key=self.estimate)
 
     def repair(self, config: Config) -> Config:
-        """At one size any method stays, since a range's variants are judged there, and must be judged as they are."""
+        """A fixed size keeps any method, since a range's variants are judged there, and must be judged as they are."""
         if self.workload.ranges and not self._may_decode:
             config = {**config, "method": "tiled"}
         method = self._method(config)
@@ -71,7 +71,7 @@ class CudaAttention(Space):
         return super().sample(rng) if self._may_decode else {**self.default(), **self._tiled.sample(rng)}
 
     def vary(self, config: Config, rng: random.Random) -> Config:
-        """It spends no change on a knob of the other method."""
+        """Changes the method or its own knobs, and never a knob of the other method."""
         method = self._method(config)
         if self._may_decode and rng.randrange(len(method.knobs) + 1) == 0:
             return {**config, "method": _METHOD.neighbour(config["method"], rng)}

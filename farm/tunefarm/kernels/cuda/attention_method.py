@@ -17,7 +17,7 @@ from tunefarm.kernels.space import Space, knob_features
 
 
 class AttentionMethod(Space):
-    """It has some of the template's knobs, and ignores the others in a config."""
+    """One method has some of the template's knobs, and ignores the others in a config."""
 
     def __init__(self, workload: Attention, target: Target) -> None:
         self.workload, self.limits = workload, checked_limits(workload, target)
@@ -42,7 +42,7 @@ class AttentionMethod(Space):
         return float(workload.flops / (2 * rate * self.sms) / cycles)
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
-        """Those that depend on the schedule."""
+        """Returns the features that depend on the schedule."""
         plan = self.plan(config)
         return {
             **knob_features({knob.name: config[knob.name] for knob in self.knobs}),

@@ -73,7 +73,7 @@ class CudaProduct(ProductSpace[OwnWorkload, Plan]):
 
     @abstractmethod
     def _packing_knobs(self, target: Target) -> list[Knob]:
-        """They say which way a constant's lines run. All of a range's variants read one packed copy."""
+        """These knobs say which way a constant's lines run. All of a range's variants read one packed copy."""
 
     def render(self, config: Config) -> Source:
         return render_contraction(self.plan(config))

@@ -41,10 +41,10 @@ _CHIPS = {
 
 @dataclass(frozen=True, slots=True)
 class Constants:
-    """What no data sheet gives."""
+    """The policy's constants that no data sheet gives."""
 
     l2_bytes_a_cycle: float = 22
-    """For each SM, when all of them draw on L2 at once."""
+    """L2's bandwidth for each SM, when all of them draw on it at once."""
     request_bytes: float = 44
     """What a request costs L2 beyond its data, so that short rows of a tile are dear."""
     memory_latency: float = 430
@@ -68,7 +68,7 @@ class KernelCounts:
     """The multiply-adds that one SM's engine can start in a cycle."""
     blocks: int
     warps: int
-    """In a block, with those that split the sum or take other matrices of the batch."""
+    """The warps in a block, with those that split the sum or take other matrices of the batch."""
     resident_blocks: int
     steps: int
     buffers: int
@@ -88,9 +88,9 @@ class KernelCounts:
     out_shared_bytes: float
     """What the epilogue writes to and reads from shared memory, with any reduction among warps."""
     dram_bytes: float
-    """For the whole first launch: each operand as often as `operand_reads` says, and the output or split-K's parts."""
+    """The first launch's traffic: each operand as often as `operand_reads` says, and the output or split-K's parts."""
     spill_bytes: float = 0
-    """For one thread."""
+    """The bytes of registers that one thread spills."""
     launches: int = 1
     reduction_bytes: float = 0
     """What the later launches read and write, which overlaps nothing."""
@@ -167,7 +167,7 @@ def _critical_path(kernel: KernelCounts, step_multiply: float, step_shared: floa
 
 
 def total_cycles(costs: dict[str, float], constants: Constants = FITTED) -> float:
-    """Mostly the largest cause, since the units work side by side, though never perfectly."""
+    """Joins the costs. The largest dominates, since the units work side by side, though never perfectly."""
     power = constants.overlap
     joined: float = sum(cycles**power for cause, cycles in costs.items() if cause != "launch") ** (1 / power)
     return costs["launch"] + joined

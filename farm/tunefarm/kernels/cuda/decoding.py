@@ -52,7 +52,7 @@ class DecodingAttention(AttentionMethod):
         return {**fixed, "split_keys": max(int(fixed["split_keys"]), self.plan(fixed).block_keys)}
 
     def _busy_cycles(self, config: Config) -> float:
-        """For the arithmetic, for L2, which serves each tile of rows anew, and for waiting."""
+        """Counts cycles for the arithmetic, for L2, which serves each tile of rows anew, and for waiting."""
         plan, workload = self.plan(config), self.workload
         blocks, steps = ceil_div(plan.blocks, self.sms), ceil_div(workload.keys, plan.splits * plan.block_keys)
         # For each key a lane widens and multiplies two lines, shuffles its rows' scores and weights, and weighs one.

@@ -11,7 +11,7 @@ from tunefarm.kernels.cuda.text import WARP, device, thread_number, unrolled, ve
 from tunefarm.kernels.text import Lines, block, float_literal, guarded, struct
 
 _SPLIT_LANES = 8
-"""So many lanes share out the blocks' records for the same columns, since the loads' latency is all that they cost."""
+"""How many lanes share out the blocks' records for the same columns. The loads' latency is all that they cost."""
 _QUADS = WARP // _SPLIT_LANES
 
 
@@ -21,7 +21,7 @@ class PartialResults:
         self._at = Variable("at", high=plan.columns - 1, multiple=QUAD)
         self._row = Variable("row", high=largest(plan.own_rows) - 1)
         self.threads = ceil_div(self._quads, _QUADS) * WARP
-        """In a block of the second launch, which takes one row."""
+        """The threads in a block of the second launch, which takes one row."""
 
     def render(self) -> Lines:
         statistics = f"record + {self._plan.columns}"
@@ -74,7 +74,7 @@ class PartialResults:
         ]
 
     def join_blocks(self) -> Lines:
-        """The second launch."""
+        """Renders the second launch, which joins the blocks' partial results."""
         plan, number, thread = self._plan, Variable("blockIdx.x"), Variable("thread", high=self.threads - 1)
         quad = thread // WARP * _QUADS + thread % _QUADS
         record = (Variable("kv_head") * Variable("splits") + Variable("split")) * plan.own_row_tiles * plan.rows

@@ -10,7 +10,7 @@ from tunefarm.kernels.cuda.tiles import CHUNK_BYTES
 from tunefarm.kernels.view import attention_tensors
 
 QUAD = 4
-"""Partial results move as so many floats at a time."""
+"""Partial results are loaded and stored this many floats at a time."""
 _LANE_DEPTH = 8
 """The most elements of a key that one lane takes."""
 _tensors = functools.lru_cache(maxsize=64)(attention_tensors)
@@ -55,12 +55,12 @@ class DecodingPlan:
 
     @property
     def max_blocks(self) -> int:
-        """At any sizes. A smaller batch may have more than the largest has."""
+        """The most blocks that any sizes need. A smaller batch may have more than the largest has."""
         return min(largest(self.own_blocks), max(self.wanted_blocks, self.blocks))
 
     @property
     def own_joined_rows(self) -> Index:
-        """None where the keys are not split."""
+        """The rows that the second launch joins, which is 0 where the keys are not split."""
         return minimum(self.own_splits - 1, 1) * self.workload.batch_size * self.workload.kv_heads * self.own_rows
 
     @property

@@ -36,7 +36,7 @@ class DecodingSource:
         """Narrow elements stay packed in words until they are used."""
 
     def render(self, min_blocks: int) -> Source:
-        """ptxas may use as many registers as leave room for so many blocks on an SM."""
+        """ptxas may use as many registers as leave room for `min_blocks` blocks on an SM."""
         plan, workload, symbol = self._plan, self._workload, symbol_of(self._workload)
         parameters = [*kernel_parameters(workload), *(["float *workspace"] if plan.may_split else [])]
         steps = [Launch(f"{symbol}_decode", (plan.max_blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)]
@@ -129,7 +129,7 @@ class DecodingSource:
         ]
 
     def _fetch_mask(self, mask: Accessor, key: Index) -> Lines:
-        """Past the end the last step's values stay, and are never used."""
+        """Loads one step's mask. Past the end the last step's values stay, and are never used."""
         load = load_into("masks[j]", (mask.dtype.c_type, 1), mask, {"key": key}, Predicate())
         return self._each_key(guarded(less(key, _END), load))
 

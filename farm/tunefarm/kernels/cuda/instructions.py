@@ -30,7 +30,7 @@ class Instruction:
     sms: range
     """The architectures on which it is worth having."""
     opcode: str
-    """It has a place for the layouts of a and b."""
+    """The opcode has a `{}` for the layouts of a and b."""
     shape: tuple[int, int, int]
     """The sizes m, n and k."""
     dtype: DType
@@ -65,5 +65,5 @@ INSTRUCTIONS = (_m8n8k4(), _mma(range(75, 80), 8), _mma(range(80, 1000), 16))
 
 
 def instructions_for(dtype: DType, sm: int) -> dict[str, Instruction]:
-    """By engine, for operands that are stored in this type."""
+    """Returns each engine's instruction for operands that are stored in this type."""
     return {one.engine: one for one in INSTRUCTIONS if one.dtype is dtype.arithmetic and sm in one.sms}

@@ -49,7 +49,7 @@ class OnlineSoftmax:
         ]
 
     def fetch_mask(self) -> Lines:
-        """Past either edge it repeats values, which no output depends on."""
+        """Loads one step's mask. Past either edge it repeats values, which no output depends on."""
         if not (mask := self._plan.mask):
             return []
         width, e = self._plan.mask_width(mask), Variable("e")
@@ -90,7 +90,7 @@ class OnlineSoftmax:
         return f"({score} - row_max[i][r]) * {float_literal(LOG2_E)}"
 
     def _find_maxima(self) -> Lines:
-        """Of this lane's own scores."""
+        """Finds the row maxima of this lane's own scores."""
         row = [
             f"float &most = step_max[i][r] = {NEGATIVE_INFINITY};",
             *self._in_row(self._engine.column_pieces, "most = fmaxf(most, scores[i][j][e]);"),
@@ -155,7 +155,7 @@ class OnlineSoftmax:
         return unrolled("i", self._engine.row_pieces, unrolled("r", self._rows, body))
 
     def _in_row(self, pieces: int, statement: str) -> Lines:
-        """Over this lane's elements of row `r`."""
+        """Repeats the statement for this lane's elements of row `r`."""
         count, run = self._engine.elements // self._rows, self._run
         own = Variable("own", high=count - 1)
         element = (own // run * self._rows + Variable("r")) * run + own % run
@@ -163,7 +163,7 @@ class OnlineSoftmax:
 
 
 def last_key(workload: Attention, query: Index) -> Index:
-    """The last that a query sees. It is negative if the query sees none."""
+    """The last key that a query sees, which is negative if it sees none."""
     last = workload.num_keys - 1
     return minimum(query + workload.diagonal, last) if workload.is_causal else last
 

@@ -47,7 +47,7 @@ def render_peak_probe(target: Target, dtype: DType) -> tuple[Source, int]:
 
 
 def render_memory_probe(target: Target, workload: Workload) -> Source:
-    """It reads each input once and writes each output once, and computes nothing."""
+    """The memory probe reads each input once and writes each output once, and computes nothing."""
     counts = [argument.size_bytes // 16 for argument in workload.arguments]
     blocks = max(1, min(8 * target.properties["sms"], max(counts) // _THREADS))
     body = ["Words seen = {};", f"const long long first = blockIdx.x * {_THREADS} + threadIdx.x;"]

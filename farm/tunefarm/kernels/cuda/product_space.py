@@ -17,7 +17,7 @@ from tunefarm.kernels.space import Space, knob_features
 from tunefarm.kernels.view import View
 
 FEW_ROWS = 16
-"""With so few, a second launch is a large part of the time, and a default has none."""
+"""With this many rows or fewer, a second launch is a large part of the time, so a default has no split-K."""
 OwnWorkload = TypeVar("OwnWorkload", bound=Product)
 OwnPlan = TypeVar("OwnPlan", bound=ProductPlan)
 

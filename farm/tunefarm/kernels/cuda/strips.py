@@ -47,7 +47,7 @@ def read_sums(plan: Plan, width: int, at: Index) -> Lines:
 
 
 def read_shifted_sums(plan: Plan, width: int, at: Variable) -> Lines:
-    """The same from any column: it reads the aligned chunks around them, and shifts."""
+    """Does what `read_sums` does from any column: it reads the aligned chunks around the sums, and shifts."""
     lines = [f"float values[{width + 4}];", *_read(plan, "values", width + 4, at // 4 * 4, wrap=True)]
     for by in (2, 1):
         choice = [f"const float near = values[v], far = values[v + {by}];", f"values[v] = {at} & {by} ? far : near;"]

@@ -35,7 +35,7 @@ class Tile:
     def __post_init__(self) -> None:
         axes = [axis for axis in reversed(list(self.tensor.index_map)) if axis in ("depth", self.axis)]
         self.along_depth = min(axes, key=self._spacing) == "depth"
-        """On a tie, the lines run along the later of the accessor's axes."""
+        """Whether the lines run along the depth. On a tie, they run along the later of the accessor's axes."""
         self.lines, self.length = (self.size, self.depth) if self.along_depth else (self.depth, self.size)
         self.chunk, along = CHUNK_BYTES // self.dtype.item_bytes, "depth" if self.along_depth else self.axis
         self.unaligned = self.load_bytes == CHUNK_BYTES and worth_shifting([self.tensor], along, self.chunk)
@@ -65,7 +65,7 @@ class Tile:
 
     @property
     def cache_lines(self) -> float:
-        """How many it is fetched from."""
+        """How many cache lines the tile is fetched from."""
         return self.lines * ceil_div(self.length * self.tensor.item_bytes, LINE_BYTES)
 
     def address(self, own: tuple[Index, Index], further: tuple[Index, Index]) -> str:
@@ -75,7 +75,7 @@ class Tile:
 
     @property
     def span(self) -> int:
-        """The swizzle moves an element only within so many."""
+        """The swizzle moves an element only within this many positions."""
         return math.gcd(8, self.length // self.chunk) * self.chunk if self.swizzled else 1
 
 

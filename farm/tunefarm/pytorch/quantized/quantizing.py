@@ -16,7 +16,7 @@ from tunefarm.pytorch.quantized.rounding import round_to_nearest
 
 log = logging.getLogger("tunefarm")
 Layers = dict[nn.Module, list[str]]
-"""Each with all of its names, since a model may hold one layer in several places."""
+"""Each layer has all of its names, since a model may hold one layer in several places."""
 
 
 def quantize_layers(model: nn.Module, bits: int, group: int | None, skip: Sequence[str], output_layer: bool) -> None:
@@ -92,7 +92,7 @@ def _fitting_group(depth: int, group: int | None) -> int:
 
 
 def _matrix(layer: nn.Module) -> torch.Tensor:
-    """Its weight, as [K, N]."""
+    """Returns the layer's weight as [K, N]."""
     weight: torch.Tensor = layer.weight.detach()  # type: ignore[operator]
     return weight if is_conv1d(layer) else weight.T
 

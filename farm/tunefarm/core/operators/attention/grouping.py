@@ -25,7 +25,7 @@ def before_repeat(node: Node) -> tuple[Node, list[Node]] | None:
 
 
 def before_transpose(keys: Node) -> tuple[Node, list[Node], float] | None:
-    """For keys that lie along the last axis: what they were before, the nodes between, and any factor of theirs."""
+    """Undoes the transpose of keys. Returns them as they were, the nodes between, and any factor of theirs."""
     path, factor = [keys], 1.0
     while path[-1].op == "identity" or path[-1].scaling():
         before, own = path[-1].scaling() or (path[-1].inputs[0], 1.0)

@@ -39,7 +39,7 @@ class Epilogue:
 
 
 def epilogue_after(found: Epilogue, taken: Collection[Node], channel_axis: int = -1) -> Epilogue:
-    """Lengthens it as far as it goes. A bias lies along `channel_axis`, and only the last outlasts a reshape."""
+    """Fuses as many more steps as it can. A bias lies along `channel_axis`; only the last axis outlasts a reshape."""
     product, views = found.result, ("identity", "reshape") if channel_axis == -1 else ("identity",)
     passed, node = list[Node](), product
     while len(found.steps) < _MAX_STEPS:

@@ -34,7 +34,7 @@ def _spare_letters(terms: Sequence[str], count: int) -> str:
 
 
 def spelt_out(terms: Sequence[str], axes: Sequence[int]) -> tuple[str, ...]:
-    """With letters for the ellipsis, which stands for so many axes in each operand. Those align at their ends."""
+    """Replaces the ellipsis by letters. It stands for `axes` axes in each operand, aligned at their ends."""
     letters = _spare_letters(terms, most := max(axes))
     return tuple(term.replace(ELLIPSIS, letters[most - own :]) for term, own in zip(terms, (*axes, most), strict=True))
 

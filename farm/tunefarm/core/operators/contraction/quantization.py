@@ -24,7 +24,7 @@ class Quantization:
     depth: int
     columns: int
     dtype: DType
-    """That of the scales."""
+    """The type of the scales."""
 
     def __post_init__(self) -> None:
         if self.depth % self.group or (self.group % GROUP_MULTIPLE and self.group != self.depth):

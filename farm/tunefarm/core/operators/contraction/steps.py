@@ -15,6 +15,6 @@ STEPS: Mapping[str, tuple[Node, float]] = {
     "residual": (X + Input("residual"), 1.0),
     "gate": (X * Input("gate"), 1.0),
 }
-"""Each with its tree, and with its steepest slope, by which it may magnify a sum's error."""
+"""Each step has its tree, and its steepest slope, by which it may magnify a sum's error."""
 ACTIVATIONS = tuple(name for name, (tree, _) in STEPS.items() if not operands_of(tree))
 STEP_WORDS = f"{', '.join(STEPS)} or scale=V"

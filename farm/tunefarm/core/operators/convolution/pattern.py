@@ -42,7 +42,7 @@ def convolution_at(node: Node, taken: Collection[Node], options: Options) -> Sit
 
 
 def _batch_norm(node: Node, taken: Collection[Node]) -> BatchNorm | None:
-    """One that can be folded into the filters and the bias, since all that it reads are weights."""
+    """Finds a batch norm after the node that can be folded into the filters and the bias, as it reads only weights."""
     user = node.only_user
     if not (user and user.op == "batchnorm" and user.inputs[0] is node and user not in taken):
         return None

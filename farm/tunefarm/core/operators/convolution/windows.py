@@ -88,7 +88,7 @@ def _numbers(name: str, given: Any, least: int, *counts: int) -> list[int]:
 
 
 def window_options(windows: Sequence[Window]) -> dict[str, int | str]:
-    """The shortest spelling of each."""
+    """Returns the stride, the padding and the dilation, each in its shortest spelling."""
     before, after = [one.before for one in windows], [one.after for one in windows]
     lists = {
         "stride": [one.stride for one in windows],

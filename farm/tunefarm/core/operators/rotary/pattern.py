@@ -21,7 +21,7 @@ def gather_rotaries(nodes: Sequence[Node]) -> None:
 
 
 def _before_turn(node: Node) -> Node | None:
-    """x, if the node is its second half negated and then its first half."""
+    """Returns x if the node is `rotate_half(x)`: its second half negated, and then its first half."""
     if node.op != "join" or len(node.inputs) != 2 or node.inputs[0].op != "negate":
         return None
     second, first = node.inputs[0].inputs[0], node.inputs[1]

@@ -55,7 +55,7 @@ def gather_norms(nodes: Sequence[Node]) -> None:
 
 
 def _gather_layernorm(node: Node) -> None:
-    """It is an RMS norm of x - mean(x), plus a bias."""
+    """Matches a layer norm as an RMS norm of x - mean(x), plus a bias."""
     for scaled, bias in either_way(node, "add"):
         if (found := _scaled_by_rms(scaled)) and (centred := found[0][0]).op == "sub":
             (_, weight), eps = found
@@ -70,7 +70,7 @@ def _become_norm(node: Node, op: str, inputs: list[Node], eps: float) -> None:
 
 
 def _scaled_by_rms(node: Node) -> tuple[list[Node], float] | None:
-    """x and the weight, and eps, if the node is x / sqrt(mean(x²) + eps) × weight. It may be worked out in float32."""
+    """Returns x and the weight, and eps, if the node is x / sqrt(mean(x²) + eps) × weight, perhaps in float32."""
     dtypes = (node.dtype, FLOAT32)
     for normalised, scale in either_way(_uncast(node, dtypes), "mul"):
         for wide, variance in _divided_by_root(_uncast(normalised, dtypes)):
@@ -98,7 +98,7 @@ def _under_inverse_root(node: Node) -> Node | None:
 
 
 def _eps_in(variance: Node, x: Node, dtypes: Collection[str]) -> float | None:
-    """None unless the node is mean(x²) + eps."""
+    """Returns eps if the node is mean(x²) + eps."""
     for mean, eps in either_way(_uncast(variance, dtypes), "add"):
         if mean.op == "mean" and (square := mean.inputs[0]).op in ("pow", "mul") and eps.number and eps.number > 0:
             factors = square.inputs[:1] if square.op == "pow" and square.inputs[1].number == 2 else square.inputs

@@ -102,7 +102,7 @@ class Norm(RowOperator):
     centred: ClassVar[bool]
     """Whether the row's mean is taken off first."""
     affine: ClassVar[Node]
-    """What follows. Each of its operands is a vector along the row."""
+    """The step that follows the normalising. Each of its operands is a vector along the row."""
     eps: float
     residual: bool
     """Whether a second matrix is added before the rows are normalised."""

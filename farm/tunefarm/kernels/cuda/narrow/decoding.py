@@ -36,7 +36,7 @@ def decoded_type(layout: Layout) -> tuple[str, int]:
 
 
 def decoding_instructions(layout: Layout) -> int:
-    """For one run."""
+    """Counts the instructions that decode one run."""
     subtractions = RUN if layout.scale_words == 2 else 0
     return _INSTRUCTIONS["floats" if layout.engine == "fma" else "pairs", layout.bits] + subtractions
 

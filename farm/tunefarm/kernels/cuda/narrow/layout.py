@@ -42,7 +42,7 @@ class Layout:
         """How far apart the four lanes lie that have the runs of the same columns."""
         self.group, self.groups = (integers.group, integers.groups) if integers else (self.depth, 0)
         self.scale_words = 0 if not integers else 2 if integers.dtype is FLOAT32 else 1
-        """What a scale and its zero take."""
+        """The words that a scale and its zero take."""
         self.value_words = self.panels * self.slabs * PANEL * SLAB * self.bits // 32
         self.words = self.value_words + self.panels * self.groups * PANEL * self.scale_words
         packed = strided("b", UINT32, {"column": (self.columns, self.depth), "depth": (self.depth, 1)})

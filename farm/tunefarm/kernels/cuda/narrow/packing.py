@@ -29,7 +29,7 @@ def render_packer(layout: Layout) -> Packer:
 
 
 def _column(layout: Layout, panel: Index, first: Index, further: Index) -> str:
-    """Past the edge it repeats the last, whose sums are dropped."""
+    """Declares the column `n`. Past the edge it repeats the last, whose sums are dropped."""
     n = panel * PANEL + first + further * COLUMN_STRIDE
     return f"const Index n = {f'min((Index)({n}), (Index){layout.columns - 1})' if layout.columns % PANEL else n};"
 
@@ -56,7 +56,7 @@ def _values(layout: Layout) -> Lines:
 
 
 def _value(layout: Layout, k: Index) -> str:
-    """Past the last step it is what decodes to 0."""
+    """Reads the stored value at step `k`. Past the last step it gives one that decodes to 0."""
     if integers := layout.workload.quantization:
         at = integers.values_offset + k // (8 // layout.bits) * layout.columns + _N
         value = f"b[{at}] >> k % 2 * 4 & 15" if layout.bits == 4 else f"b[{at}]"

@@ -38,9 +38,9 @@ _MAX_WARPS = 16
 _SAFE_REGISTERS = 240
 _WARPS_OF_AN_SM = 12
 _MAX_STREAMED_ROWS = 64
-"""With more, streaming decodes each weight so often that the default is not left to the estimate."""
+"""With more rows, streaming decodes each weight so often that the default is not left to the estimate."""
 _MAX_LOADS = 32
-"""Of activations in one step, which bounds the length of the code."""
+"""The most loads of activations in one step, which bounds the length of the code."""
 _PRODUCTS_OF_AN_INSTRUCTION = {"fma": WARP, "m8n8k4": 256, "mma": 1024}
 
 

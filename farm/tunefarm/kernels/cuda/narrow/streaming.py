@@ -46,7 +46,7 @@ def _at(plan: StreamingPlan, first: Index) -> str:
 
 
 def _first_step(plan: StreamingPlan) -> Index:
-    """That of the lane's run in one `slab` of those from `first` on."""
+    """The first step of the lane's run, in one `slab` of those from `first` on."""
     first = counter("first", plan.layout.slabs - plan.warp_slabs + 1, plan.warp_slabs)
     return (first + counter("slab", plan.warp_slabs)) * SLAB + plan.layout.run_of(LANE) * RUN
 

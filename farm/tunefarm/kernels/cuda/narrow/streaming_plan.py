@@ -17,7 +17,7 @@ from tunefarm.kernels.cuda.tiles import CHUNK_BYTES
 _MAX_EARLY_REGISTERS = 16
 """If a slab's activations take more, they are loaded as they are needed, and not with the weights."""
 _LATE_REGISTERS = 28
-"""ptxas then holds about so many of them, for each buffer."""
+"""Where activations are loaded late, ptxas holds about this many registers of them for each buffer."""
 _LEAN_REGISTERS = 128
 
 
@@ -68,7 +68,7 @@ class StreamingPlan(ProductPlan):
 
     @property
     def activation_loads(self) -> int:
-        """A lane's, in a step."""
+        """How many loads of activations a lane makes in a step."""
         return self.warp_slabs * self.row_loads * RUN // self.width
 
     @property
