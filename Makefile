@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-floors lint protos bench gpu-check
+.PHONY: demo test test-quick test-floors lint protos bench gpu-check
 
 demo: .venv/installed-$(if $(wildcard /dev/nvidia[0-9]*),cuda,base)
 	$(BIN)/tunefarm tune bmm 16 384 384 64
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS)
+
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m quick $(PYTEST_ARGS)
 
 # The PyTorch backend, the ONNX reader and the CUDA compiler, with the oldest PyTorch, onnx and NVRTC that pyproject.toml allows.
 FLOORS := torch==2.6.0 onnx==1.17.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
