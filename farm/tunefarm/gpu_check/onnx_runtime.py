@@ -11,15 +11,11 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from tunefarm.core.errors import TunefarmError
-from tunefarm.core.reports import ScheduleInfo
-from tunefarm.core.target import Problem, Target
-from tunefarm.core.trial import Origin
-from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.core.target import Target
 from tunefarm.formats.onnx.file import read_onnx
 from tunefarm.formats.onnx_export import LIBRARY, MODEL
 from tunefarm.formats.onnx_export.writing import write_model
-from tunefarm.kernels.backends import build_source, space_for
+from tunefarm.gpu_check.building import default_kernel
 
 _WIDTH, _LENGTH, _BATCHES, _TOLERANCE = 32, 20, (1, 3, 2, 4), 0.03
 
@@ -30,7 +26,7 @@ def check(target: Target, ordinal: int, threads: int = 4) -> None:
         onnx.save(_model(), source := Path(scratch, "source.onnx"))
         network = read_onnx(source, {"batch": range(1, max(_BATCHES) + 1)}, dtype="float16")
         assert network.source
-        kernels = {one: _default_kernel(one, target) for one in network.workloads}
+        kernels = {one: default_kernel(one, target) for one in network.workloads}
         report = write_model(Path(scratch), network.source, kernels, compare=False)
         if not report or report.operators != sum(network.workloads.values()):
             raise TunefarmError(f"the export lacks operators: {report}")
@@ -74,19 +70,3 @@ def _model() -> onnx.ModelProto:
         nodes, "check", [x], [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)], weights
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-
-
-def _default_kernel(workload: Workload, target: Target) -> ExportedKernel:
-    space = space_for(Problem(workload, target))
-    build = build_source(target, space.render(space.default()))
-    schedule = ScheduleInfo(
-        match="predicted",
-        verified=False,
-        latency_us=None,
-        origin=Origin.PREDICTED,
-        template=space.template,
-        config=space.default(),
-        workload=str(workload),
-        target=target.name,
-    )
-    return ExportedKernel(workload, schedule, build.binary, build.source, build.compiler)

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +12,11 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.operators.attention.workload import attention
 from tunefarm.core.operators.contraction.workload import matmul
 from tunefarm.core.operators.rows.workload import layernorm
-from tunefarm.core.reports import ScheduleInfo
-from tunefarm.core.target import Problem, Target
+from tunefarm.core.target import Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel, write_export
-from tunefarm.kernels.backends import build_source, space_for
+from tunefarm.formats.export import write_export
+from tunefarm.gpu_check.building import default_kernel
 from tunefarm.pytorch.backend import backend
 from tunefarm.pytorch.state import backend_reports
 from tunefarm_agent.bench import Bench
@@ -66,19 +66,11 @@ def _export_defaults(
 ) -> None:
     """Each is verified as an agent would."""
     for workload in workloads:
-        space = space_for(Problem(workload, target))
-        build = build_source(target, space.render(space.default()))
-        result = bench_for(workload).measure(build.binary, None, None, BRIEF)
+        kernel = default_kernel(workload, target)
+        result = bench_for(workload).measure(kernel.binary, None, None, BRIEF)
         if not result.latency_us:
             raise TunefarmError(f"{workload}: {result.message}")
-        schedule = ScheduleInfo(
-            match="exact",
-            verified=True,
-            latency_us=result.latency_us,
-            origin=Origin.MEASURED,
-            template=space.template,
-            config=space.default(),
-            workload=str(workload),
-            target=target.name,
+        schedule = replace(
+            kernel.schedule, match="exact", verified=True, latency_us=result.latency_us, origin=Origin.MEASURED
         )
-        write_export(folder, [ExportedKernel(workload, schedule, build.binary, build.source, build.compiler)])
+        write_export(folder, [replace(kernel, schedule=schedule)])

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import BatchNorm, Node, Site
-from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.attention.workload import MASK_PLACE, Attention
 from tunefarm.pytorch.batch_norms import Folding
 from tunefarm.pytorch.ranges import kernel_sizes
 from tunefarm.pytorch.sizes import Factors, Sizes, example_of
@@ -19,7 +19,6 @@ from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.kv_cache import shared_capacity
 from tunefarm.runtime.signature import Packed
 
-MASK_PLACE = 3
 _GPU_ALIGNMENT = 16
 Step = Callable[[Factors, Any], Any]
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 from tunefarm.core.graph.nodes import NotTakenError
 from tunefarm.pytorch.arithmetic import name_of
 from tunefarm.pytorch.devices import KERNEL_DEVICES
+from tunefarm.pytorch.known import KNOWN_NAMESPACES
 from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.torch_tensors import is_dense, is_lazy
 
@@ -184,7 +185,7 @@ def _tie_key_lengths(graph: fx.Graph) -> None:
 
 def _is_custom(source: fx.Node) -> bool:
     operator = getattr(source.target, "overloadpacket", source.target)
-    return not getattr(operator, "_qualified_op_name", "aten::").startswith(("aten::", "prims::", "tunefarm::"))
+    return getattr(operator, "_qualified_op_name", "aten::").partition("::")[0] not in KNOWN_NAMESPACES
 
 
 def _autocast_dtypes() -> tuple[torch.dtype, ...]:

@@ -9,6 +9,8 @@ from tunefarm.core.workload import Array
 from tunefarm.pytorch.arithmetic import name_of
 from tunefarm.pytorch.sizes import Sizes, example_of
 
+KNOWN_NAMESPACES = ("aten", "prims", "tunefarm")
+"""Operators of any other namespace are custom ones, which may do anything."""
 _MAX_FOLDED_ELEMENTS = 1 << 14
 
 
@@ -17,7 +19,7 @@ def is_pure(source: fx.Node) -> bool:
     target = source.target
     if not isinstance(target, torch._ops.OpOverload):
         return source.op == "call_function" and name_of(source) == "getitem"
-    own = target.namespace in ("aten", "prims", "tunefarm") and not target._schema.is_mutable
+    own = target.namespace in KNOWN_NAMESPACES and not target._schema.is_mutable
     return own and torch.Tag.nondeterministic_seeded not in target.tags and "empty" not in name_of(source)
 
 

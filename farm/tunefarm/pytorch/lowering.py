@@ -12,7 +12,7 @@ from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.graph.nodes import NOT_LAST_AXIS, VIEWS, Node
 from tunefarm.pytorch.arithmetic import flops_of, name_of
 from tunefarm.pytorch.devices import KERNEL_DEVICES
-from tunefarm.pytorch.known import KnownValues
+from tunefarm.pytorch.known import KNOWN_NAMESPACES, KnownValues
 from tunefarm.pytorch.products import restore_batch_axes
 from tunefarm.pytorch.sizes import Sizes, example_of
 
@@ -25,7 +25,7 @@ _SAME = {
     **{name: name for name in ("relu", "silu", "sigmoid", "tanh", "erf", "isnan", "sqrt", "rsqrt", "reciprocal")},
     "neg": "negate",
 }
-_RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
+_ATEN_RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 _PERHAPS_IDLE = ("clone", "alias", "detach", "slice", "expand", "_to_copy", "convert_element_type")
 _ATTENTIONS = tuple(
     f"_scaled_dot_product_{kind}"
@@ -42,7 +42,7 @@ class Lowering:
         self._of: dict[fx.Node, Node] = {}
         self._rules: dict[str, Callable[[Node, Arguments], None]] = {
             **dict.fromkeys(_SAME, self._same),
-            **dict.fromkeys(_RESHAPES, self._reshape),
+            **dict.fromkeys(_ATEN_RESHAPES, self._reshape),
             **dict.fromkeys(_PERHAPS_IDLE, self._perhaps_idle),
             **dict.fromkeys(("t", "transpose", "permute"), self._transpose),
             **dict.fromkeys(("addmm", "addmv", "baddbmm"), self._biased_product),
@@ -85,7 +85,7 @@ class Lowering:
 
     def _arguments(self, source: fx.Node) -> Arguments | None:
         """Binds an operator's arguments to its schema. Returns None for one that is neither PyTorch's own nor ours."""
-        if getattr(source.target, "namespace", "") not in ("aten", "prims", "tunefarm"):
+        if getattr(source.target, "namespace", "") not in KNOWN_NAMESPACES:
             return None
         args, kwargs = self._sizes.fixed((source.args, source.kwargs))
         schema = source.target._schema.arguments  # type: ignore[union-attr]

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunefarm.core.graph.nodes import Node
-
-_VIEWS = ("identity", "reshape")
+from tunefarm.core.graph.nodes import RESHAPES, Node
 
 
 def restore_batch_axes(view: Node, add: Callable[[Node], Node]) -> None:
@@ -26,12 +24,12 @@ def restore_batch_axes(view: Node, add: Callable[[Node], Node]) -> None:
 
 def _unflattened(product: Node, shape: tuple[int, ...]) -> list[Node]:
     a, b = product.inputs
-    if a.op not in _VIEWS or a.shape is None or b.shape is None or not a.count:
+    if a.op not in RESHAPES or a.shape is None or b.shape is None or not a.count:
         return []
     whole_a = a.inputs[0]
     if len(a.sizes) == 2 and len(b.sizes) <= 2:
         return [whole_a, b] if (*whole_a.sizes[:-1], *b.sizes[1:]) == shape and _keeps(a, 1) else []
-    if len(a.sizes) != 3 or len(b.sizes) != 3 or b.op not in _VIEWS or not (_keeps(a, 2) and _keeps(b, 2)):
+    if len(a.sizes) != 3 or len(b.sizes) != 3 or b.op not in RESHAPES or not (_keeps(a, 2) and _keeps(b, 2)):
         return []
     if whole_a.sizes[:-2] == b.inputs[0].sizes[:-2] and shape == (*whole_a.sizes[:-1], b.sizes[-1]):
         before = [_before_broadcast(whole_a), _before_broadcast(b.inputs[0])]

@@ -11,8 +11,9 @@ import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import Site
+from tunefarm.core.operators.attention.workload import MASK_PLACE
 from tunefarm.pytorch.arithmetic import name_of
-from tunefarm.pytorch.calling import MASK_PLACE, SiteCall, has_mask, mask_call, sources_of, takes_any_strides
+from tunefarm.pytorch.calling import SiteCall, has_mask, mask_call, sources_of, takes_any_strides
 from tunefarm.pytorch.chains import ChainCall
 from tunefarm.pytorch.devices import HOST
 from tunefarm.pytorch.ranged_sizes import RangedSizes

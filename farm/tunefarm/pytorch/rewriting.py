@@ -10,17 +10,9 @@ import torch
 from torch import fx
 
 from tunefarm.core.graph.nodes import Site
+from tunefarm.core.operators.attention.workload import MASK_PLACE
 from tunefarm.pytorch.arithmetic import name_of
-from tunefarm.pytorch.calling import (
-    MASK_PLACE,
-    SiteCall,
-    Step,
-    has_mask,
-    is_contiguous,
-    mask_call,
-    norm_sources,
-    sources_of,
-)
+from tunefarm.pytorch.calling import SiteCall, Step, has_mask, is_contiguous, mask_call, norm_sources, sources_of
 from tunefarm.pytorch.capture import Capture
 from tunefarm.pytorch.chains import join_chains
 from tunefarm.pytorch.in_place import writes_in_place

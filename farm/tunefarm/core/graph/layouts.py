@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tunefarm.core.graph.nodes import VIEWS, Node
+from tunefarm.core.graph.nodes import RESHAPES, VIEWS, Node
 
 _Axes = list[list[tuple[int, int]]]
 """For each axis, the sizes and strides of its parts, outermost first."""
@@ -39,7 +39,7 @@ def fold_input(node: Node, taken: Collection[Node], scaled: bool = False) -> Fol
         path.append(before)
         factors.append(factors[-1] * factor)
     for end in range(len(path) - 1, 0, -1):
-        if path[end].weight or path[end - 1].op not in ("identity", "reshape"):
+        if path[end].weight or path[end - 1].op not in RESHAPES:
             steps = [(one.attributes.get("order"), one.sizes) for one in reversed(path[:end])]
             if (order := _order_after(path[end].sizes, steps)) is not None:
                 return Fold(path[end], order, path[:end], factors[end])

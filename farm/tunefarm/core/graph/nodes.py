@@ -30,7 +30,8 @@ from typing import Any
 
 from tunefarm.core.workload import Array, Workload
 
-VIEWS = ("identity", "reshape", "transpose")
+RESHAPES = ("identity", "reshape")
+VIEWS = (*RESHAPES, "transpose")
 CONVERSIONS = ("identity", "cast")
 NOT_LAST_AXIS = "it is not along the last axis"
 

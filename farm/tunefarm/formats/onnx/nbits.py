@@ -11,6 +11,7 @@ import onnx
 from tunefarm.core.dtypes import BFLOAT16, STORAGE, UINT8
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import Node
+from tunefarm.core.index import ceil_div
 from tunefarm.core.workload import Array
 from tunefarm.formats.integer_weights import QuantizedWeight, even_group, evenly_grouped, unpacked
 from tunefarm.formats.onnx.graphs import MICROSOFT, all_graphs, attributes_of, kind_of
@@ -29,7 +30,7 @@ class _Blocks:
 
     @property
     def count(self) -> int:
-        return -(-self.depth // self.size)
+        return ceil_div(self.depth, self.size)
 
 
 def lower_nbits(node: Node, source: onnx.NodeProto, tensors: Mapping[str, Tensor]) -> list[Node]:
@@ -125,7 +126,7 @@ def _check_parts(blocks: _Blocks, parts: Mapping[str, Tensor]) -> None:
     per_column = {
         "B": blocks.count * blocks.size * blocks.bits // 8,
         "scales": blocks.count,
-        "zero_points": -(-blocks.count * blocks.bits // 8),
+        "zero_points": ceil_div(blocks.count * blocks.bits, 8),
     }
     for part, count in per_column.items():
         if (tensor := parts.get(part)) is None:

@@ -10,7 +10,7 @@ import onnx
 
 from tunefarm.core.graph.nodes import NotTakenError, Site
 from tunefarm.core.index import Index, largest
-from tunefarm.core.operators.attention.workload import Attention
+from tunefarm.core.operators.attention.workload import MASK_PLACE, Attention
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
 from tunefarm.formats.export import ExportedKernel
@@ -19,7 +19,6 @@ from tunefarm.formats.onnx.nbits import joined_name
 from tunefarm.formats.onnx.reading import Point, Reader, Reading
 from tunefarm.formats.onnx_export.formulas import IRREGULAR, Axis, Formula, fit_shape, shape_at
 
-MASK_PLACE = 3
 MAX_RANK = 32
 _EXPAND_OPSET = 9
 Shape = tuple[Formula, ...]

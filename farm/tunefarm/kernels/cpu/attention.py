@@ -7,7 +7,7 @@ from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.attention_source import AttentionSource
-from tunefarm.kernels.cpu.estimate import caches_of
+from tunefarm.kernels.cpu.caches import caches_of
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 

@@ -13,9 +13,10 @@ from tunefarm.core.index import Index, Variable, ceil_div, largest, minimum, rou
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config
 from tunefarm.core.sizes import KEYS, QUERIES
+from tunefarm.kernels.cpu.caches import odd_lines
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.entry import MINIMUM, argument_pointers, cpu_heading, cpu_source, render_entry, run_tasks
-from tunefarm.kernels.cpu.functions import exp_negative, lane_numbers, larger, select
+from tunefarm.kernels.cpu.functions import NEGATIVE_INFINITY, exp_negative, lane_numbers, larger, select
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.task import declare_task, scratch_fields
 from tunefarm.kernels.cpu.transposing import transposer
@@ -35,7 +36,7 @@ class AttentionSource:
         self.width = int(config["tile_vectors"]) * isa.lanes
         blocks = ceil_div(workload.keys, int(config["block_keys"]))
         self.block_keys = round_up(ceil_div(workload.keys, blocks), self._tile_keys)
-        self._stride = (ceil_div(workload.depth, 16) | 1) * 16  # An odd number of lines, to spread over cache sets.
+        self._stride = odd_lines(workload.depth)
         self._whole = Piece(0, isa.lanes, isa.lanes)
         self._vector, self._parts = self._vectors.type(isa.lanes), ceil_div(workload.num_queries, self.width)
         self._declared, self._passed = size_parameters(variables(workload.num_keys))
@@ -159,7 +160,7 @@ class AttentionSource:
             score = self._load(scores) + (f" + {self._load(masks)}" if workload.mask else "")
             if workload.is_causal:
                 seen = f"{lane_numbers(vectors, lanes)} + {j * lanes} >= (int)(ahead + key)"
-                score = f"{select(vectors, lanes)}({seen}, {score}, {vectors.splat(lanes, '-__builtin_inff()')})"
+                score = f"{select(vectors, lanes)}({seen}, {score}, {vectors.splat(lanes, NEGATIVE_INFINITY)})"
             first += [f"v = {score};", f"new_max{j} = {larger(vectors, lanes)}(new_max{j}, v);"]
             first += [self._store("v", scores)] if workload.mask or workload.is_causal else []
             second += [f"v = {exp}({self._load(scores)} - new_max{j});", self._store("v", scores), f"sum{j} += v;"]

@@ -12,7 +12,8 @@ from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
-from tunefarm.kernels.cpu.estimate import caches_of, cycle_costs
+from tunefarm.kernels.cpu.caches import caches_of
+from tunefarm.kernels.cpu.estimate import cycle_costs
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.loops import render_contraction
 from tunefarm.kernels.cpu.plan import STRETCH, Plan, even_block

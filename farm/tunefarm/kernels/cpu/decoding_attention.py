@@ -9,7 +9,7 @@ from tunefarm.core.schedule import Config, Resources, Value
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.attention import CpuAttention
 from tunefarm.kernels.cpu.decoding_source import DecodingSource
-from tunefarm.kernels.cpu.estimate import THREAD_START
+from tunefarm.kernels.cpu.entry import THREAD_START_CYCLES
 from tunefarm.kernels.space import Knob, Source, word_features
 
 _FEW_QUERIES, _MAX_QUERIES = 16, 64
@@ -90,7 +90,7 @@ class CpuDecodingAttention(CpuAttention):
             tasks = largest(self._source(config).tasks)
             cycles = workload.queries * self._cycles_for_a_query(config) + waiting * (0.4 if config["prefetch"] else 1)
         threads = min(workload.threads, tasks)
-        busiest = heads * cycles * ceil_div(tasks, threads) / tasks + (THREAD_START if threads > 1 else 0)
+        busiest = heads * cycles * ceil_div(tasks, threads) / tasks + (THREAD_START_CYCLES if threads > 1 else 0)
         return heads * workload.queries * area / workload.threads / busiest
 
     def _cycles_for_a_query(self, config: Config) -> float:

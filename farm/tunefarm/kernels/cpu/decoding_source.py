@@ -12,6 +12,7 @@ from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config
 from tunefarm.core.sizes import KEYS, QUERIES
 from tunefarm.kernels.cpu.attention_source import attention_cursors
+from tunefarm.kernels.cpu.caches import LINE_BYTES
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.entry import (
     MINIMUM,
@@ -22,16 +23,14 @@ from tunefarm.kernels.cpu.entry import (
     run_tasks,
     with_sizes,
 )
-from tunefarm.kernels.cpu.functions import exp_negative, larger
+from tunefarm.kernels.cpu.functions import NEGATIVE_INFINITY, exp_negative, larger
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.cpu.plan import LINE_BYTES
 from tunefarm.kernels.cpu.transposing import lane_totals
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, function, size_parameters, struct
 
 _H, _KEY, _D, _INDEX, _ROW = map(Variable, ("h", "key", "d", "index", "row"))
-_HIDDEN = "-__builtin_inff()"
 _ALIGNED = f"__attribute__((aligned({LINE_BYTES})))"
 
 
@@ -125,7 +124,7 @@ class DecodingSource:
         exp, each_key = exp_negative(vectors, lanes), f"for (long key = 0; key < keys; key += {lanes})"
         score = self._load("scores + key")
         body = [
-            f"for (long key = keys; key % {lanes}; key++) scores[key] = {_HIDDEN};",
+            f"for (long key = keys; key % {lanes}; key++) scores[key] = {NEGATIVE_INFINITY};",
             f"{vector} most = {vectors.splat(lanes, '*row_max')}, sum = {{0}};",
             f"{each_key} most = {larger(vectors, lanes)}(most, {score});",
             "float new_max = most[0];",
@@ -167,7 +166,7 @@ class DecodingSource:
         """What drops the keys at a block's end that no head sees, as in a static cache, and what adds the mask."""
         heads = range(self._heads if self._workload.mask_per_head else 1)
         last = Variable("key0") + Variable("keys") - 1
-        hidden = " && ".join(f"{mask.scalar({'head': h, 'key': last})} == {_HIDDEN}" for h in heads)
+        hidden = " && ".join(f"{mask.scalar({'head': h, 'key': last})} == {NEGATIVE_INFINITY}" for h in heads)
         place = {"head": _H, "key": Variable("key0") + _KEY}
         added = f"{self._load('scores[h] + key')} + {mask.load('key', self._whole, place)}"
         add = [

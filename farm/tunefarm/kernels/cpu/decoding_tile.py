@@ -1,7 +1,7 @@
 """The micro-kernel for few rows, which reads a narrow weight as it lies and decodes it in registers."""
 
 from tunefarm.core.index import Variable
-from tunefarm.kernels.cpu.plan import LINE_BYTES
+from tunefarm.kernels.cpu.caches import LINE_BYTES
 from tunefarm.kernels.cpu.task import M0, field
 from tunefarm.kernels.cpu.tile import M, N, Tile
 from tunefarm.kernels.cpu.weight_packing import panel_at

@@ -6,11 +6,11 @@ from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.convolution_view import plane_of
 from tunefarm.kernels.cpu.depthwise_source import ChannelsFirst, ChannelsLast
-from tunefarm.kernels.cpu.estimate import THREAD_START
-from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cpu.entry import THREAD_START_CYCLES
+from tunefarm.kernels.cpu.isa import FMA_LATENCY, isa_of
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 
-_FMA_LATENCY, _TILE_START = 4, 12
+_TILE_START = 12
 
 
 class CpuDepthwise(Space):
@@ -53,9 +53,9 @@ class CpuDepthwise(Space):
         """Each FMA needs a load, and a tile's positions share the loads of the filters."""
         positions, vectors = int(config["tile_positions"]), int(config["tile_vectors"])
         threads, sums, taps = self._threads(config), positions * vectors, self.workload.taps
-        tile = taps * max(_FMA_LATENCY, (sums + vectors) / 2) + sums + _TILE_START
+        tile = taps * max(FMA_LATENCY, (sums + vectors) / 2) + sums + _TILE_START
         ideal = self.workload.flops / (4 * self.isa.lanes)
-        return ideal / (ideal * tile / (taps * sums / 2) / threads + THREAD_START * (threads > 1))
+        return ideal / (ideal * tile / (taps * sums / 2) / threads + THREAD_START_CYCLES * (threads > 1))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         sizes = {"length": self._length, "pixels": self.workload.pixels, "taps": self.workload.taps}

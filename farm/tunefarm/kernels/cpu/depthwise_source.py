@@ -10,11 +10,11 @@ from tunefarm.core.operators.convolution.workload import Convolution
 from tunefarm.core.schedule import Config, Packing
 from tunefarm.kernels.accessor import Accessor, Place, strided
 from tunefarm.kernels.convolution_view import depthwise_tensors, plane_of
+from tunefarm.kernels.cpu.caches import LINE_BYTES
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.entry import cpu_heading, cpu_source, render_entry, run_tasks, symbol_of
 from tunefarm.kernels.cpu.functions import vector_printer
 from tunefarm.kernels.cpu.isa import Isa
-from tunefarm.kernels.cpu.plan import LINE_BYTES
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, bare, block, function, guarded

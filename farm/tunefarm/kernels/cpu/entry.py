@@ -21,6 +21,8 @@ _OPENMP = [
     "int omp_get_thread_num(void);",
     "",
 ]
+THREAD_START_CYCLES = 6000
+"""What the analytic policies charge a call that uses more than one thread."""
 MAX_CHUNKS = 8
 """Each thread's share of the tasks is cut into at most this many chunks, which others may steal."""
 

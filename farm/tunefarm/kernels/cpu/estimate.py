@@ -4,19 +4,17 @@ Its constants are cycles or shares, fitted on an EPYC. It need only rank well en
 """
 
 import math
-from dataclasses import dataclass
 
-from tunefarm.core.errors import InputError
 from tunefarm.core.index import ceil_div, largest
-from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Accessor
-from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, TABLE_ROWS, Plan, packs_runs, packs_windows
+from tunefarm.kernels.cpu.caches import CHIPLET_L3_BYTES_A_CYCLE, LINE_BYTES, Caches
+from tunefarm.kernels.cpu.entry import THREAD_START_CYCLES
+from tunefarm.kernels.cpu.isa import FMA_LATENCY
+from tunefarm.kernels.cpu.plan import STRETCH, TABLE_ROWS, Plan, packs_runs, packs_windows, tile_counts
 
-THREAD_START = 6000
 _TASK = 12
 
 # Arithmetic, loads and stores.
-_FMA_LATENCY = 4
 _TILE_CALL = 25
 _LOAD, _LOOP, _STORE, _CARRIED_SUM, _DOT_ENDING = 0.1, 0.3, 1.0, 2.0, 4.5
 _UNALIGNED_LOAD, _STREAMED_LEFT, _PARTIAL_VECTOR = 1.7, 1.7, 2.0
@@ -42,8 +40,6 @@ _LEFT_AFTER_PREFETCH, _LEFT_AFTER_STRIDE_PREFETCH, _LEFT_AFTER_ACROSS = 0.28, 0.
 # Misses.
 _USABLE_L2 = 0.55
 _L2_BYTES_A_CYCLE, _DRAM_BYTES_A_CYCLE = 26, 5
-_L3_BYTES_A_CYCLE, _CHIPLET_L3_BYTES_A_CYCLE = 12, 30
-"""A Xeon's L3 lies across the whole die, and an EPYC's beside a few cores."""
 _SHORT_RUN_BYTES = 256
 _LONG_RUN_EXPOSED, _LEFT_EXPOSED, _OUTPUT_EXPOSED, _UNHIDDEN_OUTPUT = 0.25, 0.4, 0.5, 0.7
 
@@ -52,21 +48,6 @@ _DECODE_OPERATION = 0.4
 """Cycles for a shift or a mask, which may take an FMA's place or may not."""
 _ENOUGH_STREAMS = 4
 """Panels that one core must read side by side to get all that memory can give it."""
-
-
-@dataclass(frozen=True)
-class Caches:
-    l1_bytes: int
-    l2_bytes: int
-    l3_bytes_a_cycle: int
-
-
-def caches_of(target: Target) -> Caches:
-    sizes = [target.properties.get(name) for name in ("l1_bytes", "l2_bytes")]
-    if not all(isinstance(size, int) and size > 0 for size in sizes):
-        raise InputError("a CPU target needs l1_bytes and l2_bytes, both above 0")
-    rate = _CHIPLET_L3_BYTES_A_CYCLE if target.properties.get("vendor") == "amd" else _L3_BYTES_A_CYCLE
-    return Caches(target.properties["l1_bytes"], target.properties["l2_bytes"], rate)
 
 
 def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
@@ -81,12 +62,8 @@ def cycle_costs(plan: Plan, caches: Caches) -> dict[str, float]:
     part = min(1, plan.part_rows / plan.rows) * min(1, plan.part_columns / plan.columns)
     matrices = min(plan.batch, ceil_div(plan.tasks, plan.threads) * part)
     costs = {cause: cycles * matrices for cause, cycles in costs.items()}
-    costs["start"] += THREAD_START * (plan.threads > 1)
+    costs["start"] += THREAD_START_CYCLES * (plan.threads > 1)
     return costs
-
-
-def _spans(extent: int, tile: int) -> list[tuple[int, int]]:
-    return [(size, count) for size, count in ((tile, extent // tile), (extent % tile, 1)) if size and count]
 
 
 def _vector_access(plan: Plan, tensor: Accessor, axis: str) -> float:
@@ -123,16 +100,16 @@ def _multiply(plan: Plan, caches: Caches) -> float:
     resident = 4 * kept * plan.block_depth <= caches.l1_bytes * 0.6
     straddled = 0 if plan.pack_right or decoding or plan.dot else _STRADDLED_BYTES
     cycles = 0.0
-    for rows, row_tiles in _spans(plan.rows, plan.tile_rows):
-        for columns, column_tiles in _spans(plan.columns, plan.tile_columns):
+    for rows, row_tiles in tile_counts(plan.rows, plan.tile_rows).items():
+        for columns, column_tiles in tile_counts(plan.columns, plan.tile_columns).items():
             vectors = columns if plan.dot else ceil_div(columns, lanes)
             loads = vectors * right + rows * left * (vectors if plan.elementwise else 1)
             streamed = 0 if resident else (4 * vectors * lanes + straddled) / _L2_BYTES_A_CYCLE
-            step = max(rows * vectors / 2, loads / 2, streamed, _FMA_LATENCY) + indexing
+            step = max(rows * vectors / 2, loads / 2, streamed, FMA_LATENCY) + indexing
             step += _LOAD * (loads + vectors * right)  # A whole vector costs twice what a broadcast does.
             if decoding:  # A small tile has two sums for each output, and integers are scaled after each run.
                 work = vectors * (rows / 2 + _DECODE_OPERATION * decoding.decode_operations) + 0.15 * rows
-                step = max(work, _FMA_LATENCY / (2 if rows * vectors <= 3 else 1))
+                step = max(work, FMA_LATENCY / (2 if rows * vectors <= 3 else 1))
                 step += (vectors * (3 + 1.5 * rows) / decoding.run) if decoding.integers else 0
             step += _LOOP / int(plan.config["unroll"])
             steps = ceil_div(plan.depth, lanes) if plan.dot else plan.depth
@@ -184,7 +161,7 @@ def _untracked(plan: Plan, caches: Caches) -> float:
     right = plan.view.right
     row_bytes = right.strides["depth"].step * right.item_bytes
     whole_bytes = plan.batch * plan.depth * plan.columns * right.item_bytes / plan.threads
-    from_l3 = _L3_OVER_L2 * _CHIPLET_L3_BYTES_A_CYCLE / caches.l3_bytes_a_cycle
+    from_l3 = _L3_OVER_L2 * CHIPLET_L3_BYTES_A_CYCLE / caches.l3_bytes_a_cycle
     from_l3 *= _LEFT_AFTER_PREFETCH if plan.config["prefetch_block"] and plan.rows >= 8 * plan.tile_rows else 1
     levels = (whole_bytes > caches.l1_bytes) + from_l3 * (whole_bytes > caches.l2_bytes * _USABLE_L2)
     run_bytes = 4 * plan.block_columns

@@ -8,6 +8,7 @@ from tunefarm.core.elementwise import Op, Printer
 from tunefarm.kernels.cpu.vectors import Vectors
 from tunefarm.kernels.text import Lines, bare, c_printer, float_literal
 
+NEGATIVE_INFINITY = "-__builtin_inff()"
 # erfc(z) ≈ t·P(t)·exp(-z²) with t = 1 / (1 + p·z), to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.target import ISA_FEATURES, Target
 
+FMA_LATENCY = 4
+"""The cycles before a sum can take its next product."""
+
 
 @dataclass(frozen=True)
 class Isa:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from tunefarm.core.index import Index, Predicate, Variable, ceil_div, less, minimum
 from tunefarm.core.schedule import Packing
 from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cpu.caches import LINE_BYTES
 from tunefarm.kernels.cpu.decoding_tile import DecodingTile
 from tunefarm.kernels.cpu.entry import MINIMUM, cpu_heading, cpu_source, render_entry, run_tasks, symbol_of
 from tunefarm.kernels.cpu.packing import line_lister, packers, panel_packer
-from tunefarm.kernels.cpu.plan import LINE_BYTES, Plan
+from tunefarm.kernels.cpu.plan import Plan, tile_counts
 from tunefarm.kernels.cpu.task import (
     COLUMNS,
     DEPTH,
@@ -36,11 +37,11 @@ from tunefarm.kernels.text import Lines, block, function
 def render_contraction(plan: Plan) -> Source:
     vectors = Vectors(plan.isa)
     symbol = symbol_of(plan.workload)
-    heights = range(plan.tile_rows, 0, -1) if plan.ranged_rows else _tile_sizes(plan.rows, plan.tile_rows)
+    heights = range(plan.tile_rows, 0, -1) if plan.ranged_rows else tile_counts(plan.rows, plan.tile_rows)
     tiles = [
         (DecodingTile if plan.decodes_in_tiles else Tile)(plan, vectors, rows, columns)
         for rows in heights
-        for columns in _tile_sizes(plan.columns, plan.tile_columns)
+        for columns in tile_counts(plan.columns, plan.tile_columns)
     ]
     packing = [
         Tile(plan, vectors, tile.rows, tile.columns, packs=True)
@@ -80,10 +81,6 @@ def _render_packer(plan: Plan, symbol: str) -> str:
         return "\n".join([*vectors.definitions(), *functions])
     functions = [*panel_packer(plan, vectors).render(), *functions]
     return "\n".join([*vectors.definitions(), *render_task(plan), *MINIMUM, *functions])
-
-
-def _tile_sizes(extent: int, tile: int) -> list[int]:
-    return [size for size in (tile if extent >= tile else 0, extent % tile) if size]
 
 
 def _choose_tile(plan: Plan, tiles: list[Tile]) -> Lines:

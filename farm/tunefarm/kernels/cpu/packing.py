@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.index import Index, Variable, minimum
 from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cpu.caches import LINE_BYTES
 from tunefarm.kernels.cpu.cursor import Cursor
-from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan, contiguous_axis
+from tunefarm.kernels.cpu.plan import STRETCH, Plan, contiguous_axis
 from tunefarm.kernels.cpu.task import COLUMNS, DEPTH, K0, M0, N0, N_END, ROWS, SCOPE, pointer_to, sized
 from tunefarm.kernels.cpu.transposing import transposer
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces

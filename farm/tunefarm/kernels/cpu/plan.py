@@ -7,11 +7,11 @@ from tunefarm.core.index import Index, ceil_div, largest, round_up
 from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
+from tunefarm.kernels.cpu.caches import LINE_BYTES, odd_lines
 from tunefarm.kernels.cpu.isa import Isa
 from tunefarm.kernels.cpu.weights import narrow_weights
 from tunefarm.kernels.view import View
 
-LINE_BYTES = 64
 STRETCH = 16
 """Reduction steps between a tile's prefetches: one cache line of a row of floats."""
 TABLE_ROWS = 64
@@ -23,6 +23,11 @@ _MAX_RANGED_PART = 1024
 def even_block(extent: int, most: int, multiple: int) -> int:
     """The size, a multiple of `multiple`, that cuts `extent` into equal blocks of about `most` or less."""
     return round_up(ceil_div(extent, ceil_div(extent, max(multiple, most - most % multiple))), multiple)
+
+
+def tile_counts(extent: int, tile: int) -> dict[int, int]:
+    """How many tiles of each size cover an axis: the whole ones, and then one for any remainder."""
+    return {size: count for size, count in ((tile, extent // tile), (extent % tile, 1)) if size and count}
 
 
 @dataclass
@@ -103,7 +108,7 @@ class Plan:
 
     @property
     def panel_floats(self) -> int:
-        return _odd_lines(self.depth * self.panel_width)
+        return odd_lines(self.depth * self.panel_width)
 
     @property
     def panelled_matrix_floats(self) -> int:
@@ -132,7 +137,7 @@ class Plan:
     @property
     def packed_stride(self) -> int:
         """Floats in a packed row that runs along the depth."""
-        return _odd_lines(self.block_depth)
+        return odd_lines(self.block_depth)
 
     @property
     def run_sums_stride(self) -> int:
@@ -186,11 +191,6 @@ class Plan:
         if self.lists_lines:
             sizes["lines"] = 8 * (self.ahead_lines + self.ahead_rate * (self.block_depth // STRETCH))
         return {name: round_up(size, LINE_BYTES) for name, size in sizes.items()}
-
-
-def _odd_lines(floats: int) -> int:
-    """Rounds up to an odd number of cache lines. Rows that lie so far apart spread over the cache's sets."""
-    return (ceil_div(floats, 16) | 1) * 16
 
 
 def contiguous_axis(tensor: Accessor, axes: tuple[str, ...]) -> str | None:

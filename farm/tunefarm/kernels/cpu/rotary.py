@@ -7,8 +7,14 @@ from tunefarm.core.operators.rotary.workload import Rotary
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.cursor import Cursor
-from tunefarm.kernels.cpu.entry import argument_pointers, cpu_heading, cpu_source, render_entry, run_tasks
-from tunefarm.kernels.cpu.estimate import THREAD_START
+from tunefarm.kernels.cpu.entry import (
+    THREAD_START_CYCLES,
+    argument_pointers,
+    cpu_heading,
+    cpu_source,
+    render_entry,
+    run_tasks,
+)
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
@@ -35,7 +41,7 @@ class CpuRotary(Space):
 
     def estimate(self, config: Config) -> float:
         cycles, threads = 4 * math.prod(self.workload.extents) / self.isa.lanes, self._threads(config)
-        return cycles / (cycles / threads + THREAD_START * (threads > 1))
+        return cycles / (cycles / threads + THREAD_START_CYCLES * (threads > 1))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         return knob_features(config) | self.common_features(config, elements=math.prod(self.workload.extents))

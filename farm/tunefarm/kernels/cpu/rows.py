@@ -10,16 +10,29 @@ from tunefarm.core.operators.rows.workload import Norm, RowOperator
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cpu.cursor import Cursor
-from tunefarm.kernels.cpu.entry import argument_pointers, cpu_heading, cpu_source, render_entry, run_tasks
-from tunefarm.kernels.cpu.estimate import THREAD_START
-from tunefarm.kernels.cpu.functions import exp_negative, lane_numbers, larger, select, square_root, vector_printer
+from tunefarm.kernels.cpu.entry import (
+    THREAD_START_CYCLES,
+    argument_pointers,
+    cpu_heading,
+    cpu_source,
+    render_entry,
+    run_tasks,
+)
+from tunefarm.kernels.cpu.functions import (
+    NEGATIVE_INFINITY,
+    exp_negative,
+    lane_numbers,
+    larger,
+    select,
+    square_root,
+    vector_printer,
+)
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import Lines, block, float_literal
 from tunefarm.kernels.view import row_tensors
 
-_NEGATIVE_INFINITY = "-__builtin_inff()"
 _ROW, _KEPT = Variable("row"), Variable("kept")
 
 
@@ -51,7 +64,7 @@ class CpuRows(Space):
         cycles = vectors * (6 + 4 / int(config["unroll"])) + 60 * self.workload.rows
         threads = self._threads(config)
         ideal = 6 * self.workload.rows * self.workload.columns / self.isa.lanes
-        return ideal / (cycles / threads + THREAD_START * (threads > 1))
+        return ideal / (cycles / threads + THREAD_START_CYCLES * (threads > 1))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         workload = self.workload
@@ -96,7 +109,7 @@ class _Row:
         maximum, exp = larger(self._vectors, self._lanes), exp_negative(self._vectors, self._lanes)
 
         def find_max(at: Index, piece: Piece, own: str) -> Lines:
-            value = self._padded(self._load("x", at, piece), piece, _NEGATIVE_INFINITY)
+            value = self._padded(self._load("x", at, piece), piece, NEGATIVE_INFINITY)
             return [f"v = {value};", self._keep(at), f"{own} = {maximum}({own}, v);"]
 
         def exponentiate(at: Index, piece: Piece, own: str) -> Lines:
@@ -104,7 +117,7 @@ class _Row:
 
         return [
             f"{self._vector} v;",
-            *self._pass(find_max, "max", _NEGATIVE_INFINITY),
+            *self._pass(find_max, "max", NEGATIVE_INFINITY),
             *(f"max0 = {maximum}(max0, max{step});" for step in range(1, self._unroll)),
             "float row_max = max0[0];",
             f"for (int lane = 1; lane < {self._lanes}; lane++) row_max = max0[lane] > row_max ? max0[lane] : row_max;",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from tunefarm.core.dtypes import FLOAT32
-from tunefarm.core.elementwise import operands_of
 from tunefarm.core.index import Index, Variable, ceil_div, minimum
 from tunefarm.kernels.accessor import Accessor, Place, strided
+from tunefarm.kernels.cpu.caches import LINE_BYTES
 from tunefarm.kernels.cpu.cursor import Cursor
 from tunefarm.kernels.cpu.functions import vector_printer
-from tunefarm.kernels.cpu.plan import LINE_BYTES, STRETCH, Plan
+from tunefarm.kernels.cpu.plan import STRETCH, Plan
 from tunefarm.kernels.cpu.task import COLUMNS, K0, M0, M_BEGIN, N0, N_BEGIN, ROWS, SCOPE, field, pointer_to, sized
 from tunefarm.kernels.cpu.vectors import Piece, Vectors, pieces
 from tunefarm.kernels.text import Lines, bare, block, function
@@ -105,8 +105,7 @@ class Tile:
         return [(f"c{i}_{j}", piece, {"row": i}) for i in range(self.rows) for j, piece in enumerate(self.pieces)]
 
     def _operands(self) -> dict[str, Cursor]:
-        steps, tensors = self.plan.workload.epilogue, self.plan.view.tensors
-        return {name: self._output(tensors[name]) for step in steps for name in operands_of(step.tree)}
+        return {name: self._output(self.plan.view.tensors[name]) for name in self.plan.workload.epilogue_operands}
 
     def _left(self) -> Cursor:
         plan = self.plan

@@ -80,8 +80,8 @@ class NarrowWeights:
     def _words(self, vectors: Vectors) -> list[str]:
         return [f"{vectors.type(self.lanes, UINT32)} u;", "__builtin_memcpy(&u, p, sizeof u);"]
 
-    def _helper(self, vectors: Vectors, name: str, body: list[str], unit: Index, comment: str = "") -> str:
-        return f"{vectors.inline(vectors.type(self.lanes), name, 'const unsigned char *p', body, comment)}({unit})"
+    def _helper(self, vectors: Vectors, name: str, body: list[str], unit: Index) -> str:
+        return f"{vectors.inline(vectors.type(self.lanes), name, 'const unsigned char *p', body)}({unit})"
 
 
 class Float16Weights(NarrowWeights):

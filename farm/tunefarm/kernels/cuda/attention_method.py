@@ -7,12 +7,11 @@ from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
-from tunefarm.kernels.cuda.compiler import blocks_per_sm
-from tunefarm.kernels.cuda.cycles import LAUNCH_CYCLES, dram_cycles
+from tunefarm.kernels.cuda.compiler import MAX_REGISTERS, blocks_per_sm
+from tunefarm.kernels.cuda.cycles import LAUNCH_CYCLES, dram_cycles, products_a_cycle
 from tunefarm.kernels.cuda.decoding_plan import DecodingPlan
 from tunefarm.kernels.cuda.engines import engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
-from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, products_a_cycle
 from tunefarm.kernels.space import Space, knob_features
 
 

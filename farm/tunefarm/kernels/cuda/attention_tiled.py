@@ -11,9 +11,9 @@ from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.attention_method import AttentionMethod
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
 from tunefarm.kernels.cuda.attention_source import AttentionSource
-from tunefarm.kernels.cuda.cycles import shared_bytes_a_cycle
+from tunefarm.kernels.cuda.compiler import MAX_REGISTERS
+from tunefarm.kernels.cuda.cycles import products_a_cycle, shared_bytes_a_cycle
 from tunefarm.kernels.cuda.engines import ENGINES, engines_for
-from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, products_a_cycle
 from tunefarm.kernels.space import Knob, Source, word_features
 
 _MAX_WARPS = 8

@@ -12,6 +12,8 @@ from tunefarm.kernels.cuda.nvrtc import Compiled, find_nvrtc
 from tunefarm.kernels.space import Source
 
 REGISTERS_PER_SM = 65_536
+MAX_REGISTERS = 255
+"""The most that one thread may have."""
 _REGISTER_FILES = 4
 """A warp's registers lie in one of an SM's files, so a block needs room for a multiple of this many warps."""
 _MAX_THREADS = 1024

@@ -9,9 +9,10 @@ from tunefarm.core.index import bounds, evaluator, next_power_of_two
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Value
 from tunefarm.core.target import Target
+from tunefarm.kernels.cuda.compiler import MAX_REGISTERS
 from tunefarm.kernels.cuda.cycles import cycle_costs
 from tunefarm.kernels.cuda.engines import ENGINES
-from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, guess_registers, kernel_counts
+from tunefarm.kernels.cuda.estimate import guess_registers, kernel_counts
 from tunefarm.kernels.cuda.kernel import render_contraction
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.product_space import FEW_ROWS, OwnWorkload, ProductSpace

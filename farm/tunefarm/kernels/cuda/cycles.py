@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tunefarm.core.index import ceil_div
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, WARP
 
 LINE_BYTES = 128
 """One request to L2 reaches no further than one line."""
-_WARP = 32
-_WIDEST_ACCESS_BYTES = 16
 _SCHEDULERS = 4
 """An SM's arithmetic is in four parts, and a warp runs on only one."""
 _PORT_BYTES_A_CYCLE = 64
@@ -19,6 +18,8 @@ _PORT_BYTES_A_CYCLE = 64
 _DRAM_EFFICIENCY = 0.85
 _BARRIER_CYCLES = 30
 LAUNCH_CYCLES = 3000
+STREAMED_BYTES_A_CYCLE = 7
+"""Roughly what one SM draws from DRAM, for the templates that do little but move bytes."""
 
 
 class _Chip(NamedTuple):
@@ -100,6 +101,13 @@ def _chip(sm: int) -> _Chip:
     return _CHIPS.get(sm) or _CHIPS[max((known for known in _CHIPS if known < sm), default=min(_CHIPS))]
 
 
+def products_a_cycle(sm: int, engine: str) -> int:
+    """The multiply-adds that one SM can start in a cycle."""
+    if engine == "fma":
+        return 64 if sm <= 80 else 128
+    return 1024 if sm in (80, 90) else 512
+
+
 def shared_bytes_a_cycle(sm: int) -> int:
     return _chip(sm).shared_bytes_a_cycle
 
@@ -130,11 +138,11 @@ def cycle_costs(kernel: KernelCounts, constants: Constants = FITTED) -> dict[str
     chip, blocks = _chip(kernel.sm), ceil_div(kernel.blocks, kernel.sms)
     dram_bytes_a_cycle = _DRAM_EFFICIENCY * chip.dram_bytes_a_cycle * kernel.sms
     # Spilled registers are stored, through to L2, and loaded again in each step.
-    spilled_bytes = kernel.spill_bytes * kernel.warps * _WARP
+    spilled_bytes = kernel.spill_bytes * kernel.warps * WARP
 
     def pipe_cycles(shared_bytes: float, accesses: float) -> float:
         """Global accesses take the same load-store pipe as shared memory."""
-        return shared_bytes / chip.shared_bytes_a_cycle + constants.access_cycles * accesses / _WARP
+        return shared_bytes / chip.shared_bytes_a_cycle + constants.access_cycles * accesses / WARP
 
     step_multiply = kernel.step_products / kernel.products_a_cycle
     step_shared = pipe_cycles(kernel.step_shared_bytes + 2 * spilled_bytes, kernel.step_accesses)
@@ -153,7 +161,7 @@ def cycle_costs(kernel: KernelCounts, constants: Constants = FITTED) -> dict[str
 
 def issue_cycles(kernel: KernelCounts, step_arithmetic: float) -> float:
     """What the busiest SM's schedulers need, if a block's warps have so many arithmetic instructions in a step."""
-    moves = (kernel.step_accesses + kernel.step_shared_bytes / _WIDEST_ACCESS_BYTES) / _WARP
+    moves = (kernel.step_accesses + kernel.step_shared_bytes / CHUNK_BYTES) / WARP
     return ceil_div(kernel.blocks, kernel.sms) * kernel.steps * (step_arithmetic + moves) / _SCHEDULERS
 
 

@@ -7,10 +7,9 @@ from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.attention_method import AttentionMethod
-from tunefarm.kernels.cuda.cycles import FITTED
+from tunefarm.kernels.cuda.cycles import FITTED, products_a_cycle
 from tunefarm.kernels.cuda.decoding_plan import DecodingPlan
 from tunefarm.kernels.cuda.decoding_source import DecodingSource
-from tunefarm.kernels.cuda.estimate import products_a_cycle
 from tunefarm.kernels.cuda.text import WARP
 from tunefarm.kernels.space import Knob, Source
 

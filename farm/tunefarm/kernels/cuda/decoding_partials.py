@@ -6,8 +6,8 @@ The order is fixed, so results repeat exactly.
 from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum
 from tunefarm.kernels.cuda.access import write
 from tunefarm.kernels.cuda.decoding_plan import QUAD, DecodingPlan
-from tunefarm.kernels.cuda.online_softmax import LOG2_E, LOWEST, from_lane
-from tunefarm.kernels.cuda.text import WARP, device, thread_number, unrolled, vector_at
+from tunefarm.kernels.cuda.online_softmax import LOG2_E, LOWEST
+from tunefarm.kernels.cuda.text import WARP, device, shuffle_xor, thread_number, unrolled, vector_at
 from tunefarm.kernels.text import Lines, block, float_literal, guarded, struct
 
 _SPLIT_LANES = 8
@@ -81,8 +81,8 @@ class PartialResults:
         merge = f"merge(total, load_partial(workspace + {(record + self._row) * plan.record}, at));"
         exchange = [
             "Partial part;",
-            *unrolled("v", QUAD, [f"part.sums.item[v] = {from_lane('total.sums.item[v]', Variable('bit'))};"]),
-            *(f"part.{name} = {from_lane(f'total.{name}', Variable('bit'))};" for name in ("row_max", "row_sum")),
+            *unrolled("v", QUAD, [f"part.sums.item[v] = {shuffle_xor('total.sums.item[v]', Variable('bit'))};"]),
+            *(f"part.{name} = {shuffle_xor(f'total.{name}', Variable('bit'))};" for name in ("row_max", "row_sum")),
             "merge(total, part);",
         ]
         first_split = thread % WARP // _QUADS

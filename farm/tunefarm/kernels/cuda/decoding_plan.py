@@ -5,8 +5,7 @@ import functools
 from tunefarm.core.index import Index, Variable, ceil_div, evaluator, largest, minimum, next_power_of_two, round_up
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.schedule import Config
-from tunefarm.kernels.cuda.text import WARP
-from tunefarm.kernels.cuda.tiles import CHUNK_BYTES
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, WARP
 from tunefarm.kernels.view import attention_tensors
 
 QUAD = 4

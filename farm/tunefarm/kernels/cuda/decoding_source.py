@@ -9,12 +9,12 @@ from tunefarm.core.index import Index, Predicate, Variable, largest, less, minim
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import KEYS, QUERIES
 from tunefarm.kernels.accessor import Accessor, Place
-from tunefarm.kernels.cuda.access import load_into, widened
+from tunefarm.kernels.cuda.access import load_into, register_type, widened
 from tunefarm.kernels.cuda.decoding_partials import PartialResults
 from tunefarm.kernels.cuda.decoding_plan import DecodingPlan
 from tunefarm.kernels.cuda.entry import assemble, kernel, kernel_parameters, symbol_of, variant_of
-from tunefarm.kernels.cuda.online_softmax import EXP2, LOG2_E, LOWEST, MAX_GROWTH, from_lane, last_key
-from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, WARP, device, thread_number, unrolled, vector_at
+from tunefarm.kernels.cuda.online_softmax import EXP2, LOG2_E, LOWEST, MAX_GROWTH, last_key
+from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, WARP, device, shuffle_xor, thread_number, unrolled, vector_at
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, float_literal, guarded, struct
 
@@ -31,9 +31,7 @@ class DecodingSource:
         """This lane's key number `j` in a step."""
         turn, member = Variable("pass", high=plan.passes - 1), Variable("member", high=plan.lanes - 1)
         self._at = (turn * plan.lanes + member) * plan.width
-        size_bytes = plan.width * plan.workload.dtype.item_bytes
-        self._vector = ("unsigned", size_bytes // 4) if size_bytes >= 4 else (plan.workload.dtype.c_type, 1)
-        """Narrow elements stay packed in words until they are used."""
+        self._vector = register_type(plan.tensors["k"], plan.width)
 
     def render(self, min_blocks: int) -> Source:
         """ptxas may use as many registers as leave room for `min_blocks` blocks on an SM."""
@@ -162,8 +160,8 @@ class DecodingSource:
         each = [f"float key[{plan.lane_depth}], partial[{plan.rows}] = {{}};", "unpack(key, keys[j]);"]
         each += unrolled("r", plan.rows, self._each_element("partial[r] += queries[r][e] * key[e];"))
         for bit in reversed(_bits(1, plan.rows)):
-            each += unrolled("r", bit, [f"partial[r] += {from_lane(f'partial[r + {bit}]', bit)};"])
-        each += [f"partial[0] += {from_lane('partial[0]', bit)};" for bit in _bits(plan.rows, plan.lanes)]
+            each += unrolled("r", bit, [f"partial[r] += {shuffle_xor(f'partial[r + {bit}]', bit)};"])
+        each += [f"partial[0] += {shuffle_xor('partial[0]', bit)};" for bit in _bits(plan.rows, plan.lanes)]
         score = f"partial[0] * {scale}{' + biases[j]' if self._mask else ''}"
         if not self._mask:
             score = f"{self._key} > last ? {NEGATIVE_INFINITY} : {score}"
@@ -173,7 +171,7 @@ class DecodingSource:
     def _rescale(self) -> Lines:
         """A row max that is a little out of date serves as well. A warp's teams share it, so their sums simply add."""
         body = [
-            *(f"most = fmaxf(most, {from_lane('most', bit)});" for bit in _bits(self._plan.lanes, WARP)),
+            *(f"most = fmaxf(most, {shuffle_xor('most', bit)});" for bit in _bits(self._plan.lanes, WARP)),
             f"const float rescale = exp2_fast((row_max - most) * {float_literal(LOG2_E)});",
             "row_max = most, row_sum *= rescale;",
             *self._each_slot("rescale", "sums[r][e] *= factor;"),
@@ -194,8 +192,8 @@ class DecodingSource:
     def _finish(self) -> Lines:
         plan, width, lines = self._plan, self._plan.out_width, []
         for bit in _bits(plan.lanes, WARP):
-            lines.append(f"row_sum += {from_lane('row_sum', bit)};")
-            lines += unrolled("r", plan.rows, self._each_element(f"sums[r][e] += {from_lane('sums[r][e]', bit)};"))
+            lines.append(f"row_sum += {shuffle_xor('row_sum', bit)};")
+            lines += unrolled("r", plan.rows, self._each_element(f"sums[r][e] += {shuffle_xor('sums[r][e]', bit)};"))
         address = Variable("record") + self._at + Variable("e")
         store = [
             f"Vector<float, {width}> some;",
@@ -213,7 +211,7 @@ class DecodingSource:
 
     def _each_slot(self, own_value: str, statement: str) -> Lines:
         """The statement's `factor` is the value that the slot's row has in the lane that owns it."""
-        factor = f"const float factor = r ? {from_lane(own_value, Variable('r'))} : {own_value};"
+        factor = f"const float factor = r ? {shuffle_xor(own_value, Variable('r'))} : {own_value};"
         return unrolled("r", self._plan.rows, [factor, *self._each_element(statement)])
 
     def _each_key(self, body: Lines) -> Lines:

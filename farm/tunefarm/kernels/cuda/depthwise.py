@@ -11,13 +11,14 @@ from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Accessor, Place
 from tunefarm.kernels.convolution_view import depthwise_tensors
 from tunefarm.kernels.cuda.access import V, element, printer, read, write
+from tunefarm.kernels.cuda.cycles import LAUNCH_CYCLES, STREAMED_BYTES_A_CYCLE
 from tunefarm.kernels.cuda.entry import assemble, checked_limits, kernel, kernel_parameters, symbol_of, variant_of
-from tunefarm.kernels.cuda.kernel import Packer, packer_of
+from tunefarm.kernels.cuda.packing import Packer, packer_of
 from tunefarm.kernels.cuda.text import unrolled
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import Lines, bare, block, guarded
 
-_LAUNCH_CYCLES, _BYTES_A_CYCLE, _LOADS_A_CYCLE, _ENOUGH_THREADS = 3000, 7, 16, 512
+_LOADS_A_CYCLE, _THREADS_TO_FILL_AN_SM = 16, 512
 _MAX_UNROLLED_TAPS = {"s": 11, "r": 3}
 
 
@@ -71,8 +72,8 @@ class CudaDepthwise(Space):
         threads, width = largest(self._count(config)), self._width(config)
         a, b = (width / self._access(self._tensors[name], width) for name in "ab")
         loads = threads * self.workload.taps * (a * int(config["thread_rows"]) + b)
-        work = max(self.workload.moved_bytes / _BYTES_A_CYCLE, loads / _LOADS_A_CYCLE)
-        return _LAUNCH_CYCLES / (_LAUNCH_CYCLES + work / min(self.sms, threads / _ENOUGH_THREADS))
+        work = max(self.workload.moved_bytes / STREAMED_BYTES_A_CYCLE, loads / _LOADS_A_CYCLE)
+        return LAUNCH_CYCLES / (LAUNCH_CYCLES + work / min(self.sms, threads / _THREADS_TO_FILL_AN_SM))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         own = self.common_features(config, threads=largest(self._count(config)), taps=self.workload.taps)

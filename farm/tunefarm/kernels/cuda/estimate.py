@@ -1,18 +1,9 @@
 """What the analytic policy needs to know of a contraction's plan: its registers, and its work in plain numbers."""
 
-from tunefarm.kernels.cuda.cycles import KernelCounts, operand_reads
+from tunefarm.kernels.cuda.cycles import KernelCounts, operand_reads, products_a_cycle
 from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.text import WARP
 from tunefarm.kernels.cuda.tiles import Tile
-
-MAX_REGISTERS = 255
-
-
-def products_a_cycle(sm: int, engine: str) -> int:
-    """The multiply-adds that one SM can start in a cycle."""
-    if engine == "fma":
-        return 64 if sm <= 80 else 128
-    return 1024 if sm in (80, 90) else 512
 
 
 def guess_registers(plan: Plan) -> int:

@@ -1,17 +1,12 @@
 """A contraction kernel's source: a block steps through the reduction, fetching a tile while it multiplies one."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from tunefarm.core.dtypes import DType
-from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum, total
-from tunefarm.core.operators.contraction.product import Product
-from tunefarm.core.schedule import Entrypoint, Launch, Packing
+from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum
+from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import BATCH
 from tunefarm.kernels.cuda.copying import held, render_copying
 from tunefarm.kernels.cuda.entry import assemble, kernel, size_arguments, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import add_partials, render_finishing, store_outputs
+from tunefarm.kernels.cuda.packing import Packer, plain_packer
 from tunefarm.kernels.cuda.plan import Plan, ProductPlan
 from tunefarm.kernels.cuda.text import WARP, device, pointer, thread_number, unrolled
 from tunefarm.kernels.space import Source
@@ -20,15 +15,8 @@ from tunefarm.kernels.text import Lines, block, guarded, struct
 _ADDING_THREADS = 128
 
 
-class Packer(NamedTuple):
-    """The kernel that packs a constant, if there is one."""
-
-    packing: Packing | None = None
-    source: Sequence[str] = ()
-
-
 def render_contraction(plan: Plan) -> Source:
-    packer = _plain_packer(plan.workload) if plan.workload.constant else Packer()
+    packer = plain_packer(plan.workload) if plan.workload.constant else Packer()
     return render_tiled(plan, render_copying(plan, plan.right), held(plan.right, "next_right"), packer)
 
 
@@ -64,30 +52,6 @@ def product_parameters(plan: ProductPlan) -> list[str]:
         pointer(one, "" if name in ("a", "b") else "__restrict__ ") for name, one in plan.view.tensors.items()
     ]
     return [*parameters, *size_arguments(plan.workload)]
-
-
-def packer_of(workload: Product, item: DType, count: int, body: Lines) -> Packer:
-    """Thread `i` runs the body, to write one of `count` items of `packed`. This runs once, so it is plain."""
-    symbol, constant = symbol_of(workload), workload.arguments["ab".index(workload.constant)]
-    launch = Launch(f"{symbol}_copy", (ceil_div(count, _ADDING_THREADS), 1, 1), (_ADDING_THREADS, 1, 1), 0)
-    parameters = [f"const {constant.dtype.c_type} *{constant.name}", f"{item.c_type} *packed"]
-    source = kernel(
-        launch, parameters, [f"const Index i = (Index)blockIdx.x * {_ADDING_THREADS} + threadIdx.x;", *body]
-    )
-    return Packer(Packing(f"{symbol}_pack", count * item.item_bytes, launch), source)
-
-
-def _plain_packer(workload: Product) -> Packer:
-    constant = workload.arguments["ab".index(workload.constant)]
-    order, shape = constant.pack_order or (), constant.shape
-    i, count = Variable("i"), math.prod(shape)
-    source = total(
-        *(
-            i // math.prod(shape[axis + 1 :]) % shape[axis] * math.prod(shape[inner] for inner in order[place + 1 :])
-            for place, axis in enumerate(order)
-        )
-    )
-    return packer_of(workload, constant.dtype, count, [f"if (i < {count}) packed[i] = {constant.name}[{source}];"])
 
 
 def _place(plan: Plan) -> Lines:

@@ -9,7 +9,7 @@ from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.access import load_into, widened
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
 from tunefarm.kernels.cuda.engines.base import LANE
-from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, device, unrolled
+from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, device, shuffle_xor, unrolled
 from tunefarm.kernels.text import Lines, block, float_literal
 
 EXP2 = device(
@@ -77,7 +77,7 @@ class OnlineSoftmax:
     def finish(self) -> Lines:
         return self._each_row(
             [
-                *(f"row_sum[i][r] += {from_lane('row_sum[i][r]', bit)};" for bit in self._lane_bits),
+                *(f"row_sum[i][r] += {shuffle_xor('row_sum[i][r]', bit)};" for bit in self._lane_bits),
                 "const float inverse = row_sum[i][r] == 0.0f ? 0.0f : __fdividef(1.0f, row_sum[i][r]);",
                 *self._scale_sums("inverse"),
             ]
@@ -101,7 +101,7 @@ class OnlineSoftmax:
     def _rescale(self) -> Lines:
         """A row max that is a little out of date serves as well, so most steps leave the sums alone."""
         row = ["float most = step_max[i][r];"]
-        row += [f"most = fmaxf(most, {from_lane('most', bit)});" for bit in self._lane_bits]
+        row += [f"most = fmaxf(most, {shuffle_xor('most', bit)});" for bit in self._lane_bits]
         row.append("const float new_max = fmaxf(row_max[i][r], most);")
         if self._folded:
             factor = self._workload.scale * LOG2_E
@@ -166,7 +166,3 @@ def last_key(workload: Attention, query: Index) -> Index:
     """The last key that a query sees, which is negative if it sees none."""
     last = workload.num_keys - 1
     return minimum(query + workload.diagonal, last) if workload.is_causal else last
-
-
-def from_lane(value: str, bit: Index) -> str:
-    return f"__shfl_xor_sync(0xffffffff, {value}, {bit})"

@@ -10,8 +10,8 @@ from tunefarm.core.schedule import Config
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.engines import ENGINES
 from tunefarm.kernels.cuda.engines.base import PIECE_ROWS
-from tunefarm.kernels.cuda.text import WARP
-from tunefarm.kernels.cuda.tiles import CHUNK_BYTES, Tile
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, WARP
+from tunefarm.kernels.cuda.tiles import Tile
 from tunefarm.kernels.cuda.unaligned import worth_shifting
 from tunefarm.kernels.text import size_parameters
 from tunefarm.kernels.view import View

@@ -7,11 +7,10 @@ from typing import Generic, TypeVar
 from tunefarm.core.operators.contraction.product import Product
 from tunefarm.core.schedule import Config, Resources
 from tunefarm.core.target import Target
-from tunefarm.kernels.cuda.compiler import blocks_per_sm
-from tunefarm.kernels.cuda.cycles import total_cycles
+from tunefarm.kernels.cuda.compiler import MAX_REGISTERS, blocks_per_sm
+from tunefarm.kernels.cuda.cycles import products_a_cycle, total_cycles
 from tunefarm.kernels.cuda.engines import engines_for
 from tunefarm.kernels.cuda.entry import checked_limits
-from tunefarm.kernels.cuda.estimate import MAX_REGISTERS, products_a_cycle
 from tunefarm.kernels.cuda.plan import ProductPlan
 from tunefarm.kernels.space import Space, knob_features
 from tunefarm.kernels.view import View

@@ -10,12 +10,11 @@ from tunefarm.core.sizes import ROWS
 from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Place
 from tunefarm.kernels.cuda.access import element, read, write
+from tunefarm.kernels.cuda.cycles import LAUNCH_CYCLES, STREAMED_BYTES_A_CYCLE
 from tunefarm.kernels.cuda.entry import assemble, checked_limits, kernel, kernel_parameters, symbol_of, variant_of
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import Lines, block
 from tunefarm.kernels.view import rotary_tensors
-
-_LAUNCH_CYCLES, _BYTES_A_CYCLE = 3000, 7
 
 
 class CudaRotary(Space):
@@ -43,8 +42,8 @@ class CudaRotary(Space):
 
     def estimate(self, config: Config) -> float:
         blocks = ceil_div(largest(self._count(config)), int(config["block_threads"]))
-        moving = self.workload.moved_bytes / (_BYTES_A_CYCLE * min(self.sms, blocks))
-        return _LAUNCH_CYCLES / (_LAUNCH_CYCLES + moving * (1 + 2 / int(config["load_bytes"])))
+        moving = self.workload.moved_bytes / (STREAMED_BYTES_A_CYCLE * min(self.sms, blocks))
+        return LAUNCH_CYCLES / (LAUNCH_CYCLES + moving * (1 + 2 / int(config["load_bytes"])))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         own = self.common_features(config, elements=math.prod(self.workload.extents))

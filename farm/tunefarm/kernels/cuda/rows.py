@@ -12,6 +12,7 @@ from tunefarm.core.sizes import ROWS
 from tunefarm.core.target import Target
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.access import element, printer, read, write
+from tunefarm.kernels.cuda.cycles import LAUNCH_CYCLES, STREAMED_BYTES_A_CYCLE
 from tunefarm.kernels.cuda.entry import assemble, checked_limits, kernel, kernel_parameters, symbol_of, variant_of
 from tunefarm.kernels.cuda.text import NEGATIVE_INFINITY, WARP, device, unrolled
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
@@ -61,10 +62,11 @@ class CudaRows(Space):
         row, rows = _Row(self.workload, config), int(config["block_rows"])
         blocks = ceil_div(self.workload.rows, rows)
         resident = min(self.limits.blocks_per_sm, self.limits.threads_per_sm // (rows * row.threads))
-        moving = sum(one.size_bytes for one in self.workload.arguments) / (7 * min(self.sms, blocks))
+        size_bytes = sum(one.size_bytes for one in self.workload.arguments)
+        moving = size_bytes / (STREAMED_BYTES_A_CYCLE * min(self.sms, blocks))
         waiting = (1 if config["keep"] else 3) * (500 + 60 * row.passes) + 8 * row.passes * row.width
         waiting = ceil_div(blocks, self.sms * resident) * (waiting + 100 * (row.threads > WARP))
-        return 3000 / (3000 + math.hypot(moving, waiting))
+        return LAUNCH_CYCLES / (LAUNCH_CYCLES + math.hypot(moving, waiting))
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
         workload, passes = self.workload, _Row(self.workload, config).passes

@@ -9,7 +9,7 @@ from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.text import device, unrolled, vector_at
 from tunefarm.kernels.text import Lines
 
-_LINE, _AT, _J, _E = map(Variable, ("line", "at", "j", "e"))
+_LINE, _AT, _E = map(Variable, ("line", "at", "e"))
 
 
 def render_strips(plan: Plan) -> Lines:
@@ -43,25 +43,25 @@ def row_of_line(plan: Plan, piece: Index, line: Index) -> Index:
 
 def read_sums(plan: Plan, width: int, at: Index) -> Lines:
     """Declares `values`: so many sums of `line`, from a column that is a multiple of that."""
-    return [f"float values[{width}];", *_read(plan, "values", width, at)]
+    return [f"float values[{width}];", *_read(plan, width, at)]
 
 
 def read_shifted_sums(plan: Plan, width: int, at: Variable) -> Lines:
     """Does what `read_sums` does from any column: it reads the aligned chunks around the sums, and shifts."""
-    lines = [f"float values[{width + 4}];", *_read(plan, "values", width + 4, at // 4 * 4, wrap=True)]
+    lines = [f"float values[{width + 4}];", *_read(plan, width + 4, at // 4 * 4, wrap=True)]
     for by in (2, 1):
         choice = [f"const float near = values[v], far = values[v + {by}];", f"values[v] = {at} & {by} ? far : near;"]
         lines += unrolled("v", width + by - 1, choice)
     return lines
 
 
-def _read(plan: Plan, array: str, width: int, at: Index, *, wrap: bool = False) -> Lines:
+def _read(plan: Plan, width: int, at: Index, *, wrap: bool = False) -> Lines:
     count = min(4, width)
     column = at + Variable("first", high=width - count, multiple=count)
     address = f"strip + part * {plan.strip_size} + strip_at(line, {column % plan.strip_columns if wrap else column})"
     read = f"read_four({address})" if count == 4 else vector_at("float", count, address)
     add = [
         f"const Vector<float, {count}> read = {read};",
-        *unrolled("v", count, [f"{array}[first + v] = part ? {array}[first + v] + read.item[v] : read.item[v];"]),
+        *unrolled("v", count, ["values[first + v] = part ? values[first + v] + read.item[v] : read.item[v];"]),
     ]
     return unrolled("part", plan.depth_warps, unrolled("first", width, add, count))

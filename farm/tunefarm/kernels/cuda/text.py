@@ -7,6 +7,8 @@ from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.text import Lines, block, function
 
 WARP = 32
+CHUNK_BYTES = 16
+"""The widest access. Shared memory serves eight different chunks at once."""
 VECTOR = [
     "/* Adjacent values that move in one instruction. */",
     "template <typename T, int N> struct __align__(sizeof(T) * N) Vector { T item[N]; };",
@@ -77,6 +79,11 @@ def bound(constraint: str, array: str, numbers: Iterable[int]) -> str:
 def assembly(instruction: str, outputs: str, inputs: str, *, memory: bool = False) -> Lines:
     clobber = ' : "memory"' if memory else ""
     return [f'asm volatile("{instruction};"', f"             : {outputs}", f"             : {inputs}{clobber});"]
+
+
+def shuffle_xor(value: str, bit: Index) -> str:
+    """The value as the lane has it whose number differs from this one's in `bit`."""
+    return f"__shfl_xor_sync(0xffffffff, {value}, {bit})"
 
 
 def thread_number(threads: int) -> str:

@@ -7,12 +7,10 @@ from tunefarm.core.dtypes import DType
 from tunefarm.core.index import Index, Variable, ceil_div, round_up
 from tunefarm.kernels.accessor import Accessor
 from tunefarm.kernels.cuda.cycles import LINE_BYTES
-from tunefarm.kernels.cuda.text import device
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, device
 from tunefarm.kernels.cuda.unaligned import worth_shifting
 from tunefarm.kernels.text import Lines
 
-CHUNK_BYTES = 16
-"""The widest access. Shared memory serves eight different chunks at once."""
 _MIN_LINE = 8
 
 

@@ -1,6 +1,6 @@
 """Sees through the copies of keys and values that a model makes for grouped heads."""
 
-from tunefarm.core.graph.nodes import Node
+from tunefarm.core.graph.nodes import RESHAPES, Node
 
 
 def before_repeat(node: Node) -> tuple[Node, list[Node]] | None:
@@ -17,7 +17,7 @@ def before_repeat(node: Node) -> tuple[Node, list[Node]] | None:
     if forms.get(expanded.sizes) != source.sizes:
         return None
     while source.sizes != (batch, groups, *rest):
-        if source.op not in ("identity", "reshape"):
+        if source.op not in RESHAPES:
             return None
         path.append(source)
         source = source.inputs[0]

@@ -16,6 +16,8 @@ from tunefarm.core.workload import Argument, Array, Computation, changed_options
 
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}
 """The order in memory of batch, head, position and depth."""
+MASK_PLACE = 3
+"""The mask's place among the arguments, after q, k and v."""
 _SCORES_AT_ONCE = 1 << 20
 _MAX_CACHE_ELEMENTS = 2**30 - 1
 """A cache may have more room than its range has keys, for as long as a GPU's 32-bit offsets reach it."""

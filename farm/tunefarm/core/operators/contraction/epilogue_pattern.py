@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunefarm.core.dtypes import STORAGE
-from tunefarm.core.graph.nodes import Node
+from tunefarm.core.graph.nodes import RESHAPES, Node
 from tunefarm.core.operators.contraction.epilogue import Step, apply_exactly
 from tunefarm.core.operators.contraction.steps import ACTIVATIONS
 from tunefarm.core.workload import Array
@@ -40,7 +40,7 @@ class Epilogue:
 
 def epilogue_after(found: Epilogue, taken: Collection[Node], channel_axis: int = -1) -> Epilogue:
     """Fuses as many more steps as it can. A bias lies along `channel_axis`; only the last axis outlasts a reshape."""
-    product, views = found.result, ("identity", "reshape") if channel_axis == -1 else ("identity",)
+    product, views = found.result, RESHAPES if channel_axis == -1 else ("identity",)
     passed, node = list[Node](), product
     while len(found.steps) < _MAX_STEPS:
         user = node.only_user

@@ -3,7 +3,6 @@
 from tunefarm.core.dtypes import UINT32
 from tunefarm.core.index import Index, Variable, less
 from tunefarm.core.operators.contraction.quantization import Quantization
-from tunefarm.kernels.cuda.kernel import Packer, packer_of
 from tunefarm.kernels.cuda.narrow.decoding import HALF_1024
 from tunefarm.kernels.cuda.narrow.layout import (
     COLUMN_STRIDE,
@@ -15,6 +14,7 @@ from tunefarm.kernels.cuda.narrow.layout import (
     Layout,
     counter,
 )
+from tunefarm.kernels.cuda.packing import Packer, packer_of
 from tunefarm.kernels.cuda.text import WARP, unrolled
 from tunefarm.kernels.text import Lines, block
 

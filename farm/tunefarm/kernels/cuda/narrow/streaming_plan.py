@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 from tunefarm.core.index import Index, ceil_div
 from tunefarm.kernels.cuda.compiler import REGISTERS_PER_SM
-from tunefarm.kernels.cuda.cycles import LINE_BYTES, KernelCounts, operand_reads
-from tunefarm.kernels.cuda.estimate import products_a_cycle
+from tunefarm.kernels.cuda.cycles import LINE_BYTES, KernelCounts, operand_reads, products_a_cycle
 from tunefarm.kernels.cuda.narrow.decoding import decoded_type
 from tunefarm.kernels.cuda.narrow.lanes import lanes_for
 from tunefarm.kernels.cuda.narrow.layout import LANE_COLUMNS, PANEL, RUN, SLAB, VECTOR_WORDS, Layout
 from tunefarm.kernels.cuda.plan import ProductPlan
-from tunefarm.kernels.cuda.text import WARP
-from tunefarm.kernels.cuda.tiles import CHUNK_BYTES
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, WARP
 
 _MAX_EARLY_REGISTERS = 16
 """If a slab's activations take more, they are loaded as they are needed, and not with the weights."""

@@ -9,8 +9,8 @@ from tunefarm.kernels.cuda.narrow.decoding import call_decode, decoded_type, ren
 from tunefarm.kernels.cuda.narrow.layout import COLUMN_STRIDE, LANE_COLUMNS, PANEL, RUN, SLAB, Layout, counter
 from tunefarm.kernels.cuda.narrow.packing import render_packer
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.cuda.text import device, shared_out, thread_number, unrolled, vector_at
-from tunefarm.kernels.cuda.tiles import CHUNK_BYTES, Tile, render_locating
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, device, shared_out, thread_number, unrolled, vector_at
+from tunefarm.kernels.cuda.tiles import Tile, render_locating
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, guarded, struct
 
