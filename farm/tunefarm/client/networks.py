@@ -100,7 +100,7 @@ class NetworkTuning:
         state.closed = info.state != "done" or made < (info.trials or 0)
         state.failure = info.message if info.state == "failed" else ""
         if info.state == "done" and info.best:
-            state.last_gain = max(0.0, 1 - _speed_up(state.best) / _speed_up(info.best))
+            state.last_gain = max(0.0, 1 - _speedup(state.best) / _speedup(info.best))
             state.best, self._target = info.best, info.best.target
 
     def _report(self) -> NetworkInfo:
@@ -124,14 +124,14 @@ class NetworkTuning:
         return NetworkInfo(
             state="cancelled" if self._window.cancelled else "failed" if failed else "done",
             outcomes=dict(self._window.outcomes),
-            before_us=sum(count * (best.latency_us or 0) * _speed_up(best) for count, best in tuned),
+            before_us=sum(count * (best.latency_us or 0) * _speedup(best) for count, best in tuned),
             after_us=after_us,
             workloads=sorted(workloads, key=lambda one: -(one.share or 0)),
             left_out=self._network.left_out,
         )
 
 
-def _speed_up(schedule: ScheduleInfo | None) -> float:
+def _speedup(schedule: ScheduleInfo | None) -> float:
     """Returns the speedup over the default, which was timed beside it. Times of different rounds compare badly."""
     if schedule and schedule.default_latency_us and schedule.latency_us:
         return schedule.default_latency_us / schedule.latency_us

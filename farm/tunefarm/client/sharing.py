@@ -12,7 +12,7 @@ from tunefarm_api.v1.sharing_pb2_grpc import SharingStub
 
 _WORK_S = 60.0
 _POLL_S, _MAX_POLL_S = 0.5, 15.0
-_UNSETTLED = (ImportState.VERIFYING, ImportState.WAITING)
+_PENDING = (ImportState.VERIFYING, ImportState.WAITING)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Sharing(Session):
             started = time.monotonic()
             for batch in _batches(left):
                 latest |= {one.line: one for one in self._send(batch, check_only=True)[1]}
-            if left := {number: text for number, text in left.items() if latest[number].state in _UNSETTLED}:
+            if left := {number: text for number, text in left.items() if latest[number].state in _PENDING}:
                 time.sleep(min(max(_POLL_S, 10 * (time.monotonic() - started)), _MAX_POLL_S))  # Asking is work too.
             if any(latest[number].state == ImportState.VERIFYING for number in left):
                 give_up = time.monotonic() + FAILOVER_S

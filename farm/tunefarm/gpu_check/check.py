@@ -91,28 +91,28 @@ def _stages(runner: Runner, options: Options, report: Report, give_up: float) ->
         return
     if options.sanitizer:
         yield from sanitize(options.device, samples, gpu)
-    if lack := _lack(runner, "ONNX Runtime", "onnx_runtime_lack"):
-        yield Finding(_ONNX_CHECK[0], SKIPPED, lack)
+    if reason := _skip_reason(runner, "ONNX Runtime", "onnx_runtime_skip_reason"):
+        yield Finding(_ONNX_CHECK[0], SKIPPED, reason)
     else:
         yield _framework_finding(runner, *_ONNX_CHECK)
         runner.close()  # It brings a cuBLAS too.
-    lack = _lack(runner, "PyTorch", "pytorch_lack")
+    reason = _skip_reason(runner, "PyTorch", "pytorch_skip_reason")
     for name, (call, if_right) in _PYTORCH_CHECKS.items():
-        yield Finding(name, SKIPPED, lack) if lack else _framework_finding(runner, name, call, if_right)
+        yield Finding(name, SKIPPED, reason) if reason else _framework_finding(runner, name, call, if_right)
     workloads = options.timed or timed_workloads()
     for number, workload in enumerate(workloads):
         if not number or isinstance(workload, Attention) != isinstance(workloads[number - 1], Attention):
             runner.close()  # PyTorch and the baseline may each bring a cuBLAS.
         share_s = (give_up - time.monotonic()) / (len(workloads) - number) - _FINAL_ROUND_S
-        yield from _time(runner, workload, gpu, options.trials, share_s, with_pytorch=not lack)
+        yield from _time(runner, workload, gpu, options.trials, share_s, with_pytorch=not reason)
 
 
-def _lack(runner: Runner, framework: str, call: str) -> str | None:
+def _skip_reason(runner: Runner, framework: str, call: str) -> str | None:
     try:
-        lack: str | None = runner.ask(call, _FRAMEWORK_LIMIT_S)
+        reason: str | None = runner.ask(call, _FRAMEWORK_LIMIT_S)
     except ChildFailedError as error:
         return f"{framework} does not start: {error}"
-    return lack
+    return reason
 
 
 def _framework_finding(runner: Runner, name: str, call: str, if_right: str) -> Finding:

@@ -25,7 +25,7 @@ Data = Mapping[str, Any]
 _PR_SET_PDEATHSIG = 1
 
 
-class Station:
+class RequestHandler:
     """A request names one of its public methods, and gives the arguments."""
 
     _session: GpuSession
@@ -56,7 +56,7 @@ class Station:
             library = attention_library(bench.workload, self._session.gpu.ordinal)
         return asdict(bench.race(list(map(read_binary, binaries)), read_binary(probe), library=library))
 
-    def pytorch_lack(self) -> str | None:
+    def pytorch_skip_reason(self) -> str | None:
         """Says why PyTorch cannot use this GPU, if it cannot."""
         if not importlib.util.find_spec("torch"):
             return "PyTorch is not installed"
@@ -80,7 +80,7 @@ class Station:
 
         return check_capture(self._session.gpu.ordinal)
 
-    def onnx_runtime_lack(self) -> str | None:
+    def onnx_runtime_skip_reason(self) -> str | None:
         """Says why an export cannot be tried on this GPU, if it cannot."""
         if missing := [name for name in ("onnx", "onnxruntime") if not importlib.util.find_spec(name)]:
             return f"{missing[0]} is not installed"
@@ -118,9 +118,9 @@ def _answer(call: Callable[[], object]) -> Data:
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A hung kernel must not outlive a killed check.
-    station = Station()
+    handler = RequestHandler()
     for request in map(json.loads, sys.stdin):
-        reply = _answer(functools.partial(getattr(station, request.pop("call")), **request))
+        reply = _answer(functools.partial(getattr(handler, request.pop("call")), **request))
         print(f"\n{REPLY_MARK}{json.dumps(reply)}", flush=True)
 
 

@@ -38,7 +38,7 @@ class Runner:
         """The lines that the latest child has written beside its replies."""
 
     def ask(self, call: str, limit_s: float, **arguments: object) -> Any:
-        """Calls a method of the child's `Station`. A `TunefarmError` means that no child can use the GPU."""
+        """Calls a method of the child's `RequestHandler`. A `TunefarmError` means that no child can use the GPU."""
         if not self._process:
             try:
                 self._exchange(self._start(), {"call": "start", **self._settings}, _START_LIMIT_S)

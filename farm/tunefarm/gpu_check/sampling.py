@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
-from typing import TypeVar
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.gpus import Limits, catalogued, gpu_target, limits_of
@@ -14,8 +13,8 @@ from tunefarm.core.target import Problem, Target
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import space_for
 from tunefarm.kernels.space import Source, Space
+from tunefarm.search.pool import interleave
 
-Item = TypeVar("Item")
 _OLDER_GPUS = ("t4", "v100")
 
 
@@ -60,7 +59,7 @@ def find_cases(workloads: Iterable[Workload], gpu: Target) -> tuple[list[Case], 
         for engine in next((knob.values for knob in space.knobs if knob.name == "engine"), (None,)):
             case = Case(workload, space, sm, engine)
             kinds.setdefault(case.kind, []).append(case)
-    return list(_interleave(kinds.values())), refused
+    return interleave(kinds.values()), refused
 
 
 def sample_schedules(cases: Sequence[Case], count: int) -> list[Sample]:
@@ -101,7 +100,3 @@ def _source_targets(gpu: Target) -> Iterator[Target]:
         if older.properties["sm"] < gpu.properties["sm"]:
             limits = Limits(*map(min, astuple(limits_of(older)), astuple(limits_of(gpu))))
             yield gpu_target(older.properties["name"], older.properties["sm"], older.properties["sms"], limits)
-
-
-def _interleave(groups: Iterable[Sequence[Item]]) -> Iterator[Item]:
-    return (item for turn in itertools.zip_longest(*groups) for item in turn if item is not None)

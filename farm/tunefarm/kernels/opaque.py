@@ -37,35 +37,35 @@ class OpaqueSpace(Space):
         """Nothing is known of the kernel, but a block or a tile is seldom best at its smallest or its largest."""
         places = [(_log_product(config, names) - low) / (high - low) for names, low, high in self._products]
         off_centre = sum((place - _CENTRE) ** 2 for place in places) / max(1, len(places))
-        return _evenness(config) * math.exp(-_OFF_CENTRE_PENALTY * off_centre)
+        return _power_of_two_score(config) * math.exp(-_OFF_CENTRE_PENALTY * off_centre)
 
     @functools.cached_property
     def _products(self) -> list[tuple[tuple[str, ...], float, float]]:
         """Each group of related knobs, with the logarithms of its least and its greatest product."""
         numeric = [knob for knob in self.free_knobs if not isinstance(knob.values[0], str)]
         names = {knob.name.lower(): knob.name for knob in numeric}
-        groups = [tuple(map(names.__getitem__, group)) for group in _kin(tuple(names)).values()]
+        groups = [tuple(map(names.__getitem__, group)) for group in _related_knobs(tuple(names)).values()]
         least, greatest = ({knob.name: knob.values[end] for knob in numeric} for end in (0, -1))
         spans = [(group, _log_product(least, group), _log_product(greatest, group)) for group in groups]
         return [(group, low, high) for group, low, high in spans if high > low]
 
     def features(self, config: Config, resources: Resources | None = None) -> dict[str, float]:
-        plain = dict(zip(_plain_names(tuple(config)), config.values(), strict=True))
+        plain = dict(zip(_lower_case(tuple(config)), config.values(), strict=True))
         sizes = {name: max(1.0, value) for name, value in plain.items() if not isinstance(value, str)}
         # With the prefix, no knob's name can be taken for another feature's, or for an output's.
         features = {**self._sizes, **{f"knob:{name}": value for name, value in knob_features(plain).items()}}
         features.update((f"odd:{name}", is_odd_size(size)) for name, size in sizes.items())
-        kin = _kin(tuple(sizes)).items()
-        products = {word: min(_MAX_PRODUCT, math.prod([sizes[name] for name in names])) for word, names in kin}
+        related = _related_knobs(tuple(sizes)).items()
+        products = {word: min(_MAX_PRODUCT, math.prod([sizes[name] for name in names])) for word, names in related}
         for word, product in products.items():
             features[f"product:{word}"] = product
             features[f"warp_use:{word}"] = product / (_WARP * math.ceil(product / _WARP))
         for one, other in itertools.combinations(list(products)[:_MAX_PAIRED], 2):
             features[f"product:{one}*{other}"] = products[one] * products[other]
-        return {**features, "estimate": _evenness(config)}
+        return {**features, "estimate": _power_of_two_score(config)}
 
 
-def _evenness(config: Config) -> float:
+def _power_of_two_score(config: Config) -> float:
     """Scores a config by its share of sizes that are powers of two, which suit hardware."""
     return 1 - _ODD_PENALTY * sum(is_odd_size(value) for value in config.values()) / len(config)
 
@@ -75,13 +75,13 @@ def _log_product(config: Config, names: Sequence[str]) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def _plain_names(names: tuple[str, ...]) -> list[str]:
+def _lower_case(names: tuple[str, ...]) -> list[str]:
     """Recordings of one kernel pool whatever the letter case of their headings."""
     return [name.lower() for name in names]
 
 
 @functools.lru_cache(maxsize=64)
-def _kin(names: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+def _related_knobs(names: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     """Knobs whose names share a word, since their product is often what counts: block_x times block_y is threads."""
     words = {name: set(re.findall("[a-z]+|[0-9]+", name)) for name in names}
     groups = {

@@ -14,7 +14,7 @@ from tunefarm.kernels.space import Source, Space
 from tunefarm.kernels.toolchain import Toolchain
 
 _BANDS = 3
-_TRIED_LOAD = 0.55
+_MAX_TRIAL_LOAD = 0.55
 _FEW_ROWS = 128
 """With fewer, a wide product is bound by reading its other operand, and its time says little of larger sizes."""
 
@@ -28,7 +28,7 @@ class RangeSpace(Space):
         self.template, self.version, self.knobs, self.words = whole.template, whole.version, whole.knobs, whole.words
         self.guided = whole.guided
         self.timed = timed_sizes(self.workload, accelerator := self._target.kind.accelerator)
-        cheap = (one for one in self.timed[1:] if load_of(self.workload, one, accelerator) <= _TRIED_LOAD)
+        cheap = (one for one in self.timed[1:] if load_of(self.workload, one, accelerator) <= _MAX_TRIAL_LOAD)
         self.tried = [self.timed[0], *cheap]
         """The sizes at which trials are timed. The largest cost as much as all others, so only finalists get them."""
         cuts = sorted({round(len(self.tried) * band / _BANDS) for band in range(_BANDS + 1)})

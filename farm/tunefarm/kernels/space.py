@@ -41,12 +41,12 @@ class Knob:
         if (count := len(self.values)) > _LONG_LIST:  # The same odds, with no table of them.
             return self.values[(self.places[value] + rng.choice((1, -1)) * int(count ** rng.random())) % count]
         return rng.choices(
-            self.values, cum_weights=_odds(len(self.values), self.places[value], isinstance(value, str))
+            self.values, cum_weights=_cumulative_weights(len(self.values), self.places[value], isinstance(value, str))
         )[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _odds(count: int, here: int, unordered: bool) -> list[float]:
+def _cumulative_weights(count: int, here: int, unordered: bool) -> list[float]:
     return list(
         accumulate(0 if place == here else 1 if unordered else abs(place - here) ** -1.0 for place in range(count))
     )

@@ -12,8 +12,8 @@ _NOISE = 1.02
 _MAX_TRIALS = 1500
 MIN_SPEEDUPS = (1.03, 1.06, 1.1, 1.15, 1.25, 1.5)
 _MIN_SHAPES = 3
-_HARM = 0.97
-_MAX_HARMED = 0.05
+_REGRESSION = 0.97
+_MAX_REGRESSED_SHARE = 0.05
 
 
 def ranking_quality(problems: Iterable[tuple[Array, Array]]) -> Quality | None:
@@ -37,7 +37,11 @@ def trusted_speedup(held_out: Sequence[tuple[float, float]]) -> float:
     """
     for least in MIN_SPEEDUPS:
         measured = np.array([real for predicted, real in held_out if predicted > least])
-        if len(measured) >= _MIN_SHAPES and np.median(measured) > _NOISE and np.mean(measured < _HARM) <= _MAX_HARMED:
+        if (
+            len(measured) >= _MIN_SHAPES
+            and np.median(measured) > _NOISE
+            and np.mean(measured < _REGRESSION) <= _MAX_REGRESSED_SHARE
+        ):
             return least
     return math.inf
 

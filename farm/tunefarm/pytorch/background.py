@@ -49,11 +49,11 @@ class Background:
                 log.exception("tunefarm met a bug in the background; please report it")
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     """A forked child has no such thread, so its plans must ask again for what they lack."""
     vars(BACKGROUND).update(vars(Background()))
     STATE.arrivals += 1
 
 
 BACKGROUND = Background()
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -80,7 +80,7 @@ class SiteCall:
         for place, step in self._steps:
             inputs[place] = step(factors, inputs[place])
         if self.cache_axis is not None and not (self.on_cpu or self._gpu_reads_in_place(self.cache_axis, *inputs[1:3])):
-            inputs[1:3] = map(_fit_for_gpu, inputs[1:3])
+            inputs[1:3] = map(_aligned_contiguous, inputs[1:3])
         out: torch.Tensor = self.kernel(*inputs)
         return self._finish(factors, out) if self._finish else out
 
@@ -151,7 +151,7 @@ class SiteCall:
             tensor = copy(factors, tensor) if copy else tensor
             if reshapes:
                 tensor = tensor.reshape(*shape(factors)) if wanted else tensor.reshape(())  # The first parses sooner.
-            return tensor if on_cpu else _fit_for_gpu(tensor)
+            return tensor if on_cpu else _aligned_contiguous(tensor)
 
         return step if copy or reshapes or not on_cpu else None
 
@@ -159,16 +159,16 @@ class SiteCall:
         """The result's strides as a view of the kernel's output, if it can be one."""
         shape, order = self.site.result.sizes, self.site.order
         example = torch.empty(self.site.output_shape, device="meta")
-        turned = example.permute(order) if order else example
-        if turned.shape == shape:  # A reshape would change a batch of one's stride, and hide that channels lie last.
-            return turned.stride()
-        return turned.reshape(shape).stride() if turned.is_contiguous() else None
+        permuted = example.permute(order) if order else example
+        if permuted.shape == shape:  # A reshape would change a batch of one's stride, and hide that channels lie last.
+            return permuted.stride()
+        return permuted.reshape(shape).stride() if permuted.is_contiguous() else None
 
     def _output_step(self, sizes: Sizes) -> Step | None:
         """The result is never a view, so it may be reshaped in place as eager's may."""
         site, order, made = self.site, self.site.order, self.arguments[-1].shape
         shape, strides = sizes.shape_reader(site.result.sizes), sizes.shape_reader(self.strides)
-        if (made, _usual_strides(made)) == (site.result.sizes, self.strides) and not order:
+        if (made, _contiguous_strides(made)) == (site.result.sizes, self.strides) and not order:
             return None
         if self.writes_result:
             return lambda factors, out: out.as_strided_(shape(factors), strides(factors))
@@ -197,10 +197,10 @@ def mask_call(site: Site, sizes: Sizes) -> Callable[[Factors, torch.Tensor], tor
 
 
 def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return _same_strides(shape, strides, _usual_strides(shape))
+    return _same_strides(shape, strides, _contiguous_strides(shape))
 
 
-def _usual_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -208,7 +208,7 @@ def _same_strides(shape: Sequence[int], one: Sequence[int], other: Sequence[int]
     return all(size == 1 or ours == theirs for size, ours, theirs in zip(shape, one, other, strict=True))
 
 
-def _fit_for_gpu(tensor: torch.Tensor) -> torch.Tensor:
+def _aligned_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.data_ptr() % _GPU_ALIGNMENT or not tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor

@@ -41,7 +41,7 @@ class Capture:
 
     def __init__(self, original: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
         _check(original.graph, example_inputs)
-        _drop_idle_dropouts(original)
+        _drop_noop_dropouts(original)
         _check_effects(original.graph)
         self._autocast = _autocast_dtypes()
         self._current = threading.local()
@@ -70,8 +70,8 @@ class Capture:
         self._written = [place for place, one in enumerate(inputs) if one in written]
         self._tensors = [place for place, one in enumerate(inputs) if _is_tensor(one)]
         unguarded = {*inputs[: len(self._held)], *(() if _GUARDS_EVERY_WEIGHT else static)}
-        self._forms = {
-            place: _form(example_of(one))
+        self._traced_metadata = {
+            place: _metadata(example_of(one))
             for place, one in enumerate(inputs)
             if one in unguarded and not example_of(one)._has_symbolic_sizes_strides
         }
@@ -108,7 +108,7 @@ class Capture:
             if _is_tensor(theirs) and _is_tensor(ours) and sizes.strides(theirs) != sizes.strides(ours):
                 raise NotTakenError("functionalising the graph would change an output's strides")
 
-    def false_views(self) -> set[fx.Node]:
+    def spurious_views(self) -> set[fx.Node]:
         """The outputs that became views when a write through a view was functionalised."""
         return {
             ours
@@ -123,7 +123,9 @@ class Capture:
         if self._autocast != _autocast_dtypes():
             return "autocast's type changed after tracing"
         inputs = (*self._held, *arguments) if self._held else arguments
-        if self._forms and any(_form(inputs[place]) != form for place, form in self._forms.items()):
+        if self._traced_metadata and any(
+            _metadata(inputs[place]) != form for place, form in self._traced_metadata.items()
+        ):
             return "a weight's shape, strides or type changed in place after tracing"
         if self._written:
             spans = [_storage_span(inputs[place]) for place in self._tensors]
@@ -197,7 +199,7 @@ def _storage_span(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + tensor.untyped_storage().nbytes()
 
 
-def _drop_idle_dropouts(module: fx.GraphModule) -> None:
+def _drop_noop_dropouts(module: fx.GraphModule) -> None:
     """Outside training, eager dropout returns its input itself. Traced, it would become a copy."""
     for source in list(module.graph.nodes):
         if source.target in (functional.dropout, torch.dropout):
@@ -229,7 +231,7 @@ def _is_plain_parameter(tensor: torch.Tensor) -> bool:
     return kind.__torch_function__ is usual.__torch_function__ and kind.__torch_dispatch__ is usual.__torch_dispatch__
 
 
-def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+def _metadata(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
 
 

@@ -93,7 +93,7 @@ class ChainCall:
         firsts = 0, len(self._plain), len(self._plain) + len(self._copied)
         buffers: dict[object, int] = {key: firsts[kind] + place for key, (kind, place) in given.items()}
         buffers |= {number: len(given) + place for place, number in enumerate(results)}
-        self._outputs = [_maker(reads[number - inputs][0], sizes) for number in results]
+        self._outputs = [_allocator(reads[number - inputs][0], sizes) for number in results]
         scratch_bytes = _plan_scratch(reads, inputs, buffers)
         own_sizes = list(dict.fromkeys(size for call, _ in reads for size in call.size_parameters))
         self._scratch_bytes, self._sizes = sizes.shape_reader(scratch_bytes), sizes.shape_reader(own_sizes)
@@ -149,7 +149,7 @@ class ChainCall:
         return [values[number] for number in self._results]
 
 
-def _maker(call: SiteCall, sizes: Sizes) -> Callable[[Factors], torch.Tensor]:
+def _allocator(call: SiteCall, sizes: Sizes) -> Callable[[Factors], torch.Tensor]:
     shape, strides = sizes.shape_reader(call.site.result.sizes), sizes.shape_reader(call.strides)
     options: dict[str, Any] = {"dtype": getattr(torch, call.arguments[-1].dtype), "device": "cpu"}
     return lambda factors: torch.empty_strided(shape(factors), strides(factors), **options)

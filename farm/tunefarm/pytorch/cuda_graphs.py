@@ -13,12 +13,12 @@ import torch
 
 
 @dataclass
-class _Needs:
+class _GraphResources:
     alive: list[object] = field(default_factory=list)
     updates: list[Callable[[], object]] = field(default_factory=list)
 
 
-_under_way = [_Needs()]
+_current_capture = [_GraphResources()]
 """What the graph under capture needs. The list has one item, since a process has one capture at a time."""
 
 
@@ -29,13 +29,13 @@ def is_capturing() -> bool:
 def keep_alive(value: object) -> None:
     """Keeps the value for as long as the graph that is being captured lives."""
     _wrap_graphs()
-    _under_way[0].alive.append(value)
+    _current_capture[0].alive.append(value)
 
 
 def before_each_replay(update: Callable[[], object]) -> None:
     """The graph that is being captured will call it, on the stream of the replay."""
     _wrap_graphs()
-    _under_way[0].updates.append(update)
+    _current_capture[0].updates.append(update)
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _wrap_graphs() -> None:
 
     @functools.wraps(plain_capture_end)
     def capture_end(graph: Any, *more: Any, **options: Any) -> Any:
-        graph._tunefarm_needs, _under_way[0] = _under_way[0], _Needs()
+        graph._tunefarm_needs, _current_capture[0] = _current_capture[0], _GraphResources()
         return plain_capture_end(graph, *more, **options)
 
     @functools.wraps(plain_replay)

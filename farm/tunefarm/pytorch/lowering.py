@@ -19,14 +19,14 @@ from tunefarm.pytorch.sizes import Sizes, example_of
 Arguments = Mapping[str, Any]
 """An operator's arguments, by the names in its schema and with its defaults."""
 
-_SAME = {
+_SAME_OP = {
     **dict.fromkeys(("mm", "bmm", "mv"), "matmul"),
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "where")},
     **{name: name for name in ("relu", "silu", "sigmoid", "tanh", "erf", "isnan", "sqrt", "rsqrt", "reciprocal")},
     "neg": "negate",
 }
 _ATEN_RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
-_PERHAPS_IDLE = ("clone", "alias", "detach", "slice", "expand", "_to_copy", "convert_element_type")
+_MAYBE_NOOP = ("clone", "alias", "detach", "slice", "expand", "_to_copy", "convert_element_type")
 _ATTENTIONS = tuple(
     f"_scaled_dot_product_{kind}"
     for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
@@ -41,9 +41,9 @@ class Lowering:
         self.nodes: list[Node] = []
         self._of: dict[fx.Node, Node] = {}
         self._rules: dict[str, Callable[[Node, Arguments], None]] = {
-            **dict.fromkeys(_SAME, self._same),
+            **dict.fromkeys(_SAME_OP, self._same),
             **dict.fromkeys(_ATEN_RESHAPES, self._reshape),
-            **dict.fromkeys(_PERHAPS_IDLE, self._perhaps_idle),
+            **dict.fromkeys(_MAYBE_NOOP, self._maybe_noop),
             **dict.fromkeys(("t", "transpose", "permute"), self._transpose),
             **dict.fromkeys(("addmm", "addmv", "baddbmm"), self._biased_product),
             **dict.fromkeys(("_softmax", "_safe_softmax"), self._softmax),
@@ -92,7 +92,7 @@ class Lowering:
         given = {one.name: value for one, value in zip(schema, args, strict=False)} | kwargs
         return {one.name: given.get(one.name, one.default_value) for one in schema}
 
-    def _become(self, node: Node, op: str, *inputs: Any, **attributes: Any) -> None:
+    def _set_op(self, node: Node, op: str, *inputs: Any, **attributes: Any) -> None:
         """Gives the node an op and inputs. It stays as it is if some input is neither a tensor nor a real number."""
         if all(isinstance(one, int | float | fx.Node | Node) for one in inputs):
             node.op, node.inputs, node.attributes = op, [self._input(one) for one in inputs], attributes
@@ -111,32 +111,32 @@ class Lowering:
     def _same(self, node: Node, arguments: Arguments) -> None:
         inputs = dict(arguments)
         if inputs.pop("alpha", 1) == 1 and inputs.pop("rounding_mode", None) is None:
-            self._become(node, _SAME[node.label], *inputs.values())
+            self._set_op(node, _SAME_OP[node.label], *inputs.values())
 
     def _reshape(self, node: Node, arguments: Arguments) -> None:
         x = self._of[arguments["self"]]
         # A view may also read the bytes as another type, or cut a size that varies in a way that no pattern can follow.
         if x.shape is not None and (x.dtype, x.count) == (node.dtype, node.count):
-            self._become(node, "identity" if x.shape == node.shape else "reshape", x)
+            self._set_op(node, "identity" if x.shape == node.shape else "reshape", x)
             restore_batch_axes(node, self._added)
 
-    def _perhaps_idle(self, node: Node, arguments: Arguments) -> None:
+    def _maybe_noop(self, node: Node, arguments: Arguments) -> None:
         x = self._of[next(iter(arguments.values()))]
         if x.shape is None or example_of(x.origin).device != example_of(node.origin).device:
             return
         if x.shape == node.shape:
-            self._become(node, "identity" if x.dtype == node.dtype else "cast", x)
+            self._set_op(node, "identity" if x.dtype == node.dtype else "cast", x)
             if node.op == "cast":
                 self._cast_weight_first(node)
         elif node.label == "expand":
-            self._become(node, "reshape" if x.count == node.count else "expand", x)
+            self._set_op(node, "reshape" if x.count == node.count else "expand", x)
         elif node.label == "slice" and x.sizes[:-1] == node.sizes[:-1] and arguments["step"] == 1:
             start = arguments["start"] or 0
-            self._become(node, "slice", x, start=start + x.sizes[-1] if isinstance(start, int) and start < 0 else start)
+            self._set_op(node, "slice", x, start=start + x.sizes[-1] if isinstance(start, int) and start < 0 else start)
 
     def _join(self, node: Node, arguments: Arguments) -> None:
         if arguments["dim"] in (-1, len(node.sizes) - 1):
-            self._become(node, "join", *arguments["tensors"])
+            self._set_op(node, "join", *arguments["tensors"])
 
     def _cast_weight_first(self, node: Node) -> None:
         """A weight's cast, such as autocast makes, is a weight too. Any views of the weight move after the cast."""
@@ -151,7 +151,7 @@ class Lowering:
             last = self._added(Node("cast", [root], root.shape, node.dtype, weight=True))
             for view in reversed(views[1:]):
                 last = self._added(Node(view.op, [last], view.shape, node.dtype, view.attributes))
-            self._become(node, views[0].op, last, **views[0].attributes)
+            self._set_op(node, views[0].op, last, **views[0].attributes)
 
     def _transpose(self, node: Node, arguments: Arguments) -> None:
         if not (rank := len(node.sizes)):
@@ -160,7 +160,7 @@ class Lowering:
         if node.label != "permute":
             one, other = arguments.get("dim0", 0), arguments.get("dim1", -1)
             order[one], order[other] = order[other], order[one]
-        self._become(node, "transpose", arguments["self"], order=tuple(order))
+        self._set_op(node, "transpose", arguments["self"], order=tuple(order))
 
     def _biased_product(self, node: Node, arguments: Arguments) -> None:
         if (arguments["alpha"], arguments["beta"]) != (1, 1) or "out_dtype" in arguments:
@@ -172,12 +172,12 @@ class Lowering:
 
     def _quantized_product(self, node: Node, arguments: Arguments) -> None:
         kept = {"weights": f"int{arguments['bits']}", "group": arguments["group"]}
-        self._become(node, "quantized_matmul", arguments["x"], arguments["weight"], **kept)
+        self._set_op(node, "quantized_matmul", arguments["x"], arguments["weight"], **kept)
 
     def _convolution(self, node: Node, arguments: Arguments) -> None:
         steps = {name: list(arguments[name]) for name in ("stride", "padding", "dilation")}
         tensors = [arguments[name] for name in ("input", "weight", "bias") if arguments[name]]
-        self._become(node, "convolution", *tensors, **steps, groups=arguments["groups"])
+        self._set_op(node, "convolution", *tensors, **steps, groups=arguments["groups"])
         if arguments["transposed"]:
             node.refusal = "it is transposed"
         elif any(isinstance(one, fx.Node) for own in steps.values() for one in own) or isinstance(
@@ -188,35 +188,35 @@ class Lowering:
     def _batch_norm(self, node: Node, arguments: Arguments) -> None:
         given = {ours: arguments[theirs] for ours, theirs in _STATISTICS.items() if arguments[theirs]}
         if isinstance(eps := arguments["eps"], float):
-            self._become(node, "batchnorm", arguments["input"], *given.values(), names=tuple(given), eps=eps)
+            self._set_op(node, "batchnorm", arguments["input"], *given.values(), names=tuple(given), eps=eps)
 
     def _gelu(self, node: Node, arguments: Arguments) -> None:
-        self._become(node, "gelu_tanh" if arguments["approximate"] == "tanh" else "gelu", arguments["self"])
+        self._set_op(node, "gelu_tanh" if arguments["approximate"] == "tanh" else "gelu", arguments["self"])
 
     def _masked_fill(self, node: Node, arguments: Arguments) -> None:
-        self._become(node, "where", arguments["mask"], arguments["value"], arguments["self"])
+        self._set_op(node, "where", arguments["mask"], arguments["value"], arguments["self"])
 
     def _softmax(self, node: Node, arguments: Arguments) -> None:
-        self._become(node, "softmax", arguments["self"], safe=node.label == "_safe_softmax")
+        self._set_op(node, "softmax", arguments["self"], safe=node.label == "_safe_softmax")
         if arguments["dim"] not in (-1, len(node.sizes) - 1):
             node.refusal = NOT_LAST_AXIS
 
     def _mean(self, node: Node, arguments: Arguments) -> None:
         last = arguments.get("keepdim") and list(arguments["dim"] or ()) in ([-1], [len(node.sizes) - 1])
         if last and arguments["dtype"] is None:
-            self._become(node, "mean", arguments["self"])
+            self._set_op(node, "mean", arguments["self"])
 
     def _norm(self, node: Node, arguments: Arguments) -> None:
         vectors = [arguments[name] for name in ("weight", "bias") if arguments.get(name)]
         eps = FLOAT32.epsilon if arguments["eps"] is None else arguments["eps"]
-        self._become(node, _NORMS[node.label], arguments["input"], *vectors, eps=eps)
+        self._set_op(node, _NORMS[node.label], arguments["input"], *vectors, eps=eps)
         if len(arguments["normalized_shape"]) != 1 or isinstance(arguments["eps"], fx.Node):
             node.refusal = NOT_LAST_AXIS
 
     def _attention(self, node: Node, arguments: Arguments) -> None:
         names = ("query", "key", "value", "attn_mask", "attn_bias")
         tensors, scale = [arguments[name] for name in names if arguments.get(name)], arguments["scale"]
-        self._become(node, "attention", *tensors, scale=scale, causal=arguments["is_causal"])
+        self._set_op(node, "attention", *tensors, scale=scale, causal=arguments["is_causal"])
         if arguments["dropout_p"] != 0 or scale == 0 or isinstance(scale, fx.Node):
             node.refusal = "it has dropout, or a scale that is 0 or varies"
 

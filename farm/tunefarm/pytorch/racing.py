@@ -76,7 +76,7 @@ def _race(
 ) -> float:
     site = call.site
     replaced, read = _replaced(site, sizes)
-    graph, given = fx.Graph(), {one: _made_up(one, sizes) for one in read}
+    graph, given = fx.Graph(), {one: _random_like(one, sizes) for one in read}
     copies = {one: graph.placeholder(f"given{number}") for number, one in enumerate(given)}
     for source in replaced:
         copies[source] = copy_node(graph, source, sizes, copies)
@@ -91,7 +91,7 @@ def _race(
         inputs[MASK_PLACE] = mask_call(site, planned)(factors, inputs[MASK_PLACE])
     if (constant := site.workload.constant_place) is not None:
         with torch.inference_mode(False):  # Like a usual weight, it has a version counter and a storage of its own.
-            inputs[constant] = torch.nn.Parameter(_made_up(sources_of(site)[constant], sizes), requires_grad=False)
+            inputs[constant] = torch.nn.Parameter(_random_like(sources_of(site)[constant], sizes), requires_grad=False)
     theirs: Callable[[], object] = functools.partial(fx.GraphModule(torch.nn.Module(), graph).forward, *given.values())
     on_gpu = not call.on_cpu
     ours: Callable[[], object] = functools.partial(call.tunefarm_kernel, factors, *inputs)
@@ -166,7 +166,7 @@ def _seconds(call: Callable[[], object], wait: Callable[[], object], repeats: in
     return time.perf_counter() - started
 
 
-def _made_up(source: fx.Node, sizes: Sizes) -> torch.Tensor:
+def _random_like(source: fx.Node, sizes: Sizes) -> torch.Tensor:
     """Makes a random tensor with the node's shape and strides, and leaves the user's random numbers alone."""
     example = example_of(source)
     shape, strides = sizes.of(example.shape), sizes.strides(source) or ()

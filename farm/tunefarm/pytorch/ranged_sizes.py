@@ -123,11 +123,11 @@ class RangedSizes(Sizes):
 
     def _factors_of(self, expression: Any) -> tuple[int, list[Any]]:
         """PyTorch writes a stride with `Max(1, size)`, which would hide that a tensor is contiguous."""
-        constant, parts = _factorised(expression.replace(self._is_idle_max, lambda one: one.args[1]))
+        constant, parts = _factorised(expression.replace(self._is_redundant_max, lambda one: one.args[1]))
         signs = [-1 if self._now(part) < 0 else 1 for part in parts]  # `64 - s0` would have the factor `s0 - 64`.
         return math.prod(signs, start=constant), [sign * part for sign, part in zip(signs, parts, strict=True)]
 
-    def _is_idle_max(self, expression: Any) -> bool:
+    def _is_redundant_max(self, expression: Any) -> bool:
         """Whether it is `Max(1, size)` of a positive size. That size must then stay positive for the plan to hold."""
         if type(expression).__name__ != "Max" or len(expression.args) != 2 or expression.args[0] != 1:
             return False
@@ -141,7 +141,7 @@ class RangedSizes(Sizes):
         evaluate = self._evaluator(expression)
         return evaluate(self.values) if evaluate else 0
 
-    def _open(self, expression: Any) -> int | None:
+    def _symbolic_size(self, expression: Any) -> int | None:
         constant, parts = self._factors_of(expression)
         for part in parts:
             if part not in self._primes:

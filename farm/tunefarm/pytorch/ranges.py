@@ -15,9 +15,9 @@ from tunefarm.core.workload import Workload
 from tunefarm.formats.graphs.sites import CANNOT_VARY
 from tunefarm.pytorch.ranged_sizes import RangedSizes
 
-_GENEROUS = {BATCH: 64, ROWS: 16384, QUERIES: 2048, KEYS: 2048}
+_DEFAULT_UPPER_ENDS = {BATCH: 64, ROWS: 16384, QUERIES: 2048, KEYS: 2048}
 """The upper ends for sizes that PyTorch knows no bound for. A call that is larger gets twice its own."""
-_GENEROUS_IN_DECODING = {BATCH: 16, KEYS: 8192}
+_DECODING_UPPER_ENDS = {BATCH: 16, KEYS: 8192}
 _MAX_GUESSED_FLOPS = 1e11
 """Rows that are fixed in this graph are widened on a guess, so only as far as verifying them stays quick."""
 _MAX_BYTES = 512 << 20
@@ -97,7 +97,7 @@ class Need:
         if isinstance(workload, Attention):
             may_vary = [name for name, size in extents.items() if size == 1 or name == BATCH]
             if extents[QUERIES] == 1 and KEYS in self._varying:  # A prefill has a graph of its own.
-                may_vary, self._decoding = [BATCH], _GENEROUS_IN_DECODING
+                may_vary, self._decoding = [BATCH], _DECODING_UPPER_ENDS
         try:
             self.wanted = self._widened([*self._varying, *may_vary], specialised)
         except InputError:  # Its rows are a constant's, or are scattered.
@@ -116,8 +116,10 @@ class Need:
             lows[name], bound = self._sizes.bounds(extents[name])
             if name not in self._varying or (specialised and name in (ROWS, *self._decoding)):
                 lows[name], bound = 1, math.inf
-            generous = max(self._decoding.get(name, _GENEROUS[name]), next_power_of_two(2 * self._now[name]))
-            highs[name] = generous if bound == math.inf else int(bound)
+            default_end = max(
+                self._decoding.get(name, _DEFAULT_UPPER_ENDS[name]), next_power_of_two(2 * self._now[name])
+            )
+            highs[name] = default_end if bound == math.inf else int(bound)
         tied = QUERIES in highs and extents[QUERIES] == extents[KEYS]
         if tied:
             del highs[KEYS]

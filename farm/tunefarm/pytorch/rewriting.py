@@ -22,7 +22,7 @@ from tunefarm.pytorch.sizes import Sizes, example_of
 from tunefarm.runtime.kernel import Kernel
 
 _SAME_BYTES = ("view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "alias", "clone", "detach", "slice")
-_TURNS = ("transpose", "permute")
+_TRANSPOSES = ("transpose", "permute")
 
 
 def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[Site, Kernel]) -> Callable[..., Any]:
@@ -35,7 +35,7 @@ def rewrite(capture: Capture, sizes: Sizes, known: KnownValues, chosen: Mapping[
     attributes = {one.target: operator.attrgetter(one.target)(capture.module) for one in stored}
     for source in capture.module.graph.nodes:
         if source.op == "output":
-            for view in capture.false_views() - ending.keys():
+            for view in capture.spurious_views() - ending.keys():
                 copies[view] = graph.call_method("detach", (copies[view],))
         if site := ending.get(source):
             call, inputs = (
@@ -108,7 +108,9 @@ def _changes_nothing(source: fx.Node) -> bool:
 def _is_same_bytes(source: fx.Node, sizes: Sizes) -> bool:
     """Whether it and its input are contiguous, and hold the same."""
     if not (
-        is_pure(source) and name_of(source) in _SAME_BYTES + _TURNS and isinstance(before := source.args[0], fx.Node)
+        is_pure(source)
+        and name_of(source) in _SAME_BYTES + _TRANSPOSES
+        and isinstance(before := source.args[0], fx.Node)
     ):
         return False
     forms = set()

@@ -73,7 +73,7 @@ class Sizes:
 
     def __init__(self, bound: dict[Any, Any]) -> None:
         self.known = {expression: value for expression, value in bound.items() if not expression.is_number}
-        self._worked_out: dict[Any, Any] = {}
+        self._evaluated: dict[Any, Any] = {}
 
     @property
     def current(self) -> "Sizes":
@@ -103,15 +103,15 @@ class Sizes:
             return None if None in parts or not (parts or isinstance(value, torch.Size)) else parts
         if not isinstance(value, _SYMBOLIC):
             return value if isinstance(value, int | float) else None
-        if (expression := value.node.expr) not in self._worked_out:
+        if (expression := value.node.expr) not in self._evaluated:
             result = self.known[expression] if expression in self.known else expression.subs(self.known)
             if not getattr(result, "free_symbols", ()):
-                self._worked_out[expression] = (int if isinstance(value, torch.SymInt) else float)(result)
+                self._evaluated[expression] = (int if isinstance(value, torch.SymInt) else float)(result)
             else:
-                self._worked_out[expression] = self._open(result) if isinstance(value, torch.SymInt) else None
-        return self._worked_out[expression]
+                self._evaluated[expression] = self._symbolic_size(result) if isinstance(value, torch.SymInt) else None
+        return self._evaluated[expression]
 
-    def _open(self, expression: Any) -> int | None:
+    def _symbolic_size(self, expression: Any) -> int | None:
         """What `of` gives for a size that still has symbols."""
         return None
 

@@ -9,7 +9,7 @@ from tunefarm.core.speedups import Speedup, fastest_of
 from tunefarm.core.trial import Measurement, Observation
 
 MAX_FINALISTS = 8
-_CONTENDING = 1.15
+_FINALIST_MARGIN = 1.15
 _STANDARD_ERRORS_OVER_DEFAULT = 1.5
 MAX_SLOWDOWN = 1.35
 """A final round that is slower than the trials by more than this was disturbed."""
@@ -18,7 +18,7 @@ MAX_SLOWDOWN = 1.35
 def contenders(history: Sequence[Observation]) -> list[Config]:
     """Returns the fastest trials' schedules. The runner-up is always among them, in case the fastest fails."""
     ranked = sorted(((one.latency_us, one.config) for one in history if one.latency_us), key=lambda pair: pair[0])
-    return [config for own_us, config in ranked[:MAX_FINALISTS] if own_us <= _CONTENDING * ranked[:2][-1][0]]
+    return [config for own_us, config in ranked[:MAX_FINALISTS] if own_us <= _FINALIST_MARGIN * ranked[:2][-1][0]]
 
 
 def choose_winner(

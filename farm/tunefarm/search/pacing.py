@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 _PATIENCE, _GUIDED_PATIENCE = 48, 24
-_REAL_GAIN, _BEYOND_LUCK = 1.02, 1.06
+_MIN_IMPROVEMENT, _CLEAR_IMPROVEMENT = 1.02, 1.06
 _NEAR_PEAK = 0.96
 _LEADERS = 3
 
@@ -34,9 +34,9 @@ def has_plateaued(latencies_us: Sequence[float | None], guided: bool = False) ->
     """
     before = latencies_us[: -patience(len(latencies_us), guided)]
     earlier, now = (sorted(filter(None, part))[: _LEADERS if guided else 1] for part in (before, latencies_us))
-    if not earlier or earlier[0] > _BEYOND_LUCK * now[0]:
+    if not earlier or earlier[0] > _CLEAR_IMPROVEMENT * now[0]:
         return False
-    return statistics.median(earlier) <= _REAL_GAIN * statistics.median(now)
+    return statistics.median(earlier) <= _MIN_IMPROVEMENT * statistics.median(now)
 
 
 def is_near_peak(shares_of_peak: Sequence[float]) -> bool:

@@ -5,16 +5,17 @@ import json
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tunefarm.core.index import divisor_of, largest
 from tunefarm.core.keys import digest_json
 from tunefarm.core.ranges import Sizes
-from tunefarm.core.schedule import Config
 from tunefarm.core.target import FLUSHED, WARM, Problem
 from tunefarm.core.trial import Observation, read_by_size
 from tunefarm.core.workload import Workload
 from tunefarm.kernels.backends import space_for
+
+Item = TypeVar("Item")
 
 MAX_PROBLEMS = 192
 MAX_TRIALS = 32_000
@@ -25,7 +26,7 @@ SIZES_OF_A_RANGE = 4
 NEIGHBOURS = 6
 BATCH_WEIGHT = 0.25
 """The first extent is the batch size, which counts for less in a distance."""
-_UNLIKE = 2.0
+_MISMATCH_DISTANCE = 2.0
 _HELD_OUT_ONE_IN = 8
 
 
@@ -134,7 +135,7 @@ class Likeness(NamedTuple):
     def remoteness(self, other: "Likeness") -> float:
         unlike = (other.target != self.target) + (other.variant != self.variant)
         unlike += {other.timing, self.timing} == {WARM, FLUSHED}
-        return distance(self.extents, other.extents) + _UNLIKE * unlike
+        return distance(self.extents, other.extents) + _MISMATCH_DISTANCE * unlike
 
 
 def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
@@ -149,6 +150,6 @@ def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
     return sorted((other for other in others if other.key != problem.key), key=remoteness)[:NEIGHBOURS]
 
 
-def interleave(fastest: Iterable[Sequence[Config]]) -> list[Config]:
-    """Interleaves the neighbours' configs: each one's best, then each one's second, and so on."""
-    return [config for turn in itertools.zip_longest(*fastest) for config in turn if config]
+def interleave(groups: Iterable[Sequence[Item]]) -> list[Item]:
+    """Takes each group's first, then each one's second, and so on."""
+    return [item for turn in itertools.zip_longest(*groups) for item in turn if item]

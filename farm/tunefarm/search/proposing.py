@@ -25,13 +25,13 @@ _GENERATIONS = 5
 _RANDOM_CANDIDATES = 48
 _NEIGHBOURS = 96
 _OFFSPRING = 48
-_FIRST_HINTS = 2
+_WARM_START_HINTS = 2
 _RANDOM_TRIALS = 4
 _PRUNED_TRIALS, _PRUNED_BELOW = 64, 0.7
 _EXPLORATION_TRIALS, _EARLY_EXPLORATION_TRIALS = (16, 20, 24, 30, 38), (4, 6, 8, 11)
 """These trials ignore the pool, since those that follow it cannot show that it misleads."""
-_ERRATIC = 0.7
-_HOPELESS = 3
+_MIN_RELIABLE_SPEED = 0.7
+_FAILURES_BEFORE_RANDOM = 3
 _FASTEST_KEPT, _LATEST_KEPT = 72, 40
 _MAX_PENDING = 32
 
@@ -138,15 +138,15 @@ class Search:
         hints = self._hints
         if hints and (self._pooled or not self._learns):
             hints = [hints[row] for row in np.argsort(-self._prior.mean(hints), kind="stable")]
-        batch.offer(hints, self._space.has_baseline + _FIRST_HINTS - trials - len(batch.configs))
+        batch.offer(hints, self._space.has_baseline + _WARM_START_HINTS - trials - len(batch.configs))
 
     def _random_picks(self, history: Sequence[Observation], trials: int, count: int) -> int:
-        if self._learns and len(history) >= _HOPELESS and not any(trial.latency_us for trial in history):
+        if self._learns and len(history) >= _FAILURES_BEFORE_RANDOM and not any(trial.latency_us for trial in history):
             return count
         if not (self._learns and self._pooled):
             return count if self._learns and not self._space.guided and len(history) < _RANDOM_TRIALS else 0
         # A reliable pool's first choices all run, and at much the same speed.
-        erratic = history and np.median(relative_speeds([trial.latency_us for trial in history])) < _ERRATIC
+        erratic = history and np.median(relative_speeds([trial.latency_us for trial in history])) < _MIN_RELIABLE_SPEED
         return sum(
             trials <= number < trials + count
             for number in (*_EXPLORATION_TRIALS, *(_EARLY_EXPLORATION_TRIALS if erratic else ()))

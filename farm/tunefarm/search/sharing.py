@@ -10,7 +10,7 @@ Key = TypeVar("Key")
 FIRST_TRIALS = 4
 _MIN_TRIALS = 4
 _MAX_STEPS_EACH = 256
-_HALF_WAY = 16
+_HALF_GAIN_TRIALS = 16
 """A search finds about half of the possible gain in this many trials."""
 _MIN_HEADROOM, _MAX_HEADROOM = 0.02, 0.5
 
@@ -27,7 +27,7 @@ class TuningTask:
     def gain_us(self, more: int) -> float:
         """Returns the time that one trial is expected to save, once `more` others have run."""
         headroom = min(max(1 - self.share_of_peak, _MIN_HEADROOM), _MAX_HEADROOM) + self.last_gain
-        return self.total_us * headroom * _HALF_WAY / (_HALF_WAY + self.trials + more) ** 2
+        return self.total_us * headroom * _HALF_GAIN_TRIALS / (_HALF_GAIN_TRIALS + self.trials + more) ** 2
 
 
 def share_trials(tasks: Mapping[Key, TuningTask], trials: int) -> dict[Key, int]:

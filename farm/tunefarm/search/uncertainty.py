@@ -18,7 +18,7 @@ from tunefarm.search.pool import Likeness
 if TYPE_CHECKING:
     from tunefarm.model.shared import SharedModel
 
-_FAR = 4.0
+_MAX_DISTANCE = 4.0
 """The pool says as little about a shape at this distance as about any that is farther."""
 _MAX_LOAD, _MAX_CHECK_BYTES = 4, 1 << 30
 _SCHEDULES = 64
@@ -40,7 +40,7 @@ def shapes_near(asked: Problem) -> list[Problem]:
 
 def novelty(problem: Problem, pooled: Collection[Likeness]) -> float:
     """Returns the distance to the nearest problem that the model has learned from."""
-    return min([_FAR, *map(Likeness.of(problem).remoteness, pooled)])
+    return min([_MAX_DISTANCE, *map(Likeness.of(problem).remoteness, pooled)])
 
 
 def disagreement(space: Space, device: str, model: "SharedModel | None") -> float:

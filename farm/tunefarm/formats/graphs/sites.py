@@ -10,8 +10,8 @@ from tunefarm.core.network import LeftOut, Network
 from tunefarm.core.operators.attention.pattern import attention_at
 from tunefarm.core.operators.contraction.pattern import contraction_at, quantized_at
 from tunefarm.core.operators.convolution.pattern import convolution_at
-from tunefarm.core.operators.rotary.pattern import gather_rotaries, rotary_at
-from tunefarm.core.operators.rows.pattern import gather_norms, norm_at, softmax_at
+from tunefarm.core.operators.rotary.pattern import fuse_rotaries, rotary_at
+from tunefarm.core.operators.rows.pattern import fuse_norms, norm_at, softmax_at
 from tunefarm.core.workload import Workload
 
 Left = dict[Node, str]
@@ -36,8 +36,8 @@ def find_sites(
     graph: Sequence[Node], options: Options, check: Callable[[Site], None] = lambda _: None, ranged: bool = False
 ) -> tuple[list[Site], Left]:
     """`check` raises `NotTakenError` for a site that the front end could not call."""
-    gather_norms(graph)
-    gather_rotaries(graph)
+    fuse_norms(graph)
+    fuse_rotaries(graph)
     if ranged:
         mark_ranged(graph)
     nodes, taken, sites, reasons = linked(graph), set[Node](), [], {}

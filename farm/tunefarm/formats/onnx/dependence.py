@@ -12,7 +12,7 @@ from tunefarm.formats.onnx.inference import Inference
 from tunefarm.formats.onnx.node_shapes import outputs_of
 from tunefarm.formats.onnx.tensors import Tensor
 
-_MOVING = ("Gather", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Cast")
+_DATA_MOVEMENT = ("Gather", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Cast")
 """Their elements stay apart, so a head dimension that is picked from a shape does not vary with its other sizes."""
 
 
@@ -28,7 +28,7 @@ def varying_values(inferences: Sequence[Inference], opset: int) -> set[str]:
             if node.op_type in ("Shape", "Size"):
                 own = _measured(node, [one.tensors[node.input[0]].dims for one in inferences if one.makes(name)])
             else:
-                own = _passed_on(node, name, marks, inference.tensors, opset)
+                own = _propagated(node, name, marks, inference.tensors, opset)
             if own.any():
                 marks[name] = np.broadcast_to(own, tensor.values.shape)
         found.update(marks)
@@ -43,13 +43,13 @@ def _measured(node: onnx.NodeProto, shapes: Sequence[tuple[int | None, ...] | No
     return np.array(axes.any()) if node.op_type == "Size" else axes[attributes.get("start") : attributes.get("end")]
 
 
-def _passed_on(
+def _propagated(
     node: onnx.NodeProto, name: str, marks: Mapping[str, Array], tensors: Mapping[str, Tensor], opset: int
 ) -> Array:
     read = [*node.input, *(one.name for graph in subgraphs(node) for one in graph.output)]
     data = list(node.input if node.op_type == "Concat" else node.input[:1])
     varying = {one for one in read if one in marks}
-    if not varying or node.op_type not in _MOVING or not varying <= set(data):
+    if not varying or node.op_type not in _DATA_MOVEMENT or not varying <= set(data):
         return np.array(bool(varying))
     if node.op_type == "Cast":
         return marks[data[0]]

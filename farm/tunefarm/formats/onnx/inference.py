@@ -11,9 +11,9 @@ from onnx import GraphProto, NodeProto
 from tunefarm.core.graph.nodes import NotTakenError
 from tunefarm.formats.onnx.graphs import STANDARD, all_graphs, kind_of, opset_of, reads_of, subgraphs
 from tunefarm.formats.onnx.node_shapes import outputs_of
-from tunefarm.formats.onnx.schemas import is_known, objection_to
+from tunefarm.formats.onnx.schemas import is_known, refusal_of
 from tunefarm.formats.onnx.tensors import Tensor, in_common, stored, typed
-from tunefarm.formats.onnx.unfusing import is_fused, spelt_out
+from tunefarm.formats.onnx.unfusing import decomposed, is_fused
 
 FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, LookupError, TypeError)
 """What a graph raises if it cannot run at some sizes."""
@@ -23,7 +23,7 @@ _OVERRIDABLE_IR = 4
 
 @dataclass(frozen=True)
 class Step:
-    """One of a graph's nodes, or one of those that a fused node is spelt out in."""
+    """One of a graph's nodes, or one of those that a fused node is decomposed into."""
 
     node: NodeProto
     fused: NodeProto | None = None
@@ -80,11 +80,11 @@ class Inference:
         return [self.tensors.get(one.name, Tensor()) for one in graph.output]
 
     def _steps_of(self, node: NodeProto) -> list[Step]:
-        refusal = objection_to(node) if is_known(node) else ""
+        refusal = refusal_of(node) if is_known(node) else ""
         if refusal or not is_fused(node, self.tensors):
             return [Step(node, refusal=refusal)]
         try:
-            parts = spelt_out(node, self.tensors, self._model.opset)
+            parts = decomposed(node, self.tensors, self._model.opset)
         except NotTakenError as error:
             return [Step(node, refusal=str(error))]
         if self._model.read.intersection(node.output) - {"", *(name for one in parts for name in one.output)}:

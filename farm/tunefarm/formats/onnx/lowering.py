@@ -22,7 +22,7 @@ _ROW_OPERATORS = {
     "RMSNormalization": "rmsnorm",
     "SimplifiedLayerNormalization": "rmsnorm",
 }
-_WANTED = ("MatMul", "MatMulNBits", "Einsum", "Conv", "Attention", *_ROW_OPERATORS)
+_KERNEL_OPS = ("MatMul", "MatMulNBits", "Einsum", "Conv", "Attention", *_ROW_OPERATORS)
 _Attributes = Mapping[str, Any]
 
 
@@ -37,7 +37,7 @@ class Lowering:
         self._rules: dict[str, Callable[[Node, onnx.NodeProto, _Attributes], None]] = {
             **dict.fromkeys((*_ARITHMETIC, *_FUNCTIONS), self._same),
             **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), self._reshape),
-            **dict.fromkeys(("Identity", "Dropout", "Cast", "CastLike", "Expand"), self._perhaps_idle),
+            **dict.fromkeys(("Identity", "Dropout", "Cast", "CastLike", "Expand"), self._maybe_noop),
             **dict.fromkeys(("Gelu", "FastGelu", "Swish", "QuickGelu"), self._activation),
             **dict.fromkeys(_ROW_OPERATORS, self._row_operator),
             "Transpose": self._transpose,
@@ -48,7 +48,7 @@ class Lowering:
             "BatchNormalization": self._batch_norm,
             "MatMulNBits": self._quantized_product,
         }
-        heavy = {step.fused.output[0] for step in steps if step.fused and step.node.op_type in _WANTED}
+        heavy = {step.fused.output[0] for step in steps if step.fused and step.node.op_type in _KERNEL_OPS}
         for step in steps:
             self._lower(step, _label(step, heavy))
         self.nodes.append(Node("output", [self._find(one.name) for one in model.graphs[graph].output]))
@@ -74,7 +74,7 @@ class Lowering:
         first.op, first.inputs, first.label, first.refusal = "other", inputs, label, step.refusal
         rule = self._rules.get(source.op_type) if is_known(source) and not step.refusal else None
         if rule and any(one.shape is None for one in (first, *inputs[:1])):
-            first.refusal = "its shape cannot be worked out" if source.op_type in _WANTED else ""
+            first.refusal = "its shape cannot be worked out" if source.op_type in _KERNEL_OPS else ""
         elif rule and not (source.output[0] and self._model.read.isdisjoint(outputs[1:])):
             first.refusal = "it has several outputs"
         elif rule:
@@ -92,7 +92,7 @@ class Lowering:
             raise ValueError(f"{list(node.inputs[0].sizes)} cannot be reshaped to {list(node.sizes)}")
         node.op, node.inputs = "reshape", node.inputs[:1]
 
-    def _perhaps_idle(self, node: Node, source: onnx.NodeProto, _: _Attributes) -> None:
+    def _maybe_noop(self, node: Node, source: onnx.NodeProto, _: _Attributes) -> None:
         x, training = node.inputs[0], at(source.input, 2)
         if x.shape == node.shape and not (training and ((on := self._find(training).known()) is None or on.any())):
             node.op, node.inputs, node.attributes = "identity" if x.dtype == node.dtype else "cast", [x], {"idle": True}
@@ -157,4 +157,4 @@ def _label(step: Step, heavy: Collection[str]) -> str:
     own, label = step.fused.output[0], step.fused.op_type
     if label.endswith("Attention") and step.node.op_type == "MatMul":
         label = f"MatMul in {label}"
-    return label if (step.node.op_type in _WANTED if own in heavy else own in step.node.output) else ""
+    return label if (step.node.op_type in _KERNEL_OPS if own in heavy else own in step.node.output) else ""

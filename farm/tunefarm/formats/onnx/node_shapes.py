@@ -31,7 +31,7 @@ def outputs_of(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) 
         return {}
     if kind_of(node)[0] != STANDARD or not all(one.kind for one in given.values()):
         return {}
-    found = _as_run(node, given, _inferred(node, given, opset))
+    found = _as_onnx_runtime(node, given, _inferred(node, given, opset))
     certain = not node.op_type.startswith(_RANDOM)
     values = _evaluate(node, given, found, opset) if certain else {}
     weight = certain and all(one.weight for one in given.values())
@@ -64,7 +64,7 @@ def _inferred(node: onnx.NodeProto, given: Mapping[str, Tensor], opset: int) -> 
     }
 
 
-def _as_run(node: onnx.NodeProto, given: Mapping[str, Tensor], found: dict[str, Tensor]) -> dict[str, Tensor]:
+def _as_onnx_runtime(node: onnx.NodeProto, given: Mapping[str, Tensor], found: dict[str, Tensor]) -> dict[str, Tensor]:
     """ONNX Runtime drops a last window that starts in the padding, and scales a size in float32."""
     x, out, attributes = (
         given.get(at(node.input, 0), Tensor()).shape,

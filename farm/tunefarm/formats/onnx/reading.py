@@ -74,13 +74,13 @@ class Reader:
         return Reading(combination, points, *ranged_sites([(one.sites, one.left) for one in points], top.sites))
 
     def _infer(self, sizes: Mapping[str, int]) -> Inference:
-        with self._naming(sizes):
+        with self._explaining_failures(sizes):
             every = self.sizes.completed(sizes)
             return Inference(self.model, self.sizes.inputs_at(every), every)
 
     def _point(self, sizes: Mapping[str, int], inference: Inference, varying: Collection[str], ranged: bool) -> Point:
         sites, left, source = list[Site](), Left(), self.source
-        with self._naming(sizes):
+        with self._explaining_failures(sizes):
             for graph, steps in inference.steps.items():
                 nodes = Lowering(self.model, graph, steps, inference.tensors, varying).nodes
                 own = find_sites(
@@ -92,7 +92,7 @@ class Reader:
         return Point(sizes, inference, sites, left)
 
     @contextlib.contextmanager
-    def _naming(self, sizes: Mapping[str, int]) -> Iterator[None]:
+    def _explaining_failures(self, sizes: Mapping[str, int]) -> Iterator[None]:
         try:
             yield
         except FAILURES as error:

@@ -47,7 +47,7 @@ _MICROSOFT = {
 }
 _KNOWN = {(STANDARD, name): one for name, one in _STANDARD.items()}
 _KNOWN |= {(MICROSOFT, name): one for name, one in _MICROSOFT.items()}
-_IDLE = {
+_NOOP_VALUES = {
     **dict.fromkeys(("left_window_size", "right_window_size"), -1),
     **dict.fromkeys(("softcap", "training_mode", "do_rotary", "rotary_embedding_dim", "past_present_share_buffer"), 0),
     "spatial": 1,
@@ -59,11 +59,11 @@ def is_known(node: onnx.NodeProto) -> bool:
     return kind_of(node) in _KNOWN
 
 
-def objection_to(node: onnx.NodeProto) -> str:
+def refusal_of(node: onnx.NodeProto) -> str:
     """Names the first thing about a known operator's node that is not understood, if there is any."""
     inputs, attributes = _KNOWN[kind_of(node)]
     for one in node.attribute:
-        if one.name not in attributes.split() and onnx.helper.get_attribute_value(one) != _IDLE.get(one.name):
+        if one.name not in attributes.split() and onnx.helper.get_attribute_value(one) != _NOOP_VALUES.get(one.name):
             return f"it has the attribute {one.name}, which no kernel takes"
     for place, name in enumerate(node.input):
         if name and place >= inputs:

@@ -1,4 +1,4 @@
-"""Spells fused operators out in plain ones, on which the patterns then match. The last has the node's own output."""
+"""Decomposes fused operators into plain ones, on which the patterns then match. The last has the node's own output."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -128,10 +128,10 @@ class _Fused:
         keys = self.inputs[1 if self.node.op_type == "MultiHeadAttention" else 0]
         added = [scores_bias] if scores_bias else []
         if mask:
-            added.append(self._hiding(self._visible(mask, keys), self.attributes.get("mask_filter_value", -1e4)))
+            added.append(self._additive_mask(self._visible(mask, keys), self.attributes.get("mask_filter_value", -1e4)))
         if self.attributes.get("unidirectional"):
             later = add("Less", add.unsqueeze(self._positions(keys), 1), self._positions(keys))
-            added.append(self._hiding(add("Not", later), -float("inf")))
+            added.append(self._additive_mask(add("Not", later), -float("inf")))
         while added[1:]:
             added.append(add("Add", added.pop(), added.pop()))
         weights = add("Softmax", add("Add", scores, added[0]) if added else scores, axis=3)
@@ -153,11 +153,11 @@ class _Fused:
             raise NotTakenError("its mask has a form that no kernel takes")
         return add("Greater", add.unsqueeze(wide, *range(1, 5 - len(dims))), add.constant(0))
 
-    def _hiding(self, visible: str, hidden: float) -> str:
+    def _additive_mask(self, visible: str, hidden: float) -> str:
         return self.add("Where", visible, self._number(0.0), self._number(hidden))
 
 
-_SPELLINGS: dict[tuple[str, str], Callable[[_Fused], str]] = {
+_DECOMPOSITIONS: dict[tuple[str, str], Callable[[_Fused], str]] = {
     (STANDARD, "Gemm"): _Fused.product,
     (STANDARD, "Attention"): _Fused.flat_attention,
     (MICROSOFT, "FusedGemm"): _Fused.product,
@@ -175,14 +175,14 @@ _SPELLINGS: dict[tuple[str, str], Callable[[_Fused], str]] = {
 def is_fused(node: onnx.NodeProto, tensors: Mapping[str, Tensor]) -> bool:
     if kind_of(node) == (STANDARD, "Attention"):
         return len(tensors.get(at(node.input, 0), Tensor()).dims or ()) == 3
-    return kind_of(node) in _SPELLINGS and (node.op_type != "FastGelu" or bool(at(node.input, 1)))
+    return kind_of(node) in _DECOMPOSITIONS and (node.op_type != "FastGelu" or bool(at(node.input, 1)))
 
 
-def spelt_out(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) -> list[onnx.NodeProto]:
+def decomposed(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) -> list[onnx.NodeProto]:
     """Returns the node's plain parts, or raises `NotTakenError`. Of its later outputs only a skip norm's sum stays."""
     fused = _Fused(node, tensors, opset)
     try:
-        _SPELLINGS[kind_of(node)](fused)
+        _DECOMPOSITIONS[kind_of(node)](fused)
     except (TypeError, LookupError, ZeroDivisionError):
         raise NotTakenError("it lacks an attribute or a size") from None
     fused.add.nodes[-1].output[0] = node.output[0]

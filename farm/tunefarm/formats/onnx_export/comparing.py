@@ -22,14 +22,14 @@ from tunefarm.formats.onnx.graphs import all_graphs
 from tunefarm.formats.onnx.reading import Point
 from tunefarm.formats.onnx_export import LIBRARY
 from tunefarm.formats.onnx_export.calls import Call
-from tunefarm.formats.onnx_export.extracting import Extract, made_up
+from tunefarm.formats.onnx_export.extracting import Extract, random_input
 from tunefarm.formats.onnx_export.formulas import shape_at
 from tunefarm.formats.onnx_export.rewriting import Rewriter
 from tunefarm.runtime.host import memory_bytes
 
 SLOWER = "ONNX Runtime is as fast"
 DIFFERS = "its results differ from ONNX Runtime's"
-_CLOSE = 0.9
+_MIN_SITE_SPEEDUP = 0.9
 """A kernel that is this close, alone, may still win in the model, where weights come from memory."""
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 200
 _SITE_S, _MODEL_S, _FIRST_RUN_LIMIT_S = 0.1, 3.0, 300.0
@@ -64,7 +64,7 @@ class Comparison:
                 speed_ups |= dict.fromkeys(calls, outcome)
         winners = tuple(call for call, speed_up in speed_ups.items() if speed_up > 1)
         candidates = [
-            tuple(call for call, speed_up in speed_ups.items() if speed_up > _CLOSE),
+            tuple(call for call, speed_up in speed_ups.items() if speed_up > _MIN_SITE_SPEEDUP),
             winners,
             tuple(call for call in winners if not isinstance(call.site.workload, Convolution)),
         ]
@@ -76,18 +76,18 @@ class Comparison:
         ratios, result = [], call.site.result.origin
         for point in _raced([one for one in call.points if all(shape_at(one, result))]):
             extract = Extract(self._model, call, point)
-            turned = extract.kernel_layouts()
+            transposed = extract.kernel_layouts()
             try:
                 theirs = functools.partial(self._session(extract.model({})).run, None, extract.feeds)
                 (expected,) = theirs()
             except _ERRORS:
                 return math.inf
             try:
-                session = self._session(self._rewriter.rewrite(extract.model(turned), [call], spelt_out=True))
-                found = (ours := functools.partial(session.run, None, extract.feeds_for(turned)))()
+                session = self._session(self._rewriter.rewrite(extract.model(transposed), [call], decomposed=True))
+                found = (ours := functools.partial(session.run, None, extract.feeds_for(transposed)))()
             except _ERRORS as error:
                 return f"ONNX Runtime does not run its operator ({self._cause(error)})"
-            if not self._agree(found, [expected.transpose(turned.get(result, range(expected.ndim)))], [call]):
+            if not self._agree(found, [expected.transpose(transposed.get(result, range(expected.ndim)))], [call]):
                 return DIFFERS
             ratios += _speed_ups([theirs, ours], _SITE_S)
         return statistics.geometric_mean(ratios)
@@ -102,8 +102,10 @@ class Comparison:
         try:
             original = self._session(self._rewriter.rewrite(self._model, ()))
             names = [one.name for one in original.get_inputs()]
-            feeds = [{name: made_up(name, point.inference.tensors[name]) for name in names} for point in _raced(points)]
-            expected = [_run_for_a_while(original, own) for own in feeds]
+            feeds = [
+                {name: random_input(name, point.inference.tensors[name]) for name in names} for point in _raced(points)
+            ]
+            expected = [_run_with_timeout(original, own) for own in feeds]
         except _ERRORS:
             return None
         repeatable = self._agree(original.run(None, feeds[0]), expected[0], candidates[0])
@@ -154,7 +156,7 @@ def _raced(points: Sequence[Point]) -> list[Point]:
     return list(dict.fromkeys(own[step * (len(own) - 1) // (_MAX_POINTS - 1)] for step in range(_MAX_POINTS)))
 
 
-def _run_for_a_while(session: Any, feeds: Mapping[str, Array]) -> Any:
+def _run_with_timeout(session: Any, feeds: Mapping[str, Array]) -> Any:
     """On made-up inputs, a `Loop` need not end."""
     options = onnxruntime.RunOptions()
     timer = threading.Timer(_FIRST_RUN_LIMIT_S, setattr, (options, "terminate", True))

@@ -14,10 +14,10 @@ from tunefarm.formats.onnx.reading import Point
 from tunefarm.formats.onnx.tensors import Tensor
 from tunefarm.formats.onnx_export.calls import Call, sources_of
 
-_TURNED = "/tunefarm_turned"
+_TRANSPOSED = "/tunefarm_turned"
 
 
-def made_up(name: str, tensor: Tensor) -> Array:
+def random_input(name: str, tensor: Tensor) -> Array:
     """Integers are likely to be indices, or a mask that hides nothing."""
     shape, dtype = (
         tensor.shape or (),
@@ -71,19 +71,21 @@ class Extract:
             self._nodes[maker.output[0]] = maker
             return list(maker.input)
         else:
-            self.feeds[name] = made_up(name, tensor)
+            self.feeds[name] = random_input(name, tensor)
         return []
 
-    def model(self, turned: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
-        """The tensors in `turned` enter and leave it with their axes in those orders."""
+    def model(self, transposed: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
+        """The tensors in `transposed` enter and leave it with their axes in those orders."""
         nodes, result = list(self._nodes.values()), self._call.site.result.origin
-        inputs = [self._value(name, turned.get(name)) for name in self.feeds]
-        for name, order in turned.items():
+        inputs = [self._value(name, transposed.get(name)) for name in self.feeds]
+        for name, order in transposed.items():
             ends = (
-                (name, name + _TURNED, order) if name == result else (name + _TURNED, name, np.argsort(order).tolist())
+                (name, name + _TRANSPOSED, order)
+                if name == result
+                else (name + _TRANSPOSED, name, np.argsort(order).tolist())
             )
             nodes.append(helper.make_node("Transpose", ends[:1], ends[1:2], perm=ends[2]))
-        outputs = [self._value(result, turned.get(result))]
+        outputs = [self._value(result, transposed.get(result))]
         graph = helper.make_graph(in_order(nodes), "site", inputs, outputs, self._initializers)
         return helper.make_model(
             graph, opset_imports=self._whole.opset_import, ir_version=max(4, self._whole.ir_version)
@@ -92,8 +94,8 @@ class Extract:
     def _value(self, name: str, order: tuple[int, ...] | None) -> onnx.ValueInfoProto:
         tensor = self._tensors[name]
         shape = tensor.shape or ()
-        turned = [shape[axis] for axis in order or range(len(shape))]
-        return helper.make_tensor_value_info(name + _TURNED if order else name, tensor.kind, turned)
+        transposed = [shape[axis] for axis in order or range(len(shape))]
+        return helper.make_tensor_value_info(name + _TRANSPOSED if order else name, tensor.kind, transposed)
 
     def kernel_layouts(self) -> dict[str, tuple[int, ...]]:
         """Convolutions pass their tensors to each other with the channels last, and so need not transpose them."""
@@ -103,10 +105,10 @@ class Extract:
         fed = (one.source.origin for one in site.operands if one.order and one.source.origin in self.feeds)
         return dict.fromkeys((*fed, site.result.origin), order)
 
-    def feeds_for(self, turned: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    def feeds_for(self, transposed: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
         return {
-            name + _TURNED if name in turned else name: np.ascontiguousarray(one.transpose(turned[name]))
-            if name in turned
+            name + _TRANSPOSED if name in transposed else name: np.ascontiguousarray(one.transpose(transposed[name]))
+            if name in transposed
             else one
             for name, one in self.feeds.items()
         }

@@ -45,17 +45,17 @@ def fit_shape(shapes: Mapping[Point, Sequence[int]], named: Iterable[Axis], near
 
 def _varying(points: Sequence[Point], axes: Iterable[Axis]) -> dict[tuple[int, ...], Axis]:
     """Maps each series of sizes over the points to the first axis that has it. Constant axes are left out."""
-    courses: dict[tuple[int, ...], Axis] = {}
+    found: dict[tuple[int, ...], Axis] = {}
     for name, axis in axes:
-        courses.setdefault(tuple(shape_at(point, name)[axis] for point in points), (name, axis))
-    return {course: axis for course, axis in courses.items() if len(set(course)) > 1}
+        found.setdefault(tuple(shape_at(point, name)[axis] for point in points), (name, axis))
+    return {series: axis for series, axis in found.items() if len(set(series)) > 1}
 
 
 def _fit(sizes: Sequence[int], choices: Iterable[Mapping[tuple[int, ...], Axis]]) -> Formula:
     for axes, count in itertools.product(choices, range(_MAX_FACTORS + 1)):
-        for courses in itertools.combinations_with_replacement(axes, count):
-            products = [math.prod(own[place] for own in courses) for place in range(len(sizes))]
+        for factors in itertools.combinations_with_replacement(axes, count):
+            products = [math.prod(own[place] for own in factors) for place in range(len(sizes))]
             ratios = {Fraction(size, product) for size, product in zip(sizes, products, strict=True) if product}
             if len(ratios) == 1 and all(product or not size for size, product in zip(sizes, products, strict=True)):
-                return Formula(ratios.pop(), tuple(axes[one] for one in courses))
+                return Formula(ratios.pop(), tuple(axes[one] for one in factors))
     raise NotTakenError(IRREGULAR)

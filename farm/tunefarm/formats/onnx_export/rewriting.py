@@ -14,28 +14,28 @@ from tunefarm.formats.onnx_export.emitting import Emitter, noted_result
 from tunefarm.formats.onnx_export.formulas import Axis, fit_shape
 from tunefarm.formats.onnx_export.library import Library
 
-_MEASURING = ((STANDARD, "Shape"), (STANDARD, "Size"))
+_SHAPE_OPS = ((STANDARD, "Shape"), (STANDARD, "Size"))
 
 
 class Rewriter:
     def __init__(self, library: Library, axes: Mapping[str, Axis], points: Sequence[Point]) -> None:
         self._library, self._axes, self._points = library, axes, points
 
-    def rewrite(self, original: onnx.ModelProto, calls: Iterable[Call], spelt_out: bool = False) -> onnx.ModelProto:
-        """`spelt_out` says that the model already has fused nodes' parts in their place."""
+    def rewrite(self, original: onnx.ModelProto, calls: Iterable[Call], decomposed: bool = False) -> onnx.ModelProto:
+        """`decomposed` says that the model already has fused nodes' parts in their place."""
         model = onnx.ModelProto()
         model.CopyFrom(original)
         if ending := {call.site.result.origin: call for call in calls}:
             model.opset_import.append(helper.make_opsetid(self._library.domain, 1))
             opset, before = opset_of(model), _needed(model.graph, for_shapes=False)
-            self._replace(model.graph, ending, {} if spelt_out else _spellings(ending.values()), opset)
+            self._replace(model.graph, ending, {} if decomposed else _decompositions(ending.values()), opset)
             after = _needed(model.graph, for_shapes=False)
-            self._replace_measuring(model.graph, before - after, after, _makers(model.graph), opset)
+            self._replace_shape_ops(model.graph, before - after, after, _makers(model.graph), opset)
         _prune(model.graph, _needed(model.graph, for_shapes=True))
         return model
 
     def _replace(
-        self, graph: GraphProto, ending: Mapping[str, Call], spellings: Mapping[str, list[NodeProto]], opset: int
+        self, graph: GraphProto, ending: Mapping[str, Call], decompositions: Mapping[str, list[NodeProto]], opset: int
     ) -> None:
         nodes, emitter = [], Emitter(f"{graph.name}/calls", opset, self._library.domain)
         noted, names = (
@@ -44,8 +44,8 @@ class Rewriter:
         )
         for node in graph.node:
             for inner in subgraphs(node):
-                self._replace(inner, ending, spellings, opset)
-            for part in spellings.get(node.output[0], [node]) if node.output else [node]:
+                self._replace(inner, ending, decompositions, opset)
+            for part in decompositions.get(node.output[0], [node]) if node.output else [node]:
                 if call := next((ending[name] for name in part.output if name in ending), None):
                     emitter.call(call, self._library.names[call])
                     graph.value_info.extend([] if call.site.result.origin in noted else [noted_result(call, names)])
@@ -53,7 +53,7 @@ class Rewriter:
                     nodes.append(part)
         set_nodes(graph, in_order([*nodes, *emitter.add.nodes]))
 
-    def _replace_measuring(
+    def _replace_shape_ops(
         self,
         graph: GraphProto,
         gone: Collection[str],
@@ -65,9 +65,9 @@ class Rewriter:
         nodes, emitter = [], Emitter(f"{graph.name}/shapes", opset, self._library.domain)
         for node in graph.node:
             for inner in subgraphs(node):
-                self._replace_measuring(inner, gone, kept, makers, opset)
+                self._replace_shape_ops(inner, gone, kept, makers, opset)
             nodes.append(node)
-            if kind_of(node) in _MEASURING and node.input[0] in gone and node.output[0] in kept:
+            if kind_of(node) in _SHAPE_OPS and node.input[0] in gone and node.output[0] in kept:
                 with contextlib.suppress(NotTakenError):  # The tensor is then made after all.
                     near = _ancestors_among(node.input[0], kept, makers)
                     vector = emitter.shape(fit_shape(self._values_of(node.output[0]), self._axes.values(), near))
@@ -82,7 +82,7 @@ class Rewriter:
         return {point: values.ravel().tolist() for point, values in found.items() if values is not None}
 
 
-def _spellings(calls: Iterable[Call]) -> dict[str, list[NodeProto]]:
+def _decompositions(calls: Iterable[Call]) -> dict[str, list[NodeProto]]:
     """The parts of each fused node that a kernel takes any of, by its first output. The others stay fused."""
     found: dict[str, list[NodeProto]] = {}
     for point in {call.points[-1] for call in calls}:
@@ -113,7 +113,7 @@ def _needed(main: GraphProto, for_shapes: bool) -> set[str]:
     makers, waiting = _makers(main), [one.name for one in main.output]
     if not for_shapes:
         nodes = (node for graph in all_graphs(main) for node in graph.node)
-        makers |= {node.output[0]: [] for node in nodes if kind_of(node) in _MEASURING}
+        makers |= {node.output[0]: [] for node in nodes if kind_of(node) in _SHAPE_OPS}
     needed = set(waiting)
     while waiting:
         new = set(makers.get(waiting.pop(), ())) - needed

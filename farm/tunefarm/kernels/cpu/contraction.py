@@ -149,7 +149,7 @@ class CpuProduct(Space, Generic[OwnWorkload]):
             ("block_columns", plan.part_columns, plan.tile_columns),
             ("block_depth", plan.depth, plan.depth_multiple),
         ):
-            config[name] = _least_equal_block(extent, int(config[name]), multiple)
+            config[name] = _smallest_equal_block(extent, int(config[name]), multiple)
         if plan.row_parts == 1:
             config["split_rows"] = 1
         if plan.column_parts == 1:
@@ -285,6 +285,6 @@ class CpuContraction(CpuProduct[Contraction]):
 
 
 @functools.lru_cache(maxsize=4096)
-def _least_equal_block(extent: int, most: int, multiple: int) -> int:
+def _smallest_equal_block(extent: int, most: int, multiple: int) -> int:
     size = even_block(extent, most, multiple)
     return next(value for value in _BLOCKS if even_block(extent, value, multiple) == size)

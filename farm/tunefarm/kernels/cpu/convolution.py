@@ -15,10 +15,10 @@ class CpuConvolution(CpuProduct[Convolution]):
     def _useful_views(self) -> dict[str, View]:
         """Vectors run along the output's last axis, or along the other if that one is short or is the pixels."""
         by_pixels = self.workload.layout == NCHW
-        plain, turned = (convolution_view(self.workload, pixels_as_columns=one) for one in (by_pixels, not by_pixels))
+        plain, swapped = (convolution_view(self.workload, pixels_as_columns=one) for one in (by_pixels, not by_pixels))
         views, narrow = {"columns": plain}, plain.extents["column"] < 4 * self.isa.lanes
         if (narrow or by_pixels) and plain.extents["row"] > 1:
-            views["rows"] = turned
+            views["rows"] = swapped
         return views | ({"depth": plain} if narrow and plain.extents["depth"] > 1 else {})
 
     def _ranged_view(self) -> View:

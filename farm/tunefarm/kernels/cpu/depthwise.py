@@ -25,7 +25,7 @@ class CpuDepthwise(Space):
         self._length = workload.channels if last else across.outputs
         """The length of the axis that vectors run along."""
         tasks = largest(workload.batch_size) * (down.outputs if last else workload.channels)
-        self._most_threads = min(workload.threads, tasks)
+        self._max_threads = min(workload.threads, tasks)
         self.knobs = (
             Knob("tile_positions", (1, 2, 3, 4, 5, 6, 8)),  # Along x where channels lie last, and otherwise along y.
             Knob("tile_vectors", (1, 2, 3, 4, 6, 8)),
@@ -47,7 +47,7 @@ class CpuDepthwise(Space):
         return fixed
 
     def _threads(self, config: Config) -> int:
-        return self._most_threads if config["parallel"] else 1
+        return self._max_threads if config["parallel"] else 1
 
     def estimate(self, config: Config) -> float:
         """Each FMA needs a load, and a tile's positions share the loads of the filters."""

@@ -51,7 +51,7 @@ class DepthwiseSource(ABC):
         self.filter_bytes = round_up(4 * workload.taps * channels, LINE_BYTES)
 
     @property
-    def own_scratch_bytes(self) -> int:
+    def scratch_bytes(self) -> int:
         return 0
 
     def start(self) -> Lines:
@@ -62,7 +62,7 @@ class DepthwiseSource(ABC):
     def task(self) -> Lines: ...
 
     def render(self) -> Source:
-        workload, scratch_bytes, packing, packer = self.workload, self.own_scratch_bytes, None, ""
+        workload, scratch_bytes, packing, packer = self.workload, self.scratch_bytes, None, ""
         body = [
             f"{one.pointer_type}__restrict__ {name} = arguments[{place}];"
             for place, (name, one) in enumerate(self.tensors.items())
@@ -74,7 +74,7 @@ class DepthwiseSource(ABC):
             body.append("const float *filters = arguments[1];")
         else:
             body.append(f"float *filters = (float *)({Variable('scratch') + scratch_bytes});")
-            body += self._turn_filters(self.vectors, "arguments[1]")
+            body += self._transpose_filters(self.vectors, "arguments[1]")
             scratch_bytes += self.filter_bytes
         each = self.sizes[self.task_axis]
         task = [f"const long image = task / {each}, {self.task_axis} = task % {each};", *self.task()]
@@ -89,12 +89,12 @@ class DepthwiseSource(ABC):
     def _packer(self, symbol: str) -> Lines:
         """Renders the filters' packer. A range's lies apart from its variants, so it has definitions of its own."""
         vectors = Vectors(self.isa) if self.workload.ranges else self.vectors
-        body = ["float *filters = arguments[1];", *self._turn_filters(vectors, "arguments[0]"), "return 0;"]
+        body = ["float *filters = arguments[1];", *self._transpose_filters(vectors, "arguments[0]"), "return 0;"]
         comment = f"Arguments: b, and {self.filter_bytes} bytes for its packed copy, aligned to 64."
         lines = function(comment, f"int {symbol}(void *const *arguments, void *workspace)", body)
         return [*(vectors.definitions() if self.workload.ranges else []), *lines]
 
-    def _turn_filters(self, vectors: Vectors, given: str) -> Lines:
+    def _transpose_filters(self, vectors: Vectors, given: str) -> Lines:
         b, channels, taps = self.tensors["b"], self.workload.channels, self.workload.taps
         value = vectors.scalar(b.dtype, f"(({b.pointer_type}){given})[channel * {taps} + tap]")
         copy = f"for (long tap = 0; tap < {taps}; tap++) filters[tap * {channels} + channel] = {value};"
@@ -175,13 +175,13 @@ class ChannelsFirst(DepthwiseSource):
         return self._phase_floats * self.across.stride
 
     @property
-    def own_scratch_bytes(self) -> int:
+    def scratch_bytes(self) -> int:
         """The padded copy has a margin, since the last vector of a row is loaded whole."""
         return round_up(4 * (self.down.padded_size * self._row_floats + self.isa.lanes), LINE_BYTES)
 
     def start(self) -> Lines:
         """Without `volatile`, the compiler would call libc's `memset`."""
-        vector, count = self.vectors.type(self.isa.lanes), self.own_scratch_bytes // (4 * self.isa.lanes)
+        vector, count = self.vectors.type(self.isa.lanes), self.scratch_bytes // (4 * self.isa.lanes)
         zeros = f"for (long i = 0; i < {count}; i++) ((volatile {vector} *)padded)[i] = ({vector}){{0}};"
         return ["float *padded = (float *)scratch;", zeros]
 

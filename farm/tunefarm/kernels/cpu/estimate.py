@@ -35,7 +35,7 @@ _TRACKED_STREAMS, _UNTRACKED_LINE, _UNTRACKED_COPY = 18, 0.8, 1.6
 # Prefetches: their costs, and the share of a wait that they leave.
 _PREFETCH, _OUTPUT_PREFETCH, _LISTED_LINE, _CROWDED_LINE = 0.12, 0.3, 0.6, 0.8
 _NEXT_OVER_THIS = 1.5
-_LEFT_AFTER_PREFETCH, _LEFT_AFTER_STRIDE_PREFETCH, _LEFT_AFTER_ACROSS = 0.28, 0.8, 0.6
+_STALL_AFTER_PREFETCH, _STALL_AFTER_STRIDE_PREFETCH, _STALL_AFTER_ACROSS = 0.28, 0.8, 0.6
 
 # Misses.
 _USABLE_L2 = 0.55
@@ -46,7 +46,7 @@ _LONG_RUN_EXPOSED, _LEFT_EXPOSED, _OUTPUT_EXPOSED, _UNHIDDEN_OUTPUT = 0.25, 0.4,
 # Narrow weights.
 _DECODE_OPERATION = 0.4
 """Cycles for a shift or a mask, which may take an FMA's place or may not."""
-_ENOUGH_STREAMS = 4
+_SATURATING_STREAMS = 4
 """Panels that one core must read side by side to get all that memory can give it."""
 
 
@@ -143,17 +143,17 @@ def _strided(plan: Plan, caches: Caches) -> float:
         step = _STRIDED_RIGHT * each_step(right, plan.block_depth)
         step += _PAGE_WALK * (right.strides["depth"].step * right.item_bytes * plan.block_depth > 16 * caches.l2_bytes)
         step *= _passes(plan)[1] if plan.fused_packing else row_tiles
-        cycles += (step + _untracked(plan, caches)) * _left_after_prefetch(plan)
+        cycles += (step + _untracked(plan, caches)) * _stall_after_prefetch(plan)
     elif plan.pack_right and not plan.workload.constant:
         cycles += _UNTRACKED_COPY * _untracked(plan, caches)
     return cycles * ceil_div(plan.columns, plan.tile_columns) * plan.depth
 
 
-def _left_after_prefetch(plan: Plan) -> float:
+def _stall_after_prefetch(plan: Plan) -> float:
     """The share of the waits for the right operand that `prefetch_right` leaves."""
     if (choice := plan.config["prefetch_right"]) == "across":  # Those lines must last until the next tile.
-        return _LEFT_AFTER_ACROSS if plan.block_depth <= 32 and plan.block_columns > plan.tile_columns else 1.0
-    return _LEFT_AFTER_STRIDE_PREFETCH if choice != "none" and plan.block_depth > 32 else 1.0
+        return _STALL_AFTER_ACROSS if plan.block_depth <= 32 and plan.block_columns > plan.tile_columns else 1.0
+    return _STALL_AFTER_STRIDE_PREFETCH if choice != "none" and plan.block_depth > 32 else 1.0
 
 
 def _untracked(plan: Plan, caches: Caches) -> float:
@@ -162,7 +162,7 @@ def _untracked(plan: Plan, caches: Caches) -> float:
     row_bytes = right.strides["depth"].step * right.item_bytes
     whole_bytes = plan.batch * plan.depth * plan.columns * right.item_bytes / plan.threads
     from_l3 = _L3_OVER_L2 * CHIPLET_L3_BYTES_A_CYCLE / caches.l3_bytes_a_cycle
-    from_l3 *= _LEFT_AFTER_PREFETCH if plan.config["prefetch_block"] and plan.rows >= 8 * plan.tile_rows else 1
+    from_l3 *= _STALL_AFTER_PREFETCH if plan.config["prefetch_block"] and plan.rows >= 8 * plan.tile_rows else 1
     levels = (whole_bytes > caches.l1_bytes) + from_l3 * (whole_bytes > caches.l2_bytes * _USABLE_L2)
     run_bytes = 4 * plan.block_columns
     tracked = _TRACKED_STREAMS / (_TRACKED_STREAMS + plan.block_depth) * run_bytes / (_SHORT_RUN_BYTES + run_bytes)
@@ -244,7 +244,9 @@ def _pack(plan: Plan) -> float:
 def _cold_constant(plan: Plan) -> float:
     """A model's weights come from memory on every call. Only a block that is fetched ahead costs no wait."""
     if plan.weights:  # Tiles that decode work while they wait.
-        exposed = 0.5 + 0.2 * (plan.tile_vectors < _ENOUGH_STREAMS) / plan.tile_vectors if plan.decodes_in_tiles else 1
+        exposed = (
+            0.5 + 0.2 * (plan.tile_vectors < _SATURATING_STREAMS) / plan.tile_vectors if plan.decodes_in_tiles else 1
+        )
         starts = plan.weights.panels * plan.depth_blocks * _SHORT_RUN_BYTES
         return exposed * (plan.weights.matrix_bytes + starts) / _DRAM_BYTES_A_CYCLE
     if not plan.prepacked:
@@ -282,7 +284,7 @@ def _misses(plan: Plan, caches: Caches) -> float:
 
     def exposed(run_bytes: float, prefetched: object) -> float:
         share = _LONG_RUN_EXPOSED + _SHORT_RUN_BYTES / (_SHORT_RUN_BYTES + run_bytes)
-        return share * (_LEFT_AFTER_PREFETCH if prefetched else 1)
+        return share * (_STALL_AFTER_PREFETCH if prefetched else 1)
 
     across = config["sweep"] == "across"
     right_run = plan.block_columns if plan.pack_right or (across and plan.block_depth <= 32) else plan.tile_columns

@@ -58,7 +58,7 @@ def render_contraction(plan: Plan) -> Source:
         functions += line_lister(plan, vectors)
     functions += [*_multiply_block(plan, tiles, packing), *_run_tasks(plan, vectors)]
     tasks, scratch_bytes = (
-        plan.view.sizes["batch"] * plan.own_row_parts * plan.column_parts,
+        plan.view.sizes["batch"] * plan.dynamic_row_parts * plan.column_parts,
         sum(plan.scratch_bytes.values()),
     )
     functions += render_entry(plan.workload, tasks, plan.threads, scratch_bytes)
@@ -150,7 +150,7 @@ def _list_next_block(plan: Plan) -> Lines:
     if not plan.config["prefetch_block"]:
         return []
     if plan.panelled:
-        return _aim_at_next_panels(plan)
+        return _locate_next_panels(plan)
     if plan.prepacked == "right":
         size = plan.prepacked_block_bytes
         return [f"t->next_line = (const char *)t->packed_right + {size};", f"t->last_line = t->next_line + {size};"]
@@ -163,7 +163,7 @@ def _list_next_block(plan: Plan) -> Lines:
     return [lines[0], *(f"else {line}" for line in lines[1:]), f"else list_lines(t, next_matrix, {N_BEGIN}, 0);"]
 
 
-def _aim_at_next_panels(plan: Plan) -> Lines:
+def _locate_next_panels(plan: Plan) -> Lines:
     step, column = 4 * plan.panel_width, 4 * plan.panel_floats // plan.panel_width
     if plan.columns_outermost:
         stays, onward = less(K0 + plan.block_depth, plan.depth), plan.block_depth * step
@@ -182,12 +182,12 @@ def _matrix(vectors: Vectors, tensor: Accessor, place: int, batch: Index) -> Ind
 def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
     setup = declare_task(plan.scratch_bytes)
     index, batch, places = Variable("index"), Variable("batch"), list(plan.view.tensors)
-    row_parts, rows, part_rows = plan.own_row_parts, plan.view.sizes["row"], Variable("part_rows")
+    row_parts, rows, part_rows = plan.dynamic_row_parts, plan.view.sizes["row"], Variable("part_rows")
     setup += ["t->sizes = sizes;"] if plan.workload.ranges else []
     if plan.ranged_rows:
         row_parts, blocks = Variable("row_parts"), (part_rows + (plan.block_rows - 1)) // plan.block_rows
         setup += [
-            f"const long row_parts = {plan.own_row_parts}, part_rows = {ceil_div(rows, row_parts)};",
+            f"const long row_parts = {plan.dynamic_row_parts}, part_rows = {ceil_div(rows, row_parts)};",
             f"const long block_rows = {ceil_div(part_rows, blocks)};",
         ]
     own_batch = index // (row_parts * plan.column_parts)
@@ -196,7 +196,7 @@ def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
         if tensor.name != plan.workload.constant:
             task.append(f"{pointer_to(tensor)} = {_matrix(vectors, tensor, place, batch)};")
     task += [f"t->batch = {own_batch};"] if plan.prepacked else []
-    task += [_own_panels(plan, f"arguments[{plan.workload.constant_place}]")] if plan.panelled else []
+    task += [_point_at_panels(plan, f"arguments[{plan.workload.constant_place}]")] if plan.panelled else []
     if plan.weights:
         matrix = Variable(f"(const unsigned char *)arguments[{plan.workload.constant_place}]")
         task.append(f"t->weights = {matrix + (batch if plan.batch > 1 else 0) * plan.weights.matrix_bytes};")
@@ -217,7 +217,7 @@ def _run_tasks(plan: Plan, vectors: Vectors) -> Lines:
     return run_tasks(plan.workload, body)
 
 
-def _own_panels(plan: Plan, constant: str) -> str:
+def _point_at_panels(plan: Plan, constant: str) -> str:
     return f"t->packed_right = (float *){constant} + {field('batch') * plan.panelled_matrix_floats};"
 
 
@@ -246,7 +246,7 @@ def _pack_constant(plan: Plan, vectors: Vectors, symbol: str) -> Lines:
     )
     if plan.panelled:
         whole = f"{N0} = {K0} = 0, {COLUMNS} = {plan.columns}, {DEPTH} = {plan.depth};"
-        parts = [whole, _own_panels(plan, "arguments[1]"), "pack_right(t);"]
+        parts = [whole, _point_at_panels(plan, "arguments[1]"), "pack_right(t);"]
     start = f"{pointer_to(tensor)} = {_matrix(vectors, tensor, 0, field('batch'))};"
     each = block(f"for (t->batch = 0; t->batch < {plan.batch}; t->batch++)", [start, *parts])
     comment = f"Arguments: {tensor.name}, and {plan.packed_bytes} bytes for its packed copy, aligned to 64."

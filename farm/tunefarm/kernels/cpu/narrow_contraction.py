@@ -13,7 +13,7 @@ from tunefarm.kernels.cpu.weights import narrow_weights
 from tunefarm.kernels.space import Knob
 from tunefarm.kernels.view import View, matrix_view
 
-_OWN_VALUES: dict[str, tuple[Value, ...]] = {
+_NARROW_KNOB_VALUES: dict[str, tuple[Value, ...]] = {
     "pack_right": ("none", "ahead"),  # Decoded in the tiles' registers, or once for each block.
     "prefetch_block": (False,),
 }
@@ -25,7 +25,7 @@ class CpuNarrowContraction(CpuContraction):
 
     def __init__(self, workload: Contraction, target: Target) -> None:
         super().__init__(workload, target)
-        self.knobs = tuple(Knob(knob.name, _OWN_VALUES.get(knob.name, knob.values)) for knob in self.knobs)
+        self.knobs = tuple(Knob(knob.name, _NARROW_KNOB_VALUES.get(knob.name, knob.values)) for knob in self.knobs)
 
     def _useful_views(self) -> dict[str, View]:
         return {"columns": matrix_view(self.workload, a_left=True)}

@@ -54,13 +54,13 @@ class Plan:
         self.ranged_rows = not isinstance(rows := self.view.sizes["row"], int)
         splits = int(config["split_rows"])
         self.part_rows = round_up(ceil_div(self.rows, splits), self.tile_rows)
-        self.own_row_parts: Index = ceil_div(self.rows, self.part_rows)
+        self.dynamic_row_parts: Index = ceil_div(self.rows, self.part_rows)
         """How many parts the rows are cut into at the sizes of a call."""
         if self.ranged_rows:
             self.part_rows = min(self.part_rows, round_up(_MAX_RANGED_PART, self.tile_rows))
-            self.own_row_parts = ceil_div(rows, splits * self.part_rows) * splits
+            self.dynamic_row_parts = ceil_div(rows, splits * self.part_rows) * splits
         self.part_columns = round_up(ceil_div(self.columns, int(config["split_columns"])), self.tile_columns)
-        self.row_parts = largest(self.own_row_parts)
+        self.row_parts = largest(self.dynamic_row_parts)
         self.column_parts = ceil_div(self.columns, self.part_columns)
         self.tasks = self.batch * self.row_parts * self.column_parts
         self.threads = min(self.workload.threads, self.tasks)

@@ -52,13 +52,13 @@ class CpuRotary(Space):
 
     def render(self, config: Config) -> Source:
         workload, vectors, threads = self.workload, Vectors(self.isa), self._threads(config)
-        row = [line for piece in pieces(self.isa, workload.columns // 2) for line in self._turn(vectors, piece)]
+        row = [line for piece in pieces(self.isa, workload.columns // 2) for line in self._rotate(vectors, piece)]
         body = [*argument_pointers(workload), *block("for (long row = first; row < last; row++)", row)]
         lines = [*cpu_heading(workload, self.isa, threads, config), *vectors.definitions()]
         lines += [*run_tasks(workload, body), *render_entry(workload, workload.num_rows, threads, 0)]
         return cpu_source(workload, self.isa, lines, threads, 0, {})
 
-    def _turn(self, vectors: Vectors, piece: Piece) -> Lines:
+    def _rotate(self, vectors: Vectors, piece: Piece) -> Lines:
         """One vector of each half of every head."""
         cursors = {name: Cursor.at_origin(vectors, one) for name, one in rotary_tensors(self.workload).items()}
         places = [{"row": Variable("row"), "head": Variable("head"), "half": half} for half in (0, 1)]

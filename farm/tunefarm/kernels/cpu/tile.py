@@ -51,7 +51,7 @@ class Tile:
         body += self._prefetch_output()
         body += self._dot_products() if plan.dot else self._outer_products()
         body += (
-            self._hand_over()
+            self._call_shared_finish()
             if self.shares_finish
             else [*self._sums()[1], *self._carry_sums(self._cells(), "return;"), *self._finish()]
         )
@@ -93,7 +93,7 @@ class Tile:
             self.vectors.store(FLOAT32, address, whole, value) if value else self.vectors.load(FLOAT32, address, whole)
         )
 
-    def _hand_over(self) -> Lines:
+    def _call_shared_finish(self) -> Lines:
         cells = self._cells()
         return [
             f"float tile[{len(cells) * self.plan.isa.lanes}] __attribute__((aligned({LINE_BYTES})));",

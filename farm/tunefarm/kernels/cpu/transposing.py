@@ -5,7 +5,7 @@ from tunefarm.kernels.text import block
 
 
 def transposer(vectors: Vectors) -> str:
-    """The name of a function that turns an array of as many vectors as each has lanes."""
+    """The name of a function that transposes an array of as many vectors as each has lanes."""
     lanes = vectors.isa.lanes
     half, vector, unroll = lanes // 2, vectors.type(lanes), f"#pragma GCC unroll {lanes}"
     low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]

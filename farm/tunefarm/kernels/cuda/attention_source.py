@@ -7,7 +7,7 @@ from tunefarm.core.index import Index, Variable, bounds, divisor_of, minimum
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import KEYS, QUERIES
 from tunefarm.kernels.cuda.attention_plan import AttentionPlan
-from tunefarm.kernels.cuda.copying import held, render_copying
+from tunefarm.kernels.cuda.copying import render_copying, staging_registers
 from tunefarm.kernels.cuda.entry import assemble, kernel, kernel_parameters, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import render_finishing, store_outputs
 from tunefarm.kernels.cuda.online_softmax import EXP2, OnlineSoftmax
@@ -50,7 +50,7 @@ class AttentionSource:
         ]
         entrypoint = Entrypoint(symbol, 0, (f"sm_{plan.sm}",), (launch,), plan.alignments)
         body = [*self._place(), "", *self._load_queries(), "", *self._steps(), "", *self._finish()]
-        blocks = scores.view.sizes["batch"] * scores.own_row_tiles
+        blocks = scores.view.sizes["batch"] * scores.dynamic_row_tiles
         # A diagonal that starts among the keys needs a second step's edge to have a whole step before it.
         edges = (2 * plan.keys,) if workload.causal_lower_right else ()
         tiles = {QUERIES: (max(scores.block_rows, plan.keys), plan.keys), KEYS: (plan.keys, *edges)}
@@ -71,7 +71,7 @@ class AttentionSource:
     def _place(self) -> Lines:
         """With a causal mask the longest blocks start first, among as many heads as L2 can serve."""
         workload, scores, number = self._workload, self._plan.scores, Variable("blockIdx.x")
-        tiles, heads = scores.own_row_tiles, divisor_of(scores.view.sizes["batch"])
+        tiles, heads = scores.dynamic_row_tiles, divisor_of(scores.view.sizes["batch"])
         head, tile = number // tiles, number % tiles
         if workload.is_causal:
             head_bytes = 2 * workload.keys * workload.depth * workload.dtype.item_bytes
@@ -84,14 +84,14 @@ class AttentionSource:
             thread_number(scores.threads),
             f"const int lane = thread % {WARP}, warp = thread / {WARP}, row = warp * {scores.warp_rows};",
             f"const Index head = {head}, m0 = (Index)({tile}) * {scores.block_rows};",
-            f"{held(scores.right, 'next_keys')};",
-            f"{held(self._plan.values.right, 'next_values')};",
+            f"{staging_registers(scores.right, 'next_keys')};",
+            f"{staging_registers(self._plan.values.right, 'next_values')};",
         ]
 
     def _load_queries(self) -> Lines:
         plan, engine = self._plan, self._engine
         lines = [
-            f"{held(plan.scores.left, f'own_queries[{plan.chunks}]')};",
+            f"{staging_registers(plan.scores.left, f'own_queries[{plan.chunks}]')};",
             *unrolled(
                 "c", plan.chunks, [f"scoring::fetch_left(own_queries[c], q, head, m0, c * {plan.chunk}{self._sizes});"]
             ),

@@ -104,7 +104,7 @@ class CudaProduct(ProductSpace[OwnWorkload, Plan]):
             pass
         plan = self.plan(fixed)
         fixed["split_depth"] = next(most for most in _SPLITS if most >= plan.splits)
-        group = math.gcd(plan.group, plan.row_tiles) if isinstance(plan.own_row_tiles, int) else plan.group
+        group = math.gcd(plan.group, plan.row_tiles) if isinstance(plan.dynamic_row_tiles, int) else plan.group
         fixed["group_rows"] = group if plan.column_tiles > 1 else 1
         if not (plan.left.unaligned or plan.right.unaligned):
             fixed["load_bytes"] = max(4, *(one.width * one.tensor.item_bytes for one in (plan.left, plan.right)))
@@ -144,10 +144,10 @@ class CudaProduct(ProductSpace[OwnWorkload, Plan]):
             return self.lower(config, "buffers", "block_depth", *blocks)
         if plan.left.passes + plan.right.passes > _MAX_PASSES or guess_registers(plan) > MAX_REGISTERS + 16:
             return self.lower(config, "block_depth", "warp_rows", "warp_columns")
-        return bounds(plan.own_workspace_bytes)[0] > _MAX_WORKSPACE_BYTES and self.lower(config, "split_depth")
+        return bounds(plan.dynamic_workspace_bytes)[0] > _MAX_WORKSPACE_BYTES and self.lower(config, "split_depth")
 
     def serves(self, config: Config, sizes: Sequence[int]) -> bool:
-        return evaluator(self.plan(config).own_workspace_bytes, self.workload.ranges)(sizes) <= _MAX_WORKSPACE_BYTES
+        return evaluator(self.plan(config).dynamic_workspace_bytes, self.workload.ranges)(sizes) <= _MAX_WORKSPACE_BYTES
 
     def default(self) -> Config:
         return self._default
@@ -185,7 +185,7 @@ class CudaProduct(ProductSpace[OwnWorkload, Plan]):
     def costs(self, plan: Plan, resident_blocks: int, spill_bytes: float) -> dict[str, float]:
         return cycle_costs(kernel_counts(plan, self.sms, resident_blocks, spill_bytes))
 
-    def own_features(self, plan: Plan) -> dict[str, float]:
+    def template_features(self, plan: Plan) -> dict[str, float]:
         return {
             "copy_passes": plan.left.passes + plan.right.passes,
             "left_along_depth": plan.left.along_depth,

@@ -4,7 +4,7 @@ from tunefarm.core.elementwise import X
 from tunefarm.core.index import Index, Variable, ceil_div, less, minimum
 from tunefarm.kernels.cuda.access import V, load_into, narrowed, printer, register_type, widened
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.cuda.text import device, pointer, shared_out, thread_number, unrolled, vector_at
+from tunefarm.kernels.cuda.text import device, pointer, thread_mapping, thread_number, unrolled, vector_at
 from tunefarm.kernels.cuda.tiles import Tile, render_locating
 from tunefarm.kernels.cuda.unaligned import fetch_unaligned
 from tunefarm.kernels.text import Lines, guarded
@@ -14,7 +14,7 @@ def _register_type(tile: Tile) -> tuple[str, int]:
     return register_type(tile.tensor, tile.width)
 
 
-def held(tile: Tile, name: str) -> str:
+def staging_registers(tile: Tile, name: str) -> str:
     """Declares a thread's share of a tile on its way to shared memory."""
     if tile.unaligned:
         return f"Unaligned<{tile.tensor.dtype.c_type}, {tile.width}> {name}[{tile.passes}]"
@@ -32,7 +32,7 @@ def _each_copy(tile: Tile, body: Lines) -> Lines:
         # Eight threads store at once. Short padded lines fall in different banks only if they lie this far apart.
         slot = thread // (8 * per_line) * 8 + thread // per_line % (8 // per_line) * per_line + thread // 8 % per_line
         thread = slot * per_line + thread % per_line
-    line, at = shared_out(thread, Variable("pass", high=tile.passes - 1), tile.threads, per_line)
+    line, at = thread_mapping(thread, Variable("pass", high=tile.passes - 1), tile.threads, per_line)
     if tile.copies % tile.threads:
         body = guarded(less(Variable("line"), tile.lines), body)
     each = [f"const int line = {line}, at = {at * tile.width};", *body]
@@ -60,7 +60,8 @@ def _fetch(plan: Plan, tile: Tile) -> Lines:
     else:
         body += load_into("held[pass]", _register_type(tile), tensor, place, inside)
     comment = "Past the reduction's end it takes zeros. Past the other edge it repeats values, whose sums are dropped."
-    parameters = f"{held(tile, 'held')}, {pointer(tensor)}, Index batch, Index first, Index k0{plan.size_parameters[0]}"
+    parameters = f"{staging_registers(tile, 'held')}, {pointer(tensor)}, Index batch, Index first, Index k0"
+    parameters += plan.size_parameters[0]
     return device(comment, f"void fetch_{tile.name}({parameters})", _each_copy(tile, body))
 
 
@@ -81,4 +82,5 @@ def _stage(tile: Tile) -> Lines:
             *unrolled(V.name, tile.width, [f"decoded.item[{V}] = {value};"]),
             f"{vector_at(item, tile.width, address, writable=True)} = decoded;",
         ]
-    return device("", f"void stage_{tile.name}({item} *tile, const {held(tile, 'held')})", _each_copy(tile, body))
+    signature = f"void stage_{tile.name}({item} *tile, const {staging_registers(tile, 'held')})"
+    return device("", signature, _each_copy(tile, body))

@@ -15,7 +15,7 @@ from tunefarm.kernels.space import Knob, Source
 
 _SAFE_REGISTERS = 230
 _CLASSIC = {"block_rows": 8, "lane_keys": 4, "split_keys": 128, "split_blocks": 4}
-_ENDS_IN_STEPS = 2
+_OVERHEAD_STEPS = 2
 """Loading the queries and joining the warps' results cost about as much as so many steps."""
 
 
@@ -57,10 +57,10 @@ class DecodingAttention(AttentionMethod):
         # For each key a lane widens and multiplies two lines, shuffles its rows' scores and weights, and weighs one.
         instructions = plan.lane_keys * (2 * plan.lane_depth * (plan.rows + 1) + 3 * plan.rows + 20)
         warp_cycles = instructions * WARP / products_a_cycle(self.sm, "fma")
-        arithmetic = blocks * plan.warps * (steps + _ENDS_IN_STEPS) * warp_cycles
+        arithmetic = blocks * plan.warps * (steps + _OVERHEAD_STEPS) * warp_cycles
         loaded_bytes = plan.blocks / plan.splits * 2 * workload.keys * workload.depth * workload.dtype.item_bytes
         waves = ceil_div(blocks, self._resident_blocks(plan))
-        waiting = waves * (steps + _ENDS_IN_STEPS) * (FITTED.memory_latency + instructions)
+        waiting = waves * (steps + _OVERHEAD_STEPS) * (FITTED.memory_latency + instructions)
         return math.hypot(arithmetic, loaded_bytes / self.sms / FITTED.l2_bytes_a_cycle, waiting)
 
     def describe(self, config: Config) -> list[str]:

@@ -19,7 +19,7 @@ class PartialResults:
     def __init__(self, plan: DecodingPlan) -> None:
         self._plan, self._quads = plan, plan.columns // QUAD
         self._at = Variable("at", high=plan.columns - 1, multiple=QUAD)
-        self._row = Variable("row", high=largest(plan.own_rows) - 1)
+        self._row = Variable("row", high=largest(plan.dynamic_rows) - 1)
         self.threads = ceil_div(self._quads, _QUADS) * WARP
         """The threads in a block of the second launch, which takes one row."""
 
@@ -53,13 +53,13 @@ class PartialResults:
         body = [
             f"const int r = i / {self._quads}, at = i % {self._quads} * {QUAD};",
             "const Index row = row0 + r;",
-            f"if (row >= {plan.own_rows}) break;",
+            f"if (row >= {plan.dynamic_rows}) break;",
             f"Partial total = load_partial({first}, at);",
             *(unrolled("other", plan.warps - 1, [merge]) if plan.warps > 1 else []),
         ]
         if not plan.may_split:
             body += self._store_outputs()
-        elif isinstance(plan.own_splits, int):
+        elif isinstance(plan.dynamic_splits, int):
             body += self._store_partial()
         else:
             body += [*block("if (splits > 1)", [*self._store_partial(), "continue;"]), *self._store_outputs()]
@@ -77,7 +77,7 @@ class PartialResults:
         """Renders the second launch, which joins the blocks' partial results."""
         plan, number, thread = self._plan, Variable("blockIdx.x"), Variable("thread", high=self.threads - 1)
         quad = thread // WARP * _QUADS + thread % _QUADS
-        record = (Variable("kv_head") * Variable("splits") + Variable("split")) * plan.own_row_tiles * plan.rows
+        record = (Variable("kv_head") * Variable("splits") + Variable("split")) * plan.dynamic_row_tiles * plan.rows
         merge = f"merge(total, load_partial(workspace + {(record + self._row) * plan.record}, at));"
         exchange = [
             "Partial part;",
@@ -88,8 +88,8 @@ class PartialResults:
         first_split = thread % WARP // _QUADS
         return [
             thread_number(self.threads),
-            f"const Index splits = {plan.own_splits};",
-            f"const Index kv_head = {number // plan.own_rows}, row = {number % plan.own_rows};",
+            f"const Index splits = {plan.dynamic_splits};",
+            f"const Index kv_head = {number // plan.dynamic_rows}, row = {number % plan.dynamic_rows};",
             f"const int at = {minimum(quad, self._quads - 1) * QUAD};",
             "Partial total = {};",
             f"total.row_max = {LOWEST};",

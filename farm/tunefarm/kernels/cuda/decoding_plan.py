@@ -20,7 +20,7 @@ class DecodingPlan:
 
     Each tile has `splits` blocks, whose warps take the steps through the keys in turn. So a cache whose end is masked
     is still shared out evenly. In a warp, a team of `lanes` reads one key, and `lane_keys` of them in a step.
-    Where a size has a range, the plain numbers are those at its upper end, and `own_` ones follow a call's sizes.
+    Where a size has a range, the plain numbers are those at its upper end, and `dynamic_` ones follow a call's sizes.
     """
 
     def __init__(self, workload: Attention, sm: int, sms: int, config: Config) -> None:
@@ -37,16 +37,16 @@ class DecodingPlan:
         """The floats of one row's partial result: its sums, then its row max and its row sum."""
         self.shared_bytes = 4 * self.warps * self.rows * self.record
 
-        self.own_rows = workload.num_queries * workload.group
-        self.own_row_tiles = ceil_div(self.own_rows, self.rows)
-        self._own_tiles = workload.batch_size * workload.kv_heads * self.own_row_tiles
-        self._own_max_splits = ceil_div(workload.num_keys, self.split_keys)
-        filling = self.wanted_blocks // minimum(self._own_tiles, self.wanted_blocks)
-        self.own_splits = minimum(self._own_max_splits, filling)
-        self.own_blocks = self._own_tiles * self.own_splits
-        self.splits, self.blocks = self._at_upper_ends(self.own_splits), self._at_upper_ends(self.own_blocks)
+        self.dynamic_rows = workload.num_queries * workload.group
+        self.dynamic_row_tiles = ceil_div(self.dynamic_rows, self.rows)
+        self._dynamic_tiles = workload.batch_size * workload.kv_heads * self.dynamic_row_tiles
+        self._dynamic_max_splits = ceil_div(workload.num_keys, self.split_keys)
+        filling = self.wanted_blocks // minimum(self._dynamic_tiles, self.wanted_blocks)
+        self.dynamic_splits = minimum(self._dynamic_max_splits, filling)
+        self.dynamic_blocks = self._dynamic_tiles * self.dynamic_splits
+        self.splits, self.blocks = self._at_upper_ends(self.dynamic_splits), self._at_upper_ends(self.dynamic_blocks)
         self.launches = min(2, self.splits)
-        self.may_split = largest(self.own_splits) > 1
+        self.may_split = largest(self.dynamic_splits) > 1
 
     def _at_upper_ends(self, index: Index) -> int:
         ranges = self.workload.ranges
@@ -55,20 +55,26 @@ class DecodingPlan:
     @property
     def max_blocks(self) -> int:
         """The most blocks that any sizes need. A smaller batch may have more than the largest has."""
-        return min(largest(self.own_blocks), max(self.wanted_blocks, self.blocks))
+        return min(largest(self.dynamic_blocks), max(self.wanted_blocks, self.blocks))
 
     @property
-    def own_joined_rows(self) -> Index:
+    def dynamic_joined_rows(self) -> Index:
         """The rows that the second launch joins, which is 0 where the keys are not split."""
-        return minimum(self.own_splits - 1, 1) * self.workload.batch_size * self.workload.kv_heads * self.own_rows
+        return (
+            minimum(self.dynamic_splits - 1, 1) * self.workload.batch_size * self.workload.kv_heads * self.dynamic_rows
+        )
 
     @property
-    def own_workspace_bytes(self) -> Index:
+    def dynamic_workspace_bytes(self) -> Index:
         """A record for each row of each block. It never falls as a size grows, so the largest sizes' serves all."""
         if not self.may_split:
             return 0
-        blocks = minimum(self._own_tiles * self._own_max_splits, self.wanted_blocks)
-        used = self.own_blocks if isinstance(self.own_blocks, int) else minimum(self._own_max_splits - 1, 1) * blocks
+        blocks = minimum(self._dynamic_tiles * self._dynamic_max_splits, self.wanted_blocks)
+        used = (
+            self.dynamic_blocks
+            if isinstance(self.dynamic_blocks, int)
+            else minimum(self._dynamic_max_splits - 1, 1) * blocks
+        )
         return used * (4 * self.rows * self.record)
 
     def place_of(self, row: Index) -> dict[str, Index]:

@@ -26,7 +26,7 @@ class DecodingSource:
         self._plan, self._workload, self._partials = plan, plan.workload, PartialResults(plan)
         self._mask = plan.tensors.get("mask")
         self._own = Variable("lane", high=WARP - 1) % plan.rows
-        self._row0 = 0 if plan.own_row_tiles == 1 else Variable("row0")
+        self._row0 = 0 if plan.dynamic_row_tiles == 1 else Variable("row0")
         self._key = _KEY0 + Variable("first") + Variable("j") * plan.teams
         """This lane's key number `j` in a step."""
         turn, member = Variable("pass", high=plan.passes - 1), Variable("member", high=plan.lanes - 1)
@@ -39,12 +39,12 @@ class DecodingSource:
         parameters = [*kernel_parameters(workload), *(["float *workspace"] if plan.may_split else [])]
         steps = [Launch(f"{symbol}_decode", (plan.max_blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)]
         body = [*self._place(), "", *self._load_queries(), "", *self._steps(), "", *self._finish()]
-        kernels, grids = kernel(steps[0], parameters, body, min_blocks), [plan.own_blocks]
+        kernels, grids = kernel(steps[0], parameters, body, min_blocks), [plan.dynamic_blocks]
         if plan.may_split:
-            grids.append(plan.own_joined_rows)
+            grids.append(plan.dynamic_joined_rows)
             steps.append(Launch(f"{symbol}_join", (largest(grids[1]), 1, 1), (self._partials.threads, 1, 1), 0))
             kernels += kernel(steps[1], parameters, self._partials.join_blocks())
-        workspace_bytes = plan.own_workspace_bytes
+        workspace_bytes = plan.dynamic_workspace_bytes
         entrypoint = Entrypoint(symbol, largest(workspace_bytes), (f"sm_{plan.sm}",), tuple(steps), plan.alignments)
         tiles = {QUERIES: (plan.rows,), KEYS: (plan.warp_keys, plan.block_keys, plan.split_keys)}
         helpers = [*EXP2, *self._render_share(), *self._partials.render()]
@@ -64,7 +64,7 @@ class DecodingSource:
     def _place(self) -> Lines:
         """Blocks that read the same keys are neighbours, so the later ones find them in L2."""
         plan, workload, number = self._plan, self._workload, Variable("blockIdx.x")
-        tiles, splits, own = plan.own_row_tiles, Variable("splits", low=1), plan.place_of(self._row(self._own))
+        tiles, splits, own = plan.dynamic_row_tiles, Variable("splits", low=1), plan.place_of(self._row(self._own))
         last_query = self._row(plan.rows - 1) // workload.group
         moves = {name: plan.tensors[name].share("head", plan.place_of(0)["head"]) for name in "kv"}
         moves |= {"mask": self._mask.offset(own)} if self._mask else {}
@@ -74,7 +74,7 @@ class DecodingSource:
             f"const int lane = thread % {WARP}, warp = thread / {WARP};",
             f"const int team = lane / {plan.lanes}, member = lane % {plan.lanes};",
             f"const int first = warp * {plan.warp_keys} + team;",
-            f"const Index splits = {plan.own_splits};",
+            f"const Index splits = {plan.dynamic_splits};",
             f"const Index kv_head = {number // tiles // splits}, split = {number // tiles % splits};",
             f"const Index row0 = {number % tiles * plan.rows};",
             "/* The last key that this lane's own row sees, and the end of those that any row of the block does. */",
@@ -85,7 +85,7 @@ class DecodingSource:
 
     def _row(self, in_tile: Index) -> Index:
         """Rows past the last repeat it, and are never stored."""
-        return minimum(self._row0 + in_tile, self._plan.own_rows - 1)
+        return minimum(self._row0 + in_tile, self._plan.dynamic_rows - 1)
 
     def _load(self, share: str, tensor: Accessor, place: Place, inside: Predicate) -> Lines:
         at: dict[str, Index] = {"depth": self._at}
@@ -107,7 +107,7 @@ class DecodingSource:
     def _steps(self) -> Lines:
         """The loop's bounds are the same for a whole block, or ptxas would guard each shuffle against divergence."""
         plan = self._plan
-        step = [*self._hide(), *self._fetch(), "", *self._score(), *self._rescale(), *self._sum()]
+        step = [*self._mask_keys(), *self._fetch(), "", *self._score(), *self._rescale(), *self._sum()]
         return [
             "/* The row max stays finite, so a query that has seen no key has weights of 0, and never NaN. */",
             f"float row_max = {LOWEST}, row_sum = 0.0f, sums[{plan.rows}][{plan.lane_depth}] = {{}};",
@@ -131,7 +131,7 @@ class DecodingSource:
         load = load_into("masks[j]", (mask.dtype.c_type, 1), mask, {"key": key}, Predicate())
         return self._each_key(guarded(less(key, _END), load))
 
-    def _hide(self) -> Lines:
+    def _mask_keys(self) -> Lines:
         """The mask is fetched a step ahead, so the loads of the keys do not wait to learn whether they are needed."""
         if not (mask := self._mask):
             return []

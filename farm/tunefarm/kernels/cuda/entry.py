@@ -15,7 +15,7 @@ from tunefarm.kernels.cuda.unaligned import UNALIGNED
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, argument_words, function, heading, pointer_type
 
-_SHARED_WITHOUT_ASKING = 48 << 10
+_SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
 
 
 def checked_limits(workload: Workload, target: Target) -> Limits:
@@ -120,7 +120,7 @@ def declared_parameters(arguments: int, sizes: int = 0) -> Lines:
 
 def launching(step: Launch, blocks: object, may_be_empty: bool = False) -> Lines:
     entry, lines = f"(const void *){step.symbol}", []
-    if step.shared_bytes > _SHARED_WITHOUT_ASKING:
+    if step.shared_bytes > _SHARED_BYTES_WITHOUT_OPT_IN:
         attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
         lines.append(f"if (!error) error = cudaFuncSetAttribute({entry}, {attribute}, {step.shared_bytes});")
     sizes = f"dim3({blocks}), dim3({step.block[0]}), parameters, {step.shared_bytes}"

@@ -13,7 +13,7 @@ def guess_registers(plan: Plan) -> int:
     return int(16 + plan.warp_rows * plan.warp_columns // WARP + fragments + copies)
 
 
-def _existing_share(plan: Plan, tile: Tile) -> float:
+def _in_bounds_share(plan: Plan, tile: Tile) -> float:
     """The part of a tile that lies inside its operand. The rest repeats values or is zero, and costs L2 nothing."""
     positions = min(1.0, plan.view.extents[tile.axis] * plan.block_batch / tile.size)
     return positions * min(1.0, plan.depth / plan.block_depth)
@@ -46,8 +46,8 @@ def kernel_counts(plan: Plan, sms: int, resident_blocks: int, spill_bytes: float
         buffers=plan.buffers,
         pipelined=True,
         step_products=plan.step_products,
-        step_fetched_bytes=sum(_existing_share(plan, one) * one.size * one.depth * one.stored_bytes for one in tiles),
-        step_lines=sum(_existing_share(plan, one) * one.cache_lines for one in tiles),
+        step_fetched_bytes=sum(_in_bounds_share(plan, one) * one.size * one.depth * one.stored_bytes for one in tiles),
+        step_lines=sum(_in_bounds_share(plan, one) * one.cache_lines for one in tiles),
         step_accesses=sum(one.copies * (2 if one.unaligned else 1) for one in tiles),
         step_shared_bytes=((plan.block_rows + plan.block_columns) * plan.block_depth + fragment_values) * item_bytes,
         out_bytes=written_bytes / plan.blocks,

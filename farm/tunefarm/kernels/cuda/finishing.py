@@ -7,7 +7,7 @@ from tunefarm.kernels.cuda.access import V, element, printer, read, read_unalign
 from tunefarm.kernels.cuda.engines.base import PIECE_ROWS
 from tunefarm.kernels.cuda.plan import Plan, ProductPlan
 from tunefarm.kernels.cuda.strips import read_shifted_sums, read_sums, render_strips, row_of_line
-from tunefarm.kernels.cuda.text import device, pointer, shared_out, unrolled, vector_at
+from tunefarm.kernels.cuda.text import device, pointer, thread_mapping, unrolled, vector_at
 from tunefarm.kernels.text import Lines, bare, block, guarded
 
 _BATCH, _M, _N, _GROUP, _AT = map(Variable, ("batch", "m", "n", "group", "at"))
@@ -55,7 +55,7 @@ def _each_place(plan: Plan, per_line: int, body: Lines) -> Lines:
     if per_line == plan.out_width == 4:
         # Eight threads read two lines at once, which use different banks only if they lie two apart.
         thread = thread // 16 * 16 + thread // 4 % 2 * 8 + thread // 8 % 2 * 4 + thread % 4
-    own = shared_out(thread, Variable("pass", high=passes - 1), plan.threads, per_line)
+    own = thread_mapping(thread, Variable("pass", high=passes - 1), plan.threads, per_line)
     row = Variable("r", high=plan.block_rows - 1)
     inside = plan.view.out.inside(
         {
@@ -112,8 +112,8 @@ def _store_unaligned_rows(plan: Plan) -> Lines:
 
 def _partial(plan: Plan, writable: bool = False) -> str:
     """Partial sums lie by split, then by each half of a group of eight, so that a warp uses adjacent chunks."""
-    width, groups = min(4, plan.out_width), plan.own_outputs // plan.out_width
-    axes = {"split": (plan.splits, plan.own_outputs), "half": (plan.out_width // width, groups * width)}
+    width, groups = min(4, plan.out_width), plan.dynamic_outputs // plan.out_width
+    axes = {"split": (plan.splits, plan.dynamic_outputs), "half": (plan.out_width // width, groups * width)}
     partials = strided("workspace", FLOAT32, {**axes, "group": (groups, width)})
     place = {axis: Variable(axis) for axis in partials.extents}
     return vector_at("float", width, partials.address(place), writable=writable)
@@ -136,7 +136,7 @@ def add_partials(plan: Plan, threads: int) -> Lines:
     add += unrolled("v", width, [f"values[half * {width} + v] += part.item[v];"])
     return [
         f"const Index group = (Index)blockIdx.x * {threads} + threadIdx.x;",
-        f"if (group >= {plan.own_outputs // plan.out_width}) return;",
+        f"if (group >= {plan.dynamic_outputs // plan.out_width}) return;",
         f"float values[{plan.out_width}] = {{}};",
         "#pragma unroll 4",
         *block(

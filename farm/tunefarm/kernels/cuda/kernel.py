@@ -3,7 +3,7 @@
 from tunefarm.core.index import Index, Variable, ceil_div, largest, less, minimum
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import BATCH
-from tunefarm.kernels.cuda.copying import held, render_copying
+from tunefarm.kernels.cuda.copying import render_copying, staging_registers
 from tunefarm.kernels.cuda.entry import assemble, kernel, size_arguments, symbol_of, variant_of
 from tunefarm.kernels.cuda.finishing import add_partials, render_finishing, store_outputs
 from tunefarm.kernels.cuda.packing import Packer, plain_packer
@@ -12,12 +12,12 @@ from tunefarm.kernels.cuda.text import WARP, device, pointer, thread_number, unr
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, block, guarded, struct
 
-_ADDING_THREADS = 128
+_REDUCTION_THREADS = 128
 
 
 def render_contraction(plan: Plan) -> Source:
     packer = plain_packer(plan.workload) if plan.workload.constant else Packer()
-    return render_tiled(plan, render_copying(plan, plan.right), held(plan.right, "next_right"), packer)
+    return render_tiled(plan, render_copying(plan, plan.right), staging_registers(plan.right, "next_right"), packer)
 
 
 def render_tiled(plan: Plan, right_copying: Lines, next_right: str, packer: Packer) -> Source:
@@ -26,18 +26,18 @@ def render_tiled(plan: Plan, right_copying: Lines, next_right: str, packer: Pack
     steps = [Launch(f"{symbol}_multiply", (plan.blocks, 1, 1), (plan.threads, 1, 1), plan.shared_bytes)]
     kernels, grids = (
         _kernel(plan, steps[0], _multiply(plan, next_right)),
-        [plan.own_blocks],
+        [plan.dynamic_blocks],
     )
     if plan.splits > 1:
-        grids.append(ceil_div(plan.own_outputs // plan.out_width, _ADDING_THREADS))
-        steps.append(Launch(f"{symbol}_add", (largest(grids[1]), 1, 1), (_ADDING_THREADS, 1, 1), 0))
-        kernels += _kernel(plan, steps[1], add_partials(plan, _ADDING_THREADS))
+        grids.append(ceil_div(plan.dynamic_outputs // plan.out_width, _REDUCTION_THREADS))
+        steps.append(Launch(f"{symbol}_add", (largest(grids[1]), 1, 1), (_REDUCTION_THREADS, 1, 1), 0))
+        kernels += _kernel(plan, steps[1], add_partials(plan, _REDUCTION_THREADS))
     requires = (f"sm_{plan.sm}",)
     entrypoint = Entrypoint(symbol, plan.workspace_bytes, requires, tuple(steps), plan.alignments, packer.packing)
     helpers = [*render_copying(plan, plan.left), *right_copying]
     helpers += [*plan.engine.render(), *_render_fragments(plan), *render_finishing(plan)]
     tiles = {BATCH: (plan.block_batch,)} | plan.view.range_tiles((plan.slot_rows, plan.slot_rows * plan.group))
-    variant = variant_of(plan.workload, steps, grids, tiles, plan.own_workspace_bytes)
+    variant = variant_of(plan.workload, steps, grids, tiles, plan.dynamic_workspace_bytes)
     return assemble(plan.workload, plan.config, entrypoint, helpers, kernels, variant, [str(plan.view)], packer.source)
 
 
@@ -56,15 +56,15 @@ def product_parameters(plan: ProductPlan) -> list[str]:
 
 def _place(plan: Plan) -> Lines:
     """Blocks that run together cover `group_rows` rows of tiles, and so share operands in L2."""
-    tiles, group = plan.own_row_tiles * plan.column_tiles, plan.group * plan.column_tiles
+    tiles, group = plan.dynamic_row_tiles * plan.column_tiles, plan.group * plan.column_tiles
     number, tile, warp = Variable("blockIdx.x"), Variable("tile"), Variable("warp", high=plan.warps - 1)
     split = Variable("split") if plan.splits > 1 else 0
     column = (warp % plan.across if plan.block_batch == 1 else Variable("band")) * plan.warp_columns
     first, rows, last_group = tile // group * plan.group, Variable("group_rows"), []
-    if plan.group == 1 or isinstance(plan.own_row_tiles, int):
+    if plan.group == 1 or isinstance(plan.dynamic_row_tiles, int):
         down, across = tile % plan.group, tile % group // plan.group
     else:  # A range's last group may be short.
-        last_group = [f"const unsigned group_rows = {minimum(plan.own_row_tiles - first, plan.group)};"]
+        last_group = [f"const unsigned group_rows = {minimum(plan.dynamic_row_tiles - first, plan.group)};"]
         down, across = tile % group % rows, tile % group // rows
     return [
         f"const unsigned tile = {number % tiles};",
@@ -134,7 +134,7 @@ def _multiply(plan: Plan, next_right: str) -> Lines:
         "",
         f"float sums{engine.sums_shape} = {{}};",
         f"{item} *tiles = ({item} *)shared;",
-        f"{held(plan.left, 'next_left')};",
+        f"{staging_registers(plan.left, 'next_left')};",
         f"{next_right};",
         *fetch(0),
         *stage(0),

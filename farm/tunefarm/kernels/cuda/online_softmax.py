@@ -71,8 +71,8 @@ class OnlineSoftmax:
             lines += self._each_score([f"scores[i][j][e] *= {float_literal(self._workload.scale)};"])
         if mask:
             lines += self._add_mask(mask)
-        lines += self._hide()
-        return [*lines, *self._find_maxima(), *self._rescale(), *self._each_row(self._weigh())]
+        lines += self._mask_keys()
+        return [*lines, *self._find_maxima(), *self._rescale(), *self._each_row(self._exponentiate())]
 
     def finish(self) -> Lines:
         return self._each_row(
@@ -83,7 +83,7 @@ class OnlineSoftmax:
             ]
         )
 
-    def _excess(self, score: str) -> str:
+    def _exponent(self, score: str) -> str:
         """The log2 of a score's weight."""
         if self._folded:
             return f"fmaf({score}, factor[i][r], -scaled_max[i][r])"
@@ -94,7 +94,7 @@ class OnlineSoftmax:
         row = [
             f"float &most = step_max[i][r] = {NEGATIVE_INFINITY};",
             *self._in_row(self._engine.column_pieces, "most = fmaxf(most, scores[i][j][e]);"),
-            f"grown |= {self._excess('most')} > {float_literal(MAX_GROWTH)};",
+            f"grown |= {self._exponent('most')} > {float_literal(MAX_GROWTH)};",
         ]
         return [f"float step_max{self._row_shape};", "bool grown = false;", *self._each_row(row)]
 
@@ -119,8 +119,8 @@ class OnlineSoftmax:
         row += ["row_max[i][r] = new_max, row_sum[i][r] *= rescale;", *self._scale_sums("rescale")]
         return block("if (__any_sync(0xffffffff, grown))", self._each_row(row))
 
-    def _weigh(self) -> Lines:
-        exponent = self._excess("scores[i][j][e]")
+    def _exponentiate(self) -> Lines:
+        exponent = self._exponent("scores[i][j][e]")
         return self._in_row(self._engine.column_pieces, f"row_sum[i][r] += scores[i][j][e] = exp2_fast({exponent});")
 
     def _add_mask(self, mask: Accessor) -> Lines:
@@ -129,7 +129,7 @@ class OnlineSoftmax:
         unscaled = f" * {float_literal(1 / self._workload.scale)}" if self._folded else ""
         return self._each_score([f"scores[i][j][e] += {value}{unscaled};"])
 
-    def _hide(self) -> Lines:
+    def _mask_keys(self) -> Lines:
         workload, e = self._workload, Variable("e")
         if not workload.is_causal and workload.num_keys % self._plan.keys == 0:
             return []

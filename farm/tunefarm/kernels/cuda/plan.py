@@ -52,7 +52,7 @@ class Plan(ProductPlan):
 
     Where `block_batch` matrices share a tile, each has a slot of its rows and a slot of its columns. Only the
     diagonal of that tile is wanted, so a band has one warp. Where a size has a range, the numbers here are upper
-    bounds, and the `own_` properties are in terms of a call's sizes.
+    bounds, and the `dynamic_` properties are in terms of a call's sizes.
     """
 
     def __post_init__(self) -> None:
@@ -95,24 +95,24 @@ class Plan(ProductPlan):
         return plain
 
     @property
-    def own_row_tiles(self) -> Index:
+    def dynamic_row_tiles(self) -> Index:
         return ceil_div(self.view.sizes["row"], self.slot_rows)
 
     @property
-    def own_blocks(self) -> Index:
+    def dynamic_blocks(self) -> Index:
         return (
             ceil_div(self.view.sizes["batch"], self.block_batch)
-            * self.own_row_tiles
+            * self.dynamic_row_tiles
             * (self.splits * self.column_tiles)
         )
 
     @property
-    def own_outputs(self) -> Index:
+    def dynamic_outputs(self) -> Index:
         return self.view.sizes["batch"] * self.view.sizes["row"] * self.columns
 
     @property
-    def own_workspace_bytes(self) -> Index:
-        return 4 * self.splits * self.own_outputs if self.splits > 1 else 0
+    def dynamic_workspace_bytes(self) -> Index:
+        return 4 * self.splits * self.dynamic_outputs if self.splits > 1 else 0
 
     @cached_property
     def out_unaligned(self) -> bool:

@@ -40,12 +40,12 @@ class ProductSpace(Space, Generic[OwnWorkload, OwnPlan]):
         """Cycles on the busiest SM, by cause."""
 
     @abstractmethod
-    def own_features(self, plan: OwnPlan) -> dict[str, float]: ...
+    def template_features(self, plan: OwnPlan) -> dict[str, float]: ...
 
     def estimate(self, config: Config) -> float:
-        return self._behaviour(self.plan(config), {})["estimate"]
+        return self._occupancy_and_costs(self.plan(config), {})["estimate"]
 
-    def _behaviour(self, plan: OwnPlan, resources: Resources) -> dict[str, float]:
+    def _occupancy_and_costs(self, plan: OwnPlan, resources: Resources) -> dict[str, float]:
         """Uses ptxas's report where the schedule has been compiled, and a guess at it where it has not."""
         guess = self.guess_registers(plan)
         registers = int(resources.get("registers", min(guess, MAX_REGISTERS)))
@@ -69,12 +69,12 @@ class ProductSpace(Space, Generic[OwnWorkload, OwnPlan]):
         sizes = {**self.view.extents, "steps": plan.steps, "blocks_for_each_sm": plan.blocks / self.sms}
         return {
             **knob_features(config),
-            **(behaviour := self._behaviour(plan, resources or {})),
-            "estimate_over_default": behaviour["estimate"] / self.default_estimate,
+            **(modelled := self._occupancy_and_costs(plan, resources or {})),
+            "estimate_over_default": modelled["estimate"] / self.default_estimate,
             **{f"log_{name}": math.log2(size) for name, size in sizes.items()},
             "useful_share": self.workload.flops / 2 / (plan.blocks * plan.steps * plan.step_products),
             "warps": plan.warps,
-            **self.own_features(plan),
+            **self.template_features(plan),
             "out_item_bytes": self.view.out.item_bytes,
             "gelu": self.workload.has_transcendental,
             "sm": self.sm,

@@ -62,15 +62,15 @@ class CudaRotary(Space):
             f"if (own >= {self._count(config)}) return;",
             f"const Index row = {own // (each * workload.heads)}, head = {own // each % workload.heads};",
             f"const Index at = {own % each * width};",
-            *self._turn(0, width),
-            *self._turn(1, width),
+            *self._rotate(0, width),
+            *self._rotate(1, width),
         ]
         alignments = (width * workload.dtype.item_bytes,) * len(workload.arguments)
         entrypoint = Entrypoint(symbol, 0, (f"sm_{self.sm}",), (launch,), alignments)
         variant = variant_of(workload, [launch], [blocks], {ROWS: (2,)})
         return assemble(workload, config, entrypoint, [], kernel(launch, kernel_parameters(workload), body), variant)
 
-    def _turn(self, half: int, width: int) -> Lines:
+    def _rotate(self, half: int, width: int) -> Lines:
         x, cos, sin, out = self._tensors.values()
         place: Place = {"row": Variable("row"), "head": Variable("head"), "half": half, "column": Variable("at")}
         other = [

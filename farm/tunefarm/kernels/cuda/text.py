@@ -72,7 +72,7 @@ def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
-def bound(constraint: str, array: str, numbers: Iterable[int]) -> str:
+def asm_operands(constraint: str, array: str, numbers: Iterable[int]) -> str:
     return ", ".join(f'"{constraint}"({array}[{number}])' for number in numbers)
 
 
@@ -91,7 +91,7 @@ def thread_number(threads: int) -> str:
     return f"const int thread = threadIdx.x % {threads};"
 
 
-def shared_out(thread: Index, turn: Index, threads: int, per_line: int) -> tuple[Index, Index]:
+def thread_mapping(thread: Index, turn: Index, threads: int, per_line: int) -> tuple[Index, Index]:
     """The line, and the place in it, that a thread takes in a turn. If they can, turns lie at constant distances."""
     if per_line % threads == 0:
         turns = per_line // threads

@@ -39,7 +39,7 @@ class ScaledActivation(nn.Module):
 
 def load_model(checkpoint: Checkpoint, wanted: DType | None, device: Any) -> nn.Module:
     folder, device = checkpoint.folder, _checked_device(device)
-    outline, generation = _outline(folder), _generation_config(folder)
+    meta_model, generation = _meta_model(folder), _generation_config(folder)
     if expert := next((name for name in checkpoint.layers if ".experts." in name), None):
         raise InputError(
             f"{folder} is a mixture of experts, with {expert!r} quantized, which tunefarm does not load; "
@@ -52,9 +52,9 @@ def load_model(checkpoint: Checkpoint, wanted: DType | None, device: Any) -> nn.
             name: QuantizedLinear(checkpoint.layer(name), floats.get(f"{name}.bias"), dtype).to(device)
             for name in checkpoint.layers
         }
-        placeholders = _placeholders(outline, layers)
+        placeholders = _placeholders(meta_model, layers)
         given = floats | {f"{name}.weight": one for name, one in placeholders.items()}
-        model, unused = _from_tensors(folder, outline, given, dtype)
+        model, unused = _from_tensors(folder, meta_model, given, dtype)
         _put_layers(folder, model, layers, placeholders)
         scaled = {name: floats.get(name) for name in unused if name.endswith(".scales")}
         _put_scaled_activations(folder, model, scaled)
@@ -74,7 +74,7 @@ def _checked_device(device: Any) -> torch.device:
         raise InputError(f"PyTorch cannot use the device {device!r} ({_cause(error)}); give cpu or cuda") from None
 
 
-def _outline(folder: Path) -> Any:
+def _meta_model(folder: Path) -> Any:
     """The model with no memory behind its weights. No code from the folder is run."""
     settings = read_object(path := folder / "config.json")
     settings.pop("quantization_config", None)
@@ -103,8 +103,8 @@ def _converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float32 else tensor
 
 
-def _placeholders(outline: nn.Module, layers: Mapping[str, QuantizedLinear]) -> dict[str, torch.Tensor]:
-    transposed = {name.rpartition(".")[2] for name, one in outline.named_modules() if is_conv1d(one)}
+def _placeholders(meta_model: nn.Module, layers: Mapping[str, QuantizedLinear]) -> dict[str, torch.Tensor]:
+    transposed = {name.rpartition(".")[2] for name, one in meta_model.named_modules() if is_conv1d(one)}
     made = {}
     for name, layer in layers.items():
         one = torch.zeros((), dtype=layer.dtype).expand(layer.out_features, layer.in_features)
@@ -113,12 +113,12 @@ def _placeholders(outline: nn.Module, layers: Mapping[str, QuantizedLinear]) -> 
 
 
 def _from_tensors(
-    folder: Path, outline: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype
+    folder: Path, meta_model: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the tensors that it has no place for."""
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with _blamed_on(folder), _quiet_transformers():
-        model, found = type(outline).from_pretrained(None, config=outline.config, state_dict=tensors, **options)
+        model, found = type(meta_model).from_pretrained(None, config=meta_model.config, state_dict=tensors, **options)
     if found["mismatched_keys"]:
         name, theirs, ours = min(found["mismatched_keys"])
         raise InputError(f"{folder} has {name!r} as {list(theirs)}, but the model takes {list(ours)}; {_MISMATCH}")

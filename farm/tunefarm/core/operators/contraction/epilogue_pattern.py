@@ -23,7 +23,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
 }
-_SPELT_WITH = {"erf": "gelu", "tanh": "gelu_tanh", "sigmoid": "silu"}
+_ACTIVATION_OF = {"erf": "gelu", "tanh": "gelu_tanh", "sigmoid": "silu"}
 """The activation that a function may be part of."""
 _PROBES = np.array([sign * 1.5**power for sign in (1, -1) for power in range(-8, 12)])
 _MAX_NODES = 16
@@ -84,7 +84,7 @@ def _next_step(node: Node, product: Node, added: Collection[str], channel_axis: 
         return name if fits else "", [user]
     if user and user.op == "mul" and "gate" not in added and _is_gate(user, node):
         return "gate", [user]
-    return _spelt_out_activation(node)
+    return _decomposed_activation(node)
 
 
 def _is_gate(product: Node, node: Node) -> bool:
@@ -94,7 +94,7 @@ def _is_gate(product: Node, node: Node) -> bool:
     return fits and other.follows_inputs and other.position < node.position
 
 
-def _spelt_out_activation(node: Node) -> tuple[str, list[Node]]:
+def _decomposed_activation(node: Node) -> tuple[str, list[Node]]:
     """Exporters and models write an activation in many ways, so it is known by its values and not by its form."""
     values: dict[Node, Array] = {node: _PROBES}
     while len(values) <= _MAX_NODES:
@@ -108,7 +108,7 @@ def _spelt_out_activation(node: Node) -> tuple[str, list[Node]]:
             break
         with np.errstate(all="ignore"):
             values[last] = _ELEMENTWISE[last.op](*(values.get(one, one.number) for one in last.inputs))
-        name = next((_SPELT_WITH[one.op] for one in values if one.op in _SPELT_WITH), "")
+        name = next((_ACTIVATION_OF[one.op] for one in values if one.op in _ACTIVATION_OF), "")
         if name and all(set(one.users) <= set(values) for one in values if one is not last):
             tolerance = max(1e-6, STORAGE[node.dtype].epsilon)  # An exporter rounds the constants.
             exact, _ = apply_exactly([Step(name)], _PROBES.copy(), np.zeros(1), {})

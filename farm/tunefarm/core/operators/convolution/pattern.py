@@ -7,7 +7,7 @@ from tunefarm.core.operators.catalogue import OPERATORS
 from tunefarm.core.operators.contraction.epilogue_pattern import Epilogue, epilogue_after
 from tunefarm.core.operators.convolution.workload import NCHW, NHWC
 
-_WIDE_ENOUGH = 8
+_MIN_CHANNELS_FOR_NHWC = 8
 """With so many channels to fill a vector or a wide load, kernels are faster if the channels lie last."""
 
 
@@ -26,7 +26,7 @@ def convolution_at(node: Node, taken: Collection[Node], options: Options) -> Sit
     channels, count, groups = x.sizes[1], filters.sizes[0], node.attributes["groups"]
     if filters.sizes[1] * groups != channels:
         raise NotTakenError("its filters do not have its input's channels")
-    last = (channels if groups == channels == count else max(channels, count) // groups) >= _WIDE_ENOUGH
+    last = (channels if groups == channels == count else max(channels, count) // groups) >= _MIN_CHANNELS_FOR_NHWC
     axes, own = range(2, len(x.sizes)), node.attributes | options(node)
     own |= {"layout": NHWC if last else NCHW, "epilogue": epilogue.steps, "constant": "b" if filters.weight else None}
     workload = OPERATORS[f"conv{len(axes)}d"].function(*x.sizes, count, *filters.sizes[2:], **own)

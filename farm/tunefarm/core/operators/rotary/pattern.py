@@ -10,17 +10,17 @@ _ORDERS = {1: (0, 2, 1, 3), 2: (0, 1, 2, 3)}
 """For each axis that the heads may have, the order in memory that a kernel takes."""
 
 
-def gather_rotaries(nodes: Sequence[Node]) -> None:
+def fuse_rotaries(nodes: Sequence[Node]) -> None:
     """Makes the sum that ends each into the whole embedding. The other nodes stay only if they have more users."""
     for node in nodes:
-        for plain, turned in either_way(node, "add"):
-            halves = ((_before_turn(one), sin) for one, sin in either_way(turned, "mul"))
+        for plain, rotated in either_way(node, "add"):
+            halves = ((_before_rotate_half(one), sin) for one, sin in either_way(rotated, "mul"))
             found = [[x, cos, sin] for x, sin in halves for own, cos in either_way(plain, "mul") if own is x]
             if found and found[0][0].shape == node.shape and {one.dtype for one in found[0]} == {node.dtype}:
                 node.op, node.inputs, node.label, node.flops = "rotary", found[0], "rotary", 3 * node.flops
 
 
-def _before_turn(node: Node) -> Node | None:
+def _before_rotate_half(node: Node) -> Node | None:
     """Returns x if the node is `rotate_half(x)`: its second half negated, and then its first half."""
     if node.op != "join" or len(node.inputs) != 2 or node.inputs[0].op != "negate":
         return None

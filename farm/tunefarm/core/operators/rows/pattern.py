@@ -45,26 +45,26 @@ def _norm_operands(
     return [first, *(Operand(one, shape[1:]) for one in vectors), *residual], [x] if added else []
 
 
-def gather_norms(nodes: Sequence[Node]) -> None:
+def fuse_norms(nodes: Sequence[Node]) -> None:
     """Makes the last node of each spelt-out norm into that norm. The others stay only if they have more users."""
     for node in reversed(nodes):
         if node.op == "add":
-            _gather_layernorm(node)
+            _fuse_layernorm(node)
         elif node.op in ("mul", "cast") and (found := _scaled_by_rms(node)):
-            _become_norm(node, "rmsnorm", *found)
+            _replace_with_norm(node, "rmsnorm", *found)
 
 
-def _gather_layernorm(node: Node) -> None:
+def _fuse_layernorm(node: Node) -> None:
     """Matches a layer norm as an RMS norm of x - mean(x), plus a bias."""
     for scaled, bias in either_way(node, "add"):
         if (found := _scaled_by_rms(scaled)) and (centred := found[0][0]).op == "sub":
             (_, weight), eps = found
             x, mean = centred.inputs
             if mean.op == "mean" and mean.inputs[0] is x and bias.sizes == weight.sizes and bias.dtype == node.dtype:
-                _become_norm(node, "layernorm", [x, weight, bias], eps)
+                _replace_with_norm(node, "layernorm", [x, weight, bias], eps)
 
 
-def _become_norm(node: Node, op: str, inputs: list[Node], eps: float) -> None:
+def _replace_with_norm(node: Node, op: str, inputs: list[Node], eps: float) -> None:
     node.op, node.inputs, node.attributes, node.label = op, inputs, {"eps": eps}, op
     node.flops *= 2 + len(inputs)
 
@@ -73,7 +73,7 @@ def _scaled_by_rms(node: Node) -> tuple[list[Node], float] | None:
     """Returns x and the weight, and eps, if the node is x / sqrt(mean(x²) + eps) × weight, perhaps in float32."""
     dtypes = (node.dtype, FLOAT32)
     for normalised, scale in either_way(_uncast(node, dtypes), "mul"):
-        for wide, variance in _divided_by_root(_uncast(normalised, dtypes)):
+        for wide, variance in _divided_by_sqrt(_uncast(normalised, dtypes)):
             x, weight = _last_in(wide, node.dtype), _last_in(scale, node.dtype)
             fits = x and weight and x.shape == node.shape and weight.sizes == node.sizes[-1:] != ()
             if x and weight and fits and wide.dtype in dtypes and (eps := _eps_in(variance, x, dtypes)):
@@ -81,14 +81,14 @@ def _scaled_by_rms(node: Node) -> tuple[list[Node], float] | None:
     return None
 
 
-def _divided_by_root(node: Node) -> list[tuple[Node, Node]]:
+def _divided_by_sqrt(node: Node) -> list[tuple[Node, Node]]:
     """The ways in which a node might be one tensor over the square root of another."""
     if node.op == "div":
         return [(node.inputs[0], root.inputs[0]) for root in node.inputs[1:] if root.op == "sqrt"]
-    return [(x, variance) for x, factor in either_way(node, "mul") if (variance := _under_inverse_root(factor))]
+    return [(x, variance) for x, factor in either_way(node, "mul") if (variance := _under_rsqrt(factor))]
 
 
-def _under_inverse_root(node: Node) -> Node | None:
+def _under_rsqrt(node: Node) -> Node | None:
     if (scaling := node.scaling()) and scaling[1] == 1:  # PyTorch spells 1 / x as reciprocal(x) * 1.
         node = scaling[0]
     if node.op == "rsqrt" or (node.op == "pow" and node.inputs[1].number == -0.5):

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from tunefarm.core.index import Index, Variable
 from tunefarm.kernels.cuda.instructions import Instruction
-from tunefarm.kernels.cuda.text import WARP, assembly, bound, device, registers, unrolled
+from tunefarm.kernels.cuda.text import WARP, asm_operands, assembly, device, registers, unrolled
 from tunefarm.kernels.cuda.tiles import Tile, render_addressing
 from tunefarm.kernels.text import Lines
 
@@ -123,7 +123,7 @@ class Engine(ABC):
 
 def shared_load(opcode: str, address: str, constraint: str, targets: Sequence[str], words: int) -> Lines:
     """One load, which gives so many words to each of the arrays. In assembly, or the compiler might split it."""
-    count, outputs = words * len(targets), ", ".join(bound(constraint, array, range(words)) for array in targets)
+    count, outputs = words * len(targets), ", ".join(asm_operands(constraint, array, range(words)) for array in targets)
     return assembly(f"{opcode} {registers(0, count)}, [%{count}]", outputs, f'"r"({address})', memory=True)
 
 
@@ -133,6 +133,6 @@ def issue(instruction: Instruction, layouts: str, first_sum: int, left: Sequence
     shapes = ((0, count), (count, len(left)), (count + len(left), len(right)), (0, count))
     return assembly(
         f"{instruction.opcode.format(layouts)} {', '.join(registers(*shape) for shape in shapes)}",
-        bound("+f", "sums", range(first_sum, first_sum + count)),
-        f"{bound('r', 'l.item', left)}, {bound('r', 'r.item', right)}",
+        asm_operands("+f", "sums", range(first_sum, first_sum + count)),
+        f"{asm_operands('r', 'l.item', left)}, {asm_operands('r', 'r.item', right)}",
     )

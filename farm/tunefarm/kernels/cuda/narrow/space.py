@@ -181,7 +181,7 @@ class CudaNarrowContraction(ProductSpace[Contraction, StreamingPlan | TiledPlan]
         arithmetic = decoding + plan.step_products / _PRODUCTS_OF_AN_INSTRUCTION[self.layout.engine]
         return {**cycle_costs(counts), "issue": issue_cycles(counts, arithmetic)}
 
-    def own_features(self, plan: StreamingPlan | TiledPlan) -> dict[str, float]:
+    def template_features(self, plan: StreamingPlan | TiledPlan) -> dict[str, float]:
         return {
             "weight_bits": self.layout.bits,
             "log_group": math.log2(self.layout.group),

@@ -27,7 +27,9 @@ def render_streaming(plan: StreamingPlan) -> Source:
     helpers = [*render_decoding(plan.layout, LANE_COLUMNS), *_fetch_run(plan), *_fetch(plan), *_multiply(plan)]
     helpers += [*_store_accumulators(plan), *render_finish(plan, "finish", 1)]
     body = ["extern __shared__ __align__(128) char shared[];", *_place(plan), "", *_stream(plan), "", *_finish(plan)]
-    variant = variant_of(plan.workload, [launch], [plan.own_row_tiles * plan.column_tiles], {ROWS: (plan.block_rows,)})
+    variant = variant_of(
+        plan.workload, [launch], [plan.dynamic_row_tiles * plan.column_tiles], {ROWS: (plan.block_rows,)}
+    )
     own = kernel(launch, product_parameters(plan), body, plan.min_blocks if plan.min_blocks > 1 else 0)
     return assemble(plan.workload, plan.config, entrypoint, helpers, own, variant, [str(plan.view)], packer.source)
 
@@ -142,7 +144,7 @@ def _store_accumulators(plan: StreamingPlan) -> Lines:
 def _place(plan: StreamingPlan) -> Lines:
     """Blocks that run together have the same columns, and so share the weights in L2."""
     number, warp = Variable("blockIdx.x"), counter("warp", plan.warps)
-    row_tiles = plan.own_row_tiles if plan.row_tiles > 1 else 1
+    row_tiles = plan.dynamic_row_tiles if plan.row_tiles > 1 else 1
     return [
         thread_number(plan.threads),
         f"const int lane = thread % {WARP}, warp = thread / {WARP};",

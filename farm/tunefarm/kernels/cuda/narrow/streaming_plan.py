@@ -16,7 +16,7 @@ _MAX_EARLY_REGISTERS = 16
 """If a slab's activations take more, they are loaded as they are needed, and not with the weights."""
 _LATE_REGISTERS = 28
 """Where activations are loaded late, ptxas holds about this many registers of them for each buffer."""
-_LEAN_REGISTERS = 128
+_REGISTER_CAP = 128
 
 
 @dataclass
@@ -50,7 +50,7 @@ class StreamingPlan(ProductPlan):
         self.shared_bytes = 4 * self.warps * self.strip_size
 
     @property
-    def own_row_tiles(self) -> Index:
+    def dynamic_row_tiles(self) -> Index:
         return ceil_div(self.view.sizes["row"], self.block_rows)
 
     @property
@@ -82,7 +82,7 @@ class StreamingPlan(ProductPlan):
     @property
     def min_blocks(self) -> int:
         """Left alone, ptxas may take a few registers over 128, and halve the warps on an SM."""
-        return REGISTERS_PER_SM // (_LEAN_REGISTERS * self.threads) if self.registers <= _LEAN_REGISTERS else 1
+        return REGISTERS_PER_SM // (_REGISTER_CAP * self.threads) if self.registers <= _REGISTER_CAP else 1
 
     def counts(self, sms: int, resident_blocks: int, spill_bytes: float) -> KernelCounts:
         left, out, rows = self.view.left, self.view.out, min(self.rows, self.block_rows)

@@ -9,7 +9,7 @@ from tunefarm.kernels.cuda.narrow.decoding import call_decode, decoded_type, ren
 from tunefarm.kernels.cuda.narrow.layout import COLUMN_STRIDE, LANE_COLUMNS, PANEL, RUN, SLAB, Layout, counter
 from tunefarm.kernels.cuda.narrow.packing import render_packer
 from tunefarm.kernels.cuda.plan import Plan
-from tunefarm.kernels.cuda.text import CHUNK_BYTES, device, shared_out, thread_number, unrolled, vector_at
+from tunefarm.kernels.cuda.text import CHUNK_BYTES, device, thread_mapping, thread_number, unrolled, vector_at
 from tunefarm.kernels.cuda.tiles import Tile, render_locating
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, guarded, struct
@@ -62,7 +62,9 @@ def _own(tile: PackedTile) -> tuple[Index, Index, Index, Index]:
 
 def _each_copy(tile: PackedTile, body: Lines) -> Lines:
     """Eight threads take one run of eight adjacent columns, so that their stores share no bank."""
-    band, place = shared_out(counter("thread", tile.threads), counter("pass", tile.passes), tile.threads, tile.depth)
+    band, place = thread_mapping(
+        counter("thread", tile.threads), counter("pass", tile.passes), tile.threads, tile.depth
+    )
     if tile.copies % tile.threads:
         body = guarded(less(Variable("band"), tile.copies // tile.depth), body)
     each = [f"const int band = {band}, place = {place};", *body]
