@@ -3,38 +3,33 @@
 python -m benchmarks.decoders [--threads 2] [--state FOLDER] [--only model] [--gguf FILE]
 """
 
-import argparse
 import copy
 import functools
 import itertools
-import os
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunefarm
-from benchmarks.models import race
-from benchmarks.ranges import tuned
+from benchmarks.model_runs import argument_parser, cpu_inference, onnx_session, race
+from benchmarks.ranges import COLD_BYTES, tuned
 from benchmarks.waiting import await_exit
 from tunefarm_agent.timing import await_quiet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
-_COLD_BYTES = 256 << 20
 _SIZE, _GROUP = 4096, 128
 
 
 def cold(make, size_bytes):
     """A call that goes round enough copies of its data for each to come from memory."""
-    calls = itertools.cycle([make() for _ in range(max(2, _COLD_BYTES // size_bytes))])
+    calls = itertools.cycle([make() for _ in range(max(2, COLD_BYTES // size_bytes))])
     return lambda: next(calls)()
 
 
@@ -63,16 +58,14 @@ def matmul_nbits(q, scales, zeros, accuracy_level, copies):
     )
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(helper.make_graph(nodes, "int4", [a], outs, weights), opset_imports=opsets, ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnx_session(model.SerializeToString())
 
 
 def int4_product(options, state):
     workload = tunefarm.matmul(1, _SIZE, _SIZE, weights="int4", group=_GROUP, threads=options.threads)
     (kernel,) = tuned([workload], options.trials, state)
     a, joined = workload.make_inputs(np.random.default_rng(0))
-    parts, copies = workload.quantization.split(joined), _COLD_BYTES // joined.nbytes
+    parts, copies = workload.quantization.split(joined), COLD_BYTES // joined.nbytes
     packed, exact = [kernel.pack(*parts) for _ in range(copies)], workload.reference([a, joined])[0]
     calls = {"tunefarm": lambda: [kernel(a, one) for one in packed]}
     for name, level in (("ONNX Runtime, int8 activations", 4), ("ONNX Runtime, float", 1)):
@@ -191,21 +184,15 @@ PARTS = {"int4": int4_product, "attention": one_query, "model": whole_model}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
+    parser = argument_parser(__doc__, PARTS)
     parser.add_argument("--trials", type=int, default=32, help="for each workload")
     parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--state", type=Path, help="a state folder to keep, so that a second run tunes nothing")
-    parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--cache", choices=("dynamic", "static"), default="dynamic")
     parser.add_argument("--int4", action="store_true", help="quantize our copy of the model, in groups of 64")
     parser.add_argument("--logits", action="store_true", help="also compare the logits with float32's")
     parser.add_argument("--gguf", type=Path, action="append", default=[], help="the model, for llama-cpp-python")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        state = (options.state or Path(scratch, "state")).absolute()
-        os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
+    with cpu_inference(options) as (state, _):
         for part in options.only or PARTS:
             PARTS[part](options, state)
 

@@ -3,7 +3,6 @@
 python -m benchmarks.lengths [--threads 2] [--state FOLDER] [--only traffic]
 """
 
-import argparse
 import gc
 import os
 import random
@@ -18,7 +17,8 @@ import torch
 from transformers import AutoModel
 
 import tunefarm
-from benchmarks.models import BERT, FirstOutput, onnx_sessions, race
+from benchmarks.model_runs import FirstOutput, argument_parser, cpu_inference, race
+from benchmarks.models import BERT, onnx_sessions
 from benchmarks.waiting import await_exit
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -140,21 +140,15 @@ PARTS = {"tuning": tuning_time, "traffic": on_traffic, "shapes": new_shapes, "be
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
+    parser = argument_parser(__doc__, PARTS)
     parser.add_argument("--trials", type=int, default=64, help="for each workload")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for the traffic")
-    parser.add_argument("--state", type=Path, help="a state folder to keep, so that a second run tunes nothing")
-    parser.add_argument("--only", choices=PARTS, action="append")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        state = (options.state or Path(scratch, "state")).absolute()
-        os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
+    with cpu_inference(options) as (state, scratch):
         print("| Milliseconds | Threads | Eager | ONNX Runtime | OpenVINO | tunefarm | Lead on each | |")
         print("|---" + "|--:" * 7 + "|")
         for part in options.only or PARTS:
-            PARTS[part](options, state, Path(scratch))
+            PARTS[part](options, state, scratch)
 
 
 if __name__ == "__main__":

@@ -3,25 +3,26 @@
 python -m benchmarks.models [--threads 2] [--state FOLDER] [--only bert-128]
 """
 
-import argparse
-import os
 import sys
-import tempfile
 import time
 import timeit
-import warnings
-from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModel, AutoModelForCausalLM
 
 import tunefarm
-from benchmarks.racing import steady_times_us
+from benchmarks.model_runs import (
+    FirstOutput,
+    argument_parser,
+    cpu_inference,
+    onnx_session,
+    race,
+    to_onnx,
+    transformer_session,
+)
 from benchmarks.waiting import await_exit
-from tunefarm_agent.timing import Timer, await_quiet, on_host
 
 BERT = "google-bert/bert-base-uncased"
 CASES = {
@@ -30,15 +31,6 @@ CASES = {
     "distilgpt2-128": (AutoModelForCausalLM, "distilbert/distilgpt2", 128),
     "vit-base": (AutoModel, "google/vit-base-patch16-224", 0),
 }
-
-
-class FirstOutput(torch.nn.Module):
-    def __init__(self, model, names):
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
 def load(kind, name, tokens):
@@ -56,32 +48,14 @@ def load(kind, name, tokens):
 
 def onnx_sessions(model, inputs, folder, axes=None):
     """Its plain graph, and the one that its transformer optimiser makes. The faster counts."""
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    plain, fused, config = folder / "plain.onnx", folder / "fused.onnx", model.model.config
-    exported = {"input_names": model.names, "dynamic_axes": axes and dict.fromkeys(model.names, axes)}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, inputs, plain, dynamo=False, opset_version=17, **exported)
-    optimized = optimize_model(str(plain), "bert", config.num_attention_heads, config.hidden_size, opt_level=0)
-    optimized.save_model_to_file(str(fused))
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
-    return [onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]) for path in (plain, fused)]
+    plain, config = to_onnx(model, inputs, folder / "plain.onnx", axes), model.model.config
+    return [onnx_session(plain), transformer_session(plain, config.num_attention_heads, config.hidden_size, folder)]
 
 
 def onnx_runtime(model, inputs, folder):
     feeds = {name: tensor.numpy() for name, tensor in zip(model.names, inputs, strict=True)}
     sessions = onnx_sessions(model, inputs, folder)
     return [("ONNX Runtime", lambda one=one: torch.from_numpy(one.run(None, feeds)[0])) for one in sessions]
-
-
-def race(calls, seconds):
-    """Microseconds by name. Each pool of threads is left to fall asleep before another's turn."""
-    settle = await_quiet if torch.get_num_threads() > 1 else None
-    results, times_us = Timer().race([on_host(call) for _, call in calls], seconds, settle), {}
-    for (name, _), latency_us in zip(calls, steady_times_us([one.samples_us for one in results]), strict=True):
-        times_us[name] = min(times_us.get(name, np.inf), latency_us)
-    return times_us
 
 
 def first_call_s(model, inputs, trials):
@@ -136,22 +110,16 @@ def operators(options, state):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
+    parser = argument_parser(__doc__, [*CASES, "operators"])
     parser.add_argument("--trials", type=int, default=64, help="for each workload")
     parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
-    parser.add_argument("--state", type=Path, help="a state folder to keep, so that a second run tunes nothing")
-    parser.add_argument("--only", choices=[*CASES, "operators"], action="append")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        state = (options.state or Path(scratch, "state")).absolute()
-        os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
+    with cpu_inference(options) as (state, scratch):
         print("| Model | Threads | Eager | Inductor | ONNX Runtime | tunefarm | Lead | Error | Empty | Full |")
         print("|---" + "|--:" * 9 + "|")
         for case in options.only or [*CASES, "operators"]:
             print(case, file=sys.stderr)
-            operators(options, state) if case == "operators" else compare(case, options, state, Path(scratch))
+            operators(options, state) if case == "operators" else compare(case, options, state, scratch)
 
 
 if __name__ == "__main__":

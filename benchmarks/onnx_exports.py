@@ -3,39 +3,25 @@
 python -m benchmarks.onnx_exports [--threads 2] [--state FOLDER] [--only minilm]
 """
 
-import argparse
-import os
 import random
-import tempfile
-import warnings
-from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
-from onnxruntime.transformers.optimizer import optimize_model
 from transformers import AutoModel, WhisperModel
 
 import tunefarm
 from benchmarks.lengths import NAMES, load, request, traffic
-from benchmarks.models import FirstOutput, race
+from benchmarks.model_runs import (
+    FirstOutput,
+    argument_parser,
+    cpu_inference,
+    onnx_session,
+    race,
+    to_onnx,
+    transformer_session,
+)
 from benchmarks.waiting import await_exit
-
-
-def session(path, library=None):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    if library:
-        options.register_custom_ops_library(str(library))
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-
-def to_onnx(model, inputs, path, axes=None):
-    with warnings.catch_warnings(action="ignore"):
-        named = {"input_names": model.names, "dynamic_axes": axes and dict.fromkeys(model.names, axes)}
-        torch.onnx.export(model, inputs, path, dynamo=False, opset_version=17, **named)
-    return path
 
 
 def sessions(path, dims, heads_and_width, state, scratch):
@@ -45,10 +31,9 @@ def sessions(path, dims, heads_and_width, state, scratch):
         farm.tune_network(network)
         farm.export(network, out := scratch / "out")
     await_exit(state)
-    found = {"export": session(out / "model.onnx", out / "libtunefarm_ops.so"), "plain": session(path)}
+    found = {"export": onnx_session(out / "model.onnx", out / "libtunefarm_ops.so"), "plain": onnx_session(path)}
     if heads_and_width:
-        optimize_model(str(path), "bert", *heads_and_width, opt_level=0).save_model_to_file(str(scratch / "fused.onnx"))
-        found["fused"] = session(scratch / "fused.onnx")
+        found["fused"] = transformer_session(path, *heads_and_width, scratch)
     return found
 
 
@@ -128,21 +113,15 @@ def whisper(*common):
 
 def main():
     cases = {one.__name__: one for one in (minilm, distilbert, resnet, whisper)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
+    parser = argument_parser(__doc__, cases)
     parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
-    parser.add_argument("--state", type=Path, help="a state folder to keep, so that a second run tunes nothing")
-    parser.add_argument("--only", choices=cases, action="append")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        state = (options.state or Path(scratch, "state")).absolute()
-        os.environ.update(TUNEFARM_HOME=str(state), CUDA_VISIBLE_DEVICES="")
+    with cpu_inference(options) as (state, scratch):
         print("| Model | Threads | Eager | Backend | ONNX Runtime | Optimised | Export | Lead | Error | Most | Taken |")
         print("|---" + "|--:" * 10 + "|")
         for name in options.only or cases:
-            (own := Path(scratch, name)).mkdir()
+            (own := scratch / name).mkdir()
             cases[name](options, state, own)
 
 

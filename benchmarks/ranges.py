@@ -22,7 +22,7 @@ WORKLOADS = {
     "matmul": lambda threads: tunefarm.matmul(range(1, 4097), 768, 768, constant="b", epilogue="bias", threads=threads),
     "attention": lambda threads: tunefarm.attention(range(1, 9), 12, range(1, 513), 64, mask=True, threads=threads),
 }
-_COLD_BYTES = 256 << 20
+COLD_BYTES = 256 << 20
 
 
 def untimed_sizes(workload, timed, count, rng):
@@ -50,7 +50,7 @@ def call_of(kernel, fixed, inputs, out):
     """Each call reads another copy of a constant, since a model's weights come from memory."""
     if (place := fixed.constant_place) is None:
         return lambda: kernel(*inputs, out=out)
-    copies = itertools.cycle([kernel.pack(inputs[place]) for _ in range(_COLD_BYTES // inputs[place].nbytes)])
+    copies = itertools.cycle([kernel.pack(inputs[place]) for _ in range(COLD_BYTES // inputs[place].nbytes)])
     return lambda: kernel(*inputs[:place], next(copies), *inputs[place + 1 :], out=out)
 
 

@@ -1,1 +1,1 @@
-"""Talking to a farm, which may be embedded."""
+"""The client of a farm, whether that is named or embedded."""

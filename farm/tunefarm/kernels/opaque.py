@@ -1,4 +1,4 @@
-"""What can be said of a kernel of which only the knobs' names and values are known."""
+"""The space of a kernel of which only the knobs' names and values are known, with its estimate and features."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Works out the tensors that depend on nothing but sizes and numbers, as masks and scales often do."""
+"""Constant folding: the tensors that depend on nothing but sizes and numbers, as masks and scales often do."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ATen's products have two or three axes, so `matmul` and `linear` flatten the rest. This undoes the flattening."""
+"""Restores the batch axes that `matmul` and `linear` flatten, since ATen's products have two or three axes."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Shares one budget among a model's workloads. Each trial goes where it is expected to save the most time."""
+"""The task scheduler, which gives each trial of a model's budget to the workload where it should save most time."""
 
 import heapq
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""`read_onnx`. Importing this does not need the onnx package."""
+"""The public `read_onnx`, which can be imported without the onnx package."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Packs a narrow weight, once. And in each call, readies a block's operands: decodes the weight, or sums the left."""
+"""Packs a narrow weight once, and prepares each block of a call: it decodes the weight, or sums the left operand."""
 
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.index import Index, Variable, less

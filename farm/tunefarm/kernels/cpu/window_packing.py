@@ -1,4 +1,4 @@
-"""Packs a block of a convolution's input. Its index map divides, so that is done once for many elements."""
+"""Packs a block of a convolution's input, as im2col would. Its index map's divisions serve many elements each."""
 
 from dataclasses import dataclass, replace
 

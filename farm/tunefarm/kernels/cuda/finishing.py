@@ -1,4 +1,4 @@
-"""From the sums in a strip to outputs, in wide stores, by way of the epilogue or of split-K's partial sums."""
+"""A contraction's epilogue, from the sums in a strip to wide stores, and the reduction of split-K's partial sums."""
 
 from tunefarm.core.dtypes import FLOAT32
 from tunefarm.core.index import Index, Predicate, Variable, ceil_div, less, minimum, next_power_of_two

@@ -1,4 +1,4 @@
-"""Attention's softmax, on `scores` as they lie in the accumulators. Each step rescales the `sums` of earlier ones."""
+"""Attention's online softmax, on `scores` in the accumulators. Each step rescales the `sums` of earlier ones."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A block's sums leave through a strip of shared memory, so that each thread comes to hold adjacent columns.
+"""The strip of shared memory through which a block's sums pass, so that each thread gets adjacent columns.
 
 A strip has 16 lines for each band of warps. Warps that share out the reduction have one each, and readers add them up.
 """

@@ -1,4 +1,4 @@
-"""The public calls. They import PyTorch only when called, so that all of `tunefarm.__all__` loads without it."""
+"""`quantize` and `load_quantized`. They import PyTorch only when called, so `tunefarm.__all__` loads without it."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""From a run's packed words to eight weights, in registers: float16 pairs for tensor cores, and otherwise floats.
+"""Dequantizes a run's packed words to eight weights in registers: float16 pairs for tensor cores, or else floats.
 
 An integer becomes a float with no conversion: bit operations set it into the mantissa of a power of two. The same is
 done to its zero, so their difference is exact, and only the product with the scale may round.

@@ -1,4 +1,4 @@
-"""Few rows: weights go from global memory straight to the registers that multiply them, with no barrier."""
+"""The kernel for few rows: weights go from global memory straight to the registers, with no barrier."""
 
 from tunefarm.core.index import Index, Variable, less, minimum
 from tunefarm.core.schedule import Entrypoint, Launch

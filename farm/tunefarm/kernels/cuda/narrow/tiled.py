@@ -1,4 +1,4 @@
-"""Many rows: a block decodes each tile of the weight once, into shared memory, and multiplies in the usual way."""
+"""The kernel for many rows: a block decodes each tile of the weight into shared memory, and multiplies as usual."""
 
 from dataclasses import dataclass, fields
 
