@@ -8,13 +8,18 @@ import pytest
 import tunefarm
 from tests.gpu.interpreted import placed, run_on
 from tests.support.kernels import made_up_target
+from tests.support.recordings import made_up
+from tunefarm.cli.display import print_schedule
+from tunefarm.core.explanation import Explanation
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.schedule import Launch
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation
+from tunefarm.explaining.advice import advice_for
+from tunefarm.explaining.features import meaning_of
 from tunefarm.explaining.limits import occupancy_of, roofline_of
 from tunefarm.explaining.trials import grouped_failures, measured_effects
-from tunefarm.kernels.backends import memory_probe
+from tunefarm.kernels.backends import TEMPLATES, memory_probe, space_for
 
 GUESS = tunefarm.ScheduleInfo(
     match="predicted",
@@ -39,6 +44,56 @@ def test_the_knobs_that_matter_are_found_though_the_search_changed_them_together
     assert (tile.knob, tile.best, tile.worst, tile.slowdown) == ("tile", "4", "1", pytest.approx(4, rel=0.1))
     assert (way.knob, way.worst, way.slowdown) == ("way", "rows", pytest.approx(1.5, rel=0.1))
     assert all(one.slowdown < 1.1 for one in others)
+
+
+def test_a_knob_is_compared_with_the_winners_value_and_never_blames_it():
+    times_us = {1: 300, 2: 100, 4: 120}
+    trials = [
+        Observation({"tile": tile, "way": way}, times_us[tile] * (1.5 if way == "rows" else 1))
+        for tile, way in list(itertools.product(times_us, ("rows", "columns"))) * 20
+    ]
+    (tile,) = measured_effects(trials, "measured", [{"tile": 4, "way": "rows"}])
+    assert (tile.knob, tile.best, tile.worst, tile.slowdown) == ("tile", "4", "1", pytest.approx(2.5, rel=0.05))
+    (tile,) = measured_effects(trials, "measured", [{"tile": 1, "way": "rows"}, {"tile": 2, "way": "columns"}])
+    assert (tile.best, tile.worst) == ("2", "4")
+    assert measured_effects(trials, "measured", [{"tile": 8, "way": "rows"}]) == []
+
+
+@pytest.mark.parametrize(
+    ("latency_us", "memory_us", "beaten", "share"),
+    [(19.8, 5, (), 1), (13, 5, ("arithmetic",), None), (40, 60, ("memory",), None)],
+)
+def test_a_floor_that_the_kernel_runs_below_is_flagged_and_not_lent(latency_us, memory_us, beaten, share, capsys):
+    problem = Problem(workload := tunefarm.matmul(100, 100, 100), made_up_target())
+    figures = {"latency_us": latency_us, "gflops": 2000 / latency_us, "peak_gflops": 100, "memory_floor_us": memory_us}
+    timed = replace(GUESS, match="exact", **figures)
+    own = roofline_of(problem, timed, ())
+    assert (own.beaten, own.share, own.bound is None) == (beaten, share, bool(beaten))
+    assert roofline_of(problem, GUESS, [(workload, timed)]).origin == ("unknown" if beaten else "borrowed")
+    rest = {"words": (), "occupancy": None, "trials": 99, "knobs": (), "failures": (), "advice": (), "source": None}
+    advice = advice_for(problem, Explanation(schedule=timed, roofline=own, **rest), 1)
+    assert ("--remeasure" in str(advice), "near this" in str(advice)) == (bool(beaten), not beaten)
+    print_schedule(timed)
+    assert ("beat its probe" in capsys.readouterr().out) == ("arithmetic" in beaten)
+
+
+def test_every_feature_of_every_template_has_a_meaning(tmp_path):
+    half = {"dtype": "float16"}
+    workloads = [
+        *(
+            tunefarm.matmul(64, 64, 64, constant="b", **options)
+            for options in ({}, half, {"weights": "int4", "group": 32})
+        ),
+        *(tunefarm.attention(1, 2, queries, 64, keys=64) for queries in (1, 64)),
+        *(tunefarm.conv2d(1, 8, 16, 16, 8, 3, 3, **options) for options in ({}, half, {"groups": 8})),
+        tunefarm.softmax(64, 64),
+        tunefarm.rotary(8, 2, 64),
+    ]
+    spaces = [space_for(Problem(one, target)) for one in workloads for target in (made_up_target(), catalogued("v100"))]
+    assert {space.template for space in spaces} == set(TEMPLATES)
+    spaces.append(space_for(made_up(tmp_path).problem))
+    assert {name for space in spaces for name in space.feature_names() if not meaning_of(name)} == set()
+    assert meaning_of("from_another_tool") == ""
 
 
 def test_failures_that_differ_only_in_numbers_are_one_group_and_none_goes_uncounted():

@@ -9,23 +9,16 @@ import tunefarm
 from tests.support.commands import run
 from tests.support.farms import TOKEN
 from tests.support.programs import until
+from tests.web.browsing import check_narrow, rows, sign_in, text_at
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.reports import RangeInfo, SizeTiming
+from tunefarm.core.wording import duration
 from tunefarm_agent.devices import find_cpu
 from tunefarm_tracker.web.charts import speed_by_size
 from tunefarm_tracker.web.sessions import TICKET_S, BrowserSessions
 
 SECTIONS = ("/", "/jobs", "/cache", "/model", "/roofline")
 HOSTILE = "<img src=x onerror=alert(1)><b>größe</b>"
-
-
-def sign_in(page, rig):
-    page.goto(rig.admin.open_dashboard(0)[0])
-
-
-def text_at(page, rig, path):
-    assert page.goto(rig.tracker.http + path).ok
-    return page.inner_text("main")
 
 
 def tab_to(page, text):
@@ -59,10 +52,13 @@ def test_signing_in_needs_a_readers_token_and_ends_with_it(rig, page):
     assert page.request.post(f"{rig.tracker.http}/jobs").status == 405
     run("token", "revoke", "guest", "--tracker", rig.address, env={"TUNEFARM_TOKEN": TOKEN})
     assert page.reload().status == 401
-    sign_in(page, rig)
+    links = [rig.admin.open_dashboard(0)[0] for _ in range(2)]
+    assert all(page.goto(link).ok for link in (*links, *links))
     page.get_by_role("button", name="Sign out").click()
     page.wait_for_url("**/login")
-    assert page.goto(rig.tracker.http).status == 401
+    assert [page.goto(url).status for url in (rig.tracker.http, *links)] == [401] * 3
+    assert "signing out" in page.get_by_role("alert").inner_text()
+    assert page.goto(rig.admin.open_dashboard(0)[0]).ok
 
 
 def test_signing_in_leads_to_no_other_site_and_a_link_expires(rig, page):
@@ -82,7 +78,7 @@ def test_an_embedded_farm_serves_empty_pages_that_say_what_to_do(daemon, page):
     for name in ("Jobs", "Cache", "Model", "Roofline", "Fleet"):
         page.get_by_role("link", name=name, exact=True).click()
         page.locator("[aria-current]", has_text=name).wait_for()
-        assert page.inner_text(".empty pre").startswith("tunefarm ")
+        assert page.inner_text(".empty pre").startswith("tunefarm tune ")
     dashboard.send_signal(signal.SIGINT)
     assert dashboard.wait(60) == 0
     page.get_by_text("does not answer").wait_for()
@@ -114,11 +110,10 @@ def test_a_job_is_followed_live_and_its_kernel_found_and_downloaded_by_keyboard(
 
     entry = page.url.removeprefix(rig.tracker.http)
     until(lambda: "Learned from" in text_at(page, rig, "/model"))
-    assert "Bound by" in text_at(page, rig, "/roofline") and page.locator("circle.kernel").count() == 2
-    page.set_viewport_size({"width": 360, "height": 740})
+    assert "Its own roof" in text_at(page, rig, "/roofline") and page.locator("circle.kernel").count() == 2
     for path in (*SECTIONS, f"/jobs/{job.id}", entry):
         text_at(page, rig, path)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+        check_narrow(page)
     for text in ("h1", "dt", "header nav a"):
         page.emulate_media(color_scheme="dark")
         assert contrast(page, text) > 4.5
@@ -150,6 +145,8 @@ def test_names_messages_and_source_stay_text(rig, page):
         "/?from=99999999999999999999",
         "/cache?from=9",
         "/model?family=%00",
+        "/cache?imported=schedules&state=%00&from=9",
+        "/cache?imported=trials&from=9",
         "/roofline?target=%00",
     ):
         assert page.goto(rig.tracker.http + path).ok
@@ -160,13 +157,19 @@ def test_a_range_shows_its_speed_against_size_and_where_its_variants_change(page
     job = rig.farm.tune(tunefarm.attention(range(1, 5), 2, range(1, 41), 16), trials=4)
     sign_in(page, rig)
     assert "geometric mean" in text_at(page, rig, f"/jobs/{job.job}")
-    assert "mean over sizes" in text_at(page, rig, "/cache")
+    by_size = rows(page, ".sizes")
+    assert "mean over sizes" in text_at(page, rig, "/cache?q=attention+3+2+17+16") and "range holds" in rows(page)[0]
     page.click("tbody th a")
     whole = job.best.range
-    assert page.locator("figure circle").count() == len(whole.timings)
+    assert page.locator("figure circle").count() == len(whole.timings) and rows(page, ".sizes") == by_size
+    for row, one in zip(by_size, whole.timings, strict=True):
+        assert row.startswith(f"{one.sizes[0]}, {one.sizes[1]} {one.variant} {duration(one.latency_us)}")
+    assert page.locator("h3", has_text="Variant").count() == len(whole.variants)
+    check_narrow(page)
     assert page.get_by_text(f"..40: variant {whole.table[-1].variant}").count() >= 1
     with page.expect_download() as download:
         page.click("text=Download source")
+    assert download.value.suggested_filename.startswith("attention-1to4-2-1to40-16-")
     zipfile.ZipFile(download.value.path()).extractall(tmp_path / "out")
     assert tunefarm.attention(3, 2, 17, 16) in tunefarm.load(tmp_path / "out")
 

@@ -22,6 +22,7 @@ from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import SERVER_OPTIONS, Settings
 from tunefarm_tracker.store.location import UnavailableError, cause_of
 from tunefarm_tracker.store.lock import Watch
+from tunefarm_tracker.web.rendering import render, static_routes
 from tunefarm_tracker.web.serving import serve_http
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ async def serve_in_turn(
         while True:
             async with _refusing(settings.listeners) as (listeners, address, url):
                 settings = replace(settings, listeners=listeners)
-                await _await_lock(watch, lambda: announce(address, url))
+                await _await_lock(watch, Address.parse(address).place, lambda: announce(address, url))
             try:
                 await serve(settings)
             except (UnavailableError, StoreDownError) as error:
@@ -53,11 +54,11 @@ async def serve_in_turn(
                 await asyncio.sleep(_LOOK_S)
 
 
-async def _await_lock(watch: Watch, announce: Callable[[], None]) -> None:
+async def _await_lock(watch: Watch, place: str, announce: Callable[[], None]) -> None:
     announced, complaint = False, ""
     while True:
         try:
-            if await asyncio.to_thread(watch.is_free):
+            if await asyncio.to_thread(watch.is_free, place):
                 break
             complaint = ""
         except DBAPIError as error:
@@ -84,7 +85,9 @@ async def _refusing(listeners: Listeners) -> AsyncIterator[tuple[Listeners, str,
             routes = [
                 Route("/metrics", PlainTextResponse(_METRICS)),
                 Mount("/api", JSONResponse({"error": StandbyError.TEXT}, 503)),
-                Mount("", PlainTextResponse("this tracker is standing by\n", 503)),
+                Route("/healthz", PlainTextResponse("this tracker is standing by\n", 503)),
+                *static_routes(),
+                Mount("", render("standby.html", 503)),
             ]
             serving = serve_http(Starlette(routes=routes), listeners.http, "--http", listeners.identity)
             url = await stack.enter_async_context(serving)

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunefarm.core.explanation import beats_peak
 from tunefarm.core.host.logs import printable
-from tunefarm.core.wording import duration, knobs, table_words, tally, timed
+from tunefarm.core.wording import duration, job_state, knobs, table_words, tally, timed
 from tunefarm.formats.onnx_export import LIBRARY, MODEL
 
 if TYPE_CHECKING:
@@ -65,8 +66,12 @@ def print_schedule(schedule: "ScheduleInfo", **more: str | Sequence[str]) -> Non
         lines["caveat"] = schedule.conditions
     if schedule.latency_us and schedule.gflops:
         lines["speed"] = f"{schedule.gflops:.4g} GFLOP/s"
-        if schedule.peak_gflops:
-            share = schedule.gflops / schedule.peak_gflops
+        if beats_peak(schedule):
+            lines["speed"] += (
+                f"; the peak is not known, since the kernel beat its probe ({schedule.peak_gflops:.4g} GFLOP/s)"
+            )
+        elif schedule.peak_gflops:
+            share = min(1, schedule.gflops / schedule.peak_gflops)
             lines["speed"] += f", {share:.0%} of this device's measured peak ({schedule.peak_gflops:.4g} GFLOP/s)"
         if other_us := schedule.library_latency_us:
             lines["library"] = (
@@ -106,7 +111,7 @@ def print_job(info: "JobInfo", as_json: bool) -> None:
         print_schedule(info.best, **more, **({"note": info.message} if info.message else {}))
     elif info.state != "failed":
         best = {"fastest": f"{timed(info.best.latency_us, info.best.timing)}"} if info.best else {}
-        print_fields({"job": f"{info.job}", "state": info.state, "trials": tally(info.outcomes), **best})
+        print_fields({"job": f"{info.job}", "state": job_state(info), "trials": tally(info.outcomes), **best})
 
 
 def print_network(info: "NetworkInfo", as_json: bool) -> None:

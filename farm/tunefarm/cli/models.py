@@ -9,6 +9,7 @@ from typer import Argument, Option
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_fields, print_json, print_table, say, when
 from tunefarm.core.reports import ModelInfo, Quality
+from tunefarm.core.wording import model_verdict
 
 app = typer.Typer(no_args_is_help=True, help="Show and manage the shared cost models.")
 
@@ -137,12 +138,25 @@ def _print_list(found: list[ModelInfo], as_json: bool) -> None:
             when(one.created_unix_s),
             one.trials or None,
             held and f"{held.pairs_in_order:.1%}",
+            analytic and f"{analytic.pairs_in_order:.1%}",
+            held and held.trials,
             one.template_version,
         )
         for one in found
-        for held in [one.report.held_out]
+        for held, analytic in [(one.report.held_out, one.report.analytic)]
     ]
-    headings = ("MODEL", "FAMILY", "STATE", "SOURCE", "MADE", "TRIALS", "PAIRS IN ORDER", "VERSION")
+    headings = (
+        "MODEL",
+        "FAMILY",
+        "STATE",
+        "SOURCE",
+        "MADE",
+        "TRIALS",
+        "PAIRS IN ORDER",
+        "WITH NO MODEL",
+        "HELD OUT",
+        "VERSION",
+    )
     print_table(headings, rows, "no model yet; tune a workload, or import a recording")
 
 
@@ -160,6 +174,7 @@ def _print_model(info: ModelInfo, as_json: bool) -> None:
     for name, quality in (("promoted", report.incumbent), ("analytic", report.analytic)):
         lines |= {name: _quality(quality, "of the same")} if quality else {}
     lines |= {"batch": _quality(report.batch, "new trials, scored before training")} if report.batch else {}
+    lines |= {"verdict": model_verdict(info)} if report.held_out else {}
     lines["queries"] = (
         f"get its choice where it predicts {report.min_speedup:.2f}× the default's speed or more"
         if report.min_speedup

@@ -22,7 +22,7 @@ def status_line(info: JobInfo) -> str:
         parts.append(f"{failed} failed")
     if info.best:
         speed = f", {info.best.gflops:.4g} GFLOP/s" if info.best.gflops else ""
-        parts.append(f"best {duration(info.best.latency_us)}{speed}")
+        parts.append(f"fastest trial {duration(info.best.latency_us)}{speed}")
     return " · ".join(filter(None, [*(parts if done or not info.message else []), info.message]))
 
 

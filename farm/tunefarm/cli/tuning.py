@@ -14,7 +14,7 @@ from tunefarm.cli.progress import INTERRUPTED, show_progress
 from tunefarm.cli.workloads import ListFile, takes_workloads
 from tunefarm.core.errors import InputError
 from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
-from tunefarm.core.wording import knobs, tally, timed
+from tunefarm.core.wording import job_state, knobs, tally, timed
 
 if TYPE_CHECKING:
     from tunefarm.client.farm import JobOptions
@@ -162,11 +162,12 @@ def _print_jobs(found: list[JobInfo], as_json: bool) -> None:
             info.job,
             when(info.created_unix_s),
             info.submitter or None,
-            info.state,
+            job_state(info),
             info.workload,
             info.target,
             tally(info.outcomes),
-            timed(info.best.latency_us, info.best.timing) if info.best else None,
+            info.best
+            and f"{timed(info.best.latency_us, info.best.timing)}{'' if info.state == 'done' else ' in a trial'}",
             info.message,
         )
         for info in found
@@ -208,6 +209,9 @@ def trials(
         for one in found
     ]
     print_table(("OUTCOME", "TIME", "ORIGIN", "DEVICE", "SCHEDULE", "MESSAGE"), rows, "this job has no finished trial")
+    if found and info.state == "done" and info.best:
+        best = timed(info.best.latency_us, info.best.timing)
+        say(f"these times are as measured, and drift with the device; the final round timed the winner at {best}")
 
 
 def _job_options(*values: object) -> "JobOptions":

@@ -5,6 +5,19 @@ from dataclasses import dataclass
 
 from tunefarm.core.reports import ScheduleInfo
 
+_NOISE = 1.02
+
+
+def beats(latency_us: float | None, floor_us: float | None) -> bool:
+    """Says whether a kernel ran below a floor by more than timing noise, which shows that the floor is wrong."""
+    return bool(latency_us and floor_us and floor_us > _NOISE * latency_us)
+
+
+def beats_peak(schedule: ScheduleInfo) -> bool:
+    """Says whether a kernel ran faster than the peak that was measured beside it. A range may do so at any size."""
+    rates = [schedule.gflops or 0, *(one.gflops for one in (schedule.range.timings if schedule.range else ()))]
+    return bool(schedule.peak_gflops and max(rates) > _NOISE * schedule.peak_gflops)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Roofline:
@@ -18,6 +31,8 @@ class Roofline:
     """The kernel is bound by `memory` or `arithmetic`, whichever has the higher floor."""
     share: float | None
     """This is the fraction of the roofline that the kernel reaches: the higher floor over its time."""
+    beaten: Sequence[str] = ()
+    """These name the floors that the kernel ran below, which are wrong. With any, `bound` and `share` are None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +51,7 @@ class Occupancy:
 class KnobEffect:
     knob: str
     best: str
+    """This is the value that the best schedule has."""
     worst: str
     slowdown: float
     """This is the time with the worst value over the time with the best."""

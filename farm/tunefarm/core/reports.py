@@ -9,6 +9,8 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.schedule import Config
 
 ENDED_STATES = ("done", "failed", "cancelled")
+MIN_HELD_OUT = 30
+"""A model's scores on fewer held-out trials than this are mostly chance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +160,16 @@ class ModelReport:
     measured_us: Sequence[float] = ()
     min_speedup: float | None = None
     """A query gets the model's choice above this predicted speedup over the default. None if none has proved real."""
+
+    @property
+    def lead(self) -> float | None:
+        """This is by how much it puts more pairs in order than the analytic policy, to the nearest percent."""
+        ours, theirs = self.held_out, self.analytic
+        return round(ours.pairs_in_order - theirs.pairs_in_order, 2) if ours and theirs else None
+
+    @property
+    def proven(self) -> bool:
+        return bool(self.held_out and self.held_out.trials >= MIN_HELD_OUT and (self.lead or 0) > 0)
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ModelReport":

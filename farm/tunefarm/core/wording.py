@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tunefarm.core.dispatch import lower_ends
+from tunefarm.core.reports import MIN_HELD_OUT, JobInfo, ModelInfo, RangeInfo
 
 if TYPE_CHECKING:
     from tunefarm.core.explanation import KnobEffect, Occupancy, Roofline
-    from tunefarm.core.reports import RangeInfo
 
 _UNITS = ((1e6, "s"), (1e3, "ms"), (1, "µs"))
 
@@ -40,15 +40,21 @@ def tally(outcomes: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"
 
 
-def _scaled(count: int, unit: str) -> str:
+def job_state(info: JobInfo) -> str:
+    """Returns a job's state, or `waiting` or `paused` if its note says that it makes no progress."""
+    held = (word for word in ("waiting", "paused") if info.message.startswith(word))
+    return next(held, info.state) if info.state in ("queued", "running") else info.state
+
+
+def scaled(count: int, unit: str) -> str:
     power = min(4, (len(str(count)) - 1) // 3)
     return f"{count / 1000**power:.3g} {('', 'k', 'M', 'G', 'T')[power]}{unit}"
 
 
 def roofline_words(roofline: "Roofline") -> list[str]:
-    moved = _scaled(roofline.moved_bytes, "B")
+    moved = scaled(roofline.moved_bytes, "B")
     intensity = roofline.flops / roofline.moved_bytes
-    work = f"arithmetic intensity {intensity:.3g} FLOP/byte ({_scaled(roofline.flops, 'FLOP')}, {moved} moved)"
+    work = f"arithmetic intensity {intensity:.3g} FLOP/byte ({scaled(roofline.flops, 'FLOP')}, {moved} moved)"
     lines = [work if roofline.flops else f"it moves {moved}"]
     floors = {"arithmetic": roofline.arithmetic_floor_us, "memory": roofline.memory_floor_us}
     origins = {
@@ -60,6 +66,9 @@ def roofline_words(roofline: "Roofline") -> list[str]:
         lines.append(f"lower bounds on time, {origins.get(roofline.origin, roofline.origin)}: {', '.join(known)}")
     else:
         lines.append("the device's limits are not known until something is tuned on it")
+    if roofline.beaten:
+        which = "both bounds are" if roofline.beaten[1:] else f"the {roofline.beaten[0]} bound is"
+        return [*lines, f"{which} wrong, since the kernel is faster; how near it is to the device's limit is not known"]
     verdict = [f"bound by {roofline.bound}"] if roofline.bound else []
     if roofline.share:
         verdict.append(f"it runs at {roofline.share:.0%} of {'that' if roofline.bound else 'the known'} limit")
@@ -79,13 +88,26 @@ def effect_words(effect: "KnobEffect") -> str:
     return f"{effect.knob}: {cost}{'' if effect.origin == 'predicted' else ', on average'} ({effect.origin})"
 
 
+def model_verdict(info: ModelInfo) -> str:
+    """Says how a model ranks beside the analytic policy, and whether enough trials were held out to tell."""
+    ours, lead = info.report.held_out, info.report.lead
+    if ours is None:
+        return "too few trials have been held out to judge it on"
+    evidence = f"only {ours.trials} held-out trials, which is too few to trust"
+    evidence = evidence if ours.trials < MIN_HELD_OUT else f"{ours.trials:,} held-out trials"
+    if lead is None:
+        return f"it was judged on {evidence}"
+    how = "no better than" if lead == 0 else "better than" if lead > 0 else "worse than"
+    return f"it ranks {how} no model, judged on {evidence}"
+
+
 def summary(message: str) -> str:
     """Returns the most informative line of a compiler's or a device's message."""
     lines = message.strip().splitlines() or [""]
     return next((line for line in lines if "error" in line.lower()), lines[0]).strip()[:300]
 
 
-def table_words(whole: "RangeInfo") -> list[str]:
+def table_words(whole: RangeInfo) -> list[str]:
     """Says where a range's variants change."""
     lines = []
     for row in whole.table:

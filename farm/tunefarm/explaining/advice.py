@@ -1,10 +1,11 @@
 """What to try next."""
 
+import math
 from collections.abc import Iterator
 
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.dtypes import FLOAT16, FLOAT32
-from tunefarm.core.explanation import Explanation
+from tunefarm.core.explanation import Explanation, beats_peak
 from tunefarm.core.index import round_up
 from tunefarm.core.operators.attention.workload import Attention
 from tunefarm.core.operators.contraction.workload import Contraction
@@ -54,6 +55,10 @@ def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str
     )
     if problem.target.kind.accelerator:
         command += f" --target {problem.target.device_class}"
+    library_is_faster = (schedule.library_latency_us or math.inf) < 0.95 * (schedule.latency_us or 0)
+    if beats_peak(schedule) or (facts.roofline and facts.roofline.beaten):
+        counts = "Check the job's flops and the sizes of its arguments. " if problem.workload.custom else ""
+        yield f"{counts}To measure the device's limits again, run `{command} --remeasure` while it is quiet."
     if _all_failed(facts):
         also = "" if problem.workload.custom else ", and with `tunefarm doctor`"
         yield f"Every trial has failed. Start with the first message{also}."
@@ -61,11 +66,11 @@ def _on_tuning(problem: Problem, facts: Explanation, cores: int) -> Iterator[str
         yield f"No device of this target has more than {cores} cores to run it on: try --threads {cores}."
     elif schedule.match not in _TUNED:
         yield f"This schedule is a guess. Measure it, and look for better: `{command}`."
-    elif share and share > _AT_THE_LIMIT:
+    elif share and share > _AT_THE_LIMIT and not library_is_faster:
         yield "It is near this device's limit, so more trials will gain little."
     elif facts.trials < _FEW_TRIALS and not _is_small(problem.workload):
         yield f"Only {facts.trials} schedules have been tried. Try more: `{command} --trials 128`."
-    if schedule.latency_us and schedule.library_latency_us and schedule.library_latency_us < 0.95 * schedule.latency_us:
+    if library_is_faster:
         yield f"{schedule.library} is faster here. Use it for this shape, unless an epilogue saves you another pass."
 
 

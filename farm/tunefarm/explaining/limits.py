@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tunefarm.core.explanation import Occupancy, Roofline
+from tunefarm.core.explanation import Occupancy, Roofline, beats, beats_peak
 from tunefarm.core.gpus import limits_of, published_limits
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Launch, Resources
@@ -26,6 +26,7 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         for one, info in others
         if info.peak_gflops
         and info.memory_floor_us
+        and not (beats_peak(info) or beats(info.latency_us, info.memory_floor_us))
         and one.threads == workload.threads
         and info.timing == problem.reported_timing
         and (not accelerator or one.arithmetic is dtype)
@@ -39,14 +40,21 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         origin, memory_us = "borrowed", near_us * workload.moved_bytes / near.moved_bytes
     arithmetic_us = workload.flops / peak_gflops / 1e3 if peak_gflops and workload.flops else None
     floor_us = max(arithmetic_us or 0, memory_us or 0)
+    too_high = {
+        "arithmetic": bool(arithmetic_us) and (beats(schedule.latency_us, arithmetic_us) or beats_peak(schedule)),
+        "memory": beats(schedule.latency_us, memory_us),
+    }
+    beaten = tuple(name for name, wrong in too_high.items() if wrong)
+    bound = ("memory" if memory_us > arithmetic_us else "arithmetic") if memory_us and arithmetic_us else None
     return Roofline(
         flops=workload.flops,
         moved_bytes=workload.moved_bytes,
         arithmetic_floor_us=arithmetic_us,
         memory_floor_us=memory_us,
         origin=origin if floor_us else "unknown",
-        bound=("memory" if memory_us > arithmetic_us else "arithmetic") if memory_us and arithmetic_us else None,
-        share=min(1.0, floor_us / schedule.latency_us) if floor_us and schedule.latency_us else None,
+        bound=None if beaten else bound,
+        share=min(1.0, floor_us / schedule.latency_us) if floor_us and schedule.latency_us and not beaten else None,
+        beaten=beaten,
     )
 
 

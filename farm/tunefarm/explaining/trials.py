@@ -23,11 +23,16 @@ _RIDGE_PENALTY = 2.0
 _MAX_GROUPS = 8
 
 
-def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEffect]:
-    """Fits all knobs' effects on log time together, by backfitting, since a search changes several at once."""
+def measured_effects(trials: Sequence[Observation], origin: str, winners: Sequence[Config] = ()) -> list[KnobEffect]:
+    """Fits all knobs' effects on log time together, by backfitting, since a search changes several at once.
+
+    Values are compared with those of the `winners`: a tuned schedule, a range's variants, or else the fastest trial.
+    """
     timed = [trial for trial in drift_corrected(trials) if trial.latency_us]
     logs = np.log([trial.latency_us or 1 for trial in timed])
-    groups = {name: _groups([trial.config[name] for trial in timed]) for name in timed[0].config}
+    winners = winners or [timed[int(logs.argmin())].config]
+    labels = {name: _labels([trial.config[name] for trial in timed]) for name in timed[0].config}
+    groups = {name: _rows([own[trial.config[name]] for trial in timed]) for name, own in labels.items()}
     effects = {name: dict.fromkeys(own, 0.0) for name, own in groups.items()}
     residuals = logs - statistics.fmean(logs)
     for name in list(groups) * 8:
@@ -35,11 +40,12 @@ def measured_effects(trials: Sequence[Observation], origin: str) -> list[KnobEff
             residuals[rows] += effects[name][label]
             effects[name][label] = float(residuals[rows].sum() / (len(rows) + _RIDGE_PENALTY))
             residuals[rows] -= effects[name][label]
-    return _largest(effects, origin)
+    chosen = {name: [own[one[name]] for one in winners if one.get(name) in own] for name, own in labels.items()}
+    return _largest(effects, chosen, origin)
 
 
-def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
-    """Estimates, by the analytic policy, what it would cost to change one knob of this schedule."""
+def predicted_effects(space: Space, config: Config, variants: Sequence[Config] = ()) -> list[KnobEffect]:
+    """Estimates, by the analytic policy, what it would cost to change one knob to a value that no variant has."""
     effects, own = {}, space.estimate(config)
     for knob in space.free_knobs:
         changed = (space.repair({**config, knob.name: value}) for value in knob.values[:_MAX_VALUES])
@@ -47,28 +53,35 @@ def predicted_effects(space: Space, config: Config) -> list[KnobEffect]:
         effects[knob.name] = {value: cost for value, cost in costs.items() if cost > 0} | {
             spelt(config[knob.name]): 0.0
         }
-    return _largest(effects, Origin.PREDICTED)
+    chosen = {name: [spelt(one[name]) for one in (config, *variants)] for name in effects}
+    return _largest(effects, chosen, Origin.PREDICTED)
 
 
-def _groups(values: Sequence[Value]) -> dict[str, list[int]]:
-    """Groups the rows by value or, among very many numbers, by quartile."""
-    distinct, groups = sorted(set(values), key=lambda one: (isinstance(one, str), one)), defaultdict(list)
-    labels = {value: spelt(value) for value in distinct}
+def _labels(values: Sequence[Value]) -> dict[Value, str]:
+    """Names each value's group: the value itself or, among very many numbers, its quartile."""
+    distinct = sorted(set(values), key=lambda one: (isinstance(one, str), one))
     if len(distinct) > _MAX_VALUES and not isinstance(distinct[-1], str):
         parts = (distinct[len(distinct) * part // 4 : len(distinct) * (part + 1) // 4] for part in range(4))
-        labels = {value: f"{part[0]} to {part[-1]}" for part in parts for value in part}
-    for row, value in enumerate(values):
-        groups[labels[value]].append(row)
-    return groups
+        return {value: f"{part[0]} to {part[-1]}" for part in parts for value in part}
+    return {value: spelt(value) for value in distinct}
 
 
-def _largest(effects: dict[str, dict[str, float]], origin: str) -> list[KnobEffect]:
+def _rows(labels: Sequence[str]) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for row, label in enumerate(labels):
+        rows[label].append(row)
+    return rows
+
+
+def _largest(effects: dict[str, dict[str, float]], chosen: dict[str, list[str]], origin: str) -> list[KnobEffect]:
+    """Compares each knob's best value among those chosen with its worst among the others."""
     found = []
     for name, own in effects.items():
-        best, worst = (pick(own, key=own.__getitem__) for pick in (min, max))
-        found.append(
-            KnobEffect(knob=name, best=best, worst=worst, slowdown=math.exp(own[worst] - own[best]), origin=origin)
-        )
+        kept, others = [one for one in own if one in chosen[name]], [one for one in own if one not in chosen[name]]
+        if kept and others:
+            best, worst = min(kept, key=own.__getitem__), max(others, key=own.__getitem__)
+            slowdown = math.exp(own[worst] - own[best])
+            found.append(KnobEffect(knob=name, best=best, worst=worst, slowdown=slowdown, origin=origin))
     return sorted((one for one in found if one.slowdown > _NOISE), key=lambda one: -one.slowdown)[:_MAX_KNOBS]
 
 

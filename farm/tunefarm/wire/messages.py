@@ -220,8 +220,9 @@ def write_explanation(facts: Explanation) -> cache_pb2.Explanation:
 
 def read_explanation(message: cache_pb2.Explanation) -> Explanation:
     parts: dict[str, object] = {"schedule": read_schedule(message.schedule)}
-    for name, single in (("roofline", Roofline), ("occupancy", Occupancy)):
-        parts[name] = single(**_fields(getattr(message, name), single)) if message.HasField(name) else None  # type: ignore[arg-type]
+    roofline = Roofline(**_fields(message.roofline, Roofline, beaten=tuple(message.roofline.beaten)))
+    parts["roofline"] = roofline if message.HasField("roofline") else None
+    parts["occupancy"] = Occupancy(**_fields(message.occupancy, Occupancy)) if message.HasField("occupancy") else None
     for name, kind in (("knobs", KnobEffect), ("failures", Failures)):
         parts[name] = [kind(**_fields(one, kind)) for one in getattr(message, name)]
     return Explanation(**_fields(message, Explanation, words=list(message.words), advice=list(message.advice), **parts))

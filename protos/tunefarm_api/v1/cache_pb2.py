@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tunefarm_api.v1 import common_pb2 as tunefarm__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/cache.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"}\n\x0cQueryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x13\n\x0bwith_kernel\x18\x04 \x01(\x08\x12\x12\n\nown_target\x18\x05 \x01(\t\x12\x0e\n\x06ranges\x18\x06 \x01(\t\"\x99\x01\n\rQueryResponse\x12+\n\x08schedule\x18\x01 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08\x63ompiler\x18\x04 \x01(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\"\x84\x07\n\x0b\x45xplanation\x12+\n\x08schedule\x18\x01 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\r\n\x05words\x18\x02 \x03(\t\x12\x37\n\x08roofline\x18\x03 \x01(\x0b\x32%.tunefarm_api.v1.Explanation.Roofline\x12\x39\n\toccupancy\x18\x04 \x01(\x0b\x32&.tunefarm_api.v1.Explanation.Occupancy\x12\x0e\n\x06trials\x18\x05 \x01(\x04\x12\x36\n\x05knobs\x18\x06 \x03(\x0b\x32\'.tunefarm_api.v1.Explanation.KnobEffect\x12\x37\n\x08\x66\x61ilures\x18\x07 \x03(\x0b\x32%.tunefarm_api.v1.Explanation.Failures\x12\x0e\n\x06\x61\x64vice\x18\x08 \x03(\t\x12\x13\n\x06source\x18\t \x01(\tH\x00\x88\x01\x01\x1a\xe6\x01\n\x08Roofline\x12\r\n\x05\x66lops\x18\x01 \x01(\x04\x12\x13\n\x0bmoved_bytes\x18\x02 \x01(\x04\x12 \n\x13\x61rithmetic_floor_us\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0fmemory_floor_us\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x0e\n\x06origin\x18\x05 \x01(\t\x12\x12\n\x05\x62ound\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05share\x18\x07 \x01(\x01H\x03\x88\x01\x01\x42\x16\n\x14_arithmetic_floor_usB\x12\n\x10_memory_floor_usB\x08\n\x06_boundB\x08\n\x06_share\x1a\x92\x01\n\tOccupancy\x12\x11\n\tregisters\x18\x01 \x01(\r\x12\x13\n\x0bspill_bytes\x18\x02 \x01(\r\x12\x14\n\x0cshared_bytes\x18\x03 \x01(\r\x12\x0f\n\x07threads\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x01(\x04\x12\x17\n\x0fresident_blocks\x18\x06 \x01(\r\x12\r\n\x05share\x18\x07 \x01(\x01\x1aY\n\nKnobEffect\x12\x0c\n\x04knob\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x65st\x18\x02 \x01(\t\x12\r\n\x05worst\x18\x03 \x01(\t\x12\x10\n\x08slowdown\x18\x04 \x01(\x01\x12\x0e\n\x06origin\x18\x05 \x01(\t\x1a;\n\x08\x46\x61ilures\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x0f\n\x07message\x18\x03 \x01(\tB\t\n\x07_source\"9\n\x12ListEntriesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"X\n\x13ListEntriesResponse\x12(\n\x05items\x18\x01 \x03(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"i\n\x14ListRelativesRequest\x12,\n\x05query\x18\x01 \x01(\x0b\x32\x1d.tunefarm_api.v1.QueryRequest\x12#\n\x04page\x18\x02 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"?\n\x15ListRelativesResponse\x12\r\n\x05items\x18\x01 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\";\n\x12RemoveEntryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t2\xa0\x03\n\x05\x43\x61\x63he\x12\x46\n\x05Query\x12\x1d.tunefarm_api.v1.QueryRequest\x1a\x1e.tunefarm_api.v1.QueryResponse\x12\x46\n\x07\x45xplain\x12\x1d.tunefarm_api.v1.QueryRequest\x1a\x1c.tunefarm_api.v1.Explanation\x12X\n\x0bListEntries\x12#.tunefarm_api.v1.ListEntriesRequest\x1a$.tunefarm_api.v1.ListEntriesResponse\x12^\n\rListRelatives\x12%.tunefarm_api.v1.ListRelativesRequest\x1a&.tunefarm_api.v1.ListRelativesResponse\x12M\n\x0bRemoveEntry\x12#.tunefarm_api.v1.RemoveEntryRequest\x1a\x19.tunefarm_api.v1.Scheduleb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btunefarm_api/v1/cache.proto\x12\x0ftunefarm_api.v1\x1a\x1ctunefarm_api/v1/common.proto\"}\n\x0cQueryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x13\n\x0bwith_kernel\x18\x04 \x01(\x08\x12\x12\n\nown_target\x18\x05 \x01(\t\x12\x0e\n\x06ranges\x18\x06 \x01(\t\"\x99\x01\n\rQueryResponse\x12+\n\x08schedule\x18\x01 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\'\n\x06kernel\x18\x02 \x01(\x0b\x32\x17.tunefarm_api.v1.Kernel\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08\x63ompiler\x18\x04 \x01(\t\x12\x10\n\x08warnings\x18\x05 \x03(\t\"\x94\x07\n\x0b\x45xplanation\x12+\n\x08schedule\x18\x01 \x01(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\r\n\x05words\x18\x02 \x03(\t\x12\x37\n\x08roofline\x18\x03 \x01(\x0b\x32%.tunefarm_api.v1.Explanation.Roofline\x12\x39\n\toccupancy\x18\x04 \x01(\x0b\x32&.tunefarm_api.v1.Explanation.Occupancy\x12\x0e\n\x06trials\x18\x05 \x01(\x04\x12\x36\n\x05knobs\x18\x06 \x03(\x0b\x32\'.tunefarm_api.v1.Explanation.KnobEffect\x12\x37\n\x08\x66\x61ilures\x18\x07 \x03(\x0b\x32%.tunefarm_api.v1.Explanation.Failures\x12\x0e\n\x06\x61\x64vice\x18\x08 \x03(\t\x12\x13\n\x06source\x18\t \x01(\tH\x00\x88\x01\x01\x1a\xf6\x01\n\x08Roofline\x12\r\n\x05\x66lops\x18\x01 \x01(\x04\x12\x13\n\x0bmoved_bytes\x18\x02 \x01(\x04\x12 \n\x13\x61rithmetic_floor_us\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1c\n\x0fmemory_floor_us\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x0e\n\x06origin\x18\x05 \x01(\t\x12\x12\n\x05\x62ound\x18\x06 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05share\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06\x62\x65\x61ten\x18\x08 \x03(\tB\x16\n\x14_arithmetic_floor_usB\x12\n\x10_memory_floor_usB\x08\n\x06_boundB\x08\n\x06_share\x1a\x92\x01\n\tOccupancy\x12\x11\n\tregisters\x18\x01 \x01(\r\x12\x13\n\x0bspill_bytes\x18\x02 \x01(\r\x12\x14\n\x0cshared_bytes\x18\x03 \x01(\r\x12\x0f\n\x07threads\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x01(\x04\x12\x17\n\x0fresident_blocks\x18\x06 \x01(\r\x12\r\n\x05share\x18\x07 \x01(\x01\x1aY\n\nKnobEffect\x12\x0c\n\x04knob\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x65st\x18\x02 \x01(\t\x12\r\n\x05worst\x18\x03 \x01(\t\x12\x10\n\x08slowdown\x18\x04 \x01(\x01\x12\x0e\n\x06origin\x18\x05 \x01(\t\x1a;\n\x08\x46\x61ilures\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x0f\n\x07message\x18\x03 \x01(\tB\t\n\x07_source\"9\n\x12ListEntriesRequest\x12#\n\x04page\x18\x01 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"X\n\x13ListEntriesResponse\x12(\n\x05items\x18\x01 \x03(\x0b\x32\x19.tunefarm_api.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"i\n\x14ListRelativesRequest\x12,\n\x05query\x18\x01 \x01(\x0b\x32\x1d.tunefarm_api.v1.QueryRequest\x12#\n\x04page\x18\x02 \x01(\x0b\x32\x15.tunefarm_api.v1.Page\"?\n\x15ListRelativesResponse\x12\r\n\x05items\x18\x01 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\";\n\x12RemoveEntryRequest\x12\x15\n\rworkload_json\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t2\xa0\x03\n\x05\x43\x61\x63he\x12\x46\n\x05Query\x12\x1d.tunefarm_api.v1.QueryRequest\x1a\x1e.tunefarm_api.v1.QueryResponse\x12\x46\n\x07\x45xplain\x12\x1d.tunefarm_api.v1.QueryRequest\x1a\x1c.tunefarm_api.v1.Explanation\x12X\n\x0bListEntries\x12#.tunefarm_api.v1.ListEntriesRequest\x1a$.tunefarm_api.v1.ListEntriesResponse\x12^\n\rListRelatives\x12%.tunefarm_api.v1.ListRelativesRequest\x1a&.tunefarm_api.v1.ListRelativesResponse\x12M\n\x0bRemoveEntry\x12#.tunefarm_api.v1.RemoveEntryRequest\x1a\x19.tunefarm_api.v1.Scheduleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,25 +37,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUERYRESPONSE']._serialized_start=206
   _globals['_QUERYRESPONSE']._serialized_end=359
   _globals['_EXPLANATION']._serialized_start=362
-  _globals['_EXPLANATION']._serialized_end=1262
+  _globals['_EXPLANATION']._serialized_end=1278
   _globals['_EXPLANATION_ROOFLINE']._serialized_start=720
-  _globals['_EXPLANATION_ROOFLINE']._serialized_end=950
-  _globals['_EXPLANATION_OCCUPANCY']._serialized_start=953
-  _globals['_EXPLANATION_OCCUPANCY']._serialized_end=1099
-  _globals['_EXPLANATION_KNOBEFFECT']._serialized_start=1101
-  _globals['_EXPLANATION_KNOBEFFECT']._serialized_end=1190
-  _globals['_EXPLANATION_FAILURES']._serialized_start=1192
-  _globals['_EXPLANATION_FAILURES']._serialized_end=1251
-  _globals['_LISTENTRIESREQUEST']._serialized_start=1264
-  _globals['_LISTENTRIESREQUEST']._serialized_end=1321
-  _globals['_LISTENTRIESRESPONSE']._serialized_start=1323
-  _globals['_LISTENTRIESRESPONSE']._serialized_end=1411
-  _globals['_LISTRELATIVESREQUEST']._serialized_start=1413
-  _globals['_LISTRELATIVESREQUEST']._serialized_end=1518
-  _globals['_LISTRELATIVESRESPONSE']._serialized_start=1520
-  _globals['_LISTRELATIVESRESPONSE']._serialized_end=1583
-  _globals['_REMOVEENTRYREQUEST']._serialized_start=1585
-  _globals['_REMOVEENTRYREQUEST']._serialized_end=1644
-  _globals['_CACHE']._serialized_start=1647
-  _globals['_CACHE']._serialized_end=2063
+  _globals['_EXPLANATION_ROOFLINE']._serialized_end=966
+  _globals['_EXPLANATION_OCCUPANCY']._serialized_start=969
+  _globals['_EXPLANATION_OCCUPANCY']._serialized_end=1115
+  _globals['_EXPLANATION_KNOBEFFECT']._serialized_start=1117
+  _globals['_EXPLANATION_KNOBEFFECT']._serialized_end=1206
+  _globals['_EXPLANATION_FAILURES']._serialized_start=1208
+  _globals['_EXPLANATION_FAILURES']._serialized_end=1267
+  _globals['_LISTENTRIESREQUEST']._serialized_start=1280
+  _globals['_LISTENTRIESREQUEST']._serialized_end=1337
+  _globals['_LISTENTRIESRESPONSE']._serialized_start=1339
+  _globals['_LISTENTRIESRESPONSE']._serialized_end=1427
+  _globals['_LISTRELATIVESREQUEST']._serialized_start=1429
+  _globals['_LISTRELATIVESREQUEST']._serialized_end=1534
+  _globals['_LISTRELATIVESRESPONSE']._serialized_start=1536
+  _globals['_LISTRELATIVESRESPONSE']._serialized_end=1599
+  _globals['_REMOVEENTRYREQUEST']._serialized_start=1601
+  _globals['_REMOVEENTRYREQUEST']._serialized_end=1660
+  _globals['_CACHE']._serialized_start=1663
+  _globals['_CACHE']._serialized_end=2079
 # @@protoc_insertion_point(module_scope)

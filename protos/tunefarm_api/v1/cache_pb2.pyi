@@ -95,6 +95,7 @@ class Explanation(google.protobuf.message.Message):
         ORIGIN_FIELD_NUMBER: builtins.int
         BOUND_FIELD_NUMBER: builtins.int
         SHARE_FIELD_NUMBER: builtins.int
+        BEATEN_FIELD_NUMBER: builtins.int
         flops: builtins.int
         moved_bytes: builtins.int
         arithmetic_floor_us: builtins.float
@@ -105,6 +106,10 @@ class Explanation(google.protobuf.message.Message):
         """memory or arithmetic"""
         share: builtins.float
         """The higher floor over the kernel's time."""
+        @property
+        def beaten(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """The floors that the kernel ran below. With any, `bound` and `share` are unset."""
+
         def __init__(
             self,
             *,
@@ -115,9 +120,10 @@ class Explanation(google.protobuf.message.Message):
             origin: builtins.str = ...,
             bound: builtins.str | None = ...,
             share: builtins.float | None = ...,
+            beaten: collections.abc.Iterable[builtins.str] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us", "_bound", b"_bound", "_memory_floor_us", b"_memory_floor_us", "_share", b"_share", "arithmetic_floor_us", b"arithmetic_floor_us", "bound", b"bound", "memory_floor_us", b"memory_floor_us", "share", b"share"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us", "_bound", b"_bound", "_memory_floor_us", b"_memory_floor_us", "_share", b"_share", "arithmetic_floor_us", b"arithmetic_floor_us", "bound", b"bound", "flops", b"flops", "memory_floor_us", b"memory_floor_us", "moved_bytes", b"moved_bytes", "origin", b"origin", "share", b"share"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us", "_bound", b"_bound", "_memory_floor_us", b"_memory_floor_us", "_share", b"_share", "arithmetic_floor_us", b"arithmetic_floor_us", "beaten", b"beaten", "bound", b"bound", "flops", b"flops", "memory_floor_us", b"memory_floor_us", "moved_bytes", b"moved_bytes", "origin", b"origin", "share", b"share"]) -> None: ...
         @typing.overload
         def WhichOneof(self, oneof_group: typing.Literal["_arithmetic_floor_us", b"_arithmetic_floor_us"]) -> typing.Literal["arithmetic_floor_us"] | None: ...
         @typing.overload

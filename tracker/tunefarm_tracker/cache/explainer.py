@@ -1,6 +1,7 @@
 """Gathers the facts that explain a schedule."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tunefarm.core.dispatch import look_up
@@ -9,7 +10,7 @@ from tunefarm.core.explanation import Explanation, KnobEffect, Occupancy
 from tunefarm.core.index import largest
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.reports import ScheduleInfo
-from tunefarm.core.schedule import Build, Schedule
+from tunefarm.core.schedule import Build, Config, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.wording import summary
 from tunefarm.explaining.advice import advice_for
@@ -48,7 +49,7 @@ async def explain(
         roofline=None if workload.recorded or workload.ranges else roofline_of(problem, info, references),
         occupancy=occupancy,
         trials=history.trials,
-        knobs=await context.workers.run_for_caller(_knobs, problem, schedule, history),
+        knobs=await context.workers.run_for_caller(_knobs, problem, schedule, history, [info.config] if entry else []),
         failures=grouped_failures(history.failures),
         advice=(),
         source=await _source(context, problem, schedule, entry),
@@ -85,7 +86,7 @@ async def _explain_range(context: TrackerContext, problem: Problem, info: Schedu
         roofline=None if asked.ranges else roofline_of(problem, info, ()),
         occupancy=occupancy_of(problem.target, entry.entrypoint.steps_at(sizes)[0], resources) if resources else None,
         trials=history.trials,
-        knobs=await context.workers.run_for_caller(_knobs, entry.problem, schedule, history),
+        knobs=await context.workers.run_for_caller(_knobs, entry.problem, schedule, history, whole.variants),
         failures=grouped_failures(history.failures),
         advice=(),
         source=await _source(context, entry.problem, schedule, entry),
@@ -102,12 +103,14 @@ def _retuning_advice(problem: Problem, schedule: Schedule) -> str:
     )
 
 
-def _knobs(problem: Problem, schedule: Schedule, history: insights.History) -> list[KnobEffect]:
+def _knobs(
+    problem: Problem, schedule: Schedule, history: insights.History, winners: Sequence[Config]
+) -> list[KnobEffect]:
     space = tasks.space_of(problem)
     if len(history.timed) >= MIN_TRIALS:
-        return measured_effects(history.timed, problem.target.origin)
+        return measured_effects(history.timed, problem.target.origin, winners)
     understood = space.owns(schedule) and not (problem.workload.custom or problem.workload.recorded)
-    return predicted_effects(space, schedule.config) if understood else []
+    return predicted_effects(space, schedule.config, winners) if understood else []
 
 
 async def _occupancy(

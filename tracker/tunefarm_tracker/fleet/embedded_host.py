@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunefarm.core.backends import backend_named
 from tunefarm.core.errors import TunefarmError
+from tunefarm.core.reports import DeviceInfo
 from tunefarm.core.target import Device, Target
 from tunefarm.core.workload import Workload
+from tunefarm_tracker.fleet.leases import Member
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class EmbeddedHost:
             or f"this host has no {asked} device, only {', '.join(target.name for target in self.targets)}; start "
             "`tunefarm tracker`, run `tunefarm agent` on a host that has one, and pass --tracker"
         )
+
+    def describe(self, member: Member) -> DeviceInfo:
+        """Describes a device. One of this host's is not offline for want of an agent, since a job starts one."""
+        if member.session or not any(device.id == member.device.id for device in self.agents):
+            return member.describe()
+        state = "idle" if member.state == "offline" else member.state
+        return replace(member.describe(), state=state, note=member.health.note or "its agent starts when it is needed")
 
     async def start(self, devices: Collection[Device]) -> None:
         """Starts the devices' agents, and raises only if none of them can join."""

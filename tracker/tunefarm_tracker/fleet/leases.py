@@ -113,6 +113,8 @@ class Member:
 
     def describe(self) -> DeviceInfo:
         device, note = self.device, self.health.note or self.busy or (self.failure if self.failures else "")
+        if not self.session and self.state != self.absence:  # Being drained or quarantined would hide that it is away.
+            note = "; ".join(filter(None, [note, "its agent is offline"]))
         return DeviceInfo(
             id=device.id,
             target=device.target.name,

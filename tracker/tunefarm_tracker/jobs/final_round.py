@@ -61,11 +61,9 @@ async def run_final_round(context: TrackerContext, ending: Ending) -> None:
     own_default = next((build.binary for one, build in contenders if one == default and space.has_baseline), None)
     default_number = digests.index(own_default.identity) if own_default else None
     reference = problem.workload.reference if isinstance(problem.workload, CustomKernel) else None
-    finished = await ending.rounds.run(
-        binaries,
-        ending.trials_of({number: contenders[number][0].config for number in binaries}),
-        baseline=own_default if problem.workload.judged_by_default else None,
-    )
+    baseline = own_default if problem.workload.judged_by_default else None
+    tried = ending.trials_of({number: contenders[number][0].config for number in binaries})
+    finished = await ending.rounds.run(binaries, tried, baseline=baseline)
     report, results = finished.report, {number: finished.report.results[number] for number in binaries}
     samples_us = {number: result.samples_us for number, result in results.items() if result.samples_us}
     if spec.verifies:
@@ -89,9 +87,8 @@ async def run_final_round(context: TrackerContext, ending: Ending) -> None:
         "latency_us": results[winner].latency_us,
         "default_latency_us": default_us,
         "library_latency_us": report.library.latency_us if report.library else None,
-        "memory_floor_us": report.memory_probe.latency_us if report.memory_probe else None,
         "library": report.library_name[:80] or None,
-        "peak_gflops": ending.rounds.peak_gflops(report),
+        **await ending.rounds.limits(report, binaries[winner], results[winner], baseline),
     }
     figures |= {"reference": reference} if reference else {}
     figures |= {"conditions": results[winner].message[:200]} if results[winner].message else {}

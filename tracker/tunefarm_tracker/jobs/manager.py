@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 class Jobs:
     def __init__(self, context: TrackerContext, embedded_host: EmbeddedHost | None) -> None:
-        self._context, self._database, self._embedded_host = context, context.database, embedded_host
+        self._context, self._database, self.embedded_host = context, context.database, embedded_host
         self.running: dict[str, JobRun] = {}
         lanes = context.fleet.scheduler.lanes
         self._gates = Gates(asyncio.Semaphore(2), Turns(), Slots(lambda target: len(lanes[target].members)))
@@ -55,12 +55,12 @@ class Jobs:
             return targets.recordings(asked, [target for target in stored if target.suits(workload)])
         known, first = self._context.fleet.real_targets, {own}
         self._check_backend(workload, asked)
-        if self._embedded_host:
+        if self.embedded_host:
             known, asked = (
-                known | set(self._embedded_host.targets),
-                asked or self._embedded_host.default_target(workload),
+                known | set(self.embedded_host.targets),
+                asked or self.embedded_host.default_target(workload),
             )
-            first = {target.name for target in self._embedded_host.targets}
+            first = {target.name for target in self.embedded_host.targets}
         return sorted(
             targets.matching(asked, [one for one in known if one.suits(workload)]),
             key=lambda target: target.name not in first,
@@ -68,7 +68,7 @@ class Jobs:
 
     def _check_backend(self, workload: Workload, asked: str) -> None:
         if asked and workload.backend:
-            own, embedded = backend_named(workload.backend), self._embedded_host
+            own, embedded = backend_named(workload.backend), self.embedded_host
             known = [*self._context.fleet.real_targets, *(embedded.targets if embedded else ())]
             named = targets.matching(asked, known) or filter(None, [catalogued(asked)])
             if asked.lower() not in own.device_classes and all(one.kind is not own for one in named):
@@ -114,7 +114,7 @@ class Jobs:
         """Returns each target's devices that can take work, with those that an embedded farm would start."""
         found = [one.device for one in self._context.fleet.scheduler.sessions.values() if one.available]
         by_target: dict[str, list[Device]] = {}
-        for device in self._embedded_host.agents if self._embedded_host else found:
+        for device in self.embedded_host.agents if self.embedded_host else found:
             by_target.setdefault(device.target.name, []).append(device)
         return by_target
 
@@ -176,7 +176,7 @@ class Jobs:
         if info.job not in self.running:
             return replace(info, message=f"paused; `tunefarm watch {info.job}` resumes it")
         run = self.running[info.job]
-        if self._embedded_host and not run.problem:
+        if self.embedded_host and not run.problem:
             return replace(info, message="starting the agent")
         wait_reason = "" if self._database.trouble else run.wait_reason()
         return replace(info, message=f"waiting for a device: {wait_reason}" if wait_reason else run.doing)
@@ -227,7 +227,7 @@ class Jobs:
                 ):
                     continue
                 try:
-                    if self._embedded_host:  # A job that this farm cannot run is left for one that can.
+                    if self.embedded_host:  # A job that this farm cannot run is left for one that can.
                         await self._able_devices(spec)
                     self.start(spec)
                 except TunefarmError as error:
@@ -237,13 +237,13 @@ class Jobs:
     async def _check(self, workload: Workload, asked: str, allowed: list[Target]) -> list[Device]:
         """Returns the known devices that can take the job. Raises if it is plain already that none ever will."""
         devices = [member.device for member in self._context.fleet.scheduler.sessions.values()]
-        if self._embedded_host and workload.recorded:
+        if self.embedded_host and workload.recorded:
             raise TunefarmError(
                 "an embedded farm has no replay device; run `tunefarm replay FILE`, or start `tunefarm tracker` and "
                 "`tunefarm agent --device replay:FILE`"
             )
-        if self._embedded_host:
-            devices = self._embedded_host.devices(asked, allowed)
+        if self.embedded_host:
+            devices = self.embedded_host.devices(asked, allowed)
         devices = [device for device in devices if device.target in allowed]
         able = [device for device in devices if not device.refusal(workload)]
         if devices and not able:
@@ -259,8 +259,8 @@ class Jobs:
         return able
 
     async def _prepare(self, spec: JobSpec) -> None:
-        if self._embedded_host:
-            await self._embedded_host.start(await self._able_devices(spec))
+        if self.embedded_host:
+            await self.embedded_host.start(await self._able_devices(spec))
 
     async def _able_devices(self, spec: JobSpec) -> list[Device]:
         return await self._check(spec.workload, spec.target, await self.known_targets(spec.workload, spec.target))

@@ -102,7 +102,7 @@ async def run_range_final_round(context: TrackerContext, ending: Ending) -> None
     figures = _figures(
         space, variants, table, results[winner], results.get(_JOINED if only_default else _DEFAULT), finished
     )
-    figures["peak_gflops"] = ending.rounds.peak_gflops(finished.report)
+    figures |= await ending.rounds.limits(finished.report, build.binary, results[winner])
     await context.database.write(
         store_winner, spec, problem, schedule, build, finished.device, figures, "; ".join(notes)
     )

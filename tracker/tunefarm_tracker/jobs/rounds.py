@@ -1,9 +1,11 @@
 """Times some of a job's kernels in turns on one device, beside probes of its limits."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tunefarm.core.explanation import beats
 from tunefarm.core.ranges import Sizes
 from tunefarm.core.schedule import Binary
 from tunefarm.core.target import Problem
@@ -68,14 +70,39 @@ class Rounds:
         )
         return finished
 
-    def peak_gflops(self, report: Report) -> float | None:
-        peak_us = report.peak_probe.latency_us if report.peak_probe else None
+    async def limits(
+        self, report: Report, binary: Binary, result: Measurement, baseline: Binary | None = None
+    ) -> dict[str, float | None]:
+        """Returns the device's limits from a round's probes, which are timed once more if the winner has beaten one.
+
+        A probe's fastest sample counts, since other work on the host only adds time.
+        """
+        workload, reports = self._problem.workload, [report]
+        runs = [(workload.at(one.sizes).flops, one.latency_us) for one in result.by_size]
+        peak_gflops, memory_us = self._limits_in(reports)
+        floors = [
+            (latency_us, max(flops / (peak_gflops or math.inf) / 1e3, memory_us or 0))
+            for flops, latency_us in runs or [(workload.flops, result.latency_us)]
+        ]
+        if any(beats(*one) for one in floors):
+            timed = [one.sizes for one in result.by_size[:1]]
+            reports.append(
+                (await self.run({0: binary}, {}, baseline=baseline, timed=timed, without_library=True)).report
+            )
+        return dict(zip(("peak_gflops", "memory_floor_us"), self._limits_in(reports), strict=True))
+
+    def _limits_in(self, reports: Sequence[Report]) -> tuple[float | None, float | None]:
+        peak_us = _fastest_us(one.peak_probe for one in reports)
+        return self._peak_gflops(peak_us), _fastest_us(one.memory_probe for one in reports)
+
+    def _peak_gflops(self, peak_us: float | None) -> float | None:
         return self._probes.flops / peak_us / 1e3 if self._probes and self._probes.peak and peak_us else None
 
     async def share_of_peak(self, binary: Binary) -> float:
         """Returns the kernel's speed as a fraction of the device's arithmetic peak, or 0 if either is unknown."""
         report = (await self.run({0: binary}, {}, without_library=True)).report
-        latency_us, peak_gflops = report.results[0].latency_us, self.peak_gflops(report)
+        latency_us = report.results[0].latency_us
+        peak_gflops = self._peak_gflops(report.peak_probe.latency_us if report.peak_probe else None)
         return self._problem.workload.flops / latency_us / 1e3 / peak_gflops if latency_us and peak_gflops else 0.0
 
     @property
@@ -92,3 +119,7 @@ class Rounds:
             peak, *memory = [build.binary for build in await asyncio.gather(*builds)]
             self._probes = _Probes(peak, flops, *memory)
         return self._probes or _Probes()
+
+
+def _fastest_us(probes: Iterable[Measurement | None]) -> float | None:
+    return min((sample for one in probes if one for sample in one.samples_us), default=None)

@@ -13,7 +13,7 @@ from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Report
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.fleet.health_checker import HealthChecker
-from tunefarm_tracker.fleet.leases import Lease
+from tunefarm_tracker.fleet.leases import Lease, Member
 from tunefarm_tracker.fleet.scheduler import HEARTBEAT_S, SILENCE_S
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
@@ -93,7 +93,8 @@ class FleetService:
             await self._embedded_host.start(self._embedded_host.usual_devices)
         members = self._fleet.scheduler.members
         ids = sorted(name for name in members if name > request.page.token)[: paging.size(request.page)]
-        rows = [(name, members[name].describe()) for name in ids]
+        describe = self._embedded_host.describe if self._embedded_host else Member.describe
+        rows = [(name, describe(members[name])) for name in ids]
         return fleet_pb2.ListDevicesResponse(
             **paging.listing(rows, request.page, lambda one: fleet_pb2.Device(**vars(one)))
         )

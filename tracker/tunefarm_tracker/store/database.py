@@ -37,7 +37,7 @@ class Database:
     """
 
     def __init__(self, location: Location) -> None:
-        self._location, self._engine = location, location.engine(primary=True)
+        self.location, self._engine = location, location.engine(primary=True)
         self._lock = Lock(location, self._engine) if location.server else None
         self._connection: Connection | None = None
         self._idle_connection: Connection | None = None
@@ -118,15 +118,15 @@ class Database:
     def _open(self) -> None:
         try:
             with (connection := self._connect()).begin():
-                migrate(connection, self._location)
-            if self._location.server is None:  # This changes the file for good, so it waits until the file is ours.
+                migrate(connection, self.location)
+            if self.location.server is None:  # This changes the file for good, so it waits until the file is ours.
                 connection.connection.cursor().execute("PRAGMA journal_mode = WAL").fetchall()
                 # SQLite drops its index of the log with the last connection, and on a full disk cannot make another.
                 self._idle_connection = self._engine.connect()
                 with self._idle_connection.begin():
                     self._idle_connection.exec_driver_sql("PRAGMA schema_version").all()
         except DBAPIError as error:
-            raise self._location.cannot_open(error) from None
+            raise self.location.cannot_open(error) from None
 
     def _connect(self) -> Connection:
         """Returns the one connection that writes. A server takes a moment to notice that an earlier one has gone."""
@@ -208,7 +208,7 @@ class Database:
         metrics.STORE_FAILURES.inc()
 
     def _down(self, verb: str, cause: str) -> StoreDownError:
-        part = "disk" if self._location.server is None else "server and its disk"
+        part = "disk" if self.location.server is None else "server and its disk"
         return StoreDownError(f"{StoreDownError.PREFIX}cannot be {verb} ({cause}); check its {part}")
 
 

@@ -20,8 +20,8 @@ from tunefarm_tracker.store.problems import PROBLEM_COLUMNS, WITH_TARGETS, read_
 from tunefarm_tracker.store.schema import imported_schedules as imported
 from tunefarm_tracker.store.schema import problems
 
-_WITH_JOBS = imported.outerjoin(schema.jobs, schema.jobs.c.id == imported.c.job)
-_GAVE_NO_VERDICT = (imported.c.state == ImportState.VERIFYING) & (schema.jobs.c.id.is_(None) | ~schema.UNFINISHED)
+WITH_JOBS = imported.outerjoin(schema.jobs, schema.jobs.c.id == imported.c.job)
+GAVE_NO_VERDICT = (imported.c.state == ImportState.VERIFYING) & (schema.jobs.c.id.is_(None) | ~schema.UNFINISHED)
 
 
 class Key(NamedTuple):
@@ -66,7 +66,7 @@ def add(connection: Connection, schedules: Iterable[SharedSchedule], submitter: 
     for one in schedules:
         key, entry = key_of(one), entries.find(connection, Problem(one.workload, one.target))
         values = _start(connection, one, entry) | {"message": "", "job": None, "submitter": submitter}
-        query = select(imported.c.state, _GAVE_NO_VERDICT.label("unjudged")).select_from(_WITH_JOBS).where(*_at(key))
+        query = select(imported.c.state, GAVE_NO_VERDICT.label("unjudged")).select_from(WITH_JOBS).where(*_at(key))
         if (known := connection.execute(query).first()) is None:
             save_problem(connection, one.imported, None)
             values |= {"template": one.template, "version": one.version, "variants": list(map(dict, one.variants))}
@@ -92,13 +92,11 @@ def _start(connection: Connection, schedule: SharedSchedule, entry: Entry | None
 def states(connection: Connection, keys: Collection[Key]) -> dict[Key, tuple[ImportState, str]]:
     job = schema.jobs.c.state.label("job_state"), schema.jobs.c.message.label("job_message")
     query = select(imported.c.problem, imported.c.digest, imported.c.state, imported.c.message, *job)
-    rows = connection.execute(
-        query.select_from(_WITH_JOBS).where(imported.c.problem.in_({one.problem for one in keys}))
-    )
-    return {Key(row.problem, row.digest): _state(row) for row in rows}
+    rows = connection.execute(query.select_from(WITH_JOBS).where(imported.c.problem.in_({one.problem for one in keys})))
+    return {Key(row.problem, row.digest): state_of(row) for row in rows}
 
 
-def _state(row: Any) -> tuple[ImportState, str]:
+def state_of(row: Any) -> tuple[ImportState, str]:
     if row.state != ImportState.VERIFYING or row.job_state in ("queued", "running"):
         return ImportState(row.state), row.message
     return ImportState.FAILED, row.job_message if row.job_state == "failed" else "it was cancelled"

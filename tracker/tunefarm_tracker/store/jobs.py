@@ -17,7 +17,7 @@ from tunefarm.core.workload import Workload
 from tunefarm_tracker.fleet.shares import Claim
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.problems import reported_timing, save_problem
-from tunefarm_tracker.store.schema import UNFINISHED, jobs, problems, trials
+from tunefarm_tracker.store.schema import TRUSTED, UNFINISHED, jobs, problems, trials
 
 MAX_UNFINISHED = 1000
 """Each submitter may have this many unfinished jobs."""
@@ -199,7 +199,7 @@ def _winner(connection: Connection, job: Row[Any]) -> ScheduleInfo:
 
 
 def _fastest_trial(connection: Connection, job: Row[Any], workload: Workload) -> ScheduleInfo | None:
-    timed = select(trials).where(trials.c.job == job.id, trials.c.outcome == "ok", trials.c.set_aside.is_(None))
+    timed = select(trials).where(trials.c.job == job.id, trials.c.outcome == "ok", TRUSTED)
     trial = connection.execute(timed.order_by(trials.c.latency_us).limit(1)).first()
     if trial is None:
         return None

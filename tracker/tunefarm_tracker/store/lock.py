@@ -40,6 +40,21 @@ _OBSERVE = text(
     "current_setting('transaction_read_only')::boolean"
 )
 _DEPOSED = "another tracker has taken it"
+# A standby may write nothing, so it tells the tracker that serves of itself by the name of its session.
+_STANDBY = "tunefarm standby "
+_NAME_SESSION = text("SELECT set_config('application_name', :name, false)")
+_STANDBYS = text(
+    "SELECT substr(application_name, length(:name) + 1), extract(epoch FROM clock_timestamp() - state_change) "
+    "FROM pg_stat_activity WHERE datname = current_database() AND starts_with(application_name, :name)"
+)
+
+
+def standbys(connection: Connection) -> dict[str, bool]:
+    """Returns the address of each standby that is connected to a PostgreSQL store, and whether it is still watching."""
+    found: dict[str, bool] = {}
+    for address, silent_s in connection.execute(_STANDBYS, {"name": _STANDBY}):
+        found[address] = found.get(address, False) or (silent_s or 0) < TAKEOVER_S
+    return found
 
 
 class Sockets:
@@ -156,8 +171,11 @@ class Watch:
         with self._engine.connect() as connection:
             revision_of(connection, self._location)
 
-    def is_free(self) -> bool:
-        """Looks once, and ends the session of a holder that has been silent for too long."""
+    def is_free(self, address: str = "") -> bool:
+        """Looks once, and ends the session of a holder that has been silent for too long.
+
+        While there is a holder, it can see that a standby waits at this address.
+        """
         seen, self._seen = self._seen, None  # The store's outage is not the holder's silence.
         with self._sockets.deadline(), self._engine.connect() as connection:
             asked = time.monotonic()
@@ -169,6 +187,8 @@ class Watch:
                 self._since = time.monotonic()
             elif holder and asked - self._since > TAKEOVER_S:
                 connection.execute(_END_SESSION, {"pid": holder})
+            connection.execute(_NAME_SESSION, {"name": _STANDBY + address if holder else ""})
+            connection.commit()
             self._seen = holder, heartbeat
             return holder is None
 

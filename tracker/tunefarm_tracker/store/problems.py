@@ -79,5 +79,10 @@ def reported_timing(connection: Connection, key: str | None) -> str | None:
     return row.timing if row and Target(**row.spec).kind.accelerator else None
 
 
+def find(connection: Connection, key: str) -> Problem | None:
+    row = connection.execute(select(*PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key == key)).first()
+    return read_problem(row) if row else None
+
+
 def read_problem(row: Any) -> Problem:
     return Problem(workload_from_spec(row.workload), Target(**row.spec), row.timing)

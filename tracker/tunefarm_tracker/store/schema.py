@@ -132,6 +132,9 @@ trials = Table(
     Index("trials_by_outcome", "job", "outcome", "latency_us"),
     sqlite_autoincrement=True,
 )
+SUPERSEDED = "job {} measured its workload afresh"
+# A superseded trial guides nothing, but unlike others that are set aside it still tells how its own job went.
+TRUSTED = trials.c.set_aside.is_(None) | trials.c.set_aside.like(SUPERSEDED.format("%"))
 
 artifacts = Table(
     "artifacts",

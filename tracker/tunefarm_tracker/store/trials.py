@@ -14,10 +14,9 @@ from tunefarm_tracker.store import entry_history
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.jobs import require
 from tunefarm_tracker.store.problems import reported_timing
-from tunefarm_tracker.store.schema import entries, jobs, trials
+from tunefarm_tracker.store.schema import SUPERSEDED, entries, jobs, trials
 from tunefarm_tracker.store.scopes import Scope, default_digest
 
-_SUPERSEDED = "job {} measured its workload afresh"
 _PENDING = trials.c.outcome.is_(None)
 # These run for every trial, and building a statement costs more than running it.
 _ADD = trials.insert()
@@ -104,12 +103,12 @@ def _drop_disputed(connection: Connection, job: str, problem: Problem) -> None:
 
 def supersede(connection: Connection, job: str, problem: Problem) -> None:
     """Sets aside the problem's trials from before the job."""
-    _set_aside_before(connection, job, problem, _SUPERSEDED.format(job))
+    _set_aside_before(connection, job, problem, SUPERSEDED.format(job))
 
 
 def reinstate(connection: Connection, job: str, key: str) -> None:
     """Undoes `supersede`."""
-    superseded = trials.c.problem == key, trials.c.set_aside == _SUPERSEDED.format(job)
+    superseded = trials.c.problem == key, trials.c.set_aside == SUPERSEDED.format(job)
     connection.execute(trials.update().where(*superseded).values(set_aside=None))
 
 

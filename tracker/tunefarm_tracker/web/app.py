@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from urllib.parse import parse_qs, quote
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from tunefarm.core.errors import AccessDeniedError, TunefarmError, UnreachableError
@@ -21,31 +20,33 @@ from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.web import scraping
 from tunefarm_tracker.web.answers import error_answer
 from tunefarm_tracker.web.api import PREFIX, Api
-from tunefarm_tracker.web.cache_pages import CachePages
-from tunefarm_tracker.web.farm_pages import FarmPages
 from tunefarm_tracker.web.inputs import read_body
+from tunefarm_tracker.web.pages.cache import CachePages
+from tunefarm_tracker.web.pages.fleet import FleetPage
+from tunefarm_tracker.web.pages.jobs import JobPages
+from tunefarm_tracker.web.pages.model import ModelPage
+from tunefarm_tracker.web.pages.roofline import RooflinePage
 from tunefarm_tracker.web.reading import PageReader
-from tunefarm_tracker.web.rendering import compile_templates, render
+from tunefarm_tracker.web.rendering import compile_templates, render, static_routes
 from tunefarm_tracker.web.sessions import SESSION_S, BrowserSessions
 
 Handler = Callable[[Request], Awaitable[Response]]
-_STATIC = Path(__file__).with_name("static")
 
 
 def make_app(context: TrackerContext, jobs: Jobs, calls: Calls, sessions: BrowserSessions) -> Starlette:
     compile_templates()
     access, read = calls.access, PageReader(context.database)
-    farm, cache = FarmPages(context, jobs, read), CachePages(context, read)
+    job_pages, cache = JobPages(context, jobs, read), CachePages(context, read)
     auth, monitoring = _Authentication(access, sessions), _Monitoring(context, jobs, access)
     pages = {
-        "/": farm.fleet,
-        "/jobs": farm.jobs,
-        "/jobs/{job}": farm.job,
-        "/model": farm.model,
-        "/cache": cache.search,
+        "/": FleetPage(context, jobs, read).show,
+        "/jobs": job_pages.listing,
+        "/jobs/{job}": job_pages.job,
+        "/model": ModelPage(context, read).show,
+        "/cache": cache.listing,
         "/cache/{key}": cache.entry,
         "/cache/{key}/export.zip": cache.download,
-        "/roofline": cache.roofline,
+        "/roofline": RooflinePage(read).show,
     }
     routes = [Route(path, auth.guarded(page)) for path, page in pages.items()]
     routes += [Route("/healthz", monitoring.health), Route("/metrics", monitoring.metrics)]
@@ -53,15 +54,8 @@ def make_app(context: TrackerContext, jobs: Jobs, calls: Calls, sessions: Browse
         Route("/login", auth.sign_in, methods=["GET", "POST"]),
         Route("/logout", auth.sign_out, methods=["POST"]),
     ]
-    routes += [Route(f"/static/{file.name}", _static(file)) for file in _STATIC.iterdir()]
+    routes += static_routes()
     return Starlette(routes=[*routes, *Api(calls).routes()], exception_handlers={404: _not_found, 405: _not_allowed})
-
-
-def _static(file: Path) -> Handler:
-    async def send(_: Request) -> Response:
-        return FileResponse(file)
-
-    return send
 
 
 async def _not_found(request: Request, _: Exception) -> Response:
@@ -109,7 +103,7 @@ class _Authentication:
     def guarded(self, page: Handler) -> Handler:
         async def handle(request: Request) -> Response:
             try:
-                if not self._sessions.holder("session", request.cookies.get(_cookie(request), "")):
+                if not self._sessions.holder("session", _session_of(request)):
                     self._access.admit(request.headers.get("authorization", ""), PAGES)
                 return await page(request)
             except AccessDeniedError as error:
@@ -118,7 +112,9 @@ class _Authentication:
                     error if said else None, f"{quote(request.url.path)}?{request.url.query}".rstrip("?")
                 )
             except TunefarmError as error:
-                return render("error.html", 503 if isinstance(error, UnreachableError) else 404, message=str(error))
+                return render(
+                    "error.html", 503 if isinstance(error, UnreachableError) else 404, message=str(error), section=""
+                )
 
         return handle
 
@@ -129,28 +125,36 @@ class _Authentication:
         try:
             token = self._token(request, form.get("token", [""])[0])
         except AccessDeniedError as error:
-            return _sign_in_page(error if form or request.query_params else None, onward)
+            tried = form or "ticket" in request.query_params
+            return _sign_in_page(error if tried else None, onward)
         response, secure = RedirectResponse(onward, 303), request.url.scheme == "https"
-        response.set_cookie(
-            _cookie(request), self._sessions.begin(token), SESSION_S, secure=secure, httponly=True, samesite="lax"
-        )
+        session_id = self._sessions.begin(token, _session_of(request))
+        response.set_cookie(_cookie(request), session_id, SESSION_S, secure=secure, httponly=True, samesite="lax")
         return response
 
     async def sign_out(self, request: Request) -> Response:
-        self._sessions.end(request.cookies.get(_cookie(request), ""))
-        return RedirectResponse("/login", 303)
+        self._sessions.end(_session_of(request))
+        response = RedirectResponse("/login", 303)
+        response.delete_cookie(_cookie(request))
+        return response
 
     def _token(self, request: Request, secret: str) -> TokenInfo:
         if "ticket" not in request.query_params:
             return self._access.admit(f"Bearer {secret}", PAGES)
         if token := self._sessions.holder("ticket", request.query_params["ticket"]):
             return token
-        raise UnknownTokenError("this link has expired; `tunefarm dashboard` prints another")
+        raise UnknownTokenError(
+            "this link has expired, or was ended by signing out; `tunefarm dashboard` prints another"
+        )
 
 
 def _cookie(request: Request) -> str:
     """Browsers share cookies among a host's ports, and two farms may be on one host."""
     return f"tunefarm-{request.url.port or 0}"
+
+
+def _session_of(request: Request) -> str:
+    return request.cookies.get(_cookie(request), "")
 
 
 def _sign_in_page(error: AccessDeniedError | None, onward: str) -> Response:

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping
 
 from sqlalchemy import Connection
 
 from tunefarm.core.operators.reading import workload_from_spec
+from tunefarm.core.target import Target
 from tunefarm_tracker.store import listings, problems
 from tunefarm_tracker.store.listings import Place
+from tunefarm_tracker.web.matching import Label, Match, label_for, ranked
 from tunefarm_tracker.web.reading import PageReader
 
 _AT_ONCE = 500
@@ -20,17 +22,18 @@ class CacheSearch:
 
     def __init__(self, read: PageReader) -> None:
         self._read, self._place = read, Place()
-        self._labels: dict[str, str] = {}
-        """Each problem's searchable text, oldest first."""
+        self._labels: dict[str, Label] = {}
+        """Each problem's label, oldest first."""
         self._updating = asyncio.Lock()
 
-    async def find(self, words: Iterable[str]) -> tuple[list[str], int | None]:
-        """Returns the keys that have all the words, newest first, and how many were searched if that was not all."""
+    async def find(self, asked: str) -> tuple[Mapping[str, Match], int | None]:
+        """Returns the keys that match, best first, and how many were searched if that was not all."""
         give_up = time.monotonic() + PATIENCE_S
         async with self._updating:
             whole = await self._update(give_up)
-        keys, labels = list(self._labels), list(self._labels.values())
-        return await asyncio.to_thread(_matching, keys, labels, set(words)), None if whole else len(keys)
+        labels = self._labels.copy()
+        targets: Collection[Target] = await self._read(problems.all_targets)
+        return await asyncio.to_thread(ranked, asked, labels, targets), None if whole else len(labels)
 
     async def _update(self, give_up: float) -> bool:
         while True:
@@ -47,23 +50,10 @@ class CacheSearch:
         return True
 
 
-def _labels_after(connection: Connection, place: Place) -> list[tuple[Place, str]]:
-    rows, labels = listings.after(connection, place, _AT_ONCE), []
+def _labels_after(connection: Connection, place: Place) -> list[tuple[Place, Label]]:
+    rows = listings.after(connection, place, _AT_ONCE)
     classes = {target.name: target.device_class for target in problems.all_targets(connection)} if rows else {}
-    for row in rows:
-        workload = workload_from_spec(row.workload)
-        words = str(workload)
-        dtypes = " ".join({one.dtype for one in workload.arguments})
-        sizes = words.replace("=", " ") if "=" in words else ""
-        labels.append(
-            (row.place, f" {words} {sizes} {row.target} {classes[row.target]} {row.template} {dtypes} ".lower())
-        )
-    return labels
-
-
-def _matching(keys: Sequence[str], labels: Sequence[str], words: Iterable[str]) -> list[str]:
-    places: Sequence[int] = range(len(keys) - 1, -1, -1)
-    for word in words:
-        text = f" {word} " if word.isdecimal() else word  # 64 is not to find 640.
-        places = [place for place in places if text in labels[place]]
-    return [keys[place] for place in places]
+    return [
+        (row.place, label_for(workload_from_spec(row.workload), row.target, classes[row.target], row.template))
+        for row in rows
+    ]

@@ -4,14 +4,16 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tunefarm.core.dispatch import look_up
-from tunefarm.core.reports import RangeInfo, ScheduleInfo
+from tunefarm.core.reports import RangeInfo
 from tunefarm.core.wording import duration
-from tunefarm.core.workload import Workload
+from tunefarm_tracker.store.job_insights import JobTimes
 
 _MARGIN = 0.05
 _MAX_TICKS = 5
+_VARIANT_COLOURS = 6
 
 
 class Axis:
@@ -49,6 +51,24 @@ class Axis:
         ]
 
 
+class Dot(NamedTuple):
+    x: float
+    y: float
+    title: str
+    style: str
+    link: str
+    lines: Sequence[str]
+    """These are drawn while the dot is pointed at, or has the focus."""
+
+
+class Caption(NamedTuple):
+    x: float
+    y: float
+    text: str
+    style: str
+    """It is `left` or `right` of its point and `above` or `below` it. It may be only for `wide` or `narrow` windows."""
+
+
 @dataclass
 class Chart:
     summary: str
@@ -57,43 +77,66 @@ class Chart:
     y: Axis
     lines: list[tuple[str, str]] = field(default_factory=list)
     """Each line has its points and its style."""
-    dots: list[tuple[float, float, str, str]] = field(default_factory=list)
-    """Each dot has its position, its title and its link."""
+    dots: list[Dot] = field(default_factory=list)
+    captions: list[Caption] = field(default_factory=list)
+
+    def place(self, x: float, y: float) -> tuple[float, float]:
+        """Returns a point's distance from the left and from the top."""
+        return self.x(x), round(100 - self.y(y), 2)
+
+    def path(self, points: Sequence[tuple[float, float]]) -> str:
+        return " ".join("{},{}".format(*self.place(x, y)) for x, y in points)
 
     def line(self, points: Sequence[tuple[float, float]], style: str = "curve") -> None:
-        self.lines.append((" ".join(f"{self.x(x)},{100 - self.y(y):.2f}" for x, y in points), style))
+        self.lines.append((self.path(points), style))
 
-    def dot(self, x: float, y: float, title: str = "", link: str = "") -> None:
-        self.dots.append((self.x(x), round(100 - self.y(y), 2), title, link))
+    def dot(
+        self, x: float, y: float, title: str, style: str = "trial", link: str = "", lines: Sequence[str] = ()
+    ) -> None:
+        self.dots.append(Dot(*self.place(x, y), title, style, link, lines))
+
+    def caption(self, x: float, y: float, text: str, style: str) -> None:
+        self.captions.append(Caption(*self.place(x, y), text, style))
 
 
 def _short(latency_us: float) -> str:
-    number, unit = str(duration(latency_us)).split()
-    return f"{float(number):g} {unit}"
+    number, unit = str(duration(latency_us)).rsplit(maxsplit=1)
+    return f"{number.rstrip('0').rstrip('.') if '.' in number else number} {unit}"
 
 
-def best_so_far(
-    times: Sequence[tuple[float, float]], started_unix_s: float, spent_s: float, dots: bool
-) -> Chart | None:
-    """Draws the tuning curve, from when each trial ended and its time."""
-    if not times:
+def tuning_curve(times: JobTimes, final_us: float | None, detailed: bool) -> Chart | None:
+    """Draws the best time so far. It ends at the job's best time, which is the final round's once there is one."""
+    if not times.trials:
         return None
-    moments, latencies = [max(0, at - started_unix_s) for at, _ in times], [latency for _, latency in times]
-    bests, end = list(itertools.accumulate(latencies, min)), max(moments[-1], spent_s, 1)
-    ceiling = max(bests[0], min(max(latencies), 2 * bests[0])) if dots else bests[0]
+    first, last = times.trials[0], times.trials[-1]
+    steps = [(first.ended_s, first.latency_us)]
+    for trial in times.trials:
+        if trial.latency_us < steps[-1][1]:
+            steps += [(trial.ended_s, steps[-1][1]), (trial.ended_s, trial.latency_us)]
+    end_s = max(last.ended_s, times.ended_s if final_us else 0, first.ended_s + 0.1)
+    steps += [(end_s, steps[-1][1]), *([(end_s, final_us)] if final_us else [])]
+    shown = [latency_us for _, latency_us in steps]
+    if detailed:
+        shown += [min(max(one.latency_us for one in times.trials), 2 * max(shown)), times.default_us or shown[0]]
+    middle_us = math.sqrt(min(shown) * max(shown))
+    waited = not detailed or first.ended_s > end_s / 2
     chart = Chart(
-        f"The best time went from {duration(bests[0])} to {duration(bests[-1])}",
-        Axis("Seconds since it was submitted", [0 if dots else moments[0], end], "{:,g}".format, log=False),
-        Axis("Time of one call", [bests[-1], ceiling], _short),
+        f"The best time went from {duration(first.latency_us)} to {duration(steps[-1][1])}",
+        Axis("Seconds since it was submitted", [first.ended_s if waited else 0, end_s], "{:,.10g}".format, log=False),
+        Axis("Time of one call", [*shown, middle_us / 1.01, middle_us * 1.01], _short),
     )
-    steps = [(moments[0], bests[0])]
-    for moment, best in zip(moments, bests, strict=True):
-        if best < steps[-1][1]:
-            steps += [(moment, steps[-1][1]), (moment, best)]
-    chart.line([*steps, (end, bests[-1])])
-    for moment, latency in zip(moments, latencies, strict=True):
-        if dots and latency <= ceiling:
-            chart.dot(moment, latency, str(duration(latency)))
+    chart.line(steps)
+    if not detailed:
+        return chart
+    if times.default_us:
+        chart.line([(end, times.default_us) for end in chart.x.ends], "guide")
+        chart.caption(chart.x.ends[0], times.default_us, f"default {duration(times.default_us)}", "right above")
+    for trial in times.trials:
+        if trial.latency_us <= max(shown):
+            chart.dot(trial.ended_s, trial.latency_us, str(duration(trial.latency_us)))
+    if final_us:
+        chart.dot(end_s, final_us, text := f"final round {duration(final_us)}", "final")
+        chart.caption(end_s, final_us, text, "left above strong")
     return chart
 
 
@@ -109,6 +152,10 @@ def predicted_against_measured(predicted_us: Sequence[float], measured_us: Seque
     return chart
 
 
+def variant_style(variant: int) -> str:
+    return f"variant-{variant % _VARIANT_COLOURS}"
+
+
 def speed_by_size(whole: RangeInfo) -> list[tuple[str, Chart]]:
     """Draws speed against the last size, with a line wherever the variant changes, for each value of the others."""
     found = []
@@ -122,45 +169,7 @@ def speed_by_size(whole: RangeInfo) -> list[tuple[str, Chart]]:
             if look_up(whole.table, (*others, end)) != look_up(whole.table, (*others, end + 1)):
                 chart.line([(end + 0.5, speed) for speed in y.ends], "guide")
         for size, gflops, one in points:
-            chart.dot(
-                size, gflops, f"{name} {size}: {duration(one.latency_us)}, {gflops:.4g} GFLOP/s, variant {one.variant}"
-            )
+            title = f"{name} {size}: {duration(one.latency_us)}, {gflops:.4g} GFLOP/s, variant {one.variant}"
+            chart.dot(size, gflops, title, variant_style(one.variant))
         found.append((", ".join(f"{own} {size}" for own, size in zip(whole.sizes, others, strict=False)), chart))
     return found
-
-
-@dataclass(frozen=True)
-class RooflinePoint:
-    """A tuned kernel that has all that a roofline needs."""
-
-    key: str
-    workload: Workload
-    info: ScheduleInfo
-
-    @property
-    def intensity(self) -> float:
-        return self.workload.flops / self.workload.moved_bytes
-
-    @property
-    def bandwidth_gbs(self) -> float:
-        return self.workload.moved_bytes / (self.info.memory_floor_us or math.inf) / 1e3
-
-
-def roofline(kernels: Sequence[RooflinePoint]) -> tuple[Chart, float, float]:
-    """Returns the chart and its roof's GFLOP/s and GB/s, the highest that were measured beside any kernel."""
-    peak, bandwidth = max(one.info.peak_gflops or 0 for one in kernels), max(one.bandwidth_gbs for one in kernels)
-    ridge, intensities = peak / bandwidth, [one.intensity for one in kernels]
-    x = Axis(
-        "Arithmetic intensity (FLOP/byte)", [min(*intensities, ridge / 4), max(*intensities, ridge * 4)], "{:,g}".format
-    )
-    y = Axis("GFLOP/s", [*(one.info.gflops or 1 for one in kernels), peak, x.ends[0] * bandwidth], "{:,g}".format)
-    chart = Chart(f"{len(kernels)} kernels under the device's roofline", x, y)
-    chart.line([(x.ends[0], x.ends[0] * bandwidth), (ridge, peak), (x.ends[1], peak)], "roof")
-    for one in kernels:
-        chart.dot(
-            one.intensity,
-            one.info.gflops or 1,
-            f"{one.info.workload}: {one.info.gflops:.4g} GFLOP/s",
-            f"/cache/{one.key}",
-        )
-    return chart, peak, bandwidth

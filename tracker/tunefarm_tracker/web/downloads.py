@@ -5,6 +5,7 @@ import contextlib
 import heapq
 import io
 import itertools
+import re
 import tempfile
 import zipfile
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -13,9 +14,11 @@ from pathlib import Path
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.formats.export import ExportedKernel, write_export
 
 _LINES_AT_ONCE = 200
+_MAX_NAME = 150
 _SEND_S = 600.0
 _FILE_MODE = 0o100644 << 16
 
@@ -28,7 +31,15 @@ def files_of(kernel: ExportedKernel) -> dict[str, bytes]:
 
 async def zip_answer(kernel: ExportedKernel) -> Response:
     content = await asyncio.to_thread(lambda: _zipped(files_of(kernel)))
-    return attachment(f"{kernel.binary.entrypoint.symbol}.zip", content, "application/zip")
+    return attachment(f"{_file_name(kernel)}.zip", content, "application/zip")
+
+
+def _file_name(kernel: ExportedKernel) -> str:
+    """Names the workload and the target. A user's kernel goes by its function's name, and not by its job file's."""
+    workload = kernel.workload
+    words = f"{workload.kernel} {workload.sizes}" if isinstance(workload, CustomKernel) else kernel.schedule.workload
+    name = "-".join(re.findall("[A-Za-z0-9_]+", words.replace("..", "to")))
+    return f"{name[:_MAX_NAME]}-{kernel.schedule.target}"
 
 
 def attachment(name: str, content: bytes, media_type: str) -> Response:
