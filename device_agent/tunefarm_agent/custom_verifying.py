@@ -66,7 +66,7 @@ class CustomVerifier(Verifier):
 
     def _is_blank(self, place: int) -> bool:
         if place in self._originals:
-            return np.array_equal(self.arrays[place], self._originals[place])
+            return np.array_equal(self.arrays[place], self._originals[place], equal_nan=True)
         return bool(np.isnan(self.arrays[place]).all() or (self.buffers[place].bytes == POISON).all())
 
     def _start(self, argument: Argument, contents: Contents, rng: np.random.Generator) -> Array:
@@ -80,16 +80,30 @@ class CustomVerifier(Verifier):
 
     def _expect_near(self, place: int, expected: Array) -> None:
         """Unless it is given, atol follows the outputs' size, so that a sum which happens to be near 0 may pass."""
+        summed = self.workload.contents[place].compare == "sum"
         if expected.dtype.kind != "f":
-            self._bounds[place] = expected, expected
+            total = np.asarray(expected.sum(dtype=np.int64)) if summed else expected
+            self._bounds[place] = total, total
             return
         spec, wide = self.workload.spec, expected.astype(np.float64)
         sizes, rtol = (
             np.where(np.isfinite(wide), np.abs(wide), 0),
             spec.get("rtol", _RTOLS[self.workload.arguments[place].dtype]),
         )
-        usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
-        self._expect(place, wide, spec.get("atol", rtol * usual) + rtol * sizes)
+        atol = spec.get("atol", rtol * float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0)
+        if summed:
+            slack = atol + rtol * sizes.sum()
+            self._bounds[place] = np.asarray(wide.sum() - slack), np.asarray(wide.sum() + slack)
+        else:
+            self._expect(place, wide, atol + rtol * sizes)
+
+    def _wrong(self, place: int) -> str | None:
+        if self.workload.contents[place].compare != "sum":
+            return super()._wrong(place)
+        low, high = self._bounds[place]
+        if low <= (total := self.arrays[place].sum(dtype=low.dtype)) <= high:
+            return None
+        return f"the sum of {self.workload.arguments[place].name} is {total:.7g}, not between {low:.7g} and {high:.7g}"
 
 
 def _made_of(values: Array, byte: int) -> Array:
@@ -97,4 +111,7 @@ def _made_of(values: Array, byte: int) -> Array:
 
 
 def verifier_for(workload: Workload, *placing: int) -> Verifier:
-    return (CustomVerifier if workload.custom else Verifier)(workload, *placing)
+    """`placing` is the buffers' offset and guard bands. By default a user's are no better aligned than its job asks."""
+    if isinstance(workload, CustomKernel):
+        return CustomVerifier(workload, *placing or [workload.alignment])
+    return Verifier(workload, *placing)

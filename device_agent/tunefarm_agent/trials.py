@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tunefarm.core.backends import CPU
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.trial import Measurement, Outcome, setup_limit_s
@@ -13,6 +14,8 @@ from tunefarm_agent.sandbox import AbandonedError, ChildDiedError, ChildHungErro
 from tunefarm_agent.timing import OVERHEAD_S
 from tunefarm_api.v1.fleet_pb2 import Candidate, Lease, Report
 
+_WIDEST_VECTOR = 64
+_BAD_ACCESSES = ("segmentation fault", "bus error")
 _UUID_LENGTH = 40  # Of "GPU-" and a UUID. A second agent's id has more.
 
 
@@ -125,7 +128,7 @@ class TrialRunner:
         except ChildKilledError as error:
             raise _UnfinishedError(f"the trial's process died: {error}") from None
         except ChildDiedError as error:
-            return Measurement(Outcome.CRASHED, message=f"the kernel ended its process: {error}")
+            return Measurement(Outcome.CRASHED, message=f"the kernel ended its process: {error}{_hint(lease, error)}")
         except ChildHungError:
             message = f"the trial passed its limit of {lease.run_limit_s:.3g} s; raise it with --run-timeout"
             return Measurement(Outcome.RUN_TIMEOUT, message=message)
@@ -157,3 +160,16 @@ def _part_of(lease: Lease, candidates: Sequence[Candidate]) -> Lease:
     if lease.HasField("yardstick"):
         part.yardstick.CopyFrom(lease.yardstick)
     return part
+
+
+def _hint(lease: Lease, error: ChildDiedError) -> str:
+    """An aligned load from an address that is not aligned looks like any other bad access."""
+    workload = read_workload(lease.workload_json)
+    if not isinstance(workload, CustomKernel) or workload.backend != CPU.name:
+        return ""
+    if workload.alignment < _WIDEST_VECTOR and str(error) in _BAD_ACCESSES:
+        return (
+            f"; its arrays are aligned to {workload.alignment} bytes, so if it needs more for its vectors, "
+            f"put alignment = {_WIDEST_VECTOR} in the job"
+        )
+    return ""

@@ -14,13 +14,14 @@ SEED = 0
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type, so that a read past an edge or of stale memory shows in the output.
 NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' data lies within a cache line.
+_MAX_ALIGNMENT = 256
 
 
 class Guarded:
     """A buffer between two bands of poison."""
 
     def __init__(self, size_bytes: int, offset: int = 0, guard_bytes: int = GUARD_BYTES) -> None:
-        whole = self.whole = aligned_bytes(size_bytes + 2 * guard_bytes + offset)
+        whole = self.whole = aligned_bytes(size_bytes + 2 * guard_bytes + offset, _MAX_ALIGNMENT)
         start = self.start = guard_bytes + offset
         whole.fill(POISON)
         self.bytes, self._bands = whole[start : start + size_bytes], (whole[:start], whole[start + size_bytes :])

@@ -114,6 +114,7 @@ def test_faults_are_contained_and_a_kernel_sees_no_token(farm, monkeypatch):
         ("void g(float *out) {}", "implicit declaration"),
         ("void f(double *out) { *out = 1; }", "incompatible pointer"),
         ("void f(float *out) {}", "it wrote no output"),
+        ("void f(float *out) { *(volatile int *)((long)out % 16) = 1; }", "aligned to 16 bytes.*alignment = 64"),
     ],
 )
 def test_a_default_that_fails_stops_the_job_at_once(farm, source, message):

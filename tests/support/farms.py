@@ -118,7 +118,9 @@ class Puppet:
     def __init__(self, address, name, target=None, cores=4, token=TOKEN, driver="", **abilities):
         self.channel, self.device = (
             Channel(address, token),
-            Device(name, name, target or made_up_target(), cores, 1 << 34, driver, **abilities),
+            Device(
+                name, name, target or made_up_target(), cores, 1 << 34, driver, **{"takes_ranges": True, **abilities}
+            ),
         )
         self.session = self.call("Register", messages.write_registration(self.device)).session
         self.latency_us, self.seen = lambda candidate, lease: 100.0, []

@@ -2,12 +2,18 @@
 
 import hashlib
 import json
+import math
 
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
 def canonical_json(value: object) -> str:
     return _ENCODER.encode(value)
+
+
+def spelt_number(value: float | None) -> float | str | None:
+    """JSON has no infinity or NaN, so those are the words inf, -inf and nan."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def digest_bytes(content: bytes) -> str:

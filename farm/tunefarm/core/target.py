@@ -9,6 +9,7 @@ from typing import Any
 from tunefarm.core.backends import BACKENDS, REPLAY, Backend, backend_named
 from tunefarm.core.keys import digest_json
 from tunefarm.core.trial import Origin
+from tunefarm.core.older_agents import older_agents_read
 from tunefarm.core.workload import Workload
 
 DEVICE_CLASSES = tuple(name for backend in BACKENDS.values() for name in backend.device_classes)
@@ -92,7 +93,7 @@ class Device:
     flushes_l2: bool = False
     """Whether its agent knows the flushed timing method."""
     takes_ranges: bool = False
-    """Whether its agent knows kernels that take their sizes at run time."""
+    """Whether its agent knows kernels that take their sizes at run time, and the workloads that came with them."""
 
     @property
     def abilities(self) -> tuple[object, ...]:
@@ -111,6 +112,8 @@ class Device:
             return f"the agent of {self.id} cannot time with L2 flushed; upgrade tunefarm on its host"
         if workload.ranges and not self.takes_ranges:
             return f"the agent of {self.id} cannot time a range of sizes; upgrade tunefarm on its host"
+        if not (self.takes_ranges or older_agents_read(workload.to_spec())):
+            return f"the agent of {self.id} is too old to time {workload}; upgrade tunefarm on its host"
         if accelerator and workload.threads > 1:
             return "--threads is for CPUs; leave it out, or pass --target cpu"
         if workload.threads > self.cores:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.workload import Argument
-from tunefarm.formats.exporters.exporter import c_literal, exporter_of
+from tunefarm.formats.exporters.exporter import c_arguments, c_literal, exporter_of, in_comment
 from tunefarm.formats.manifest import Listing
 from tunefarm.kernels.dispatching import size_words
 
@@ -22,10 +23,8 @@ def render_header(listings: Sequence[Listing]) -> str:
  * The workspace must be aligned to 64 bytes. Threads may call a kernel at once, each with its own workspace.
  * A CUDA kernel takes device memory aligned to 16 bytes, and only queues its work on the stream.
  * A range's kernel also takes its sizes. Outside the range it does nothing, and returns TUNEFARM_OUT_OF_RANGE.
+ * Each kernel has an include guard of its own, so a program may include the headers of several exports.
  */
-#ifndef TUNEFARM_KERNELS_H
-#define TUNEFARM_KERNELS_H
-
 #include <stdint.h>
 
 #define TUNEFARM_OUT_OF_RANGE (-1)
@@ -40,8 +39,6 @@ struct CUstream_st; /* A cudaStream_t points to one. */
 #ifdef __cplusplus
 }}
 #endif
-
-#endif
 """
 
 
@@ -49,11 +46,14 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
     workload, exporter = listings[0].workload, exporter_of(listings[0].entrypoint)
     more = "".join(f", {kind}{name}" for kind, name in exporter.parameters)
     passed = "".join(f", {name}" for _, name in exporter.parameters)
-    given = [argument for argument in workload.arguments if argument.value is None]
+    arguments = c_arguments(workload)
+    given = [argument for argument in arguments if argument.value is None]
     arrays = "".join(
         f" *   {one.name}: {one.dtype} {_shape(one)}{'' if one.pack_order is None else _PACKED}\n" for one in given
     )
     arrays += "".join(f" * {one.name} holds, one after another, {one.holds}.\n" for one in given if one.holds)
+    if isinstance(workload, CustomKernel):
+        arrays += f" * Each is aligned to {max(listings[0].entrypoint.alignments)} bytes.\n"
     binaries = "".join(
         f" *   {exporter.linked_file(one)}"
         f" ({'verified' if one.schedule.verified else 'neither measured nor verified'};"
@@ -61,15 +61,13 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
         for one in listings
     )
     parameters = ", ".join(f"{_pointer(argument)}{argument.name}" for argument in given)
-    pointers = ", ".join(f"(void *){'' if one in given else '&'}{one.name}" for one in workload.arguments)
+    pointers = ", ".join(f"(void *){'' if one in given else '&'}{one.name}" for one in arguments)
     scalars = "".join(
-        f"    const {one.dtype.header_type} {one.name} = {c_literal(one)};\n"
-        for one in workload.arguments
-        if one not in given
+        f"    const {one.dtype.header_type} {one.name} = {c_literal(one)};\n" for one in arguments if one not in given
     )
     packing = ""
     if sizes := [one.entrypoint.packing.packed_bytes for one in listings if one.entrypoint.packing]:
-        packing = f"#define {symbol.upper()}_PACKED_BYTES {max(sizes)}\n"
+        packing = _at_least(f"{symbol.upper()}_PACKED_BYTES", max(sizes))
         packing += f"int {symbol}_pack(void *const *constant_and_copy, void *unused{more});\n"
     sized, listed, given_sizes = "", "", ""
     if dispatch := listings[0].entrypoint.dispatch:
@@ -83,17 +81,25 @@ def _declare(symbol: str, listings: Sequence[Listing]) -> str:
             ", sizes",
         )
     return f"""\
-/* {workload}
+/* {in_comment(workload)}
 {arrays} * Link {"one of" if len(listings) > 1 else "with"}:
 {binaries} */
-#define {symbol.upper()}_WORKSPACE_BYTES {max(one.entrypoint.workspace_bytes for one in listings)}
+{_at_least(f"{symbol.upper()}_WORKSPACE_BYTES", max(one.entrypoint.workspace_bytes for one in listings))}\
 {packing}int {symbol}(void *const *arguments, void *workspace{sized}{more});
 
+#ifndef {symbol.upper()}_H
+#define {symbol.upper()}_H
 static inline int {symbol}_call({parameters}, void *workspace{more}) {{
 {scalars}{listed}    void *const arguments[] = {{{pointers}}};
     return {symbol}(arguments, workspace{given_sizes}{passed});
 }}
+#endif
 """
+
+
+def _at_least(name: str, size_bytes: int) -> str:
+    """Another export may hold another schedule of the same workload, and the size must do for either."""
+    return f"#if !defined({name}) || {name} < {size_bytes}\n#undef {name}\n#define {name} {size_bytes}\n#endif\n"
 
 
 def _shape(argument: Argument) -> str:

@@ -8,13 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.dispatch import Dispatch
 from tunefarm.core.errors import InputError
+from tunefarm.core.keys import spelt_number
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.core.schedule import Binary, Launch, Packing
 from tunefarm.core.workload import Argument, Workload
 from tunefarm.formats.c_interface import render_header
 from tunefarm.formats.exporters.exporter import exporter_of
+from tunefarm.formats.exporters.linkage import with_own_names
 from tunefarm.formats.libraries import library_files
 from tunefarm.formats.manifest import (
     FIXED_FORMAT,
@@ -81,7 +84,10 @@ def _files(folder: Path, earlier: Sequence[Listing], kernels: Sequence[ExportedK
         )
     files: dict[str, bytes] = {}
     for kernel, listing in zip(kernels, added, strict=True):
-        files |= {listing.data["source"]: kernel.source.encode(), listing.binary: kernel.binary.content}
+        source = kernel.source
+        if isinstance(kernel.workload, CustomKernel):
+            source = with_own_names(source, kernel.workload, listing)
+        files |= {listing.data["source"]: source.encode(), listing.binary: kernel.binary.content}
     listings = list({listing.binary: listing for listing in (*earlier, *added)}.values())
     version = RANGED_FORMAT if any(listing.workload.ranges for listing in listings) else FIXED_FORMAT
     manifest = json.dumps({"format": version, "kernels": [listing.data for listing in listings]}, indent=2) + "\n"
@@ -135,7 +141,7 @@ def _step(step: Launch) -> dict[str, object]:
 
 def _argument(argument: Argument, alignment: int, packing: Packing | None) -> dict[str, object]:
     shape = [size if isinstance(size, int) else str(size) for size in argument.ranged_shape or argument.shape]
-    size = {"shape": shape} if argument.value is None else {"value": argument.value}
+    size = {"shape": shape} if argument.value is None else {"value": spelt_number(argument.value)}
     data: dict[str, object] = {
         "name": argument.name,
         "dtype": str(argument.dtype),

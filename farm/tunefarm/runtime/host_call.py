@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import struct
 import sys
 import threading
@@ -26,10 +27,11 @@ _first_byte: Any = ctypes.c_char.from_buffer
 class HostCall(Call):
     def __init__(self, workload: Workload, binary: Binary) -> None:
         self._signature, self._parameters = Signature(workload), list(map(HostParameter, workload.arguments))
+        if workload.custom:
+            self._parameters = list(map(_AlignedParameter, workload.arguments, binary.entrypoint.alignments))
         self._sizing = sizing_for(workload, binary.entrypoint.dispatch)
         self.library, self._workspace = Library(binary), _Workspace(binary.entrypoint.workspace_bytes)
         self.threaded, self.workspace_bytes = workload.threads > 1, binary.entrypoint.workspace_bytes
-        self._alignments = binary.entrypoint.alignments if workload.custom else ()
         self._pointers = struct.Struct("P" * len(workload.arguments)).pack
         self._scalars = np.array(self._signature.scalars, np.uint64)
         self._addresses = [self._scalars.ctypes.data + 8 * place for place in range(len(self._scalars))]
@@ -64,10 +66,6 @@ class HostCall(Call):
             alive.append(held)
         if out is not None or signature.updated:  # A new output overlaps nothing.
             signature.check_apart(addresses, shapes if sizes else ())
-        for place, alignment in enumerate(self._alignments):
-            if addresses[place] % alignment:
-                name = signature.arguments[place].name
-                raise InputError(f"{name} is not aligned to {alignment} bytes, as a slice may not be; pass a copy")
         if self.threaded:
             guard_forks()
         function, pointers, workspace = self.library.function, self._pointers(*addresses), self._workspace.address
@@ -168,3 +166,34 @@ class HostParameter:
     def _for_torch(self) -> DirectTensors:
         self._direct = DirectTensors(self._argument)
         return self._direct
+
+
+class _AlignedParameter(HostParameter):
+    """One of a user's kernel, which may load whole vectors from it."""
+
+    def __init__(self, argument: Argument, alignment: int) -> None:
+        super().__init__(argument)
+        self._alignment = alignment
+
+    def empty_like(self, example: Any, shape: tuple[int, ...]) -> Any:
+        if not torch_tensors.is_tensor(example):
+            return self._empty()
+        spare = self._alignment // self._argument.item_bytes
+        flat = super().empty_like(example, (math.prod(shape) + spare,))
+        start = -flat.data_ptr() % self._alignment // self._argument.item_bytes
+        return flat[start : start + math.prod(shape)].view(shape)
+
+    def locate(self, value: Any) -> tuple[Any, int]:
+        held, address = super().locate(value)
+        if address % self._alignment == 0:
+            return held, address
+        if self._argument.role != "in":
+            raise InputError(
+                f"{self._argument.name} is not aligned to {self._alignment} bytes; pass a slice of a longer array that "
+                "starts at such an address"
+            )
+        (copy := self._empty())[...] = self.array(value)
+        return copy, copy.ctypes.data
+
+    def _empty(self) -> Array:
+        return aligned_bytes(self._argument.size_bytes, self._alignment).view(self._dtype).reshape(self._shape)

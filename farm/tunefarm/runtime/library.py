@@ -16,12 +16,13 @@ from tunefarm.core.workload import Array
 from tunefarm.runtime.host import cpu_features
 
 WORKSPACE_ALIGNMENT = 64
+_FENV_BYTES = 64
 _GNU_OPENMP = "libgomp.so.1"
 
 
-def aligned_bytes(size: int) -> Array:
-    raw = np.empty(size + WORKSPACE_ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % WORKSPACE_ALIGNMENT
+def aligned_bytes(size: int, alignment: int = WORKSPACE_ALIGNMENT) -> Array:
+    raw = np.empty(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
     return raw[start : start + size]
 
 
@@ -47,7 +48,7 @@ class Library:
         with os.fdopen(descriptor, "wb", closefd=False) as file:
             file.write(binary.content)
         try:
-            library = ctypes.CDLL(_path(descriptor))
+            library = _load(_path(descriptor))
         except OSError as error:
             os.close(descriptor)
             reason = str(error).removeprefix(f"{_path(descriptor)}: ")
@@ -90,6 +91,21 @@ def guard_forks() -> None:
             ctypes.CDLL(_GNU_OPENMP).omp_set_max_active_levels(0)
 
     os.register_at_fork(after_in_child=go_serial)
+
+
+def _load(path: str) -> ctypes.CDLL:
+    """A library may set the floating-point mode as it loads, as those do that were linked with -ffast-math."""
+    libm, environment = _libm(), ctypes.create_string_buffer(_FENV_BYTES)
+    libm.fegetenv(environment)
+    try:
+        return ctypes.CDLL(path)
+    finally:
+        libm.fesetenv(environment)
+
+
+@functools.cache
+def _libm() -> ctypes.CDLL:
+    return ctypes.CDLL("libm.so.6")
 
 
 def _path(descriptor: int) -> str:

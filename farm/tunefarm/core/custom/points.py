@@ -17,7 +17,7 @@ _CHARACTERS_A_STEP = 200
 class Points:
     def __init__(self, values: Mapping[str, Sequence[Value]], fixed: Names, restrictions: Sequence[Expression]) -> None:
         """Names are chosen in an order that lets each condition be tested as early as possible."""
-        self.values, self._fixed = values, fixed
+        self.values, self.fixed, self.restrictions = values, fixed, restrictions
         self._sets = {name: set(map(_typed, own)) for name, own in values.items()}
         waiting = [(names & values.keys(), test) for one in restrictions for names, test in one.conditions]
         self._tests = [test for _, test in waiting]
@@ -38,13 +38,13 @@ class Points:
         listed = config.keys() == self._sets.keys() and all(
             _typed(value) in self._sets[name] for name, value in config.items()
         )
-        return listed and _all_hold(self._tests, {**self._fixed, **config})
+        return listed and _all_hold(self._tests, {**self.fixed, **config})
 
     def walk(self, order: _Order, steps: int) -> Iterator[Config]:
         """Yields legal points depth first, with values in the given order, until all are seen or `steps` run out."""
         if not self._possible:
             return
-        names, stack = dict(self._fixed), [iter(order(self._levels[0][0]))]
+        names, stack = dict(self.fixed), [iter(order(self._levels[0][0]))]
         while stack:
             name, tests = self._levels[len(stack) - 1]
             for names[name] in stack[-1]:

@@ -1,5 +1,6 @@
 """Checks the description of a user's kernel, from a job file or from a caller, and brings it to one spelling."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -9,23 +10,26 @@ import numpy as np
 
 from tunefarm.core.custom.expressions import MAX_ITEMS, Expression, expression
 from tunefarm.core.custom.fields import FieldError, Fields
-from tunefarm.core.custom.workload import CUSTOM, Contents, CustomKernel
+from tunefarm.core.custom.workload import CUSTOM, USUAL_ALIGNMENT, Contents, CustomKernel
 from tunefarm.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INTEGERS, DType, dtype_named
 from tunefarm.core.errors import InputError, suggestion
+from tunefarm.core.keys import spelt_number
 from tunefarm.core.schedule import Value
 from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Argument
 
 KEYS = (
     *("kernel", "source", "language", "flags", "defines", "sizes", "parameters", "restrictions", "launch"),
-    *("arguments", "rtol", "atol", "threads", "flops"),
+    *("arguments", "rtol", "atol", "threads", "flops", "alignment"),
 )
-ARGUMENT_KEYS = ("name", "dtype", "shape", "role", "value", "fill", "data", "expected", "memory")
+ARGUMENT_KEYS = ("name", "dtype", "shape", "role", "value", "fill", "data", "expected", "memory", "compare")
 LANGUAGES = {".cu": "cuda", ".c": "c", **dict.fromkeys((".cpp", ".cc", ".cxx"), "c++")}
 DTYPES = (FLOAT16, FLOAT32, FLOAT64, *INTEGERS)
 MAX_SOURCE = 1 << 20
 _MAX_NAMES = 128
 _MAX_AXES = 32
+_ALIGNMENTS = [1 << power for power in range(9)]
+_NOT_FINITE = re.compile(r"[+-]?(inf|infinity|nan)", re.IGNORECASE)
 _MAX_VALUES = 1 << 18
 _MAX_RESTRICTED = 16_000
 _NAME = re.compile(r"(?!tunefarm_)[A-Za-z_]\w{0,99}", re.ASCII)
@@ -81,6 +85,7 @@ def custom_from_spec(data: Mapping[str, Any]) -> CustomKernel:
         "launch_macros": fields.get("launch_macros", bool, default=False),
         "threads": threads if threads > 1 else None,
         "flops": flops and str(flops),
+        "alignment": _alignment(fields),
     }
     spec = {"operator": CUSTOM, "kernel": kernel, "language": language, "source": source, "parameters": parameters}
     spec |= {name: value for name, value in optional.items() if value}
@@ -165,6 +170,12 @@ def _tolerance(fields: Fields, name: str) -> float:
     return float(value)
 
 
+def _alignment(fields: Fields) -> int | None:
+    if (size_bytes := fields.get("alignment", int, default=USUAL_ALIGNMENT)) not in _ALIGNMENTS:
+        raise fields.error("alignment", f"give a power of two, of at most {_ALIGNMENTS[-1]} bytes")
+    return size_bytes if size_bytes > USUAL_ALIGNMENT else None
+
+
 def _launch(fields: Fields, names: frozenset[str], language: str) -> dict[str, Any]:
     if language != "cuda":
         if "launch" in fields:
@@ -185,7 +196,7 @@ def _argument(
     data: object, number: int, constants: Mapping[str, Value], language: str
 ) -> tuple[dict[str, Any], Argument, Contents]:
     fields, names = Fields(data, f"arguments[{number}]", ARGUMENT_KEYS), frozenset(constants)
-    if not _NAME.fullmatch(name := fields.get("name", str)) or name in ("workspace", "arguments", "stream"):
+    if not _NAME.fullmatch(name := fields.get("name", str)):
         raise fields.error("name", f"{name[:40]!r} cannot be an argument's name; choose another", name)
     usual = {"float": FLOAT32, "double": FLOAT64, "half": FLOAT16, "int": INT32}
     dtype = dtype_named(usual.get(word := fields.word("dtype", (*DTYPES, *usual)), word))
@@ -195,12 +206,8 @@ def _argument(
         if others:
             raise fields.error(others[0], "a scalar has only a name, a dtype and a value")
         given = fields.get("value", str, int, float, bool)
-        value = fields.within(
-            "value",
-            lambda one: _fitting(expression(one, names)(constants) if isinstance(one, str) else one, dtype),
-            given,
-        )
-        return {**spec, "value": value}, Argument(name, dtype, (), value=value), Contents()
+        value = fields.within("value", lambda one: _fitting(_number(one, constants), dtype), given)
+        return {**spec, "value": spelt_number(value)}, Argument(name, dtype, (), value=value), Contents()
     if len(sizes := fields.each("shape", str, int)) > _MAX_AXES:
         raise fields.error("shape", f"give at most {_MAX_AXES} sizes")
     shape = tuple(
@@ -208,9 +215,10 @@ def _argument(
     )
     if math.prod(shape) > 2**48:
         raise fields.error("shape", "it is larger than any device's memory")
-    fill = fields.get("fill", int, float, default=None)
-    fill = None if fill is None else fields.within("fill", lambda one: _fitting(one, dtype), fill)
-    contents = Contents(fill, *(_digests(fields, key) for key in ("data", "expected")))
+    fill = fields.get("fill", int, float, str, default=None)
+    fill = None if fill is None else fields.within("fill", lambda one: _fitting(_number(one, constants), dtype), fill)
+    compare = fields.word("compare", ("each", "sum"), "each")
+    contents = Contents(fill, _digests(fields, "data"), _digests(fields, "expected"), compare)
     memory = fields.word("memory", ("global", "constant", "both"), "global")
     for wrong, key, cause in (
         (fill is not None and contents.data, "fill", "give either it or data"),
@@ -220,17 +228,21 @@ def _argument(
             "an out starts as NaN, or with fill = 0 as zeros; use inout",
         ),
         (
-            role == "in" and contents.expected,
-            "expected",
+            role == "in" and (contents.expected or compare == "sum"),
+            "expected" if contents.expected else "compare",
             "it is for what the kernel writes; give a role of out or inout",
         ),
         (memory != "global" and (role != "in" or language != "cuda"), "memory", "constant memory is for CUDA's inputs"),
     ):
         if wrong:
             raise fields.error(key, cause)
-    spec |= {"shape": list(shape), "role": role, "memory": memory, **vars(contents)}
+    spec |= {"shape": list(shape), "role": role, "memory": memory, **vars(contents), "fill": spelt_number(fill)}
     placing = {"zeroed": role == "out" and fill == 0, "symbol": memory != "global", "passed": memory != "constant"}
-    given = {key: value for key, value in spec.items() if value not in (None, [], "global") or key == "shape"}
+    given = {
+        key: value
+        for key, value in spec.items()
+        if value not in (None, [], "global", "each") or key in ("name", "shape")
+    }
     return given, Argument(name, dtype, shape, role, **placing), contents  # type: ignore[arg-type]
 
 
@@ -240,12 +252,22 @@ def _digests(fields: Fields, key: str) -> list[str]:
     return fields.each(key, str, default=[])
 
 
+def _number(given: Any, constants: Mapping[str, Value]) -> Any:
+    if not isinstance(given, str):
+        return given
+    if _NOT_FINITE.fullmatch(text := given.strip()) and text.lstrip("+-") not in constants:
+        return float(text)
+    return expression(text, frozenset(constants))(constants)
+
+
 def _fitting(value: Any, dtype: DType) -> int | float:
-    limits = np.finfo(dtype) if dtype.is_float else np.iinfo(dtype)
-    low, high = (float(one) if dtype.is_float else int(one) for one in (limits.min, limits.max))
-    if not (isinstance(value, int | float) and low <= value <= high and (dtype.is_float or value == int(value))):
-        raise InputError(f"{repr(value)[:40]} does not fit {dtype}")
-    return float(value) if dtype.is_float else int(value)
+    if dtype.is_float and isinstance(value, int | float):
+        with np.errstate(over="ignore"), contextlib.suppress(OverflowError):
+            if np.isfinite(np.array(float(value), dtype)) == math.isfinite(value):
+                return float(value)
+    elif isinstance(value, int | float) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value):
+        return int(value)
+    raise InputError(f"{repr(value)[:40]} does not fit {dtype}")
 
 
 def _check_arguments(fields: Fields, arguments: list[Argument]) -> None:

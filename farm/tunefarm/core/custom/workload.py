@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from tunefarm.core.backends import BACKENDS
+from tunefarm.core.custom.conflicts import why_empty
 from tunefarm.core.custom.expressions import Expression, expression
 from tunefarm.core.custom.points import Points
 from tunefarm.core.errors import InputError
@@ -20,6 +21,7 @@ from tunefarm.core.schedule import Config, Value
 from tunefarm.core.workload import Argument, Array, Workload
 
 CUSTOM = "custom"
+USUAL_ALIGNMENT = 16
 _OUTSIDE_THE_KEY = ("parameters", "restrictions", "file", "flops")
 _STEPS_TO_A_DEFAULT = 400_000
 
@@ -31,6 +33,8 @@ class Contents:
     fill: float | None = None
     data: Sequence[str] = ()
     expected: Sequence[str] = ()
+    compare: str = "each"
+    """Either each value must be right, or only their `sum`, as for partial sums whose number a schedule decides."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +77,11 @@ class CustomKernel(Workload):
     @property
     def threads(self) -> int:  # type: ignore[override]
         return int(self.spec.get("threads", 1))
+
+    @property
+    def alignment(self) -> int:
+        """The bytes to which every array is aligned."""
+        return int(self.spec.get("alignment", USUAL_ALIGNMENT))
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -127,9 +136,7 @@ class CustomKernel(Workload):
         steps = _STEPS_TO_A_DEFAULT // self.points.step_cost
         found = self.points.near(first, steps // 8) or next(self.points.draws(random.Random(0), steps), None)
         if found is None:
-            for text in self.spec.get("restrictions", ()):  # Raises for one that cannot be worked out.
-                self.expression(text)({**self.constants, **first})
-            raise InputError("no schedule that meets the restrictions was found; list a legal one's values first")
+            raise why_empty(self.points, first, _STEPS_TO_A_DEFAULT)
         return found
 
     def array(self, argument: Argument, digests: Sequence[str]) -> Array:

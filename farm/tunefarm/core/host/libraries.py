@@ -12,7 +12,9 @@ def nvidia_headers(major: int) -> list[Path]:
     """Returns the folders that hold the headers of that CUDA version."""
     packages = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if major == 12 else (f"cu{major}",)
     folders = [Path(root, "nvidia", package, "include") for root in sys.path for package in packages]
-    return [folder for folder in (*folders, *(toolkit / "include" for toolkit in _toolkits())) if folder.is_dir()]
+    folders += [toolkit / "include" for toolkit in _toolkits()]
+    folders += [folder / "cccl" for folder in folders if major > 12]  # CUB and libcu++ lie there from 13 on.
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def _toolkits() -> list[Path]:

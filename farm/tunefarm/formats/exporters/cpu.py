@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.index import ceil_div
+from tunefarm.core.schedule import Entrypoint
 from tunefarm.core.workload import Workload
 from tunefarm.formats.exporters.exporter import Example, Exporter
 from tunefarm.formats.manifest import Listing
 from tunefarm.kernels.cpu.compiler import link_sources
 from tunefarm.kernels.cpu.isa import isa_requiring
+from tunefarm.kernels.custom.cpu_compiler import assembly_of
 
 
 class CpuExporter(Exporter):
@@ -24,9 +28,15 @@ class CpuExporter(Exporter):
         threads = max(listing.workload.threads for listing in listings)
         return link_sources([path.with_name(listing.data["source"]).absolute() for listing in listings], isa, threads)
 
+    def assembly(self, text: str, workload: CustomKernel, entrypoint: Entrypoint) -> str | None:
+        return assembly_of(text, workload, isa_requiring(entrypoint.requires))
+
     def example(self, listing: Listing) -> str:
         example = Example(listing)
-        lines = [f"    {one.dtype.header_type} *{one.name} = malloc({one.size_bytes});\n" for one in example.arrays]
+        step, lines = example.alignment, []
+        for one in example.arrays:
+            size_bytes = ceil_div(one.size_bytes, step) * step
+            lines.append(f"    {one.dtype.header_type} *{one.name} = aligned_alloc({step}, {size_bytes});\n")
         lines += [f"    void *{name} = aligned_alloc(64, {size});\n" for name, size in example.scratch.items()]
         return f"""\
 {example.opening(f"cc example.c ./{listing.binary}")}

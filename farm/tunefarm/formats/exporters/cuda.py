@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.schedule import Entrypoint
+from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
 from tunefarm.formats.exporters.exporter import Example, Exporter
 from tunefarm.formats.manifest import HEADER, Listing
+from tunefarm.kernels.custom.cuda_compiler import run_nvrtc
 
 _NVCC_NOTE = f" *\n * sm_70 needs CUDA 12's nvcc. For another GPU, take its sm and its source from {HEADER}.\n"
 
@@ -26,6 +30,10 @@ class CudaExporter(Exporter):
             f'namespace kernel{number} {{\n#include "{one.data["source"]}"\n}}\n' for number, one in enumerate(listings)
         )
         return f"/* All the kernels for one target:\n *\n *   {command}\n */\n{''.join(parts)}".encode()
+
+    def assembly(self, text: str, workload: CustomKernel, entrypoint: Entrypoint) -> str | None:
+        compiled = run_nvrtc(text, workload, entrypoint.sm)
+        return None if isinstance(compiled, Measurement) else compiled.ptx or None
 
     def example(self, listing: Listing) -> str:
         example = Example(listing)

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Entrypoint
 from tunefarm.core.workload import Argument, Workload
 from tunefarm.formats.manifest import HEADER, Listing
 
 _EXAMPLE_SIZE = 7
+_CACHE_LINE = 64
 
 
 class Exporter(ABC):
@@ -34,6 +36,10 @@ class Exporter(ABC):
         """One target's kernels as one file, which will lie beside them."""
 
     @abstractmethod
+    def assembly(self, text: str, workload: CustomKernel, entrypoint: Entrypoint) -> str | None:
+        """A user's source as assembly, or None if it does not compile."""
+
+    @abstractmethod
     def example(self, listing: Listing) -> str: ...
 
 
@@ -44,7 +50,20 @@ def exporter_of(entrypoint: Entrypoint) -> Exporter:
 
 def c_literal(scalar: Argument) -> str:
     """A float that C lacks is given by its bits."""
-    return hex(scalar.bits) if scalar.dtype.conversion else str(scalar.value)
+    if scalar.dtype.conversion:
+        return hex(scalar.bits)
+    if scalar.dtype.is_float:
+        return str(scalar.value).replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
+    return str(scalar.value) if abs(scalar.value or 0) < 2**63 else f"({scalar.dtype.header_type}){scalar.bits}u"
+
+
+def c_arguments(workload: Workload) -> list[Argument]:
+    """The arguments under their names in C. A user's own might be keywords or macros, so they get a prefix."""
+    return [replace(one, name=f"arg_{one.name}") if workload.custom else one for one in workload.arguments]
+
+
+def in_comment(workload: Workload) -> str:
+    return str(workload).replace("*/", "* /").replace("/*", "/ *")
 
 
 class Example:
@@ -55,7 +74,8 @@ class Example:
         sizes = [min(size.high, max(size.low, _EXAMPLE_SIZE)) for size in listing.workload.ranges]
         self._workload = listing.workload.at(sizes) if sizes else listing.workload
         self._sizes = dispatch.dense(sizes) if (dispatch := listing.entrypoint.dispatch) else []
-        self.arrays = [one for one in self._workload.arguments if one.value is None]
+        self.arrays = [one for one in c_arguments(self._workload) if one.value is None]
+        self.alignment = max((_CACHE_LINE, *listing.entrypoint.alignments))
         names = ["workspace", "packed"] if listing.entrypoint.packing else ["workspace"]
         self.scratch = {name: f"{self._symbol.upper()}_{name.upper()}_BYTES + 64" for name in names}
         """Each buffer that is no argument, with its size."""
@@ -63,7 +83,7 @@ class Example:
 
     def opening(self, command: str, note: str = "") -> str:
         return f"""\
-/* Runs {self._workload} on arrays of ones. In this folder:
+/* Runs {in_comment(self._workload)} on arrays of ones. In this folder:
  *
  *   {command} -o example && ./example
 {note} */
@@ -95,7 +115,7 @@ class Example:
     def show(self) -> str:
         out = next(one for one in reversed(self.arrays) if one.role != "in")
         shown, cast = (f"0x%04x ({out.dtype})", "") if out.dtype.conversion else ("%g", "(double)")
-        return f'printf("{out.name}[0] = {shown}\\n", {cast}{out.name}[0]);'
+        return f'printf("{out.name.removeprefix("arg_")}[0] = {shown}\\n", {cast}{out.name}[0]);'
 
     def passed(self) -> str:
         return ", ".join(

@@ -3,7 +3,6 @@
 import functools
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -11,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.trial import Measurement
@@ -22,9 +20,9 @@ from tunefarm.kernels.space import Source
 # The source is vectorised already, and a compiler's own attempts only cost time.
 _OPTIMISE = ("-O2", "-ffp-contract=fast", "-fno-tree-vectorize")
 # Nothing in the output may vary between builds, so that equal kernels have equal digests.
-_LIBRARY = ("-shared", "-fPIC", "-pipe", "-s", "-fno-stack-protector", "-Wl,--build-id=none")
+LIBRARY = ("-shared", "-fPIC", "-pipe", "-s", "-fno-stack-protector", "-Wl,--build-id=none")
 # A user's function is never taken for one of libc's, and one that is missing shows when it is compiled.
-_SELF_CONTAINED = ("-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed")
+SELF_CONTAINED = ("-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Compiler:
     def optimising(self, flags: Sequence[str]) -> list[str]:
         # On AArch64, gcc's first scheduling pass hoists loads until the register tile spills.
         own = () if "clang" in self.version else ("-fno-schedule-insns",)
-        return [*self.command, *_OPTIMISE, *own, *flags, *_LIBRARY]
+        return [*self.command, *_OPTIMISE, *own, *flags, *LIBRARY]
 
 
 def find_compiler(isa: Isa) -> Compiler:
@@ -71,24 +69,12 @@ def _version(command: tuple[str, ...]) -> str:
 
 def compile_source(source: Source, isa: Isa, limit_s: float = COMPILE_LIMIT_S) -> Build | Measurement:
     """The library, or the outcome that says why there is none."""
-    compiler, name, libraries = find_compiler(isa), "kernel.c", []
-    command = compiler.generated(isa, source.threads)
-    if source.custom:
-        command, libraries = (
-            [*compiler.command, *custom_flags(source.custom, isa), *_LIBRARY, *_SELF_CONTAINED],
-            ["-lm"],
-        )
-        if source.custom.spec["language"] == "c++":
-            name, libraries = "kernel.cpp", ["-lm", "-lstdc++"]
-    result = run_compiler([*command, name, "-o", OUTPUT, *libraries], {name: source.text}, limit_s)
+    compiler = find_compiler(isa)
+    command = [*compiler.generated(isa, source.threads), "kernel.c", "-o", OUTPUT]
+    result = run_compiler(command, {"kernel.c": source.text}, limit_s)
     if isinstance(result, Measurement):
         return result
     return Build(Binary(source.entrypoint, result), source.text, compiler.version)
-
-
-def custom_flags(workload: CustomKernel, isa: Isa) -> list[str]:
-    openmp = ["-fopenmp"] if re.search(r"#\s*pragma\s+omp|omp\.h", workload.spec["source"]) else []
-    return ["-O3", *isa.flags, *openmp, *workload.spec.get("flags", ())]
 
 
 def link_sources(sources: Sequence[Path], isa: Isa, threads: int) -> bytes:
@@ -102,7 +88,7 @@ def link_plugin(files: Mapping[str, str], isa: Isa | None) -> bytes:
     host = next((one for one in ISAS.values() if one.machine == platform.machine()), ISAS["avx2"])
     sources = [name for name in files if name.endswith(".c")]
     command = [*find_compiler(isa or host).optimising(isa.flags if isa else ()), "-fvisibility=hidden", *sources]
-    return _linked([*command, "-o", OUTPUT, *_SELF_CONTAINED, "-pthread", "-ldl"], files, len(sources))
+    return _linked([*command, "-o", OUTPUT, *SELF_CONTAINED, "-pthread", "-ldl"], files, len(sources))
 
 
 def _linked(command: Sequence[str], files: Mapping[str, str], sources: int) -> bytes:

@@ -25,6 +25,7 @@ from tunefarm.kernels.cpu.narrow_contraction import CpuNarrowContraction, contra
 from tunefarm.kernels.cpu.probes import render_memory_probe, render_peak_probe
 from tunefarm.kernels.cpu.rotary import CpuRotary
 from tunefarm.kernels.cpu.rows import CpuRows
+from tunefarm.kernels.custom.cpu_compiler import compile_custom
 from tunefarm.kernels.custom.space import CpuCustom
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.toolchain import Toolchain
@@ -56,6 +57,8 @@ class CpuToolchain(Toolchain):
         find_compiler(isa_of(self.target))
 
     def compile(self, source: Source) -> Build | Measurement:
+        if source.custom:
+            return compile_custom(source, source.custom, isa_of(self.target))
         return compile_source(source, isa_of(self.target))
 
     def join(self, workload: Workload, variants: Sequence[tuple[Config, Source]], table: Sequence[TableRow]) -> Source:

@@ -16,19 +16,32 @@ from tunefarm.kernels.space import Source
 
 
 def compile_custom(source: Source, workload: CustomKernel, target: Target) -> Build | Measurement:
-    (launch,), sm = source.entrypoint.steps, str(target.properties["sm"])
+    (launch,) = source.entrypoint.steps
     if limit := broken_limit(launch, target):
         return Measurement(Outcome.INVALID, message=limit)
-    command = [sys.executable, "-P", "-m", "tunefarm.kernels.custom.nvrtc_process", "kernel.cu", OUTPUT, sm]
-    command += [workload.spec["kernel"], *workload.spec.get("flags", ())]
-    if isinstance(result := run_compiler(command, {"kernel.cu": source.text}, COMPILE_LIMIT_S), Measurement):
-        return result
-    written = json.loads(result)
-    compiled = Compiled(**{**written, "cubin": bytes.fromhex(written["cubin"])})
+    if isinstance(compiled := run_nvrtc(source.text, workload, source.entrypoint.sm), Measurement):
+        return compiled
+    if not compiled.cubin and (missing := re.search(r'(?:cannot|could not) open source file "([^"]*)"', compiled.log)):
+        return Measurement(Outcome.COMPILE_ERROR, message=f"error: {_no_header(missing[1])}\n{compiled.log[:2000]}")
     if compiled.cubin and (mismatch := _mismatch(workload, compiled)):
         return Measurement(Outcome.COMPILE_ERROR, message=f"error: {mismatch}; correct the job's arguments")
     entrypoint = replace(source.entrypoint, steps=(replace(launch, symbol=compiled.symbol),))
     return checked_build(replace(source, entrypoint=entrypoint), compiled, target)
+
+
+def run_nvrtc(text: str, workload: CustomKernel, sm: int) -> Compiled | Measurement:
+    command = [sys.executable, "-P", "-m", "tunefarm.kernels.custom.nvrtc_process", "kernel.cu", OUTPUT, str(sm)]
+    command += [workload.spec["kernel"], *workload.spec.get("flags", ())]
+    if isinstance(result := run_compiler(command, {"kernel.cu": text}, COMPILE_LIMIT_S), Measurement):
+        return result
+    written = json.loads(result)
+    return Compiled(**{**written, "cubin": bytes.fromhex(written["cubin"])})
+
+
+def _no_header(name: str) -> str:
+    if name.startswith(("cub/", "cuda/", "nv/", "crt/", "cuda_", "cooperative_groups", "mma.h")):
+        return f"{name} is not on the tracker's host; install tunefarm's cuda extra there"
+    return f"there is no {name} for device code; if it is your own, add its folder to the job's flags with -I"
 
 
 def _mismatch(workload: CustomKernel, compiled: Compiled) -> str | None:
