@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     weight_of,
     write_checkpoint,
 )
+from tunefarm.formats.checkpoints.settings import read_scheme
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def test_bfloat16_scales_are_read_with_no_pytorch(tmp_path, rng):
         (gemm, {"version": "gemv_fast"}, "gemv_fast"),
         (gemm, {"backend": "llm-awq"}, "llm-awq"),
         (gptq, {"bits": float("nan")}, "bits nan"),
-        (gptq, {"bits": "4"}, "bits '4'"),
+        (gptq, {"bits": "four"}, "bits 'four'"),
         (gptq, {"group_size": 0}, "group_size 0"),
         (gptq, {"group_size": None}, "group_size None"),
         (gptq, {"group_size": 64}, "layer 'up': scales is [4, 32], but a qweight of [16, 32] with 4 bits"),
@@ -193,3 +194,16 @@ def test_a_cut_off_file_and_a_path_that_is_no_folder_are_refused(tmp_path, rng):
     assert "name the folder that holds it" in refusal(path)
     assert "download the model first" in refusal(tmp_path / "Qwen/Qwen2.5-0.5B-Instruct-AWQ")
     assert "GGUF" in refusal(tmp_path / "model.gguf")
+
+
+def test_settings_that_were_edited_by_hand_read_the_same(tmp_path):
+    text = '// Ours.\n{"quant_method": "GPTQ ", "bits": "4", "group_size": 128.0, "desc_act": "True", "sym": 1,}'
+    (tmp_path / "quantize_config.json").write_bytes(text.encode("utf-16"))
+    scheme = read_scheme(tmp_path)
+    assert (scheme.format, scheme.bits, scheme.group, scheme.act_order, scheme.symmetric) == (
+        "gptq",
+        4,
+        128,
+        True,
+        True,
+    )

@@ -1,3 +1,6 @@
+import math
+
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -40,12 +43,41 @@ def test_a_job_saved_on_windows_is_the_same_job(tmp_path, make, encoding):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        ("n = 64", 'n = "64"'),
+        ("n = 64", "n = 64.0", '["n"]', "[64.0]"),
+        ("kernel = ", "kernel\u00a0=\u00a0"),
+        ('"inout"', "\u201cInOut.\u201d"),
+        ("kernel =", "```toml\nkernel =", 'value = "n"\n', 'value = "n"\n```\n'),
+        ('"scale.c"', "'.\\SCALE.c'"),
+    ],
+)
+def test_a_job_that_was_retyped_is_the_same_job(tmp_path, changes):
+    assert digest(tmp_path, *changes) == digest(tmp_path)
+
+
+@pytest.mark.parametrize("word", ["-inf", "inf", "nan"])
+def test_a_scalar_or_a_fill_need_not_be_finite(tmp_path, word):
+    changes = '"inout"', f'"inout"\nfill = {word}', '"int32"\nvalue = "n"', f'"float32"\nvalue = {word}'
+    number = np.float32(word)
+    arguments = [{"name": "x", "dtype": "float32", "shape": [1], "role": "inout", "fill": number}]
+    arguments.append({"name": "n", "value": number})
+    for workload in (
+        tunefarm.read_job(scale_job(tmp_path, *changes)),
+        tunefarm.custom_kernel("f", "void f() {}", parameters={"a": [1]}, arguments=arguments),
+    ):
+        for value in (workload.contents[0].fill, workload.arguments[1].value):
+            assert type(value) is float and not math.isfinite(value) and str(value) == word
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("restrictions", "restriction", r"job.toml, line 3: restriction: unknown key; did you mean restrictions"),
         ("role", "rol", r"line 16: arguments\[1\].rol: unknown key; did you mean role"),
         ("n % step", "n % stp", "line 3: restrictions: .* column 5: unknown name stp; did you mean step"),
-        ("n % step == 0", "step > n", "no schedule that meets the restrictions"),
+        ("n % step == 0", "step > n", "no schedule .*meets"),
         ('"int32"', '"int33"', "did you mean int32"),
         ('value = "n"', "value = 3e9", "does not fit int32"),
         ("[0]", '[0, "a"]', "all numbers, all words"),

@@ -93,6 +93,99 @@ def test_what_kernel_tuner_writes_is_read_whole_gzipped_or_interrupted(tmp_path,
         assert rows_of(tmp_path / "other.json.gz") == expected[:count]
 
 
+def t4(name="time", value=60, unit="", runtimes=(), about=None, **more):
+    measurements = [{"name": name, "value": value, "unit": unit}] if name else []
+    result = {"configuration": {"a": 1}, "invalidity": "correct", "correctness": 1, "objectives": [name or "time"]}
+    result |= {"times": {"runtimes": list(runtimes)}, "measurements": measurements, **more}
+    return {"results": [result], **({"metadata": about} if about else {})}
+
+
+def cache(entry, **more):
+    return {"tune_params_keys": ["unit"], "cache": {"1": {"unit": 1, **entry}}, **more}
+
+
+def saved(folder, document):
+    (path := folder / "card.json").write_text(document if isinstance(document, str) else json.dumps(document, indent=1))
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "document",
+    [
+        t4("TotalDuration", 60, "Microseconds", [60]),
+        t4("cost", 60e3, "nsec", [1]),
+        t4("Time (µs)"),
+        t4("time.", "60", "\u03bcs"),
+        t4(value="6e-5 s"),
+        t4(value=[50, 60, 900], unit="us"),
+        t4(value=0.06),
+        t4(value=0.06, unit="miliseconds", about={"timeunit": "seconds"}),
+        t4(about={"TimeUnit": "Microseconds"}),
+        t4(about={"units": {"time": "us", "power": "W"}, "hardware": {"clock": {"unit": "MHz"}}}),
+        t4(about={"General": {"TimeUnit": "Microseconds"}}),
+        t4(time_unit="us"),
+        {**t4(), "timeunit": "us"},
+        t4("", runtimes=[50, 60, 900], about={"timeunit": "microseconds"}),
+        t4("", times={"runtimes": [60], "unit": "us"}),
+        t4("", times={"runtimes_ns": [60e3]}),
+        t4("", runtimes=["0.05 ms", {"value": 60, "unit": "us"}, "1 s"]),
+        cache({"time": 0.06, "time_us": 1}),
+        cache({"time": "0.06"}),
+        cache({"time": 60}, timeunit="us"),
+        cache({"time": 60}, metadata={"time_unit": "microseconds"}),
+        cache({"time": 60, "time_unit": "us"}),
+        cache({"time_us": 60}, objective="time_us"),
+        cache({"times": [0.05, 0.06, 0.9]}),
+    ],
+)
+def test_a_stated_unit_is_honoured(tmp_path, document):
+    assert rows_of(saved(tmp_path, document))[0][1:] == ("ok", pytest.approx(60))
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (t4(unit="cycles", runtimes=[1]), "result 1 has its time in 'cycles'"),
+        (t4(about={"timeunit": "ticks"}), "in 'ticks', which is no unit of time"),
+        (t4(unit="1/s"), "in '1/s'"),
+        (t4("time_us", unit="ms"), "both in 'us' and in 'ms'"),
+        (t4("energy", 3, "J"), "has no run time, only the objective 'energy'"),
+        (t4("GFLOP/s", 3), "only the objective 'GFLOP/s'"),
+        (t4("compile_time", 3, "us", [60]), "no unit for its runtimes, and has other times in 'us'"),
+        (cache({"energy": 3}, objective="energy"), "the entry '1' has no run time, only the objective 'energy'"),
+        (cache({"time": 60}, timeunit="cycles"), "in 'cycles'"),
+    ],
+)
+def test_what_is_no_time_is_refused_by_name(tmp_path, document, message):
+    with pytest.raises(tunefarm.InputError, match=message):
+        rows_of(saved(tmp_path, document))
+
+
+@pytest.mark.parametrize(
+    ("document", "result"),
+    [
+        (t4("energy", 3, "J", [0.5]), ("ok", 500)),
+        (cache({"energy": 3, "time": 0.5}, objective="energy"), ("ok", 500)),
+        (cache({"energy": "CompilationFailedConfig"}, objective="energy"), ("compile_error", None)),
+    ],
+)
+def test_another_objective_is_named_and_never_taken_for_a_time(tmp_path, document, result):
+    with pytest.warns(UserWarning, match="tuned for 'energy', but only its run times are read"):
+        assert rows_of(saved(tmp_path, document))[0][1:] == result
+
+
+def test_a_cache_that_was_edited_by_hand_reads_the_same(tmp_path):
+    text = """```json
+    // Measured at night.
+    {"kernel_name": " a//b ", "device_name": "RTX\u00a0A4000", /* "problem_size": 1, */ "problem_size": [100.0, "8"],
+     "tune_params_keys": ["a",], "cache": {"1": {"a": 1, "time": "0.5"}, "2": {"a": "2", "time": 1},},}
+    ```"""
+    recording = read_recording(saved(tmp_path, text))
+    assert (str(recording.workload), recording.device) == ("recording a//b 100x8", "RTX A4000")
+    assert rows_of(tmp_path / "card.json") == [({"a": 1}, "ok", 500), ({"a": 2}, "ok", 1000)]
+
+
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
     cells = [cell for row in csv.reader(written(tmp_path, "csv").open()) for cell in row]
     assert "'=1+1" in cells and not any(cell.startswith(tuple("=+-@")) for cell in cells)

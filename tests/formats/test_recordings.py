@@ -44,6 +44,13 @@ def test_the_folder_names_the_kernel_and_the_file_the_device(tmp_path, monkeypat
         CLEAN.replace("status,time_ms", "Status,Time (ms)").replace("ok", "OK").replace(",", " , "),
         "".join(f"{number - 1 if number else ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
         CLEAN.replace("compile_failed,", "compile_failed,10000"),
+        f"```csv\n{CLEAN}```\n",
+        CLEAN.replace("1024", '"1,024"'),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1024", "1.024"),
+        CLEAN.replace("32,rows,0.5,ok", "32,rows,\uff10\uff0e\uff15,\uff4f\uff4b"),
+        CLEAN + "Total,,2.5,,1201.75,\n",
+        "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines()),
+        CLEAN.replace(",a\n", ",größe\n").encode("utf-32"),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
@@ -61,7 +68,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN.replace("ok,1200", "success,1200"), "line 4: the status is 'success', but there is a time"),
         (CLEAN.replace("64,rows", "64,"), "line 3: way is empty"),
         (CLEAN.replace("compile_failed", ""), "line 3: the status is empty"),
-        (CLEAN.replace("time_ms", "time_us"), "line 1: it has a column time_us; did you mean time_ms"),
+        (CLEAN.replace("time_ms", "time_cycles"), "line 1: it has a column time_cycles; did you mean time_ms"),
+        (CLEAN.replace("time_ms", "time"), "line 2: time has no unit"),
+        (CLEAN.replace("1.25", "1.25 cycles"), "line 2: it has its time in 'cycles', which is no unit of time"),
+        ("All times are in µs\n" + CLEAN, "line 3: it has its time both in 'ms' and in 'µs'"),
+        (CLEAN.replace("note\n", "note\n,,,,s,\n"), "line 3: it has its time both in 'ms' and in 's'"),
+        ("a,status,time_ms,unit\n1,ok,5,us\n", "line 2: it has its time both in 'us' and in 'ms'"),
         (CLEAN.replace("time_ms", "runs"), "no header line with the columns status and time_ms"),
         (CLEAN.replace("way", "block"), "two columns named 'block'"),
         ("status,time_ms\nok,1\n", "no column before status"),
@@ -76,6 +88,45 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
 def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=rf"V100\.csv.*{message}"):
         read_recording(save(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "a,status,time_us\n1,ok,60\n2,ok,1500\n",
+        "a,status,Time (µs)\n1,ok,60\n2,ok,1500\n".encode("cp1252"),
+        "a,status,runtime [\u03bcs]\n1,ok,60\n2,ok,1500\n",
+        "a,status,latencyNs\n1,ok,60000\n2,ok,1.5e6\n",
+        "a;status;Time in seconds\n1;ok;0,00006\n2;ok;0,0015\n",
+        "a,status,time_ms\n1,ok,60 µs\n2,ok,1.5ms\n",
+        "a,status,time\n1,ok,60us\n2,ok,1.5e-3 s\n",
+        "a,status,time\n-,,(usec)\n1,ok,60\n2,ok,1500\n",
+        "a,status,time,unit\n1,ok,60,Microseconds\n2,ok,1.5,ms\n",
+        "# time unit: microseconds\na,status,time\n1,ok,60\n2,ok,1500\n",
+        "a,status,compile_time_s,time_us\n1,ok,7,60\n2,ok,8,1500\n",
+    ],
+)
+def test_a_stated_unit_is_honoured(tmp_path, saved):
+    rows = read_recording(save(tmp_path, saved)).rows
+    assert [row.config for row in rows] == [{"a": 1}, {"a": 2}]
+    assert [row.result.latency_us for row in rows] == pytest.approx([60, 1500])
+
+
+def test_knobs_that_may_lie_on_either_side_are_named(tmp_path):
+    with pytest.warns(UserWarning, match="the knobs are taken to be gflops, and not block"):
+        read_recording(save(tmp_path, "gflops,time_ms,status,block\n9,1,ok,32\n"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["©", "größe", "±±± ×× °°"])
+def test_a_short_file_keeps_its_letters(tmp_path, word, encoding):
+    (row,) = read_recording(save(tmp_path, f"a,status,time_ms\n{word},ok,1".encode(encoding))).rows
+    assert row.config == {"a": word}
+
+
+def test_an_accent_has_one_spelling(tmp_path):
+    rows = read_recording(save(tmp_path, "a,b,status,time_ms\n\u00e9,1,ok,1\ne\u0301,2,ok,1\n")).rows
+    assert [row.config["a"] for row in rows] == ["\u00e9", "\u00e9"]
 
 
 def test_a_file_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):

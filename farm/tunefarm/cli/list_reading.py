@@ -174,8 +174,5 @@ def _line(
 
 
 def _find(folder: Path, typed: str) -> Path:
-    """The name may come from a system that ignores letter case and has backslashes in its paths."""
     path = Path(typed.replace("\\", "/"))
-    for part in (path.expanduser() if path.parts[0] == "~" else path).parts:
-        folder = any_case(folder / part)
-    return folder
+    return any_case(folder / (path.expanduser() if path.parts[0] == "~" else path))

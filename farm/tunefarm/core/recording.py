@@ -119,7 +119,8 @@ class TemplateRecording:
 
 def tied_to(workload: CustomKernel, recording: Recording) -> Recording:
     """Gives the rows the job's own names and values. A parameter that only one side has must be constant there."""
-    parameters, columns = workload.spec["parameters"], {name.lower(): name for name in recording.rows[0].config}
+    parameters = workload.spec["parameters"]
+    columns = {re.sub(r"[-\s]+", "_", name.lower()): name for name in recording.rows[0].config}
     for name, values in parameters.items():
         if name.lower() not in columns and len(values) > 1:
             near = suggestion(name, columns.values()) or f"they have {', '.join(columns.values())}"

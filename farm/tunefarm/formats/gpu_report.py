@@ -104,12 +104,14 @@ def write_report(path: Path, report: Report) -> None:
 
 
 def is_report(text: str) -> bool:
-    return bool(re.match(r"\s*\{", text)) and f'"{_FORMAT_KEY}"' in text
+    return bool(re.match(r"\s*[{/]", text)) and f'"{_FORMAT_KEY}"' in text
 
 
 def read_report_trials(path: Path, text: str) -> list[TemplateRecording]:
     data = parse_json(path, text)
-    if data.get(_FORMAT_KEY) != _FORMAT:
+    if not (isinstance(data, dict) and isinstance(data.get(_FORMAT_KEY), int)):
+        raise InputError(f"{path}: a program has changed its numbers or its layout; import it as gpu-check wrote it")
+    if data[_FORMAT_KEY] != _FORMAT:
         raise InputError(f"{path} is in a later format of gpu-check; upgrade tunefarm here")
     try:
         target = Target(data["target"]["backend"], dict(data["target"]["properties"]))

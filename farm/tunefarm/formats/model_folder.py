@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.core.errors import InputError
-from tunefarm.formats.text import read_text
+from tunefarm.formats.text import read_text, strict_json
 from tunefarm.model.bundle import MODEL_FILES, TEXT_FILES, ModelBundle
 from tunefarm.model.specs import read_outputs
 
@@ -22,11 +22,11 @@ def read_bundle(folder: Path, output_spec: Path | None = None) -> ModelBundle:
     except OSError as error:
         cause = f"cannot read {error.filename} ({error.strerror})"
         raise InputError(f"{cause}; name a folder that `tunefarm model export` wrote") from None
-    files |= {name: read_text(folder / name, _MAX_SPEC_BYTES).encode() for name in TEXT_FILES if name in names}
+    files |= {name: _read_spec(folder / name).encode() for name in TEXT_FILES if name in names}
     bundle = ModelBundle.from_files(files, f"{folder}/")
     if output_spec is None:
         return bundle
-    return replace(bundle, outputs=tuple(read_outputs(read_text(output_spec, _MAX_SPEC_BYTES), str(output_spec))))
+    return replace(bundle, outputs=tuple(read_outputs(_read_spec(output_spec), str(output_spec))))
 
 
 def write_bundle(bundle: ModelBundle, folder: Path) -> None:
@@ -43,6 +43,10 @@ def write_bundle(bundle: ModelBundle, folder: Path) -> None:
                 shutil.move(source, folder)
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({error.strerror}); name another folder") from None
+
+
+def _read_spec(path: Path) -> str:
+    return strict_json(read_text(path, _MAX_SPEC_BYTES))
 
 
 def _read_model(path: Path) -> bytes:

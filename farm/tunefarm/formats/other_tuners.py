@@ -1,20 +1,22 @@
 """Reads a Kernel Tuner cache or T4 results."""
 
-import functools
 import json
 import math
 import re
 import statistics
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunefarm.core.custom.fields import Fields
+from tunefarm.core.custom.fields import Fields, as_kind, plain_key
 from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Row
 from tunefarm.core.schedule import Value
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.formats.text import parse_json
+from tunefarm.formats.result_times import Time, cache_time, file_units, lowered, stated_units, t4_time
+from tunefarm.formats.text import parse_json, tidied
+from tunefarm.formats.units import agreed_us, is_run_time, number_and_unit
 
 KERNEL_TUNER_FAILURES = {
     "CompilationFailedConfig": Outcome.COMPILE_ERROR,
@@ -33,14 +35,9 @@ _FAILURES = {
     word.lower(): Measurement(outcome, message=f"recorded as {word}")
     for word, outcome in (KERNEL_TUNER_FAILURES | T4_FAILURES).items()
 }
-_UNITS_US = {
-    "s|sec(ond)?s?": 1e6,
-    "ms|mill?isec(ond)?s?": 1e3,
-    "[uµ]s|microsec(ond)?s?": 1.0,
-    "ns|nanosec(ond)?s?": 1e-3,
-}
 _KEYS = ("cache", "results", "tune_params_keys", "kernel_name", "device_name", "problem_size", "metadata")
 _MAX_KNOBS = 256
+_Pairs = list[tuple[dict[str, Any], Measurement]]
 
 
 def read_results(path: Path, text: str) -> tuple[Mapping[str, str], list[Row]]:
@@ -50,17 +47,25 @@ def read_results(path: Path, text: str) -> tuple[Mapping[str, str], list[Row]]:
         if isinstance(document, dict) and "ConfigurationSpace" in document:
             raise InputError("it is a T1 job, and holds no results; `tunefarm tune` takes it")
         top = Fields(document, "", _KEYS, open_ended=True)
-        about = Fields(top.get("metadata", default={}), "metadata", (*_KEYS[3:6], "timeunit"), open_ended=True)
+        about = Fields(top.get("metadata", default={}), "metadata", _KEYS[3:6], open_ended=True)
+        units = file_units(document)
         if "cache" in top:
-            pairs = _cache_rows(top.get("cache", dict), top.each("tune_params_keys", str))
+            objectives = _objectives(lowered(document).get("objective"))
+            pairs = _cache_rows(top.get("cache", dict), top.each("tune_params_keys", str), objectives, units)
         elif "results" in top:
-            pairs = _t4_rows(top.get("results", list), about.get("timeunit", str, default="ms"))
+            pairs, objectives = _t4_rows(top.get("results", list), units)
         else:
             raise InputError("it has neither a cache nor results; name a Kernel Tuner cache, or T4 results")
         names = {key: source.get(key) for source in (about, top) for key in _KEYS[3:6] if key in source}
         size = names.get("problem_size", [])
-        names["problem_size"] = "x".join(map(str, size if isinstance(size, list) else [size]))
-        return {key: str(value) for key, value in names.items()}, _rows(pairs)
+        extents = (as_kind(one, int) for one in (size if isinstance(size, list) else [size]))
+        names["problem_size"] = "x".join(map(str, extents))
+        names, rows = {key: tidied(str(value)) for key, value in names.items()}, _rows(pairs)
+        for key in (key for key, name in names.items() if not name.replace("\u200d", "").isprintable()):
+            raise InputError(f"its {key} is {names[key][:80]!r}; remove the control characters")
+        if others := [name for name in objectives if not is_run_time(name)]:
+            warnings.warn(f"{path} was tuned for {others[0][:40]!r}, but only its run times are read", stacklevel=2)
+        return names, rows
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -83,52 +88,44 @@ def _parse(path: Path, text: str) -> Any:
         raise
 
 
-def _cache_rows(cache: Mapping[str, Any], knobs: Sequence[str]) -> list[tuple[dict[str, Any], Measurement]]:
-    pairs = []
+def _cache_rows(cache: Mapping[str, Any], knobs: Sequence[str], objectives: list[str], units: list[str]) -> _Pairs:
+    """Older files have the word for a failure in place of the objective's value."""
+    pairs, named, marks = [], frozenset(knobs), ("__error__", *objectives)
     for key, entry in cache.items():
         try:
-            time = entry.get("__error__") or (entry["time"] if "time" in entry else _any_case(entry, "time"))
-            pairs.append(
-                ({name: entry[name] if name in entry else _any_case(entry, name) for name in knobs}, _result(time, 1e3))
-            )
-        except (KeyError, AttributeError, ValueError, OverflowError) as error:
+            config = {name: entry[name] if name in entry else lowered(entry)[plain_key(name)] for name in knobs}
+            word = next((entry[mark] for mark in marks if isinstance(entry.get(mark), str) and entry[mark]), "")
+            if word and (entry.get("__error__") or plain_key(word) in _FAILURES):
+                pairs.append((config, _failure(word)))
+            else:
+                pairs.append((config, _result(cache_time(entry, named, units), objectives)))
+        except (KeyError, AttributeError, ValueError, TypeError, OverflowError) as error:
             raise InputError(f"the entry {key[:80]!r} {_cause(error)}; fix it, or remove it") from None
     return pairs
 
 
-def _t4_rows(results: Sequence[Any], unit: str) -> list[tuple[dict[str, Any], Measurement]]:
-    pairs = []
+def _t4_rows(results: Sequence[Any], units: list[str]) -> tuple[_Pairs, list[str]]:
+    """Also returns the objectives that were not read."""
+    pairs, unread = [], dict[str, None]()
     for number, result in enumerate(results, 1):
         try:
-            own = {key.lower(): value for key, value in result.items()}
-            if (word := own.get("invalidity", "correct").lower()) == "correct" and own.get("correctness") == 0:
-                word = "correctness"
-            pairs.append(
-                (dict(own["configuration"].items()), _result(*_t4_time(own, unit) if word == "correct" else (word, 1)))
-            )
+            own = lowered(result)
+            config, word = dict(own["configuration"].items()), own.get("invalidity", "correct")
+            if word != "correct" and plain_key(word) != "correct":
+                pairs.append((config, _failure(word)))
+            elif as_kind(own.get("correctness"), int, float, bool) == 0:
+                pairs.append((config, _FAILURES["correctness"]))
+            else:
+                time = t4_time(own, objectives := _objectives(own.get("objectives")), units)
+                pairs.append((config, _result(time, objectives)))
+                unread.update((name, None) for name in objectives if time and name.lower() != time.name.lower())
         except (KeyError, AttributeError, ValueError, TypeError, OverflowError) as error:
             raise InputError(f"result {number} {_cause(error)}; fix it, or remove it") from None
-    return pairs
+    return pairs, list(unread)
 
 
-def _t4_time(result: Mapping[str, Any], unit: str) -> tuple[Any, float]:
-    for measurement in result.get("measurements", ()):
-        own = {key.lower(): value for key, value in measurement.items()}
-        if (own.get("name") or "").strip().lower() in ("time", "runtime"):
-            return own["value"], _unit_us(own.get("unit") or unit)
-    return _any_case(result["times"], "runtimes"), _unit_us(unit)
-
-
-@functools.cache
-def _unit_us(unit: str) -> float:
-    for pattern, scale in _UNITS_US.items():
-        if re.fullmatch(pattern, unit.strip().lower()):
-            return scale
-    raise ValueError(f"has its time in {unit[:40]!r}, which is no known unit")
-
-
-def _any_case(table: Mapping[str, Any], name: str) -> Any:
-    return {key.lower(): value for key, value in table.items()}[name.lower()]
+def _objectives(given: Any) -> list[str]:
+    return [one for one in (given if isinstance(given, list) else [given]) if isinstance(one, str) and one]
 
 
 def _cause(error: Exception) -> str:
@@ -137,19 +134,46 @@ def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, ValueError) else "is malformed"
 
 
-def _result(time: Any, unit_us: float) -> Measurement:
-    if isinstance(time, str) and time.lower() in _FAILURES:
-        return _FAILURES[time.lower()]
-    if isinstance(time, list) and time and all(type(one) in (int, float) for one in time):
-        time = statistics.median(time)
-    if type(time) in (int, float) and time > 1e19 and time != math.inf:  # Old files mark a failure with a huge time.
+def _failure(word: Any) -> Measurement:
+    if (failure := _FAILURES.get(plain_key(word))) is None:
+        raise ValueError(f"has the outcome {repr(word)[:40]}, which is no known failure")
+    return failure
+
+
+def _result(time: Time | None, objectives: Sequence[str]) -> Measurement:
+    if time is None:
+        other = next((f", only the objective {name[:40]!r}" for name in objectives if not is_run_time(name)), "")
+        raise ValueError(f"has no run time{other}")
+    if isinstance(time.value, str) and plain_key(time.value) in _FAILURES:
+        return _failure(time.value)
+    if type(time.value) in (int, float) and 1e19 < time.value < math.inf:  # Old files mark a failure with a huge time.
         return _FAILURES["runtime"]
-    if not (type(time) in (int, float) and 1e-6 < time * unit_us < 1e12):
-        raise ValueError(f"has {repr(time)[:40]} for its time, which is neither a time nor a known failure")
-    return Measurement(Outcome.OK, (time * unit_us,))
+    if isinstance(time.value, list) and time.value:
+        latency_us = statistics.median(_microseconds(one, time.unit_us) for one in time.value)
+    else:
+        latency_us = _microseconds(time.value, time.unit_us)
+    if not 1e-6 < latency_us < 1e12:
+        raise _no_time(time.value)
+    return Measurement(Outcome.OK, (latency_us,))
 
 
-def _rows(pairs: Sequence[tuple[dict[str, Any], Measurement]]) -> list[Row]:
+def _microseconds(given: Any, unit_us: float) -> float:
+    value = given
+    if isinstance(value, dict):
+        value, unit_us = lowered(value)["value"], agreed_us(*stated_units(value)) or unit_us
+    if isinstance(value, str):
+        number, unit = number_and_unit(value)
+        value, unit_us = as_kind(number, float), agreed_us(unit) or unit_us
+    if type(value) not in (int, float) or math.isnan(value):
+        raise _no_time(given)
+    return float(value * unit_us)
+
+
+def _no_time(value: Any) -> ValueError:
+    return ValueError(f"has {repr(value)[:40]} for its time, which is neither a time nor a known failure")
+
+
+def _rows(pairs: _Pairs) -> list[Row]:
     if not (pairs and 0 < len(pairs[0][0]) <= _MAX_KNOBS):
         raise InputError("it has no finished trial with parameters; name another file")
     names = list(pairs[0][0])
@@ -172,9 +196,9 @@ def _column(name: str, values: list[Any]) -> Iterable[Value]:
         if not all(abs(one) < 1e30 for one in set(values)):
             raise InputError(f"{name} has a value that is not a finite number; fix it")
         return values if kinds == {int} else [int(one) if one == int(one) else one for one in values]
-    if kinds == {str} and all(re.fullmatch("0|-?[1-9][0-9]{0,17}", one) for one in set(values)):
+    if kinds <= {str, int} and all(re.fullmatch(" *(0|-?[1-9][0-9]{0,17}) *", str(one)) for one in set(values)):
         return list(map(int, values))
-    words = [one if isinstance(one, str) else json.dumps(one) for one in values]
+    words = [tidied(one) if isinstance(one, str) else json.dumps(one) for one in values]
     if not all(len(word) <= 200 and word.isprintable() for word in set(words)):
         raise InputError(f"{name} has a value that is too long, or is not plain text; shorten it")
     return words

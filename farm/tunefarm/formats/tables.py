@@ -6,15 +6,18 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunefarm.core.errors import InputError
+from tunefarm.formats.text import tidied
 
 _MAX_COLUMNS = 256
 _HEADER_WITHIN = 50
 _PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789+-.,"}
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}([{mark} '\u00a0\u202f][0-9]{{3}})+([.,][0-9]*)?") for mark in ",."
 }
@@ -24,6 +27,8 @@ _GROUPED = {
 class Table:
     path: Path
     separator: str
+    above: Sequence[str]
+    """These are the lines above the header."""
     headings: Sequence[str]
     lines: Sequence[int]
     rows: Sequence[Sequence[str]]
@@ -34,57 +39,77 @@ class Table:
     def column(self, position: int) -> list[str]:
         return [row[position] for row in self.rows]
 
-    def numbers(self, position: int) -> dict[str, float]:
-        """Maps each of the column's numeric cells to its value. All are read with one decimal mark."""
+    def numbers(self, position: int, mark: str = "") -> tuple[dict[str, float], str]:
+        """Maps each of the column's numeric cells to its value, and returns the decimal mark if they show one.
+
+        All are read with one mark. `mark` is the file's, which settles what 1,024 means among whole numbers.
+        """
         cells = set(self.column(position))
-        point, comma = ({cell: value for cell in cells if (value := _number(cell, mark)) is not None} for mark in ".,")
+        read = {one: {cell: value for cell in cells if (value := _number(cell, one)) is not None} for one in ".,"}
+        point, comma = read.values()
         if len(point) != len(comma):
-            return max(point, comma, key=len)
+            return (point, ".") if len(point) > len(comma) else (comma, ",")
+        has_whole = any(map(str.isdecimal, point))
+        if mark and has_whole:
+            return read[mark], mark
         ambiguous = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
         if ambiguous and self.separator != ";":
             cause = f"{min(ambiguous)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
             raise self.error(self.column(position).index(min(ambiguous)), cause)
         dotted = [cell for cell in point if "." in cell and point[cell] != comma.get(cell)]
-        if dotted and self.separator == ";" and not ambiguous and any(map(str.isdecimal, point)):
+        if dotted and self.separator == ";" and not ambiguous and has_whole:
             cause = f"{min(dotted)!r} may have a decimal point or a thousands point; write numbers without grouping"
             raise self.error(self.column(position).index(min(dotted)), cause)
-        return comma if ambiguous else point
+        return comma if ambiguous else point, ""
 
 
 def key(heading: str) -> str:
     """Normalises a heading's letter case and punctuation: `Time (ms)` becomes `time_ms`."""
-    return "_".join(re.findall(r"[^\W_]+", heading.lower()))
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", heading).lower()))
 
 
-def read_table(path: Path, text: str, needed: Collection[str]) -> Table:
-    """Reads the rows under the first line that has all the needed headings."""
+def read_table(path: Path, text: str, needed: Mapping[str, Callable[[str], bool]]) -> Table:
+    """Reads the rows under the first line with the needed headings. Each has a usual name, and a test of names."""
+    start = text[: 1 << 16].splitlines()
     for separator in ",;\t|":
         records = _records(path, text, separator)
         try:
             above = itertools.islice(records, _HEADER_WITHIN)
-            headings = next((cells for _, cells in above if set(needed) <= set(map(key, cells))), None)
+            line, headings = next((one for one in above if not _lacking(needed, one[1])), (0, []))
         except InputError:
             continue
         if headings:
-            return _table(path, separator, headings, records)
-    for number, line in enumerate(text[: 1 << 16].splitlines()[:_HEADER_WITHIN], 1):
-        keys = set(map(key, re.split("[,;\t|]", line)))
-        if len(lacking := set(needed) - keys) == 1 and (near := difflib.get_close_matches(min(lacking), keys, 1, 0.75)):
+            return _table(path, separator, start[: line - 1], headings, records)
+    for number, line_text in enumerate(start[:_HEADER_WITHIN], 1):
+        keys = set(map(key, cells := re.split("[,;\t|]", line_text)))
+        if len(lacking := _lacking(needed, cells)) == 1 and (
+            near := difflib.get_close_matches(min(lacking), keys, 1, 0.6)
+        ):
             raise InputError(f"{path}, line {number}: it has a column {near[0]}; did you mean {min(lacking)}?")
     raise InputError(f"{path} has no header line with the columns {' and '.join(needed)}; add one")
+
+
+def _lacking(needed: Mapping[str, Callable[[str], bool]], cells: Sequence[str]) -> list[str]:
+    return [name for name, fits in needed.items() if not any(map(fits, cells))]
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         for record in reader:
-            if any(cells := [cell.strip() for cell in record]) and not cells[0].startswith("# "):
+            if any(cells := list(map(_cell, record))) and not cells[0].startswith("# "):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}; check its quotes") from None
 
 
-def _table(path: Path, separator: str, headings: list[str], records: Iterator[tuple[int, list[str]]]) -> Table:
+def _cell(text: str) -> str:
+    return text.strip() if text.isascii() else tidied(text).translate(_FULL_WIDTH)
+
+
+def _table(
+    path: Path, separator: str, above: list[str], headings: list[str], records: Iterator[tuple[int, list[str]]]
+) -> Table:
     """Columns with no heading, such as a data frame's index, are left out."""
     kept = [position for position, heading in enumerate(headings) if heading]
     names = [headings[position] for position in kept]
@@ -103,7 +128,7 @@ def _table(path: Path, separator: str, headings: list[str], records: Iterator[tu
             rows.append([cells[position] for position in kept])
     if not rows:
         raise InputError(f"{path} has a header and no rows; name another file")
-    return Table(path, separator, names, lines, rows)
+    return Table(path, separator, above, names, lines, rows)
 
 
 def _number(cell: str, decimal_mark: str) -> float | None:

@@ -1,10 +1,11 @@
 """Reads a user's text file however it was saved: gzipped or not, in any usual encoding."""
 
-import codecs
 import contextlib
 import gzip
 import json
 import os
+import re
+import unicodedata
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,7 +15,12 @@ from tunefarm.core.errors import InputError
 
 Value = TypeVar("Value")
 
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
+"""A file with no byte-order mark has the first of these that fits. The last fits any, so nothing is guessed."""
+_FENCE = re.compile(r"(\s*+)```[\w+ ]*+(?=[\r\n])")
+_JSON_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
+_JSON_COMMENT_OR_SPACE = re.compile(rf"{_JSON_STRING}|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)|\u00a0")
+_JSON_TRAILING_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*+[}}\]])")
 _ANY_FILE_MAY_HOLD = 32 << 20
 _MAX_GROWTH = 100
 """Real files unpack to far less than this many times their size."""
@@ -30,6 +36,8 @@ def read_standard_input(max_bytes: int) -> str:
 
 
 def _read(source: Path | int, path: Path | str, max_bytes: int) -> str:
+    from bs4 import UnicodeDammit
+
     try:
         with open(source, "rb", closefd=isinstance(source, Path)) as file:
             zipped, size = file.peek(2)[:2] == b"\x1f\x8b", os.fstat(file.fileno()).st_size
@@ -53,31 +61,55 @@ def _read(source: Path | int, path: Path | str, max_bytes: int) -> str:
         raise InputError(f"{path} holds more than {max_bytes >> 20} MiB; {'unpack or ' if zipped else ''}split it")
     content = b"".join(parts)
     del parts
-    try:
-        text = content.decode(
-            next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8")
-        )
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
+    text = (content and UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup) or ""
     if "\0" in text:
-        raise InputError(f"{path} is not a text file; save it as UTF-8 text")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path} is not a text file (line {line} has a NUL); save it as UTF-8 text")
+    if (fence := _FENCE.match(text)) and text.rstrip().endswith("```"):  # It was copied from Markdown.
+        return fence[1] + text.rstrip()[fence.end() : -3]
     return text
 
 
-def parse_json(path: Path, text: str, **options: Any) -> Any:
+def parse_json(path: Path, text: str) -> Any:
+    """Parses JSON that may have been edited by hand. Only a file that needs it pays for `strict_json`."""
     try:
-        return json.loads(text, **options)
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            if not text.startswith(("/", ",", "}", "]", "\u00a0"), error.pos):
+                raise
+        return json.loads(strict_json(text))
     except json.JSONDecodeError as error:
+        if not text.strip():
+            raise InputError(f"{path} is empty; save or copy it again") from None
         raise InputError(f"{path}, line {error.lineno}: it is not valid JSON ({error.msg}); fix it") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} is too deeply nested, or has a number that is too long; name another file") from None
 
 
+def strict_json(text: str) -> str:
+    """Drops comments, trailing commas and no-break spaces. Every line keeps its number."""
+    for pattern in (_JSON_COMMENT_OR_SPACE, _JSON_TRAILING_COMMA):
+        text = pattern.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
+    return text
+
+
+def tidied(text: str) -> str:
+    """Gives a name or a word one spelling: composed accents, ordinary spaces, and none at its ends."""
+    return text.strip() if text.isascii() else unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
+
+
 def any_case(path: Path) -> Path:
-    """Finds a file that was named on a system that ignores letter case, if only one matches."""
+    """Finds a file that was named on a system that ignores letter case and has backslashes, if only one matches."""
     with contextlib.suppress(OSError, ValueError):
         if not path.exists():
-            (path,) = [one for one in path.parent.iterdir() if one.name.lower() == path.name.lower()]
+            found = Path()
+            for part in Path(str(path).replace("\\", "/")).parts:
+                if (found / part).exists():
+                    found /= part
+                else:
+                    (found,) = [one for one in found.iterdir() if one.name.lower() == part.lower()]
+            return found
     return path
 
 

@@ -18,8 +18,11 @@ def read_line(line: str) -> SharedSchedule:
         fields = json.loads(line)
     except (ValueError, RecursionError):
         fields = None
-    if not (isinstance(fields, dict) and isinstance(fields.get("format"), int)):
+    if not (isinstance(fields, dict) and "format" in fields):
         raise InputError("it is not a line that `tunefarm cache export` writes, or is cut off; mend or delete it")
+    if not isinstance(fields["format"], int):
+        cause = f"its format is {json.dumps(fields['format'])[:40]}, so a program has changed its numbers"
+        raise InputError(f"{cause}; import the file as `tunefarm cache export` wrote it")
     if fields["format"] != FORMAT:
         raise InputError(f"it has format {fields['format']}, and this release reads {FORMAT}; upgrade tunefarm")
     if wrong := [name for name, kind in _KINDS.items() if not isinstance(fields.get(name), kind)]:

@@ -9,8 +9,11 @@ from pathlib import Path
 from tunefarm.core.errors import AccessDeniedError, InputError, UnreachableError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.wire.address import Address
+from tunefarm.wire.tokens import credential_text
 
 _TIMEOUT_S = 5.0
+_MARK = "\ufeff"
+"""Each of the files that were joined into a chain may have brought one."""
 
 
 class UntrustedError(AccessDeniedError):
@@ -27,14 +30,23 @@ class Trust:
 
 
 def read_pem(path: Path, named_by: str) -> bytes:
+    """Returns the file as OpenSSL and gRPC need it: in ASCII, with plain line ends and no indentation."""
     try:
         with path.open("rb") as file:
             content = file.read(4 << 20)
     except OSError as error:
         raise InputError(f"cannot read {path}, which {named_by} names ({error.strerror}); check the path") from None
-    if b"-----BEGIN " not in content:
+    if "-----BEGIN " not in (text := credential_text(content)):
         raise InputError(f"{path}, which {named_by} names, is not a PEM file; convert it with openssl")
-    return content
+    return "".join(f"{line.strip().lstrip(_MARK)}\n" for line in text.splitlines()).encode("ascii", "replace")
+
+
+def load_chain(context: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
+    """OpenSSL takes these only from a file, so they are put in one that is never on a disk."""
+    with os.fdopen(os.memfd_create("chain"), "wb") as file:
+        file.write(certificate + key)
+        file.flush()
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
 
 
 def establish_trust(address: Address) -> Trust:
@@ -46,10 +58,10 @@ def establish_trust(address: Address) -> Trust:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     try:
-        if paths["CERT"]:
-            context.load_cert_chain(paths["CERT"], paths["KEY"], password="")
+        if own and key:
+            load_chain(context, own, key)
         if not address.pin:
-            context.load_verify_locations(paths["CA"]) if roots else context.load_default_certs()
+            context.load_verify_locations(cadata=roots.decode()) if roots else context.load_default_certs()
     except ssl.SSLError as error:
         raise InputError(f"cannot use the files in TUNEFARM_TLS_* ({error.reason or error}); check them") from None
     if not address.pin:

@@ -1,6 +1,7 @@
 """Finds and makes the token that every call carries."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -65,8 +66,12 @@ def read_token(path: Path) -> str:
             content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the token file {path} ({error.strerror}); check its path and mode") from None
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return checked_token("" if len(content) > _MAX_BYTES else content.decode(encoding, "replace"), str(path))
+    return checked_token("" if len(content) > _MAX_BYTES else credential_text(content), str(path))
+
+
+def credential_text(content: bytes) -> str:
+    """Decodes a token or a PEM file. Both are ASCII, so only the Unicode encodings differ, as they do for JSON."""
+    return content.decode(json.detect_encoding(content), "replace")
 
 
 def checked_token(text: str, source: str) -> str:

@@ -81,7 +81,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "min": min,
     "max": max,
@@ -91,6 +91,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gcd": math.gcd,
     "log2": math.log2,
     "sqrt": math.sqrt,
+    **{name: getattr(math, name) for name in ("exp", "log", "sin", "cos")},
     "int": lambda value: _number(int(+value)),
     "float": lambda value: float(+value),
 }
@@ -161,6 +162,8 @@ class Expression:
                 return operator.itemgetter(name)
             case ast.Name("true" | "false" as word):
                 return lambda _: word == "true"
+            case ast.Name("pi") | ast.Attribute(ast.Name("math"), "pi"):
+                return lambda _: math.pi
             case ast.Name(name):
                 choices = suggestion(name, known) or f"use {', '.join(sorted(known)[:12]) or 'numbers'}"
                 raise self._error(node.col_offset + 1, f"unknown name {name[:40]}; {choices}")
@@ -198,7 +201,7 @@ class Expression:
         )
 
     def _function(self, callee: ast.expr) -> Callable[..., Any]:
-        functions = _FUNCTIONS | (_LIST_FUNCTIONS if self._lists else {})
+        functions = FUNCTIONS | (_LIST_FUNCTIONS if self._lists else {})
         match callee:
             case ast.Name(name) | ast.Attribute(ast.Name("math"), name) if name in functions:
                 return functions[name]

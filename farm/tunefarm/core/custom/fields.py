@@ -1,7 +1,8 @@
-"""Reads a table that a user wrote: any letter case will do, and a misspelt key suggests the right one."""
+"""Reads a user's table: any letter case will do, numbers may be quoted, and a misspelt key suggests the right one."""
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from tunefarm.core.errors import InputError, suggestion
 
 Item = TypeVar("Item")
 _REQUIRED: Any = object()
+_NUMBER = re.compile(r"[-+]?(([0-9]{1,40}(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)")
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "a table"}
 
 
@@ -22,7 +24,20 @@ class FieldError(InputError):
 
 
 def plain_key(key: object) -> str:
-    return re.sub("[-_ ]", "", str(key).lower())
+    return re.sub(r"[-_\s]|\.$", "", unicodedata.normalize("NFKC", str(key)).lower())
+
+
+def as_kind(value: Any, *kinds: type) -> Any:
+    """Reads `"64"` or `64.0` as a number, and `"true"` as a boolean, where the kinds do not take it as it is."""
+    if isinstance(value, str) and str not in kinds:
+        word = unicodedata.normalize("NFKC", value).strip().lower()
+        if bool in kinds and word in ("true", "false"):
+            return word == "true"
+        if (int in kinds or float in kinds) and _NUMBER.fullmatch(word):
+            value = int(word) if int in kinds and word.lstrip("+-").isdecimal() else float(word)
+    if isinstance(value, float) and int in kinds and float not in kinds and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value
 
 
 class Fields:
@@ -79,7 +94,8 @@ class Fields:
             raise self.error(key, str(error), value if isinstance(value, str) else "") from None
 
     def _checked(self, key: str, value: Any, kinds: tuple[type, ...]) -> Any:
-        value = value.item() if kinds and isinstance(value, np.generic) else value
+        value = as_kind(value.item() if kinds and isinstance(value, np.generic) else value, *kinds)
         if kinds and (not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds)):
-            raise self.error(key, f"it is {repr(value)[:40]}; give {' or '.join(_KINDS[kind] for kind in kinds)}")
+            wanted = (_KINDS[kind] for kind in kinds if kind is not int or float not in kinds)
+            raise self.error(key, f"it is {repr(value)[:40]}; give {' or '.join(wanted)}")
         return value

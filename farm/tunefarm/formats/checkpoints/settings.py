@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunefarm.core.custom.fields import as_kind
 from tunefarm.core.errors import InputError
 from tunefarm.formats.text import parse_json, read_text
 
@@ -18,6 +19,7 @@ _SPELLINGS = {
     "group_size": ("group_size", "q_group_size"),
     "format": ("checkpoint_format", "format", "version"),
 }
+_SWITCHES = ("desc_act", "static_groups", "sym", "is_marlin_format")
 _INSTEAD = "use a GPTQ (4 or 8 bits) or AWQ (4 bits) checkpoint, or tunefarm.quantize on the float model"
 
 
@@ -64,8 +66,8 @@ def read_scheme(folder: Path) -> Scheme:
         format=layout,
         bits=bits,
         group=None if group == -1 else group,
-        act_order=given.get("desc_act") is True and not given.get("static_groups"),
-        symmetric=given.get("sym") is True,
+        act_order=given.get("desc_act") == 1 and not given.get("static_groups"),
+        symmetric=given.get("sym") == 1,
         mixed=bool(given.get("dynamic")),
         borrows=isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")).lower(),
     )
@@ -100,7 +102,9 @@ def _in_one_spelling(given: dict[str, Any]) -> dict[str, Any]:
     own = {key: value for key, value in given.items() if value is not None}
     for key, spellings in _SPELLINGS.items():
         if (value := next((own[one] for one in spellings if one in own), None)) is not None:
-            own[key] = value.lower() if isinstance(value, str) else value
+            own[key] = value.strip().lower() if isinstance(value, str) else value
+    own |= {key: as_kind(own[key], int) for key in ("bits", "group_size") if key in own}
+    own |= {key: as_kind(own[key], bool, int) for key in _SWITCHES if key in own}
     if own.get("is_marlin_format"):
         own["format"] = "marlin"
     if own.get("backend") == "llm-awq":

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tunefarm.core.custom.fields import FieldError, Fields
+from tunefarm.core.custom.fields import FieldError, Fields, as_kind
 from tunefarm.core.custom.spec import ARGUMENT_KEYS, KEYS, LANGUAGES, custom_from_spec, with_sizes
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
@@ -19,7 +19,7 @@ from tunefarm.formats.jobs.sources import read_source, with_headers
 from tunefarm.formats.text import any_case, in_case_of
 
 _CHUNK_BYTES = 16 << 20
-_MAX_DATA_BYTES = 1 << 30
+MAX_DATA_BYTES = 1 << 30
 
 
 def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: object) -> CustomKernel:
@@ -27,13 +27,16 @@ def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: obj
     fields = Fields(data, "", KEYS)
     spec = {key: fields.get(key) for key in KEYS if key in fields} | {name: one for name, one in extra.items() if one}
     spec |= _source(fields, folder)
-    spec["sizes"] = with_sizes(own := fields.get("sizes", dict, default={}), in_case_of(own, sizes))
+    own_sizes = {name: as_kind(size, int) for name, size in fields.get("sizes", dict, default={}).items()}
+    spec["sizes"] = with_sizes(own_sizes, in_case_of(own_sizes, sizes))
+    if "threads" in spec:
+        spec["threads"] = as_kind(spec["threads"], int)
     read = [_argument(one, number, folder) for number, one in enumerate(fields.each("arguments"), 1)]
     described, chunks = custom_from_spec({**spec, "arguments": [own for own, _ in read]}), dict[str, bytes]()
     for number, (argument, (own, arrays)) in enumerate(zip(described.arguments, read, strict=True), 1):
         for key, array in arrays.items():
             content = _bytes(
-                array, argument, f"arguments[{number}].{key}", _MAX_DATA_BYTES - sum(map(len, chunks.values()))
+                array, argument, f"arguments[{number}].{key}", MAX_DATA_BYTES - sum(map(len, chunks.values()))
             )
             parts = [content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES)]
             own[key] = list(map(digest_bytes, parts))
@@ -51,7 +54,7 @@ def _source(fields: Fields, folder: Path) -> dict[str, Any]:
     if isinstance(given, str) and {"\n", "{"} & set(given):
         text, language = given, language or ("cuda" if "__global__" in given else "c")
     else:
-        path = any_case(folder / given)
+        path = any_case(folder / (given.strip() if isinstance(given, str) else given))
         text, beside = fields.within("source", read_source, path), path.parent
         if not (language := language or LANGUAGES.get(path.suffix.lower())):
             raise fields.error(
@@ -96,7 +99,7 @@ def _bytes(array: Array, argument: Argument, where: str, room_bytes: int) -> byt
     if array.size != count or (min(array.ndim, len(argument.shape)) > 1 and array.shape != argument.shape):
         raise FieldError(f"{where}: it has the shape {list(array.shape)}, and {argument.name} {list(argument.shape)}")
     if argument.size_bytes > room_bytes:
-        raise FieldError(f"{where}: a job may have {_MAX_DATA_BYTES >> 30} GiB of data; leave some to be random")
+        raise FieldError(f"{where}: a job may have {MAX_DATA_BYTES >> 30} GiB of data; leave some to be random")
     if array.dtype.kind not in "fiub":
         raise FieldError(f"{where}: it holds {array.dtype}; give real numbers")
     with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """Reads a job file, in TOML or as T1."""
 
+import contextlib
 import os
 import re
 import tomllib
@@ -14,6 +15,7 @@ from tunefarm.formats.jobs.t1 import describe_t1
 from tunefarm.formats.text import parse_json, read_text
 
 _MAX_BYTES = 4 << 20
+_LOOKALIKES = str.maketrans("\u00a0\u202f\u3000\u2018\u2019\u201c\u201d\u201e\u2212", '   \'\'"""-')
 _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:[\w"' -]++\.){32}""", re.MULTILINE)  # TOML takes quadratic time over one.
 
 
@@ -23,6 +25,8 @@ def read_job(
     """Reads a job file. `sizes` replace those in the file."""
     path, sizes = Path(path), sizes or {}
     text = read_text(path, _MAX_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty; describe the kernel in it, as docs/own-kernels.md shows")
     is_t1 = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
     document = parse_json(path, text) if is_t1 else _parse_toml(path, text)
     try:
@@ -37,9 +41,13 @@ def read_job(
 
 
 def _parse_toml(path: Path, text: str) -> object:
+    """A file that is not TOML as it stands may be, with the spaces and quotes that a web page or an editor replaced."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        if not _DEEP_KEY.search(text):
-            return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        if not _DEEP_KEY.search(retyped := text.translate(_LOOKALIKES)):
+            with contextlib.suppress(tomllib.TOMLDecodeError):
+                return tomllib.loads(text)
+            return tomllib.loads(retyped)
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {str(error)[:200]}") from None
     except RecursionError:
