@@ -195,3 +195,11 @@ def test_macros_stay_out_of_standard_headers_and_keep_their_lines(farm):
     out = OUT | {"shape": [np.int64(4)], "expected": np.float32([2, 2, 2, 3])}
     workload = tunefarm.custom_kernel("f", source, language="c++", parameters={"N": np.array(2)}, arguments=[out])
     assert farm.tune(workload).outcomes == {"ok": 1}
+
+
+def test_tune_says_why_some_schedules_failed(farm, tmp_path):
+    path = scale_job(tmp_path, "[1, 2, 3]", "[1, 2]")
+    (tmp_path / "scale.c").write_text("void scale(float *x, int n) { *(step == 1 ? x : (volatile float *)0) = n; }")
+    said = run("tune", path, "--trials", 2).stderr
+    assert "crashed with step=2 way=0: the kernel ended its process: segmentation fault" in said
+    assert "put alignment = 64 in the job" in said

@@ -2,18 +2,25 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tunefarm
+from tests.gpu.interpreted import space_on
+from tests.gpu.ptx.machine import launch
+from tests.gpu.ptx.parser import parse
 from tests.support.commands import running
 from tests.support.farms import TOKEN
 from tests.support.jobs import EXAMPLES, t1_job
+from tests.support.own_kernels import array, own_kernel
 from tests.support.programs import need, until
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.target import Problem
+from tunefarm.kernels.custom.cuda_compiler import run_nvrtc
 from tunefarm_tracker.workers.tasks import build
 
 REDUCTION = EXAMPLES / "reduction/job.toml"
@@ -81,3 +88,50 @@ def test_what_cannot_run_is_never_sent():
     )
     assert "2,048 threads in a block" in built(plain, block=2048).message
     assert "whole number of 1 or more" in built(plain, block=0).message
+
+
+def computed(headers, expression, prelude=""):
+    """What each of 32 threads makes of x, which holds its number plus one, on a V100 in the interpreter."""
+    source = "".join(f"#include <{name}>\n" for name in headers.split())
+    source += f"""__global__ void f(float *y, const float *in) {{
+        const float x = in[threadIdx.x];
+        {prelude};
+        y[threadIdx.x] = {expression};
+    }}"""
+    arguments = [array("y", "out", [32]), array("in", shape=[32])]
+    names = {"parameters": {"BLOCK_THREADS": [32], "T": [2]}, "sizes": {"n": 3}}  # Headers use them all.
+    workload = own_kernel(source, "f", arguments, launch={"grid": [1], "block": [32]}, **names)
+    compiled = run_nvrtc(space_on("v100", workload).render(workload.default).text, workload, 70)
+    assert compiled.cubin, compiled.log
+    arrays = [np.zeros(32, "f"), np.arange(1, 33, dtype="f")]
+    ptx = re.sub(r"(?m)^\.global .*", "", compiled.ptx)  # libcu++ declares constants, which no code reads.
+    launch(parse(ptx)[compiled.symbol], (1, 1, 1), (32, 1, 1), 0, [one.ctypes.data for one in arrays], arrays)
+    return arrays[0]
+
+
+def test_the_c_librarys_constants_and_functions_have_their_values():
+    headers = "cmath cfloat climits cstdint cstddef cstdlib cstdio cstring cassert algorithm iostream"
+    checks = """using namespace std;
+    constexpr float lowest = -INFINITY;
+    static_assert(lowest < -FLT_MAX && 1 + FLT_EPSILON > 1 && 1 + FLT_EPSILON / 2 == 1 && DBL_MANT_DIG == 53, "");
+    static_assert(FLT_MIN == 0x1p-126f && FLT_MIN_EXP == -125 && DBL_MAX == 0x1.fffffffffffffp1023, "");
+    static_assert(SHRT_MIN == -32768 && UINT_MAX + 1 == 0 && INT64_MIN < 0 && SIZE_MAX == std::size_t(-1), "");
+    static_assert(sizeof(std::pow(x, 2.0)) == 8 && sizeof(std::sqrt(x)) == 4 && sizeof(std::sqrt(2)) == 8, "");
+    long *same = (std::int64_t *)nullptr"""
+    got = computed(headers, "std::clamp(std::abs(-x), 2.0f, 4.0f) * (float)M_SQRT1_2 + std::isnan(NAN) * n", checks)
+    np.testing.assert_allclose(got, np.clip(np.arange(1, 33), 2, 4) * 0.5**0.5 + 3, rtol=1e-6)
+
+
+def test_cub_cooperative_groups_and_the_cpp_library_work_together():
+    headers = "stdint.h cmath limits type_traits cub/cub.cuh cooperative_groups.h"
+    prelude = """using Reduce = cub::BlockReduce<float, BLOCK_THREADS>;
+    __shared__ Reduce::TempStorage room;
+    static_assert(std::is_integral<int64_t>::value && std::numeric_limits<int8_t>::max() == 127, "");
+    const float total = Reduce(room).Sum(x);
+    auto warp = cooperative_groups::tiled_partition<32>(cooperative_groups::this_thread_block())"""
+    assert computed(headers, "warp.shfl(total, 0) * T + warp.shfl_xor(x, 1)", prelude)[:2].tolist() == [1058, 1057]
+
+
+def test_a_header_that_is_missing_is_named_first():
+    message = built('#include "mine.h"\n__global__ void f(short *out) {}').message
+    assert message.startswith("error: there is no mine.h") and "-I" in message

@@ -79,6 +79,11 @@ def test_a_macro_that_the_source_has_redefined_keeps_its_value_past_a_header():
     assert callable_kernel(own_kernel(source, parameters={"quot": [1], "way": [0]}))(X)[0] == 51
 
 
+def test_text_that_only_cpp_allows_is_taken_as_cpp():
+    assert (callable_kernel(own_kernel(f'extern "C" {TWICE}'))(X) == 2 * X).all()
+    assert own_kernel(f'#ifdef __cplusplus\nextern "C"\n#endif\n{TWICE}').spec["language"] == "c"
+
+
 PACK = "typedef float pack __attribute__((vector_size(16)));"
 TAKEN_AS = {
     "vectors": f"{PACK} void f(pack *y, const pack *x) {{ for (int i = 0; i < 4; i++) y[i] = x[i] * 2; }}",

@@ -2,7 +2,7 @@
 
 import json
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -13,8 +13,8 @@ from tunefarm.cli.display import print_job, print_json, print_network, print_tab
 from tunefarm.cli.progress import INTERRUPTED, show_progress
 from tunefarm.cli.workloads import ListFile, takes_workloads
 from tunefarm.core.errors import InputError
-from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo
-from tunefarm.core.wording import job_state, knobs, tally, timed
+from tunefarm.core.reports import ENDED_STATES, JobFailedError, JobInfo, TrialInfo
+from tunefarm.core.wording import job_state, knobs, summary, tally, timed
 
 if TYPE_CHECKING:
     from tunefarm.client.farm import JobOptions
@@ -55,7 +55,9 @@ def tune(
             raise typer.Exit(tune_list(farm, lines, as_json))
     with o.open_farm(tracker, token_file) as farm:
         if not isinstance(workload, Network):
-            _follow(lambda show: farm.tune(workload, progress=show, **options), as_json)
+            result = _follow(lambda show: farm.tune(workload, progress=show, **options), as_json)
+            if workload.custom and result.job and result.outcomes.keys() - {"ok"}:
+                _say_failures(farm.job(result.job).trials())
             return
         say(f"the model has {len(workload.workloads)} workloads, in {sum(workload.workloads.values())} calls")
         with show_progress() as show:
@@ -219,7 +221,7 @@ def _job_options(*values: object) -> "JobOptions":
     return cast("JobOptions", dict(zip(names, values, strict=True)))
 
 
-def _follow(wait: Callable[[Callable[[JobInfo], None]], JobInfo], as_json: bool) -> None:
+def _follow(wait: Callable[[Callable[[JobInfo], None]], JobInfo], as_json: bool) -> JobInfo:
     latest: dict[str, JobInfo] = {}
     try:
         with show_progress() as show:
@@ -243,3 +245,10 @@ def _follow(wait: Callable[[Callable[[JobInfo], None]], JobInfo], as_json: bool)
     print_job(result, as_json)
     if result.state != "done":
         raise typer.Exit(1)
+    return result
+
+
+def _say_failures(trials: Sequence[TrialInfo]) -> None:
+    """In a user's own kernel, the schedules that fail may be the fastest, and their cause is the user's to mend."""
+    for outcome, trial in {one.outcome: one for one in reversed(trials) if one.outcome != "ok"}.items():
+        say(f"{outcome} with {knobs(trial.config)}: {summary(trial.message)}")

@@ -1,6 +1,7 @@
 """Makes a user's kernel from a description whose source and data are files or arrays."""
 
 import os
+import re
 import tokenize
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -52,7 +53,7 @@ def _source(fields: Fields, folder: Path) -> dict[str, Any]:
         raise fields.error("source", "give a file's name")
     language, beside = fields.get("language", str, default=None), folder
     if isinstance(given, str) and {"\n", "{"} & set(given):
-        text, language = given, language or ("cuda" if "__global__" in given else "c")
+        text, language = given, language or _language_of(given)
     else:
         path = any_case(folder / (given.strip() if isinstance(given, str) else given))
         text, beside = fields.within("source", read_source, path), path.parent
@@ -63,6 +64,12 @@ def _source(fields: Fields, folder: Path) -> dict[str, Any]:
     searched, name = [folder / flag[2:].strip() for flag in flags if flag.startswith("-I")], fields.get("kernel", str)
     source = with_headers(text, name.partition("<")[0].strip(), beside, searched)
     return {"source": source, "language": language, "flags": [flag for flag in flags if not flag.startswith("-I")]}
+
+
+def _language_of(text: str) -> str:
+    if "__global__" in text:
+        return "cuda"
+    return "c++" if re.search(r'(?m)^[ \t]*(extern "C"|template *<)', text) and "__cplusplus" not in text else "c"
 
 
 def _argument(data: object, number: int, folder: Path) -> tuple[dict[str, Any], dict[str, Array]]:
