@@ -1,37 +1,18 @@
-"""The manual's commands, programs and links."""
+"""The manual's commands parse, and its flags and links lead somewhere. test_examples.py runs the commands."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import typer
 
-from tests.support.commands import run
-from tests.support.farms import TOKEN
+from tests.docs.pages import PAGES, RUN, SHOWN, fenced, shell_lines
 from tunefarm.cli.main import app
 from tunefarm.cli.workloads import TAKES_WORKLOAD
-from tunefarm_agent.devices import find_cpu
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The other pages need a GPU, a second host or BERT. tests/gpu, test_operating.py and tests/pytorch follow those.
-RUN = (
-    "README.md",
-    "docs/tuning.md",
-    "docs/ranges.md",
-    "docs/own-kernels.md",
-    "docs/python.md",
-    "docs/troubleshooting.md",
-)
 TOP = typer.main.get_command(app)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+OTHER_PROGRAMS_FLAGS = {"--cacert", "--connect-to", "--retry", "--shape"}
+"""curl's, and one of `make gpu-check`."""
 
 
 def commands(text):
@@ -40,13 +21,19 @@ def commands(text):
     ]
 
 
-def written(page):
-    return commands("".join(blocks(page, "(?:sh|text)")).replace("-n tunefarm", ""))
+def flags_of(command):
+    own = {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
+    return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", PAGES[page].read_text())
 
 
 def test_every_command_in_the_manual_and_the_help_parses():
-    examples = [words for one in (TOP, *TOP.commands.values()) for words in commands(one.epilog)]
-    lines = [*examples, *(words for page in PAGES for words in written(page))]
+    texts = [one.epilog for one in (TOP, *TOP.commands.values())]
+    texts += [line.replace("-n tunefarm", "") for page in PAGES for line in shell_lines(page)]
+    lines = [words for text in texts for words in commands(text)]
     assert len(lines) > 50
     for words in lines:
         command, rest = TOP, words
@@ -57,23 +44,24 @@ def test_every_command_in_the_manual_and_the_help_parses():
         command.make_context(command.name, list(rest), **strict)
 
 
-@pytest.mark.parametrize("page", RUN)
-def test_a_pages_commands_and_programs_run_as_written(page, rig, tmp_path):
-    rig.add_agent(device=find_cpu().taking_custom()).joined.wait(60)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    options = {"cwd": tmp_path, "env": os.environ | {"TUNEFARM_TRACKER": rig.address, "TUNEFARM_TOKEN": TOKEN}}
-    lines, programs = [one for one in written(ROOT / page) if one != ["dashboard"]], blocks(ROOT / page, "python")
-    assert lines or programs
-    for words in lines:
-        assert run(*words, **options).stdout
-    for program in programs:
-        subprocess.run([sys.executable, "-c", program], check=True, **options)
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("benchmarks.md", "own-kernels.md")])
+def test_every_flag_in_the_text_exists(page):
+    """The two that are left out give the flags of the benchmarks and of compilers."""
+    named = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", " ".join(re.findall(r"`(.*?)`", prose(page), re.S))))
+    assert named <= flags_of(TOP) | OTHER_PROGRAMS_FLAGS | {"--help"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
+def test_no_command_lies_in_a_block_of_a_kind_that_is_not_run(page):
+    for marked, code in fenced(page):
+        assert marked in RUN or marked in SHOWN, f"mark a block as one of {RUN + SHOWN}, and not as {marked!r}"
+        assert marked in (*RUN, "log") or not commands(code), code
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
-        target = page.parent / (path or page.name)
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose(page)):
+        target = PAGES[page].parent / (path or page)
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
