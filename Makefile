@@ -13,13 +13,14 @@ test: .venv/installed-dev
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal -m quick $(PYTEST_ARGS)
 
-# The PyTorch backend, the ONNX reader and the CUDA compiler, with the oldest PyTorch, onnx and NVRTC that pyproject.toml allows.
-FLOORS := torch==2.6.0 onnx==1.17.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
+# Tests that use each dependency, with the oldest release of it that pyproject.toml allows.
+FLOOR_TESTS := cli/test_finish.py cli/test_list_reading.py end_to_end/test_learning.py end_to_end/test_standalone.py \
+	formats/test_checkpoints.py kernels/test_core.py model onnx_models/test_reading.py pytorch runtime web/test_api.py \
+	$(patsubst %,tracker/test_%.py,metrics protocol standby store tls) \
+	$(patsubst %,gpu/test_%.py,attention_results contraction_results narrow_results own_kernels space transformer_results)
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS) -k 'not nvrtc_13' \
-		tests/pytorch --ignore tests/pytorch/test_onnx.py --ignore tests/pytorch/test_generate.py tests/runtime tests/kernels/test_core.py \
-		tests/onnx_models/test_reading.py \
-		$(addprefix tests/gpu/test_,$(addsuffix .py,contraction_results transformer_results attention_results narrow_results narrow_space space benchmarks own_kernels))
+		$(addprefix tests/,$(FLOOR_TESTS)) --ignore tests/pytorch/test_onnx.py --ignore tests/pytorch/test_generate.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -45,9 +46,12 @@ gpu-check:
 	$(BIN)/python -m compileall -q farm protos tracker device_agent
 	touch $@
 
-.venv-floors/installed: pyproject.toml constraints.txt Makefile
-	test -x .venv-floors/bin/pip || $(PYTHON) -m venv .venv-floors
-	grep -v $(foreach floor,$(FLOORS),-e '^$(firstword $(subst ==, ,$(floor)))==') constraints.txt > .venv-floors/constraints.txt
-	.venv-floors/bin/pip install --quiet --constraint .venv-floors/constraints.txt --editable '.[cuda,onnx,postgres,torch]' \
-		$(FLOORS) psutil pytest pytest-xdist transformers
+# uv unpacks PyTorch's CUDA libraries much sooner than pip does.
+.venv-floors/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/pip install --quiet --constraint constraints.txt uv
+	$(PYTHON) tests/packaging/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/uv pip install --quiet --no-cache --python .venv-floors --constraints .venv-floors/floors.txt \
+		--build-constraints .venv-floors/floors.txt --editable '.[checkpoints,cuda,onnx,postgres]' \
+		$(shell grep -E '^(hypothesis|jsonschema|playwright|psutil|pytest|pytest-xdist)==' constraints.txt)
 	touch $@
