@@ -16,7 +16,7 @@ _COMPARISONS = {"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.gre
 
 @dataclass(frozen=True)
 class Operation:
-    result: str
+    result: np.dtype
     inputs: tuple
     compute: object
 
@@ -25,15 +25,13 @@ OPERATIONS = {}
 
 
 def _define(opcode, result, inputs, compute):
-    OPERATIONS[opcode] = Operation(result, tuple(inputs), compute)
+    OPERATIONS[opcode] = Operation(TYPES[result], tuple(TYPES[one] for one in inputs), compute)
 
 
 def _shift(x, count, left):
-    """Counts past the width act as the width."""
-    bits = 8 * x.itemsize
-    clamped = np.minimum(count, bits - 1).astype(x.dtype)
-    shifted = x << clamped if left else x >> clamped
-    return shifted if x.dtype.kind == "i" and not left else np.where(count < bits, shifted, x.dtype.type(0))
+    """Counts past the width act as the width, by which numpy shifts every bit out."""
+    count = np.minimum(count, 8 * x.itemsize).astype(x.dtype)
+    return x << count if left else x >> count
 
 
 def _high_half(x, y):

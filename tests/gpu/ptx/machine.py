@@ -31,13 +31,15 @@ _FORMS = {
     r"vote\.sync\.any\.pred": "vote",
     r"(bra)(?:\.uni)?|(bar\.sync)|(ret)|(trap)": "control",
 }
-_TOGETHER = ("load_matrices", "mma", "m8n8k4", "wmma_load", "wmma", "wmma_store", "sync_warp", "shuffle", "vote")
+_TOGETHER = {"load_matrices", "mma", "m8n8k4", "wmma_load", "wmma", "wmma_store", "sync_warp", "shuffle", "vote"}
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_PRED, _U32, _S32, _S64 = (TYPES[kind] for kind in ("pred", "u32", "s32", "s64"))
 
 
 @functools.cache
 def _form(opcode):
     if opcode in OPERATIONS:
-        return "compute", ()
+        return "compute", (OPERATIONS[opcode],)
     for pattern, method in _FORMS.items():
         if found := re.fullmatch(pattern, opcode):
             return method, tuple(filter(None, found.groups())) if method == "control" else found.groups()
@@ -72,11 +74,13 @@ class Threads:
         block, thread = np.repeat(blocks, size), np.arange(self._count) % size
         self._in_grid = block * size + thread
         self._registers = {name: np.full(self._count, at, "u8") for name, at in entry.symbols.items()}
+        self._registers["%laneid"] = (thread % WARP).astype("u4")
         for name, numbers, sizes in (("tid", thread, shape), ("ctaid", block, grid)):
             for axis, own, count in zip("xyz", np.unravel_index(numbers, sizes, order="F"), sizes, strict=True):
                 self._registers[f"%{name}.{axis}"] = own.astype("u4")
                 self._registers[f"%n{name}.{axis}"] = np.full(self._count, count, "u4")
         self._mask = self._active = None
+        self._partly, self._immediates = False, {}
 
     def run(self, forms):
         """Threads at the lowest address go first, so that those which took different branches meet again."""
@@ -94,7 +98,7 @@ class Threads:
                 _join(ready, at, mask)
                 continue
             taken = self._guarded(instruction, mask)
-            _join(ready, at + 1, mask & ~taken)
+            _join(ready, at + 1, mask ^ taken)
             if words == ("bra",):
                 _join(ready, self._entry.labels[instruction.operands[0]], taken)
             elif words == ("bar.sync",):
@@ -104,18 +108,23 @@ class Threads:
 
     def _run_straight(self, forms, start, mask, ready):
         """Returns where it stopped: at control flow, at other threads, or where it needs the rest of a warp."""
-        active, whole = np.flatnonzero(mask), _whole_warps(mask)
+        active = mask.nonzero()[0]
+        whole, instructions = len(active) == self._count or _whole_warps(mask), self._entry.instructions
         for at in range(start, len(forms)):
-            instruction, (method, words) = self._entry.instructions[at], forms[at]
-            if method == "control" or at in ready or (method in _TOGETHER and not whole):
+            instruction, (method, words) = instructions[at], forms[at]
+            if method == "control" or at in ready or (not whole and method in _TOGETHER):
                 return at
-            self._mask = self._guarded(instruction, mask)
-            self._active = np.flatnonzero(self._mask) if instruction.guard else active
-            if method in _TOGETHER and instruction.guard:
-                raise UnsupportedError(f"a guard on {instruction.opcode}")
+            self._mask, self._active = mask, active
+            if instruction.guard:
+                if method in _TOGETHER:
+                    raise UnsupportedError(f"a guard on {instruction.opcode}")
+                self._mask = self._guarded(instruction, mask)
+                self._active = self._mask.nonzero()[0]
+                if not len(self._active):
+                    continue
+            self._partly = len(self._active) < self._count
             try:
-                if len(self._active):
-                    getattr(self, f"_{method}")(instruction, *words)
+                _METHODS[method](self, instruction, *words)
             except KernelError as error:
                 raise type(error)(f"{error}, at {instruction.text[:80]}") from None
         raise KernelError("it ran past its end")
@@ -128,59 +137,79 @@ class Threads:
         return waiting
 
     def _guarded(self, instruction, mask):
-        return mask & (self._read(instruction.guard, "pred") ^ instruction.negated) if instruction.guard else mask
+        if not instruction.guard:
+            return mask
+        guard = self._read(instruction.guard, _PRED)
+        return mask & (~guard if instruction.negated else guard)
 
-    def _read(self, operand, kind):
-        dtype = TYPES[kind]
-        bits = np.dtype(f"u{dtype.itemsize}")
-        if isinstance(operand, tuple):  # Narrow registers, packed.
-            return self._elements(operand, f"b{8 * dtype.itemsize // len(operand)}").view(dtype)[:, 0]
-        if isinstance(operand, int):
-            number = bool(operand) if kind == "pred" else operand % 256**dtype.itemsize
-            return np.full(self._count, number, bits).view(dtype)
-        if operand not in self._registers:
-            if not re.fullmatch(r"%(p|rs|r|rd|f)\d+", operand):
-                raise UnsupportedError(f"the operand {operand}")
-            return np.zeros(self._count, dtype)  # An unset register may be anything.
-        value = self._registers[operand]
+    def _read(self, operand, dtype):
+        """A register keeps the type that it was written as. Registers share arrays, so none may be changed."""
+        value = self._registers.get(operand)
+        if value is None:
+            return self._read_other(operand, dtype)
+        if value.dtype is dtype:
+            return value
         if value.itemsize < dtype.itemsize:
-            raise UnsupportedError(f"reading {operand} as {kind}")
-        return value.astype(bits, copy=False).view(dtype)
+            raise UnsupportedError(f"reading {operand} as {dtype}")
+        if value.itemsize > dtype.itemsize:
+            value = value.view(_UNSIGNED[value.itemsize]).astype(_UNSIGNED[dtype.itemsize])
+        return value.view(dtype)
+
+    def _read_other(self, operand, dtype):
+        if isinstance(operand, int):
+            if (value := self._immediates.get((operand, dtype))) is None:
+                number = bool(operand) if dtype is _PRED else operand % 256**dtype.itemsize
+                value = np.full(self._count, number, _UNSIGNED[dtype.itemsize]).view(dtype)
+                self._immediates[operand, dtype] = value
+            return value
+        if isinstance(operand, tuple):  # Narrow registers, packed.
+            return self._elements(operand, _UNSIGNED[dtype.itemsize // len(operand)]).view(dtype)[:, 0]
+        if not re.fullmatch(r"%(p|rs|r|rd|f)\d+", operand):
+            raise UnsupportedError(f"the operand {operand}")
+        return self._read_other(0, dtype)  # An unset register may be anything.
 
     def _write(self, name, value):
         if isinstance(name, tuple):
-            self._write_elements(
-                name, np.ascontiguousarray(value)[:, None].view(f"u{value.itemsize // len(name)}"), all_threads=True
-            )
+            parts = np.ascontiguousarray(value)[:, None].view(_UNSIGNED[value.itemsize // len(name)])
+            for one, part in zip(name, parts.T.copy(), strict=True):
+                self._write(one, part)
             return
-        bits = value.view(f"u{value.itemsize}")
-        if (name.startswith("%rd") and bits.itemsize < 8) or (re.match(r"%r\d", name) and bits.itemsize < 4):
-            bits = value.astype(f"{'i' if value.dtype.kind == 'i' else 'u'}{8 if 'd' in name else 4}")
-            bits = bits.view(f"u{bits.itemsize}")
-        partly = len(self._active) < self._count and name in self._registers
-        self._registers[name] = np.where(self._mask, bits, self._registers[name]) if partly else bits
+        if value.itemsize < (size_bytes := _least_bytes(name)):
+            value = value.astype(f"{'i' if value.dtype.kind == 'i' else 'u'}{size_bytes}")
+        if self._partly and (old := self._registers.get(name)) is not None:
+            if old.dtype is not value.dtype:
+                value, old = value.view(_UNSIGNED[value.itemsize]), old.view(_UNSIGNED[old.itemsize])
+            value = np.where(self._mask, value, old)
+        self._registers[name] = value
 
-    def _elements(self, operands, kind):
+    def _of_active(self, values):
+        return values.take(self._active, 0) if self._partly else values
+
+    def _elements(self, operands, dtype):
         """[thread, register]"""
-        return np.stack(
-            [self._read(one, kind) for one in (operands if isinstance(operands, tuple) else [operands])], axis=1
-        )
+        operands = operands if isinstance(operands, tuple) else [operands]
+        return np.array([self._read(one, dtype) for one in operands]).T.copy()
 
-    def _write_elements(self, names, values, all_threads=False):
-        for name, column in zip(names if isinstance(names, tuple) else [names], values.T, strict=True):
-            full = np.zeros(self._count, column.dtype)
-            full[slice(None) if all_threads else self._active] = column
-            self._write(name, full)
+    def _write_elements(self, names, values):
+        if self._partly:
+            columns = np.zeros((values.shape[1], self._count), values.dtype)
+            columns[:, self._active] = values.T
+        else:
+            columns = values.T.copy()
+        for name, column in zip(names if isinstance(names, tuple) else [names], columns, strict=True):
+            self._write(name, column)
 
     def _addresses(self, address):
         base = self._registers.get(address.base)
-        start = self._read(address.base, "s32" if base is None or base.itemsize == 4 else "s64")
-        return start[self._active].astype("i8") + address.offset
+        start = self._read(address.base, _S32 if base is None or base.itemsize == 4 else _S64)
+        return np.add(self._of_active(start), address.offset, dtype=_S64)
 
-    def _compute(self, instruction):
-        operation, (result, *inputs) = OPERATIONS[instruction.opcode], instruction.operands
-        values = [self._read(operand, kind) for operand, kind in zip(inputs, operation.inputs, strict=True)]
-        self._write(result, np.asarray(operation.compute(*values), TYPES[operation.result]))
+    def _compute(self, instruction, operation):
+        result, *inputs = instruction.operands
+        if len(inputs) != len(operation.inputs):
+            raise UnsupportedError(f"{instruction.opcode} with {len(inputs)} inputs")
+        value = operation.compute(*map(self._read, inputs, operation.inputs))
+        self._write(result, np.asarray(value, operation.result))
 
     def _load_parameter(self, instruction, kind):
         bits = np.full(self._count, self._parameters[instruction.operands[1].base], "u8")
@@ -191,11 +220,11 @@ class Threads:
         *result, address, value = instruction.operands
         if result and sum(result[0] in one.operands for one in self._entry.instructions) > 1:
             raise UnsupportedError("using what an atomic returns")
-        self._global.add(self._addresses(address), self._read(value, kind)[self._active])
+        self._global.add(self._addresses(address), self._of_active(self._read(value, TYPES[kind])))
 
     def _space(self, space, kind, addresses, size_bytes):
         space = space.replace("const", "global")
-        threads = self._in_grid[self._active] if space == "global" else self._active
+        threads = self._of_active(self._in_grid) if space == "global" else self._active
         if self._profile and space == "global":
             self._profile.global_access(kind, addresses, size_bytes, threads)
         elif self._profile:
@@ -215,9 +244,10 @@ class Threads:
         self._write_elements(instruction.operands[0], memory.load_bytes(addresses, threads).astype("u2")[:, None])
 
     def _store(self, instruction, space, kind):
-        addresses, values = self._addresses(instruction.operands[0]), self._elements(instruction.operands[1], kind)
+        addresses = self._addresses(instruction.operands[0])
+        values = self._of_active(self._elements(instruction.operands[1], TYPES[kind]))
         memory, threads = self._space(space, "store", addresses, values.shape[1] * values.itemsize)
-        memory.store(addresses, values[self._active].view("u2"), threads)
+        memory.store(addresses, values.view("u2"), threads)
 
     def _sync_warp(self, instruction):
         if instruction.operands != (-1,):
@@ -226,67 +256,60 @@ class Threads:
 
     def _shuffle(self, instruction, mode):
         results, value, offset, bounds, members = instruction.operands
-        if (self._read(bounds, "u32") != WARP - 1)[self._active].any() or (self._read(members, "s32") != -1)[
-            self._active
-        ].any():
+        if self._of_active((self._read(bounds, _U32) != WARP - 1) | (self._read(members, _S32) != -1)).any():
             raise UnsupportedError("a shuffle among part of a warp")
-        own, offset = np.arange(self._count), self._read(offset, "u32") % WARP
-        source = {"bfly": own % WARP ^ offset, "down": own % WARP + offset, "idx": offset}[mode]
+        own, offset = np.arange(self._count), self._read(offset, _U32) & WARP - 1
+        lane = own & WARP - 1
+        source = lane ^ offset if mode == "bfly" else lane + offset if mode == "down" else offset
         inside = source < WARP
-        values = self._read(value, "b32")[np.where(inside, own - own % WARP + source, own)]
+        values = self._read(value, _U32)[np.where(inside, own - lane + source, own)]
         for name, result in zip(results.split("|"), (values, inside), strict=False):
             self._write(name, result)
 
     def _vote(self, instruction):
         result, choice, members = instruction.operands
-        if (self._read(members, "s32") != -1)[self._active].any():
+        if self._of_active(self._read(members, _S32) != -1).any():
             raise UnsupportedError("a vote among part of a warp")
-        self._write(result, np.repeat(self._read(choice, "pred").reshape(-1, WARP).any(axis=1), WARP))
+        self._write(result, np.repeat(self._read(choice, _PRED).reshape(-1, WARP).any(axis=1), WARP))
 
     def _fragment(self, operands, dtype):
-        """[warp, lane, element]"""
-        elements = self._elements(operands, "b32")[self._active].view(dtype)
-        return elements.reshape(-1, WARP, elements.shape[1])
+        """[warp, lane and element]"""
+        elements = self._of_active(self._elements(operands, _U32)).view(dtype)
+        return elements.reshape(-1, WARP * elements.shape[1])
 
     def _write_fragment(self, names, elements):
         self._write_elements(names, np.ascontiguousarray(elements).reshape(len(self._active), -1).view("u4"))
 
     def _load_matrices(self, instruction, transposed):
         names, addresses = instruction.operands[0], self._addresses(instruction.operands[1])
-        giving = self._active % WARP < 8 * len(names)
+        addresses, threads = (one.reshape(-1, WARP)[:, : 8 * len(names)].ravel() for one in (addresses, self._active))
         if self._profile:
-            self._profile.shared_access(addresses[giving], 16, self._active[giving])
-        rows = self._shared.load(addresses[giving], 16, self._active[giving]).reshape(-1, 8, 8)
+            self._profile.shared_access(addresses, 16, threads)
+        rows = self._shared.load(addresses, 16, threads).reshape(-1, 8, 8)
         pairs = matrices.distribute(rows, matrices.ldmatrix(transposed)).reshape(-1, len(names), WARP, 2)
         self._write_fragment(names, pairs.transpose(0, 2, 1, 3))
 
-    def _multiply(self, instruction, tables, adder, groups=None):
-        """Each of the `groups` of lanes has a product of its own. Without them, the whole warp has one."""
+    def _multiply(self, instruction, places, adder):
         result, *operands = instruction.operands
-        a, b, c = map(self._fragment, operands, ("f2", "f2", "f4"))
-        for lanes in [slice(None)] if groups is None else groups:
-            own = [(rows[lanes], columns[lanes]) for rows, columns in tables]
-            given = [matrices.assemble(one[:, lanes], table) for one, table in zip((a, b, c), own, strict=True)]
-            c[:, lanes] = matrices.distribute(tensor_core.multiply_add(*given, adder), own[2])
-        self._write_fragment(result, c)
+        fragments = list(map(self._fragment, operands, ("f2", "f2", "f4")))
+        given = (fragment.take(own, 1) for fragment, own in zip(fragments, places, strict=True))
+        fragments[2][:, places[2]] = tensor_core.multiply_add(*given, adder)
+        self._write_fragment(result, fragments[2])
 
     def _m8n8k4(self, instruction, a_layout, b_layout):
-        tables = matrices.m8n8k4_a(a_layout), matrices.m8n8k4_b(b_layout), matrices.m8n8k4_c()
-        self._multiply(instruction, tables, tensor_core.VOLTA, matrices.QUADPAIRS)
+        self._multiply(instruction, matrices.m8n8k4_places(a_layout, b_layout), tensor_core.VOLTA)
 
     def _mma(self, instruction, depth):
-        tables = matrices.mma_a(int(depth)), matrices.mma_b(int(depth)), matrices.mma_c()
-        self._multiply(instruction, tables, tensor_core.TURING)
+        self._multiply(instruction, matrices.mma_places(int(depth)), tensor_core.TURING)
 
     def _wmma(self, instruction, a_layout, b_layout):
         """It runs on any architecture, so it gets the less accurate adder."""
-        tables = matrices.wmma("a", a_layout), matrices.wmma("b", b_layout), matrices.wmma("c")
-        self._multiply(instruction, tables, tensor_core.VOLTA)
+        self._multiply(instruction, matrices.wmma_places(a_layout, b_layout), tensor_core.VOLTA)
 
     def _wmma_places(self, address, stride, item_bytes, table, layout):
         """Each element's address and thread. An illegal pointer or stride compiles without a word, so it is checked."""
         starts = self._addresses(address).reshape(-1, WARP)
-        stride_bytes = item_bytes * self._read(stride, "u32")[self._active].reshape(-1, WARP).astype("i8")
+        stride_bytes = item_bytes * self._read(stride, _U32)[self._active].reshape(-1, WARP).astype("i8")
         if (starts % 32).any() or (stride_bytes % 16).any():
             raise BadAccessError("WMMA needs a 32-byte aligned pointer, and a stride that is a multiple of 16 bytes")
         if np.ptp(starts, axis=1).any() or np.ptp(stride_bytes, axis=1).any():
@@ -305,11 +328,20 @@ class Threads:
         self._shared.store(addresses, self._fragment(names, "f4").reshape(-1, 1).view("u2"), threads)
 
 
+_METHODS = {name.removeprefix("_"): method for name, method in vars(Threads).items()}
+
+
+@functools.cache
+def _least_bytes(register):
+    """A narrower value is extended to this."""
+    return 8 if register.startswith("%rd") else 4 if re.match(r"%r\d", register) else 1
+
+
 def _whole_warps(mask):
     lanes = mask.reshape(-1, WARP)
     return bool((lanes.all(axis=1) == lanes.any(axis=1)).all())
 
 
 def _join(groups, at, mask):
-    if mask.any():
+    if np.count_nonzero(mask):
         groups[at] = groups[at] | mask if at in groups else mask

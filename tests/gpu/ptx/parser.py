@@ -1,5 +1,6 @@
 """Reads the PTX that NVRTC emits into entries and instructions."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -81,6 +82,7 @@ def _instruction(text):
     return Instruction(text, opcode, operands, guard or "", bool(negated))
 
 
+@functools.lru_cache(1 << 16)
 def _operand(text):
     if text.startswith("{"):
         return tuple(_operand(part.strip()) for part in text[1:-1].split(","))

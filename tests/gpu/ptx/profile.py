@@ -7,6 +7,12 @@ import numpy as np
 _SECTOR_BYTES = 32
 
 
+def _distinct_pairs(firsts, seconds):
+    lowest, span = seconds.min(), np.ptp(seconds) + 1
+    firsts, seconds = np.divmod(np.unique(firsts * span + (seconds - lowest)), span)
+    return firsts, seconds + lowest
+
+
 class Profile:
     def __init__(self):
         self.widths = {"load": Counter(), "store": Counter()}
@@ -15,7 +21,7 @@ class Profile:
 
     def global_access(self, kind, addresses, size_bytes, threads):
         def distinct(values):
-            return len(np.unique(np.stack([threads // 32, values], axis=1), axis=0))
+            return len(_distinct_pairs(threads // 32, values)[0])
 
         self.widths[kind][size_bytes] += len(addresses)
         self.used_bytes[kind] += size_bytes * distinct(addresses)
@@ -25,7 +31,7 @@ class Profile:
         """A warp is served 128 bytes' worth of lanes at a time, and again for each further word in one bank."""
         words = (addresses // 4)[:, None] + np.arange(max(1, size_bytes // 4))
         phases = np.broadcast_to((threads // min(32, 128 // size_bytes))[:, None], words.shape)
-        phase, word = np.unique(np.stack([phases.ravel(), words.ravel()], axis=1), axis=0).T
+        phase, word = _distinct_pairs(phases.ravel(), words.ravel())
         in_bank = np.zeros((phase.max() + 1, 32), int)
         np.add.at(in_bank, (phase, word % 32), 1)
         passes = in_bank.max(axis=1)

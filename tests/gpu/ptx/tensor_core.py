@@ -30,12 +30,15 @@ def _last_place(magnitudes, bits):
 
 def multiply_add(a, b, c, adder):
     """a @ b + c, for stacks of matrices."""
-    a, b, total = (np.asarray(one, "f8") for one in (a, b, c))
-    for first in range(0, a.shape[-1], adder.products_at_once):
-        terms = [a[..., k, None] * b[..., k, None, :] for k in range(first, first + adder.products_at_once)]
-        terms = np.stack([total, *terms])
+    total, at_once = np.asarray(c, "f8"), adder.products_at_once
+    a = np.ascontiguousarray(a.transpose(-1, *range(a.ndim - 1)), "f8")[..., None]
+    b = np.ascontiguousarray(b.transpose(-2, *range(b.ndim - 2), -1), "f8")[..., None, :]
+    terms = np.empty((1 + at_once, *total.shape))
+    for first in range(0, len(a), at_once):
+        terms[0] = total
+        np.multiply(a[first : first + at_once], b[first : first + at_once], out=terms[1:])
         unit = _last_place(np.abs(terms).max(axis=0), adder.aligned_bits)
-        total = np.trunc(terms / unit).sum(axis=0) * unit
+        total = np.trunc(np.divide(terms, unit, out=terms), out=terms).sum(axis=0) * unit
         unit = _last_place(total, _FLOAT32_BITS)
         total = np.trunc(total / unit) * unit
     return total.astype("f4")
