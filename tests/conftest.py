@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,8 +13,23 @@ pytest_plugins = [f"tests.support.{name}" for name in ("commands", "deadline", "
 
 def pytest_configure():
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on the cores of other tests.
+    # Without bytecode, each of a thousand processes would compile every module that has changed.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     # In the background it is ignored, as it would be by commands.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and transformers bring a million objects, which the garbage collector would visit again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,6 @@ import pytest
 
 import tunefarm
 from tests.support.commands import run, run_json, running
-from tests.support.farms import TOKEN
 from tests.support.programs import until
 from tunefarm.client.window import MAX_OPEN
 from tunefarm.core.reports import ENDED_STATES
@@ -16,12 +15,7 @@ from tunefarm_tracker.store import jobs
 
 SMALL = ["softmax 4 16", "softmax 8 16", "softmax 12 16"]
 MANY = "".join(f"softmax {rows} 16\n" for rows in range(1, jobs.MAX_UNFINISHED + 2))
-
-
-@pytest.fixture(autouse=True)
-def named_tracker(home, rig, monkeypatch):
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
+pytestmark = pytest.mark.usefixtures("named_rig")
 
 
 def unfinished(rig):

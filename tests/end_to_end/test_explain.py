@@ -4,17 +4,14 @@ import pytest
 
 import tunefarm
 from tests.support.commands import run, run_json
-from tests.support.farms import TOKEN
 from tests.support.jobs import EXAMPLES, scale_job
 from tunefarm_agent.devices import find_cpu
 
 
 @pytest.fixture
-def farm(rig, monkeypatch):
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
-    rig.add_agent(device=find_cpu().taking_custom()).joined.wait(60)
-    return rig.farm
+def farm(named_rig):
+    named_rig.add_agent(device=find_cpu().taking_custom()).joined.wait(60)
+    return named_rig.farm
 
 
 def test_a_tuned_kernel_is_placed_under_floors_that_were_measured_and_lends_them(farm):

@@ -50,11 +50,9 @@ def words(rows):
 
 
 @pytest.fixture
-def farm(rig, monkeypatch):
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
-    rig.add_agent().joined.wait(60)
-    return rig.farm
+def farm(named_rig):
+    named_rig.add_agent().joined.wait(60)
+    return named_rig.farm
 
 
 def test_one_job_serves_every_size_in_its_range(farm, rig):

@@ -31,6 +31,7 @@ def stand_in(stand_in_libraries, tmp_path, monkeypatch, home):
     monkeypatch.setenv("CUDA_STAND_IN_GPUS", "v100,t4")
     monkeypatch.setenv("CUDA_STAND_IN_FOLDER", str(tmp_path))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_libraries), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (STAND_IN.parents[2], STAND_IN / "site"))))
+    for folder in (STAND_IN / "site", STAND_IN.parents[2]):
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.setattr(Nvrtc, "compile", keeping(Nvrtc.compile))
     return tmp_path

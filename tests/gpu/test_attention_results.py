@@ -7,7 +7,8 @@ import pytest
 
 import tunefarm
 from tests.gpu.interpreted import interpret, space_on
-from tests.gpu.test_contraction_results import ENGINES, SCALE
+from tests.gpu.test_contraction_results import ENGINES
+from tests.support.scale import SCALE
 from tests.support.transformers import assert_as_pytorch, assert_verified, by_pytorch
 
 each_method = pytest.mark.parametrize("method", ["tiled", "decoding"])

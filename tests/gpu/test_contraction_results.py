@@ -1,7 +1,6 @@
-"""What NVRTC emits for the CUDA templates, against numpy. TUNEFARM_TEST_SCALE multiplies the random cases."""
+"""What NVRTC emits for the CUDA templates, against numpy."""
 
 import itertools
-import os
 import random
 
 import numpy as np
@@ -10,10 +9,10 @@ import pytest
 import tunefarm
 from tests.gpu.interpreted import interpret, run_on, space_on
 from tests.support.einsums import assert_right, random_gpu_contraction
+from tests.support.scale import SCALE
 from tunefarm.core.host.libraries import nvidia_libraries
 from tunefarm.kernels.cuda.nvrtc import Nvrtc
 
-SCALE = int(os.environ.get("TUNEFARM_TEST_SCALE", "1"))
 ENGINES = [("v100", "float16"), ("t4", "float16"), ("t4", "float32")]
 TRANSPOSITIONS = list(itertools.product(("mk", "km"), ("kn", "nk")))
 

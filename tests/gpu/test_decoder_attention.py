@@ -13,11 +13,11 @@ import tunefarm
 from benchmarks.gpu_decoding_counts import KEYS, SHAPES, cache_reads, one_query
 from tests.gpu.interpreted import interpret, space_on
 from tests.gpu.ptx.memory import BadAccessError, RaceError
-from tests.gpu.test_contraction_results import SCALE
 from tests.gpu.test_planted_faults import assert_caught
 from tests.support.decoders import GROUPINGS, random_decoder_attention
 from tests.support.programs import need
 from tests.support.ranges import check_at, edges_of
+from tests.support.scale import SCALE
 from tests.support.transformers import assert_as_pytorch, assert_verified, extreme_cases
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.gpus import catalogued

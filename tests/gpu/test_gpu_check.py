@@ -257,7 +257,7 @@ def test_pytorch_is_given_the_same_attention(options):
 
 
 @pytest.fixture
-def saved(tmp_path, rig, monkeypatch):
+def saved(tmp_path, named_rig):
     """Returns a report's data, and a function that imports that data as it then is."""
     space = space_for(Problem(SMALL, T4))
     times = {"latency_us": 9.0, "default_latency_us": 9.0, "peak_gflops": 1.0, "timing": "warm"}
@@ -266,8 +266,6 @@ def saved(tmp_path, rig, monkeypatch):
     timing = Timing(config=space.default(), trials=[Trial(space.default(), Outcome.OK, 9.0)], **times, **names, **blank)
     write_report(path := tmp_path / "report.json", Report(T4, {}, timings=[timing]))
     data = json.loads(path.read_text())
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
 
     def send(*words, status=0):
         path.write_text(json.dumps(data, sort_keys=True))

@@ -7,9 +7,10 @@ import pytest
 
 import tunefarm
 from tests.gpu.interpreted import interpret, space_on
-from tests.gpu.test_contraction_results import SCALE, check
+from tests.gpu.test_contraction_results import check
 from tests.gpu.test_range_results import check as check_sizes
 from tests.support.decoders import GROUPS, WEIGHTS, random_narrow_product
+from tests.support.scale import SCALE
 from tunefarm.core.dispatch import TableRow
 from tunefarm.core.host.libraries import nvidia_libraries
 from tunefarm.kernels.cuda.nvrtc import Nvrtc

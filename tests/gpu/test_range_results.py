@@ -7,8 +7,9 @@ import pytest
 
 import tunefarm
 from tests.gpu.interpreted import interpret, space_on
-from tests.gpu.test_contraction_results import ENGINES, SCALE
+from tests.gpu.test_contraction_results import ENGINES
 from tests.support.ranges import RANDOM_RANGES, check_at, edges_of, every_size, random_kernel
+from tests.support.scale import SCALE
 from tunefarm.core.dispatch import TableRow
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 

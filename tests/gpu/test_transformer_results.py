@@ -7,7 +7,7 @@ import pytest
 
 import tunefarm
 from tests.gpu.interpreted import entries_of, interpret, space_on
-from tests.kernels.test_contraction_results import SCALE
+from tests.support.scale import SCALE
 from tests.support.transformers import assert_as_pytorch, assert_verified, extreme_cases, random_operator
 from tunefarm.core.gpus import catalogued
 from tunefarm.kernels.backends import compile_for

@@ -1,8 +1,10 @@
 """Runs a kernel for any instruction set on this host: natively, under qemu-user, or lowered to plain C."""
 
+import functools
 import platform
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,14 @@ _CONVERSIONS = {
 }
 
 
+@functools.cache
+def _driver_by(compiler):
+    """It lies in the run's temporary folder."""
+    driver = Path(tempfile.mkdtemp(prefix="driver-"), "driver")
+    subprocess.run([compiler, Path(__file__).with_name("driver.c"), "-o", driver, "-ldl"], check=True)
+    return driver
+
+
 class Machine:
     def __init__(self, isa, folder, lowered=False):
         """qemu has no AVX-512, so on a host without it that code is lowered: its few builtins become plain C."""
@@ -40,8 +50,7 @@ class Machine:
         foreign = machine != platform.machine()
         self._launcher = [] if native or self._lowered else [need(f"qemu-{machine}"), "-cpu", "max"]
         self._launcher += ["-L", f"/usr/{machine}-linux-gnu"] if foreign else []
-        compiler = need(f"{machine}-linux-gnu-gcc" if foreign else "cc")
-        subprocess.run([compiler, Path(__file__).with_name("driver.c"), "-o", folder / "driver", "-ldl"], check=True)
+        self._driver = _driver_by(need(f"{machine}-linux-gnu-gcc" if foreign else "cc"))
 
     def run(self, source, workload, inputs, sizes=()):
         library, out = self._folder / "kernel.so", workload.arguments[-1]
@@ -60,7 +69,7 @@ class Machine:
         files = [self._folder / f"argument{number}" for number in range(len(arrays))]
         for file, values in zip(files, arrays, strict=True):
             file.write_bytes(values.tobytes())
-        words = [self._folder / "driver", library, symbol, str(workspace_bytes), " ".join(map(str, sizes)), *files]
+        words = [self._driver, library, symbol, str(workspace_bytes), " ".join(map(str, sizes)), *files]
         subprocess.run([*self._launcher, *words], check=True, timeout=120)
         return np.fromfile(files[-1], arrays[-1].dtype).reshape(arrays[-1].shape)
 

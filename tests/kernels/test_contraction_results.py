@@ -1,7 +1,6 @@
-"""Generated kernels against numpy. TUNEFARM_TEST_SCALE=20 tries twenty times as many random cases."""
+"""Generated kernels against numpy."""
 
 import itertools
-import os
 import random
 
 import numpy as np
@@ -12,12 +11,12 @@ from tests.kernels.machines import Machine
 from tests.support.einsums import assert_right, random_contraction
 from tests.support.kernels import made_up_target
 from tests.support.programs import need
+from tests.support.scale import SCALE
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
 from tunefarm.runtime.host import cpu_target
 
 ISAS = ("avx512", "avx2", "neon")
-SCALE = int(os.environ.get("TUNEFARM_TEST_SCALE", "1"))
 
 
 def check(machine, workload, choose):

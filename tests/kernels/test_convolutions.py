@@ -8,11 +8,12 @@ import pytest
 import tunefarm
 from tests.gpu.interpreted import interpret
 from tests.kernels.machines import Machine
-from tests.kernels.test_contraction_results import ISAS, SCALE
+from tests.kernels.test_contraction_results import ISAS
 from tests.support.convolutions import assert_convolved, by_pytorch, random_convolution
 from tests.support.kernels import made_up_target
 from tests.support.programs import need
 from tests.support.ranges import every_size, random_kernel
+from tests.support.scale import SCALE
 from tunefarm.core.gpus import catalogued
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import Problem

@@ -8,11 +8,12 @@ import pytest
 
 import tunefarm
 from tests.kernels.machines import Machine
-from tests.kernels.test_contraction_results import ISAS, SCALE
+from tests.kernels.test_contraction_results import ISAS
 from tests.kernels.test_narrow_results import space_on
 from tests.support.decoders import GROUPINGS, random_decoder_attention
 from tests.support.programs import need
 from tests.support.ranges import check_at, edges_of, random_kernel
+from tests.support.scale import SCALE
 from tests.support.transformers import assert_as_pytorch, assert_verified, extreme_cases
 from tunefarm.core.dtypes import STORAGE
 from tunefarm.runtime.host import cpu_target

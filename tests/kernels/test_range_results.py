@@ -7,10 +7,11 @@ import pytest
 
 import tunefarm
 from tests.kernels.machines import Machine
-from tests.kernels.test_contraction_results import ISAS, SCALE
+from tests.kernels.test_contraction_results import ISAS
 from tests.support.kernels import made_up_target
 from tests.support.programs import need
 from tests.support.ranges import RANDOM_RANGES, check_at, edges_of, every_size, random_kernel
+from tests.support.scale import SCALE
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
 from tunefarm.runtime.host import cpu_target

@@ -7,9 +7,10 @@ import pytest
 
 import tunefarm
 from tests.kernels.machines import Machine
-from tests.kernels.test_contraction_results import ISAS, SCALE
+from tests.kernels.test_contraction_results import ISAS
 from tests.support.kernels import default_build, made_up_target
 from tests.support.programs import need
+from tests.support.scale import SCALE
 from tests.support.transformers import assert_as_pytorch, assert_verified, extreme_cases, random_operator
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn import functional
 
 import tunefarm
-from tests.support.farms import TOKEN
 from tests.support.models import assert_same, hits, reasons, small
 from tests.support.programs import until
 from tunefarm.pytorch import planning
@@ -23,11 +22,9 @@ SHAPES = [(2, 12), (3, 5), (1, 9), (1, 1), (4, 1), (2, 40), (7, 33), (1, 2)]
 
 
 @pytest.fixture
-def farm(rig, monkeypatch, one_thread):
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
+def farm(named_rig, one_thread):
     with torch.no_grad():
-        yield rig.farm
+        yield named_rig.farm
 
 
 def compile_with(model, dynamic=True, **options):

@@ -16,7 +16,6 @@ import tunefarm
 from benchmarks import gpu_backend
 from tests.gpu.interpreted import interpret, space_on
 from tests.support.commands import run, run_json
-from tests.support.farms import TOKEN
 from tests.support.kernels import default_build, loaded
 from tests.support.models import small, to_onnx
 from tests.support.programs import need
@@ -28,12 +27,10 @@ from tunefarm_agent.timing import Timer
 
 
 @pytest.fixture
-def farm(rig, monkeypatch, one_thread):
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
-    rig.add_agent()
+def farm(named_rig, one_thread):
+    named_rig.add_agent()
     with torch.no_grad():
-        yield rig.farm
+        yield named_rig.farm
 
 
 def statuses():

@@ -12,7 +12,19 @@ import sys
 import psutil
 import pytest
 
+from tests.support.fork_server import ForkServer
+
 COMMAND = [sys.executable, "-m", "tunefarm"]
+_DAEMONS = {"agent", "tracker"}  # They set gRPC's environment before they import it.
+_fork_server = None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(temporary_folder):
+    global _fork_server
+    with contextlib.closing(ForkServer()) as _fork_server:
+        yield
+    _fork_server = None
 
 
 @contextlib.contextmanager
@@ -34,7 +46,9 @@ def running(*words, env=None, **options):
 
 
 def run(*words, status=0, **options):
-    done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+    words = list(map(str, words))
+    done = _fork_server and _DAEMONS.isdisjoint(words[:1]) and _fork_server.run(words, **options)
+    done = done or subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -18,12 +21,14 @@ from tunefarm.kernels import confined
 from tunefarm.wire import messages
 from tunefarm.wire.address import Address
 from tunefarm.wire.channel import Channel
+from tunefarm_agent import sandbox
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import claim, find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_api.v1.fleet_pb2_grpc import FleetStub
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
+from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 from tunefarm_tracker.workers.pool import Workers
 
@@ -185,10 +190,41 @@ def compiled_once(monkeypatch):
     monkeypatch.setattr(confined, "_run", remembering)
 
 
+@pytest.fixture(autouse=True)
+def _brief_timing(monkeypatch):
+    """No test judges a kernel's speed, so agents in this process time briefly. The command's agents take their time."""
+    clean_environment, site = sandbox.clean_environment, str(Path(__file__).with_name("brief_timing"))
+
+    def with_site(folder):
+        environment = clean_environment(folder)
+        return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [environment["PYTHONPATH"], site]))}
+
+    monkeypatch.setattr(sandbox, "clean_environment", with_site)
+
+
+@pytest.fixture(scope="session")
+def migrated_database(tmp_path_factory):
+    Database(Location.named(str(path := tmp_path_factory.mktemp("migrated") / "farm.db"))).close()
+    return path
+
+
 @pytest.fixture
-def rig(tmp_path, compiled_once):
-    with contextlib.closing(Rig(tmp_path / "farm.db")) as rig:
+def empty_database(tmp_path, migrated_database):
+    return Path(shutil.copy(migrated_database, tmp_path))
+
+
+@pytest.fixture
+def rig(empty_database, compiled_once):
+    with contextlib.closing(Rig(empty_database)) as rig:
         yield rig
+
+
+@pytest.fixture
+def named_rig(home, rig, monkeypatch):
+    """Commands and `connect()` find this rig through the environment."""
+    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
+    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
+    return rig
 
 
 @pytest.fixture

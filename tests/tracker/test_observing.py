@@ -21,8 +21,8 @@ WORKLOAD = tunefarm.matmul(48, 80, 40)
 
 
 @pytest.fixture
-def rig(tmp_path):
-    with contextlib.closing(Rig(tmp_path / "farm.db", Listeners(http="127.0.0.1:0"))) as rig:
+def rig(empty_database):
+    with contextlib.closing(Rig(empty_database, Listeners(http="127.0.0.1:0"))) as rig:
         yield rig
 
 

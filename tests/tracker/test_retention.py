@@ -103,14 +103,12 @@ def test_a_users_kernel_keeps_its_entry_its_defaults_and_a_waiting_jobs_data(rig
     assert rig.farm.query(plain, exact=True) == best
 
 
-def test_the_command_reads_an_age_and_refuses_what_is_none(rig, monkeypatch):
-    monkeypatch.setenv("TUNEFARM_TRACKER", rig.address)
-    monkeypatch.setenv("TUNEFARM_TOKEN", TOKEN)
-    rig.farm.submit(WORKLOAD, trials=1).cancel()
+def test_the_command_reads_an_age_and_refuses_what_is_none(named_rig, monkeypatch):
+    named_rig.farm.submit(WORKLOAD, trials=1).cancel()
     step_wall_clock(monkeypatch, 89 * DAY_S)
     assert "would delete 0 trials, 0 jobs" in run("prune", "--older-than", "90d", "--dry-run").stdout
     assert "s, min, h, d or w" in run("prune", "--older-than", "6m", status=2).stderr
     assert run_json("prune", "--older-than", "12W")["jobs"] == 1
     for bad in ({"older_than_s": -1}, {"older_than_s": float("nan")}, {"older_than_s": 1, "page_token": "jobs:x"}):
         with pytest.raises(tunefarm.InputError):
-            rig.admin.call(AdminStub, "Prune", admin_pb2.PruneRequest(**bad))
+            named_rig.admin.call(AdminStub, "Prune", admin_pb2.PruneRequest(**bad))
