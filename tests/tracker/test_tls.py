@@ -111,3 +111,13 @@ def test_an_operators_certificate_and_client_certificates(tmp_path, monkeypatch)
         assert jobs_at(rig.address) == []  # As commands on the tracker's own host do.
     with pytest.raises(tunefarm.InputError, match="key values mismatch"):
         Identity.from_flags(tmp_path, False, tmp_path / "tracker.crt", tmp_path / "host.key", None)
+
+
+def test_a_tracker_takes_files_that_windows_saved(tmp_path):
+    issue(tmp_path, "tracker", issue(tmp_path, "ca"))
+    files = tmp_path / "tracker.crt", tmp_path / "tracker.key"
+    pin = Identity.from_flags(tmp_path, True, *files, None).pin
+    for path in files:
+        path.write_text(path.read_text(), "utf-16", newline="\r\n")
+    with tls_rig(tmp_path, *files) as rig:
+        assert rig.listeners.identity.pin == pin and rig.farm.jobs() == []

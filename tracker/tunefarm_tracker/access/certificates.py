@@ -10,7 +10,7 @@ from typing import Self
 
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
-from tunefarm.wire.tls import read_pem
+from tunefarm.wire.tls import load_chain, read_pem
 from tunefarm.wire.tokens import write_private
 
 _NAME = "tunefarm-tracker"
@@ -37,21 +37,23 @@ class Identity:
         self_made = not certificate
         if not (certificate and key):
             certificate, key = _own_certificate(folder)
-        for flag, path in {"--tls-cert": certificate, "--tls-key": key, "--tls-client-ca": client_ca}.items():
-            if path:
-                read_pem(path, flag)
         cls(certificate, key, client_ca, "", self_made).context()
-        first = re.findall(
-            "-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", certificate.read_text(errors="replace"), re.S
-        )[0]
+        chain = read_pem(certificate, "--tls-cert").decode()
+        first = re.findall("-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", chain, re.S)[0]
         return cls(certificate, key, client_ca, digest_bytes(ssl.PEM_cert_to_DER_cert(first)), self_made)
+
+    def read(self) -> tuple[bytes, bytes, bytes | None]:
+        """Returns the certificate, the key and the clients' authority."""
+        roots = read_pem(self.client_ca, "--tls-client-ca") if self.client_ca else None
+        return read_pem(self.certificate, "--tls-cert"), read_pem(self.key, "--tls-key"), roots
 
     def context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        certificate, key, roots = self.read()
         try:
-            context.load_cert_chain(self.certificate, self.key, password="")
-            if self.client_ca:
-                context.load_verify_locations(self.client_ca)
+            load_chain(context, certificate, key)
+            if roots:
+                context.load_verify_locations(cadata=roots.decode())
                 context.verify_mode = ssl.CERT_REQUIRED
         except ssl.SSLError as error:
             cause = str(error.reason or "a damaged or encrypted file").lower().replace("_", " ")

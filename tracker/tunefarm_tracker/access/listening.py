@@ -39,9 +39,8 @@ class Listeners:
         try:
             if identity is None:
                 return replace(address, port=server.add_insecure_port(address.place))
-            pair = identity.key.read_bytes(), identity.certificate.read_bytes()
-            roots = identity.client_ca.read_bytes() if identity.client_ca else None
-            credentials = grpc.ssl_server_credentials([pair], roots, require_client_auth=bool(roots))
+            certificate, key, roots = identity.read()
+            credentials = grpc.ssl_server_credentials([(key, certificate)], roots, require_client_auth=bool(roots))
             return replace(address, port=server.add_secure_port(address.place, credentials), tls=True, pin=identity.pin)
         except RuntimeError:
             open_socket(address, "--listen").close()  # gRPC does not say why it cannot bind, so the system is asked.
