@@ -1,6 +1,6 @@
 """Times each web page with a million made-up trials stored: half in one job, and half in 2,000 tuned workloads.
 
-The cache has 100,000 more entries, and 1,000 jobs are queued.
+The cache has 100,000 more entries and 10,000 imported schedules, and 1,000 jobs are queued.
 
 python -m benchmarks.pages [--trials 1000000] [--entries 100000]
 """
@@ -19,15 +19,17 @@ import tunefarm
 from benchmarks.commands import empty_state
 from benchmarks.waiting import await_exit
 from tunefarm.client.admin import Admin
+from tunefarm.core.gpus import catalogued
 from tunefarm.core.host.home import database_in
+from tunefarm.core.sharing import SharedSchedule
 from tunefarm.core.target import Problem
 from tunefarm.runtime.host import cpu_target
-from tunefarm_tracker.store import problems, schema
+from tunefarm_tracker.store import imported_schedules, problems, schema
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
 
-WORKLOADS, QUEUED = 2000, 1000
+WORKLOADS, QUEUED, IMPORTED_SCHEDULES = 2000, 1000, 10_000
 
 
 def crowd(connection, job, entry, count):
@@ -37,6 +39,10 @@ def crowd(connection, job, entry, count):
         connection.execute(
             schema.entries.insert(), entry | {"problem": problem.key, "updated_unix_s": stamp(connection)}
         )
+    for number in range(IMPORTED_SCHEDULES):
+        workload = tunefarm.matmul(1 + number % 500, 65 + number // 500, 256)
+        shared = SharedSchedule(workload, catalogued("v100"), entry["template"], entry["version"], (entry["config"],))
+        imported_schedules.add(connection, [shared], "owner")
     queued = job | {"state": "queued", "problem": None, "best": None, "target": "v100"}
     rows = [queued | {"id": f"queued-{at}", "request_id": f"queued-{at}", "number": 2 + at} for at in range(QUEUED)]
     connection.execute(schema.jobs.insert(), rows)
@@ -111,6 +117,9 @@ def main():
                 "/cache",
                 f"/cache?from={entries}",
                 "/cache?q=matmul+768",
+                "/cache?q=bmm+1+128+128+128",
+                "/cache?imported=schedules",
+                "/cache?imported=trials",
             ]
             for path in (*paths, f"/cache/{key}", "/model", "/roofline"):
                 times_ms = []

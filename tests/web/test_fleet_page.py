@@ -9,6 +9,7 @@ from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tests.web.browsing import check_narrow, figure, rows, sign_in, text_at
+from tunefarm.cli.devices import _print
 from tunefarm.core.target import Device
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
@@ -17,7 +18,7 @@ from tunefarm_tracker.standby import serve_in_turn
 from tunefarm_tracker.store.location import Location
 
 
-def test_a_drained_device_that_has_stopped_is_offline_too(rig, page):
+def test_a_drained_device_that_has_stopped_is_offline_too(rig, page, capsys):
     puppets = {name: rig.add_puppet(name) for name in ("here", "gone")}
     for name in puppets:
         rig.admin.manage_device(name, "drain")
@@ -25,7 +26,9 @@ def test_a_drained_device_that_has_stopped_is_offline_too(rig, page):
     sign_in(page, rig)
     assert page.locator("[data-label=State]").all_inner_texts() == ["drained", "offline drained"]
     assert figure(page, "Online") == "1 of 2, and 0 taking work"
-    assert {one.id: one.note for one in rig.farm.devices()} == {"here": "", "gone": "its agent is offline"}
+    assert [(one.state, one.offline) for one in rig.farm.devices()] == [("drained", True), ("drained", False)]
+    _print(rig.farm.devices(), as_json=False)
+    assert ["offline, drained" in line for line in capsys.readouterr().out.splitlines()] == [False, True, False]
     check_narrow(page)
 
 

@@ -48,7 +48,7 @@ def test_a_finished_jobs_curve_table_and_best_time_are_on_the_final_rounds_scale
     sign_in(page, rig)
     assert "See its kernel in the cache" in text_at(page, rig, f"/jobs/{job}")
     assert figure(page, "Best time") == "45.00 µs final round"
-    assert figure(page, "Speedup over default") == "1.11× which takes 50.00 µs"
+    assert figure(page, "Speedup over default") == "1.11× from 50.00 µs"
     assert page.locator("circle.trial").all_text_contents() == ["50.00 µs", "40.00 µs", "40.00 µs"]
     assert page.locator(".caption").all_text_contents() == ["default 50.00 µs", "final round 45.00 µs"]
     end, dots = heights(page)

@@ -9,6 +9,7 @@ from typer import Argument
 from tunefarm.cli import options as o
 from tunefarm.cli.display import print_json, print_table
 from tunefarm.core.reports import DeviceInfo
+from tunefarm.core.wording import device_states
 
 app = typer.Typer()
 
@@ -57,7 +58,15 @@ def _print(found: Sequence[DeviceInfo], as_json: bool) -> None:
         print_json(list(found))
         return
     rows = [
-        (one.id, one.target, one.state, one.cores, f"{one.memory_bytes / 2**30:.1f} GiB", one.host, one.note)
+        (
+            one.id,
+            one.target,
+            ", ".join(device_states(one)),
+            one.cores,
+            f"{one.memory_bytes / 2**30:.1f} GiB",
+            one.host,
+            one.note,
+        )
         for one in found
     ]
     empty = "no device has joined; run `tunefarm agent --tracker HOST:PORT` on each host"

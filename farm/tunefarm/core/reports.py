@@ -124,6 +124,8 @@ class DeviceInfo:
     memory_bytes: int
     note: str = ""
     driver: str = ""
+    offline: bool = False
+    """This says that its agent is away, which a state such as `drained` or `quarantined` does not tell."""
 
 
 @dataclass(frozen=True, kw_only=True)

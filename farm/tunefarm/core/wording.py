@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tunefarm.core.dispatch import lower_ends
-from tunefarm.core.reports import MIN_HELD_OUT, JobInfo, ModelInfo, RangeInfo
+from tunefarm.core.reports import MIN_HELD_OUT, DeviceInfo, JobInfo, ModelInfo, RangeInfo
 
 if TYPE_CHECKING:
     from tunefarm.core.explanation import KnobEffect, Occupancy, Roofline
@@ -44,6 +44,10 @@ def job_state(info: JobInfo) -> str:
     """Returns a job's state, or `waiting` or `paused` if its note says that it makes no progress."""
     held = (word for word in ("waiting", "paused") if info.message.startswith(word))
     return next(held, info.state) if info.state in ("queued", "running") else info.state
+
+
+def device_states(info: DeviceInfo) -> list[str]:
+    return ["offline", info.state] if info.offline and info.state not in ("offline", "removed") else [info.state]
 
 
 def scaled(count: int, unit: str) -> str:

@@ -518,6 +518,7 @@ class Device(google.protobuf.message.Message):
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
     DRIVER_FIELD_NUMBER: builtins.int
+    OFFLINE_FIELD_NUMBER: builtins.int
     id: builtins.str
     target: builtins.str
     state: builtins.str
@@ -528,6 +529,8 @@ class Device(google.protobuf.message.Message):
     note: builtins.str
     """Why it takes no work."""
     driver: builtins.str
+    offline: builtins.bool
+    """Its agent is away, which a state such as drained or quarantined does not tell."""
     def __init__(
         self,
         *,
@@ -539,8 +542,9 @@ class Device(google.protobuf.message.Message):
         memory_bytes: builtins.int = ...,
         note: builtins.str = ...,
         driver: builtins.str = ...,
+        offline: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cores", b"cores", "driver", b"driver", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "note", b"note", "state", b"state", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cores", b"cores", "driver", b"driver", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "note", b"note", "offline", b"offline", "state", b"state", "target", b"target"]) -> None: ...
 
 global___Device = Device
 

@@ -43,19 +43,13 @@ async def explain(
         occupancy, notes = await _occupancy(context, problem, schedule, entry, history, may_compile and current), []
     except TunefarmError as error:  # All else can be said with no NVRTC.
         occupancy, notes = None, [f"Registers and occupancy are not known: {error}."]
-    facts = Explanation(
-        schedule=info,
+    facts = replace(
+        await _from_trials(context, problem, info, schedule, entry, history),
         words=space.describe(info.config) if current else Space.describe(space, info.config),
         roofline=None if workload.recorded or workload.ranges else roofline_of(problem, info, references),
         occupancy=occupancy,
-        trials=history.trials,
-        knobs=await context.workers.run_for_caller(_knobs, problem, schedule, history, [info.config] if entry else []),
-        failures=grouped_failures(history.failures),
-        advice=(),
-        source=await _source(context, problem, schedule, entry),
     )
-    retuning = [] if current else [_retuning_advice(problem, schedule)]
-    return replace(facts, advice=[*retuning, *advice_for(problem, facts, cores), *notes])
+    return replace(facts, advice=[*facts.advice, *advice_for(problem, facts, cores), *notes])
 
 
 async def _explain_range(context: TrackerContext, problem: Problem, info: ScheduleInfo, entry: Entry) -> Explanation:
@@ -80,19 +74,36 @@ async def _explain_range(context: TrackerContext, problem: Problem, info: Schedu
 
     numbers = range(len(whole.variants)) if asked.ranges else [look_up(whole.table, sizes) or 0]
     resources = history.resources if problem.target.kind.accelerator and not asked.ranges else None
-    facts = Explanation(
-        schedule=info,
+    facts = replace(
+        await _from_trials(context, entry.problem, info, schedule, entry, history),
         words=await context.workers.run_for_caller(lambda: [line for number in numbers for line in describe(number)]),
         roofline=None if asked.ranges else roofline_of(problem, info, ()),
         occupancy=occupancy_of(problem.target, entry.entrypoint.steps_at(sizes)[0], resources) if resources else None,
-        trials=history.trials,
-        knobs=await context.workers.run_for_caller(_knobs, entry.problem, schedule, history, whole.variants),
-        failures=grouped_failures(history.failures),
-        advice=(),
-        source=await _source(context, entry.problem, schedule, entry),
     )
-    retuning = [] if current else [_retuning_advice(entry.problem, schedule)]
-    return replace(facts, advice=[*retuning, *advice_for(entry.problem, facts, 0)])
+    return replace(facts, advice=[*facts.advice, *advice_for(entry.problem, facts, 0)])
+
+
+async def _from_trials(
+    context: TrackerContext,
+    problem: Problem,
+    info: ScheduleInfo,
+    schedule: Schedule,
+    entry: Entry | None,
+    history: insights.History,
+) -> Explanation:
+    """Returns the facts that are found in the same way for a range as for fixed sizes."""
+    winners = info.range.variants if info.range else [info.config] if entry else []
+    return Explanation(
+        schedule=info,
+        words=(),
+        roofline=None,
+        occupancy=None,
+        trials=history.trials,
+        knobs=await context.workers.run_for_caller(_knobs, problem, schedule, history, winners),
+        failures=grouped_failures(history.failures),
+        advice=[] if schedule.version == tasks.space_of(problem).version else [_retuning_advice(problem, schedule)],
+        source=await _source(context, problem, schedule, entry),
+    )
 
 
 def _retuning_advice(problem: Problem, schedule: Schedule) -> str:

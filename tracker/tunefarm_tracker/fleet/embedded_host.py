@@ -49,7 +49,8 @@ class EmbeddedHost:
         if member.session or not any(device.id == member.device.id for device in self.agents):
             return member.describe()
         state = "idle" if member.state == "offline" else member.state
-        return replace(member.describe(), state=state, note=member.health.note or "its agent starts when it is needed")
+        note = member.health.note or "its agent starts when it is needed"
+        return replace(member.describe(), state=state, note=note, offline=False)
 
     async def start(self, devices: Collection[Device]) -> None:
         """Starts the devices' agents, and raises only if none of them can join."""

@@ -113,14 +113,13 @@ class Member:
 
     def describe(self) -> DeviceInfo:
         device, note = self.device, self.health.note or self.busy or (self.failure if self.failures else "")
-        if not self.session and self.state != self.absence:  # Being drained or quarantined would hide that it is away.
-            note = "; ".join(filter(None, [note, "its agent is offline"]))
         return DeviceInfo(
             id=device.id,
             target=device.target.name,
             state=self.state,
             host=device.host,
             note=note,
+            offline=not self.session,
             driver=device.driver,
             cores=device.cores,
             memory_bytes=device.memory_bytes,

@@ -82,7 +82,7 @@ class Rounds:
         peak_gflops, memory_us = self._limits_in(reports)
         floors = [
             (latency_us, max(flops / (peak_gflops or math.inf) / 1e3, memory_us or 0))
-            for flops, latency_us in runs or [(workload.flops, result.latency_us)]
+            for flops, latency_us in runs or [(workload.flops, result.latency_us or 0)]
         ]
         if any(beats(*one) for one in floors):
             timed = [one.sizes for one in result.by_size[:1]]

@@ -46,7 +46,7 @@ def schedules(connection: Connection, state: str, start: int, size: int) -> list
     job = jobs.c.id.label("job"), jobs.c.state.label("job_state"), jobs.c.message.label("job_message")
     query = select(imported.c.state, imported.c.message, imported.c.submitter, *job, *PROBLEM_COLUMNS)
     query = query.select_from(WITH_JOBS.join(problems, problems.c.key == imported.c.problem).join(targets))
-    query = (query.where(state == _STATE) if state else query).order_by(imported.c.problem, imported.c.digest)
+    query = (query.where(_STATE.in_([state])) if state else query).order_by(imported.c.problem, imported.c.digest)
     rows = connection.execute(query.offset(start).limit(size))
     return [ImportedSchedule(read_problem(row), *state_of(row), row.submitter, row.job) for row in rows]
 

@@ -58,6 +58,7 @@ _TEMPLATES.filters.update(
     occupancy_words=wording.occupancy_words,
     effect_words=wording.effect_words,
     table_words=wording.table_words,
+    device_states=wording.device_states,
     model_verdict=wording.model_verdict,
     beats_peak=beats_peak,
     variant_style=variant_style,

@@ -75,13 +75,10 @@ def roofline(kernels: Sequence[PlacedKernel], numbered: bool) -> Chart:
     chart = Chart(f"{len(kernels)} kernels under their roofs" if numbered else "The kernel under its roof", x, y)
     chart.line(top.points(low, high), "roof")
     chart.caption(high, top.peak_gflops, f"arithmetic: {rate(top.peak_gflops)} GFLOP/s", "left above strong")
-    slope, memory = low * (top.ridge / low) ** 0.7, f"memory: {rate(top.bandwidth_gbs)} GB/s"
-    for window, (width, _) in _PLOT_PX.items():
-        # A single kernel's chart has half of a wide window. Where the slope leaves no room, the corner has some.
-        if x(slope) / 100 * width / (1 if numbered or window == "narrow" else 2.4) > _LETTER_PX * len(memory):
-            chart.caption(slope, top.gflops_at(slope), memory, f"left above strong {window}")
-        else:
-            chart.caption(low, top.peak_gflops, memory, f"right below strong {window}")
+    slope, bandwidth = low * (top.ridge / low) ** 0.85, f"{rate(top.bandwidth_gbs)} GB/s"
+    # A single kernel's chart has only half of a wide window.
+    for window, text in (("wide", f"memory: {bandwidth}" if numbered else bandwidth), ("narrow", bandwidth)):
+        chart.caption(slope, top.gflops_at(slope), text, f"left above strong {window}")
     reach = (high / low) ** _SEGMENT
     for one in kernels:
         chart.line([(one.intensity, one.gflops), (one.intensity, one.roof_gflops)], "stem")

@@ -16,31 +16,21 @@ _DEVICES = 100
 
 class FleetPage:
     def __init__(self, context: TrackerContext, running: Jobs, read: PageReader) -> None:
-        self._scheduler, self._database, self._read, self._jobs = (
-            context.fleet.scheduler,
-            context.database,
-            read,
-            running,
-        )
+        self._scheduler, self._database = context.fleet.scheduler, context.database
+        self._read, self._jobs = read, running
 
     async def show(self, request: Request) -> Response:
         embedded, start = self._jobs.embedded_host, number_in(request, "from") or 0
         # An embedded farm's devices are its own before their agents have ever run.
         own = {device.id: Member(device) for device in (embedded.agents if embedded else ())}
-        members = sorted(
-            (own | self._scheduler.members).values(),
-            key=lambda one: (not (one.session or one.device.id in own), one.device.target.name, one.device.id),
-        )
+        known = (own | self._scheduler.members).values()
+        online = {one for one in known if one.session or one.device.id in own}
+        members = sorted(known, key=lambda one: (one not in online, one.device.target.name, one.device.id))
         if start and not members[start:]:
             return RedirectResponse("/")
         uses = {one: self._scheduler.utilisation_of(one) for one in members if one.session}
         rows = [
-            (
-                embedded.describe(one) if embedded else one.describe(),
-                bool(one.session or one.device.id in own),
-                uses.get(one),
-                one.lease and one.lease.queue,
-            )
+            (embedded.describe(one) if embedded else one.describe(), uses.get(one), one.lease and one.lease.queue)
             for one in members[start : start + _DEVICES]
         ]
         unfinished, standbys = await self._from_the_store()
@@ -48,8 +38,8 @@ class FleetPage:
             "fleet.html",
             rows=rows,
             total=len(members),
-            online=sum(bool(one.session or one.device.id in own) for one in members),
-            taking_work=sum(one.health.takes_work for one in members if one.session or one.device.id in own),
+            online=len(online),
+            taking_work=sum(one.health.takes_work for one in online),
             busy=sum(bool(one.lease) for one in members),
             use=sum(uses.values()) / len(uses) if uses else None,
             unfinished=unfinished,

@@ -75,9 +75,10 @@ class JobPages:
         if info.state == "done" or not (best and best.latency_us and times.trials):
             return info, times
         fastest = min(times.trials, key=lambda one: one.latency_us)
+        config = await self._read(job_insights.config_of, fastest.id)
         best = replace(
             best,
-            config=await self._read(job_insights.config_of, fastest.id) or best.config,
+            config=config or best.config,
             latency_us=fastest.latency_us,
             gflops=best.gflops and best.gflops * best.latency_us / fastest.latency_us,
             default_latency_us=times.default_us,
