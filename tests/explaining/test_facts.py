@@ -69,7 +69,10 @@ def test_a_floor_that_the_kernel_runs_below_is_flagged_and_not_lent(latency_us, 
     timed = replace(GUESS, match="exact", **figures)
     own = roofline_of(problem, timed, ())
     assert (own.beaten, own.share, own.bound is None) == (beaten, share, bool(beaten))
-    assert roofline_of(problem, GUESS, [(workload, timed)]).origin == ("unknown" if beaten else "borrowed")
+    lent = roofline_of(problem, GUESS, [(workload, timed)])
+    assert (lent.arithmetic_floor_us, lent.memory_floor_us) == pytest.approx(
+        [min(20, latency_us), min(memory_us, latency_us)]
+    )
     rest = {"words": (), "occupancy": None, "trials": 99, "knobs": (), "failures": (), "advice": (), "source": None}
     advice = advice_for(problem, Explanation(schedule=timed, roofline=own, **rest), 1)
     assert ("--remeasure" in str(advice), "near this" in str(advice)) == (bool(beaten), not beaten)

@@ -21,12 +21,12 @@ def roofline_of(problem: Problem, schedule: ScheduleInfo, others: Sequence[tuple
         schedule.memory_floor_us,
     )
     dtype, accelerator = workload.arithmetic, problem.target.kind.accelerator
+    # A kernel that has beaten its probe is the better witness of that limit.
     alike = [
-        (one, info.peak_gflops, info.memory_floor_us)
+        (one, max(info.peak_gflops, info.gflops or 0), min(info.memory_floor_us, info.latency_us or math.inf))
         for one, info in others
         if info.peak_gflops
         and info.memory_floor_us
-        and not (beats_peak(info) or beats(info.latency_us, info.memory_floor_us))
         and one.threads == workload.threads
         and info.timing == problem.reported_timing
         and (not accelerator or one.arithmetic is dtype)
