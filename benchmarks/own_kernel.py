@@ -23,8 +23,8 @@ from benchmarks.racing import race_binaries
 from benchmarks.waiting import await_exit
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, space_for
-from tunefarm.kernels.cpu.compiler import custom_flags
 from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.custom.cpu_compiler import custom_flags
 from tunefarm.runtime.host import cpu_target
 from tunefarm_agent.cpu import CpuBench
 from tunefarm_agent.timing import Timer
