@@ -15,6 +15,8 @@ _PLOT_PX = {"wide": (920, 280), "narrow": (230, 220)}
 """The least width and the height of a plot in each kind of window, as style.css gives them."""
 _LETTER_PX, _LINE_PX, _GAP_PX, _DOT_PX = 7, 14, 6, 5
 _MAX_NAME = 48
+_MAX_NAMED = 12
+"""Among more kernels than this, a name would lie beside several dots, so each has only its number."""
 _SIDES = ("right below", "left below", "right above", "left above")
 _SEGMENT = 0.025
 """A kernel's own roof is drawn for this share of the chart's width on each side of it."""
@@ -93,9 +95,9 @@ def roofline(kernels: Sequence[PlacedKernel], numbered: bool) -> Chart:
         chart.dot(one.intensity, one.gflops, title, f"kernel {style}", link, [whole])
     if numbered:
         names = [_names(number, one.info.workload) for number, one in enumerate(kernels, 1)]
-        chart.captions += _beside_dots(chart, names, "wide") + _beside_dots(
-            chart, [own[-1:] for own in names], "narrow"
-        )
+        numbers = [own[-1:] for own in names]
+        chart.captions += _beside_dots(chart, names if len(kernels) <= _MAX_NAMED else numbers, "wide")
+        chart.captions += _beside_dots(chart, numbers, "narrow")
     else:
         side = "left below" if chart.dots[0].x > 50 else "right below"
         chart.caption(kernels[0].intensity, kernels[0].gflops, f"this kernel: {rate(kernels[0].gflops)}", side)
