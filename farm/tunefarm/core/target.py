@@ -8,8 +8,8 @@ from typing import Any
 
 from tunefarm.core.backends import BACKENDS, REPLAY, Backend, backend_named
 from tunefarm.core.keys import digest_json
-from tunefarm.core.trial import Origin
 from tunefarm.core.older_agents import older_agents_read
+from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
 
 DEVICE_CLASSES = tuple(name for backend in BACKENDS.values() for name in backend.device_classes)

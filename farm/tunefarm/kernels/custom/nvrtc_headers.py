@@ -13,8 +13,8 @@ _EMPTY = """stdio.h stdlib.h stddef.h string.h assert.h stdbool.h time.h sys/tim
     cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h device_functions.h cuda_profiler_api.h
     initializer_list new iostream iomanip fstream sstream string vector memory random stdexcept"""
 _MATH = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs fdim floor
-    fma fmax fmin fmod hypot ilogb lgamma llrint llround log log10 log1p log2 logb lrint lround
-    nearbyint nextafter pow remainder rint round sin sinh sqrt tan tanh tgamma trunc"""
+    fma fmax fmin fmod hypot ilogb lgamma llrint llround log log10 log1p log2 logb lrint lround nearbyint nextafter
+    pow remainder rint round sin sinh sqrt tan tanh tgamma trunc"""
 _NOT_PROMOTING = ("frexp", "ldexp", "modf", "nan", "remquo", "scalbn")
 # As in C++, integers and mixed types are taken as doubles.
 _PROMOTING = """template <class... Numbers> auto {0}(Numbers... given) -> decltype({0}(static_cast<double>(given)...)) {{

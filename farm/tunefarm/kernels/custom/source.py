@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
