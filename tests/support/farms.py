@@ -202,15 +202,32 @@ def _brief_timing(monkeypatch):
     monkeypatch.setattr(sandbox, "clean_environment", with_site)
 
 
+def _migrated(database):
+    Database(Location.named(str(database))).close()
+    return database
+
+
 @pytest.fixture(scope="session")
-def migrated_database(tmp_path_factory):
-    Database(Location.named(str(path := tmp_path_factory.mktemp("migrated") / "farm.db"))).close()
-    return path
+def migrated_sqlite(tmp_path_factory):
+    return _migrated(tmp_path_factory.mktemp("migrated") / "farm.db")
+
+
+@pytest.fixture(scope="session")
+def migrated_postgres(postgres):
+    return _migrated(postgres.new_database())
 
 
 @pytest.fixture
-def empty_database(tmp_path, migrated_database):
-    return Path(shutil.copy(migrated_database, tmp_path))
+def empty_database(tmp_path, migrated_sqlite):
+    return Path(shutil.copy(migrated_sqlite, tmp_path))
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def migrated_url(request):
+    """This is as `store_url`, but the store has its tables already."""
+    if request.param == "sqlite":
+        return f"sqlite:///{request.getfixturevalue('empty_database')}"
+    return request.getfixturevalue("postgres").new_database(request.getfixturevalue("migrated_postgres"))
 
 
 @pytest.fixture
@@ -228,6 +245,6 @@ def named_rig(home, rig, monkeypatch):
 
 
 @pytest.fixture
-def rig_on_each_store(store_url, compiled_once):
-    with contextlib.closing(Rig(store_url)) as rig:
+def rig_on_each_store(migrated_url, compiled_once):
+    with contextlib.closing(Rig(migrated_url)) as rig:
         yield rig

@@ -3,8 +3,8 @@
 Run as a program, this is that process. It opens no channel and starts no thread, so it is safe to fork.
 """
 
+import contextlib
 import gc
-import importlib
 import json
 import os
 import runpy
@@ -15,7 +15,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-_PRELOADED = ("tunefarm.cli.main", "tunefarm.client.farm")
 _READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "GRPC_", "OPENBLAS_")
 _MAX_REQUEST_BYTES = 1 << 17
 
@@ -88,8 +87,13 @@ def _read(descriptor):
 def _serve(requests):
     given = dict(os.environ)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # A command sets this before it imports numpy.
-    for name in _PRELOADED:
-        importlib.import_module(name)
+    import typer
+
+    import tunefarm.client.farm  # noqa: F401
+    from tunefarm.cli.main import app
+
+    with contextlib.suppress(typer.TyperException):  # Typer imports pydantic as it first parses.
+        app(["no-such-command"], standalone_mode=False)
     added = dict(os.environ.items() - given.items())
     gc.freeze()
     requests.send(b"ready")

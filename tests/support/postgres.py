@@ -56,9 +56,11 @@ class Postgres:
             connection.execute(f"ALTER SYSTEM SET default_transaction_read_only = {read_only}")
             connection.execute("SELECT pg_reload_conf()")
 
-    def new_database(self):
+    def new_database(self, copy_of="template1"):
+        """Returns its URL. `copy_of` is another's name or URL."""
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {(name := f'farm{next(self._numbers)}')}")
+            name = f"farm{next(self._numbers)}"
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {copy_of.rpartition('/')[2]}")
         return self._url(name)
 
     def close(self):

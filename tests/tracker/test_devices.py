@@ -28,9 +28,9 @@ WORKLOAD, OTHER = tunefarm.matmul(48, 80, 40), tunefarm.matmul(40, 64, 32)
 
 
 @pytest.fixture
-def watched(store_url):
+def watched(migrated_url):
     """Checks fall due whenever the test moves the clock."""
-    with contextlib.closing(Rig(store_url, check_every_s=0.01)) as rig:
+    with contextlib.closing(Rig(migrated_url, check_every_s=0.01)) as rig:
         yield rig
 
 

@@ -40,11 +40,11 @@ def served(connection, problem):
 
 
 @pytest.fixture
-def write(store_url):
+def write(migrated_url):
     async def call(*arguments):
         return await database.write(*arguments)
 
-    with contextlib.closing(Database(Location.named(store_url))) as database:
+    with contextlib.closing(Database(Location.named(migrated_url))) as database:
         yield lambda *arguments: asyncio.run(call(*arguments))
 
 
