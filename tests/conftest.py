@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = [f"tests.support.{name}" for name in ("commands", "deadline", "farms", "nvrtc", "postgres")]
+pytest_plugins = [f"tests.support.{name}" for name in ("commands", "deadline", "farms", "nvrtc", "postgres", "quick")]
 
 
 def pytest_configure():

@@ -65,6 +65,7 @@ def test_scores_as_large_as_float16_allows_pick_the_largest_key(target, scale, m
     assert_as_pytorch(workload, inputs, by_default(target, method, workload, inputs))
 
 
+@pytest.mark.quick
 @each_method
 @pytest.mark.parametrize(("target", "dtype"), ENGINES)
 def test_a_causal_query_is_unmoved_by_later_keys_however_large(target, dtype, method):

@@ -47,6 +47,7 @@ def test_they_hold_on_later_gpus_and_with_nvrtc_13(target, seed):
     check_random(target, seed, 5, nvrtc=Nvrtc(next(nvidia_libraries("nvrtc", (13,)))))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("target", "instruction"), [("v100", "mma.sync.aligned.m8n8k4"), ("t4", "mma.sync.aligned.m16n8k8")]
 )

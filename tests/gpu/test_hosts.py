@@ -70,6 +70,7 @@ session.sampler(lambda: [[] for _ in range(100_000)], "warm")(1)
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.quick
 def test_a_cublas_that_cannot_be_captured_costs_only_the_baseline(join, rig, stand_in):
     join()
     (stand_in / "fault").write_text("cublasGemmStridedBatchedEx 1 captured")

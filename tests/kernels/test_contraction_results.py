@@ -52,6 +52,7 @@ def test_avx512_code_is_right_when_lowered_for_a_host_without_it(tmp_path):
     check_random(Machine("avx512", tmp_path, lowered=True), "lowered", cases=6)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("sizes", [(1, 1000, 512), (17, 33, 65), (30, 16, 16)])
 def test_awkward_shapes_in_all_four_transpositions(isa, sizes, tmp_path):

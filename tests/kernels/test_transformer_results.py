@@ -45,6 +45,7 @@ def test_clang_builds_them_too(tmp_path, monkeypatch):
     check_random(Machine(cpu_target().properties["isa"], tmp_path), "clang")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_masked_rows_and_large_inputs_give_what_pytorch_gives(dtype, tmp_path):
     machine = Machine(cpu_target().properties["isa"], tmp_path)

@@ -88,6 +88,7 @@ def test_sizes_are_rounded_as_onnx_runtime_rounds_them(tmp_path, first):
     check(path, ["conv2d"], dims={}, sizes=[{}])
 
 
+@pytest.mark.quick
 def test_attention_with_its_heads_side_by_side(tmp_path):
     nodes = [node("Attention", ["x", "k", "k"], ["y"], q_num_heads=2, kv_num_heads=1, is_causal=1)]
     check(saved(tmp_path, nodes, [X, value("k", ["batch", "length", 8])], opset=23), ["attention"], ["Transpose"])

@@ -28,6 +28,7 @@ def by_digest(candidate, lease):
     return 100 + int(candidate.kernel.sha256[:4], 16) / 100
 
 
+@pytest.mark.quick
 def test_the_fastest_trial_enters_the_cache_which_then_answers(rig):
     puppet = rig.add_puppet().serve()
     puppet.latency_us = by_digest
