@@ -16,7 +16,7 @@ from tunefarm.kernels.backends import space_for
 from tunefarm.model.booster import matrix
 from tunefarm.model.quality import trusted_speedup
 from tunefarm.model.shared import SharedModel
-from tunefarm.search.pool import Likeness, PooledTrial, Sample
+from tunefarm.search.pool import PooledTrial, ProblemTraits, Sample
 from tunefarm.search.proposing import Search
 from tunefarm.search.training import TrainingSet
 from tunefarm.search.uncertainty import disagreement, novelty, shapes_near
@@ -81,7 +81,7 @@ def test_the_model_is_least_sure_far_from_the_pool_and_where_it_departs_from_the
     asked = Problem(tunefarm.matmul(64, 128, 64), TARGET)
     near = {one.workload.extents: one for one in shapes_near(asked)}
     assert set(near) == {(1, 64, 128, 64), (1, 32, 128, 64), (1, 128, 128, 64)}
-    pooled = [Likeness.of(near[1, 32, 128, 64])]
+    pooled = [ProblemTraits.of(near[1, 32, 128, 64])]
     assert [novelty(near[1, rows, 128, 64], pooled) for rows in (32, 64, 128)] == pytest.approx([0, 1, 2])
     agreeing, departing = (disagreement(NEW, TARGET.name, trained(4, one)) for one in (lambda *_: 1, unrolling_pays))
     assert departing > 1.5 * agreeing

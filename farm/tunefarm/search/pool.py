@@ -120,7 +120,7 @@ def nearest_sizes(ranged: Workload, other: Workload) -> Sizes:
     return tuple(min(max(size, one.low), one.high) for one, size in wanted)
 
 
-class Likeness(NamedTuple):
+class ProblemTraits(NamedTuple):
     """What makes two problems near or far."""
 
     extents: Sequence[int]
@@ -129,25 +129,25 @@ class Likeness(NamedTuple):
     timing: str
 
     @classmethod
-    def of(cls, problem: Problem) -> "Likeness":
+    def of(cls, problem: Problem) -> "ProblemTraits":
         return cls(problem.workload.extents, problem.workload.variant, problem.target.name, problem.timing)
 
-    def remoteness(self, other: "Likeness") -> float:
+    def distance(self, other: "ProblemTraits") -> float:
         unlike = (other.target != self.target) + (other.variant != self.variant)
         unlike += {other.timing, self.timing} == {WARM, FLUSHED}
         return distance(self.extents, other.extents) + _MISMATCH_DISTANCE * unlike
 
 
 def nearest(problem: Problem, others: Collection[Problem]) -> list[Problem]:
-    own = Likeness.of(problem)
+    own = ProblemTraits.of(problem)
 
-    def remoteness(other: Problem) -> float:
+    def distance_to(other: Problem) -> float:
         if other.workload.ranges:
             whole = other.workload.simplified()
             other = replace(other, workload=whole.at(nearest_sizes(whole, problem.workload)))
-        return own.remoteness(Likeness.of(other))
+        return own.distance(ProblemTraits.of(other))
 
-    return sorted((other for other in others if other.key != problem.key), key=remoteness)[:NEIGHBOURS]
+    return sorted((other for other in others if other.key != problem.key), key=distance_to)[:NEIGHBOURS]
 
 
 def interleave(groups: Iterable[Sequence[Item]]) -> list[Item]:

@@ -13,7 +13,7 @@ from tunefarm.core.index import largest
 from tunefarm.core.ranges import load_of
 from tunefarm.core.target import Problem
 from tunefarm.kernels.space import Space
-from tunefarm.search.pool import Likeness
+from tunefarm.search.pool import ProblemTraits
 
 if TYPE_CHECKING:
     from tunefarm.model.shared import SharedModel
@@ -38,9 +38,9 @@ def shapes_near(asked: Problem) -> list[Problem]:
     return [replace(asked, workload=one) for one in shapes if load_of(one, (), accelerator) <= _MAX_LOAD]
 
 
-def novelty(problem: Problem, pooled: Collection[Likeness]) -> float:
+def novelty(problem: Problem, pooled: Collection[ProblemTraits]) -> float:
     """Returns the distance to the nearest problem that the model has learned from."""
-    return min([_MAX_DISTANCE, *map(Likeness.of(problem).remoteness, pooled)])
+    return min([_MAX_DISTANCE, *map(ProblemTraits.of(problem).distance, pooled)])
 
 
 def disagreement(space: Space, device: str, model: "SharedModel | None") -> float:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.target import Device, Problem
-from tunefarm.search.pool import MAX_PROBLEMS, Likeness
+from tunefarm.search.pool import MAX_PROBLEMS, ProblemTraits
 from tunefarm.search.uncertainty import novelty, shapes_near
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
@@ -81,5 +81,5 @@ class Explorer:
         settled |= {key for key, one in near.items() if key not in settled and entries.find(connection, one)}
         untuned = [one for key, one in near.items() if key not in settled and any_can_take(devices, one.workload)]
         latest = pool.latest_problems(connection, None, MAX_PROBLEMS) if untuned else []
-        pooled = [Likeness.of(one) for one in latest if not one.workload.ranges]
+        pooled = [ProblemTraits.of(one) for one in latest if not one.workload.ranges]
         return sorted(((one, novelty(one, pooled)) for one in untuned), key=lambda pair: -pair[1])[:_SHORTLIST]

@@ -9,7 +9,7 @@ from tunefarm.core.dispatch import look_up
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import IMPORTED, Problem
 from tunefarm.search import pool
-from tunefarm.search.pool import Likeness, TemplateId
+from tunefarm.search.pool import ProblemTraits, TemplateId
 from tunefarm_tracker.store import imported_schedules
 from tunefarm_tracker.store.entries import find
 from tunefarm_tracker.store.pool import fastest_trials
@@ -43,7 +43,7 @@ def hints(connection: Connection, problem: Problem, template: TemplateId, own: b
 
 def _shortlist(connection: Connection, problem: Problem, template: TemplateId) -> list[Problem]:
     """Chooses by the stored sizes, since reading a workload is slow. A range has none, so the latest are taken."""
-    workload, likeness = problem.workload, Likeness.of(problem)
+    workload, traits = problem.workload, ProblemTraits.of(problem)
     imported = _OUTLINES.where(imported_schedules.has_usable(template))
     queries = (
         imported.where(problems.c.key == replace(problem, timing=IMPORTED).key),
@@ -52,14 +52,14 @@ def _shortlist(connection: Connection, problem: Problem, template: TemplateId) -
     )
     rows = {row.key: row for query in queries for row in connection.execute(query.limit(_MAX_SEEN))}
     rows.pop(problem.key, None)
-    remoteness = {
-        key: likeness.remoteness(Likeness(read_extents(extents), *rest))
+    distances = {
+        key: traits.distance(ProblemTraits(read_extents(extents), *rest))
         for key, extents, *rest in rows.values()
         if extents is not None
     }
-    ranges = [key for key in rows if key not in remoteness]
+    ranges = [key for key in rows if key not in distances]
     ranges.sort(key=lambda key: rows[key].variant != workload.range_variant)
-    chosen = {*heapq.nsmallest(pool.NEIGHBOURS, remoteness, key=remoteness.__getitem__), *ranges[:_MAX_RANGES]}
+    chosen = {*heapq.nsmallest(pool.NEIGHBOURS, distances, key=distances.__getitem__), *ranges[:_MAX_RANGES]}
     query = select(problems.c.key, *PROBLEM_COLUMNS).select_from(WITH_TARGETS).where(problems.c.key.in_(chosen))
     found = {row.key: read_problem(row) for row in connection.execute(query)}
     return [found[key] for key in rows if key in found]

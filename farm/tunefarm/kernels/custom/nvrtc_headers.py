@@ -17,7 +17,8 @@ _MATH = """acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh er
     pow remainder rint round sin sinh sqrt tan tanh tgamma trunc"""
 _NOT_PROMOTING = ("frexp", "ldexp", "modf", "nan", "remquo", "scalbn")
 # As in C++, integers and mixed types are taken as doubles.
-_PROMOTING = """template <class... Numbers> auto {0}(Numbers... given) -> decltype({0}(static_cast<double>(given)...)) {{
+_PROMOTING = """template <class... Numbers>
+auto {0}(Numbers... given) -> decltype({0}(static_cast<double>(given)...)) {{
     return {0}(static_cast<double>(given)...);
 }}
 """
