@@ -9,7 +9,7 @@ finish() {
     for job in $(jobs -rp | tac); do
         { kill "$job" && wait "$job"; } || status=$?
     done
-    find "$logs" -name '[0-9]*' -exec tail -n 30 {} + >&2
+    find "$logs" -type f -exec tail -n 30 {} + >&2
     exit "$status"
 }
 trap finish EXIT
