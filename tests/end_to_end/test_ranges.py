@@ -213,7 +213,7 @@ def test_a_ranges_trials_and_those_of_fixed_sizes_share_the_pool(farm, rig):
 
 
 def test_an_older_agent_is_given_no_range(rig):
-    old = rig.add_puppet(target=cpu_target())
+    old = rig.add_puppet(target=cpu_target(), takes_ranges=False)
     with pytest.raises(tunefarm.InputError, match="upgrade tunefarm on its host"):
         rig.farm.submit(LINEAR)
     old.serve()

@@ -22,7 +22,7 @@ PROBLEM = Problem(WORKLOAD, made_up_target())
 @pytest.fixture
 def puppet(rig, monkeypatch):
     monkeypatch.setattr(rounds, "_PAUSE_S", 0)
-    return rig.add_puppet(takes_ranges=True)
+    return rig.add_puppet()
 
 
 def in_final_rounds(puppet, *latencies_us):
