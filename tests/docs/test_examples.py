@@ -110,12 +110,14 @@ def test_a_fleet_starts_with_tls_takes_an_agent_and_a_user_and_is_backed_up(page
 def test_a_second_tracker_stands_by(page, postgres, monkeypatch):
     url, first, second = postgres.new_database(), f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
     start = "tunefarm tracker --standby --listen {} --tls"
+    client = "TUNEFARM_HOME=client TUNEFARM_DB="
     addresses = ",".join(f"tls://{one}/$(join_word 5 | cut -d / -f 4)" for one in (first, second))
     page.replace(
         {
             "postgresql://farm@db-host/farm": url,
             start.format("0.0.0.0:7470"): f"{start.format(first)}; {start.format(second)}",
             "tls://host-a:7470/sha256:9b0e...,tls://host-b:7470/sha256:41d7...": addresses,
+            "tunefarm doctor": f'TUNEFARM_TOKEN=$(cat "$TUNEFARM_HOME/token") {client} tunefarm doctor',
             "postgresql://farm@db-a:5432,db-b:5432/farm": url.replace("@", f"@127.0.0.1:{free_port()},"),
         }
     )
