@@ -18,10 +18,11 @@ FLOOR_TESTS := cli/test_finish.py cli/test_list_reading.py end_to_end/test_learn
 	formats/test_checkpoints.py kernels/test_core.py model onnx_models/test_reading.py pytorch runtime web/test_api.py \
 	$(patsubst %,tracker/test_%.py,metrics protocol standby store tls) \
 	$(patsubst %,gpu/test_%.py,attention_results contraction_results narrow_results own_kernels space transformer_results)
-# The Llama of transformers 5.0 has one more product at a single token, which a test of the kernels' list does not expect.
+# Two tests list a model's kernels, which differ with transformers 5.0: Llama has one more product at a single token,
+# and GPT-2's eager attention is not fused.
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest --numprocesses 3 --dist worksteal $(PYTEST_ARGS) \
-		-k 'not nvrtc_13 and not (a_new_shape_costs_no_kernel and llama)' \
+		-k 'not nvrtc_13 and not (a_new_shape_costs and llama) and not (transformers_run_on_kernels and gpt2-eager)' \
 		$(addprefix tests/,$(FLOOR_TESTS)) --ignore tests/pytorch/test_onnx.py --ignore tests/pytorch/test_generate.py
 
 lint: .venv/installed-dev
