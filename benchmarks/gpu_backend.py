@@ -3,8 +3,8 @@
 import sys
 
 from tunefarm.gpu_check.pytorch_backend import check
-from tunefarm_agent.gpu import GpuBench
-from tunefarm_agent.gpu_session import GpuSession
+from tunefarm_agent.gpu.bench import GpuBench
+from tunefarm_agent.gpu.session import GpuSession
 from tunefarm_agent.timing import Timer
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.gpu_check.cases import timed_products
 from tunefarm.gpu_check.check import Options, check_gpu
 from tunefarm.gpu_check.wording import result_line, verdict, weight_gb_per_s
-from tunefarm_agent.monitor import IfBusy
+from tunefarm_agent.gpu.monitor import IfBusy
 
 HEADINGS = ("Workload", "L2", "Trials", "Default µs", "Tuned µs", "Library", "Its µs", "Speed over it", "Share of peak")
 HEADINGS += ("GB/s of weights",)

@@ -26,7 +26,7 @@ from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.library import Library
 from tunefarm.runtime.loader import Variant
 from tunefarm.search.finals import choose_winner
-from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.cpu.bench import CpuBench
 from tunefarm_agent.timing import Timer, await_quiet, on_host
 
 NEAR_PEAK = 0.9

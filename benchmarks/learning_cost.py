@@ -26,9 +26,10 @@ from tunefarm.model.shared import SharedModel
 from tunefarm.runtime.host import cpu_target
 from tunefarm.search.pacing import trials_wanted
 from tunefarm.search.proposing import Search
-from tunefarm_tracker.store import problems, schema
+from tunefarm_tracker.store import schema
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
+from tunefarm_tracker.store.tables import problems
 
 BERT = tunefarm.bmm(16, 384, 384, 64)
 

@@ -28,7 +28,7 @@ from tests.support.commands import free_port
 from tests.support.postgres import Postgres
 from tests.support.programs import until
 from tests.support.scraping import fetch, total
-from tunefarm.formats.recordings import read_recording
+from tunefarm.formats.recordings.reading import read_recording
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import find_cpu, replay_device
 from tunefarm_agent.replay import Replayed

@@ -26,7 +26,7 @@ from tunefarm.kernels.backends import compile_for, space_for
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.custom.cpu_compiler import custom_flags
 from tunefarm.runtime.host import cpu_target
-from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.cpu.bench import CpuBench
 from tunefarm_agent.timing import Timer
 
 JOB = Path(__file__).parents[1] / "examples/stencil/job.toml"

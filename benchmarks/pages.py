@@ -24,10 +24,11 @@ from tunefarm.core.host.home import database_in
 from tunefarm.core.sharing import SharedSchedule
 from tunefarm.core.target import Problem
 from tunefarm.runtime.host import cpu_target
-from tunefarm_tracker.store import imported_schedules, problems, schema
+from tunefarm_tracker.store import schema
 from tunefarm_tracker.store.clock import stamp
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
+from tunefarm_tracker.store.tables import imported_schedules, problems
 
 WORKLOADS, QUEUED, IMPORTED_SCHEDULES = 2000, 1000, 10_000
 

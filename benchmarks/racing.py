@@ -5,7 +5,7 @@ import numpy as np
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import compile_for, space_for
 from tunefarm.runtime.host import cpu_target
-from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.cpu.bench import CpuBench
 from tunefarm_agent.timing import Timer
 
 

@@ -18,7 +18,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import numpy as np
 
 from benchmarks import searchers
-from tunefarm.formats.recordings import read_recordings
+from tunefarm.formats.recordings.reading import read_recordings
 from tunefarm.search.replay import Replay
 
 TRIALS = 100

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tunefarm.core.trial import relative_speeds
-from tunefarm.formats.recordings import read_recordings
+from tunefarm.formats.recordings.reading import read_recordings
 from tunefarm.kernels.backends import space_for
 from tunefarm.search.prior import Prior
 from tunefarm.search.proposing import Search

@@ -9,9 +9,9 @@ from tunefarm.core.schedule import Binary
 from tunefarm.core.target import WARM
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
-from tunefarm_agent.monitor import IfBusy
+from tunefarm_agent.gpu.monitor import IfBusy
 from tunefarm_agent.timing import Race
-from tunefarm_agent.verifying import Verifier
+from tunefarm_agent.verifying.fixed import Verifier
 
 Program = TypeVar("Program")
 

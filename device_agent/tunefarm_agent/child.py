@@ -23,8 +23,8 @@ from tunefarm.core.workload import Workload
 from tunefarm.runtime.cuda.gpu import LockedOutError
 from tunefarm.wire.messages import read_binary, read_workload, write_measurement
 from tunefarm_agent.bench import Bench, Setup
-from tunefarm_agent.contention import Usage, contention
-from tunefarm_agent.monitor import BusyError, IfBusy
+from tunefarm_agent.cpu.contention import Usage, contention
+from tunefarm_agent.gpu.monitor import BusyError, IfBusy
 from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import BRIEF, Timer
 from tunefarm_api.v1.fleet_pb2 import Lease, Report

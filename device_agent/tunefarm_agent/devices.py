@@ -21,8 +21,8 @@ from tunefarm.runtime.cores import claim_slot
 from tunefarm.runtime.cuda.driver import NO_DEVICE, CudaError, NoDriverError
 from tunefarm.runtime.cuda.gpu import Gpu, visible_gpus
 from tunefarm.runtime.host import cpu_target, machine_id, memory_bytes, siblings
-from tunefarm_agent.monitor import IfBusy
-from tunefarm_agent.nvml import Nvml
+from tunefarm_agent.gpu.monitor import IfBusy
+from tunefarm_agent.gpu.nvml import Nvml
 from tunefarm_agent.replay import Replayed
 
 _PROBE_LIMIT_S = 120

@@ -12,7 +12,7 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.trial import Outcome
 from tunefarm.wire.address import Address
 from tunefarm_agent.agent import Agent
-from tunefarm_agent.nvml import Nvml
+from tunefarm_agent.gpu.nvml import Nvml
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from tunefarm.core.trial import AtSizes, Measurement, Outcome
 from tunefarm.core.workload import Computation, Workload
 from tunefarm.runtime.host import memory_bytes
 from tunefarm_agent.bench import SizedBench, Within
-from tunefarm_agent.range_verifying import RangeData, SizedVerifier
 from tunefarm_agent.timing import BRIEF, FINAL_ROUND_S, Race
+from tunefarm_agent.verifying.ranged import RangeData, SizedVerifier
 
 _TRIAL_LOAD = 0.5
 """The most work, as `load_of` counts it, that a trial spends on edges. A final round checks them all."""

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from tunefarm.core.backends import CPU, Backend
 from tunefarm.core.host.environment import clean_environment
 from tunefarm.core.workload import Workload
-from tunefarm_agent.monitor import IfBusy
+from tunefarm_agent.gpu.monitor import IfBusy
 from tunefarm_api.v1.fleet_pb2 import Lease, Report
 
 _POLL_S = 0.05

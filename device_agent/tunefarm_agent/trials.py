@@ -9,7 +9,7 @@ from tunefarm.core.trial import Measurement, Outcome, setup_limit_s
 from tunefarm.runtime.cores import quiet_cores, quiet_gpu
 from tunefarm.wire.messages import read_measurement, read_workload, write_measurement
 from tunefarm_agent.devices import LocalDevice
-from tunefarm_agent.monitor import BusyError
+from tunefarm_agent.gpu.monitor import BusyError
 from tunefarm_agent.sandbox import AbandonedError, ChildDiedError, ChildHungError, ChildKilledError, Sandbox
 from tunefarm_agent.timing import OVERHEAD_S
 from tunefarm_api.v1.fleet_pb2 import Candidate, Lease, Report

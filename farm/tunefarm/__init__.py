@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tunefarm.core.operators.rows.workload import layernorm, rmsnorm, softmax
     from tunefarm.core.reports import DeviceInfo, JobFailedError, JobInfo, ScheduleInfo, TrialInfo
     from tunefarm.core.workload import Workload
-    from tunefarm.formats.bundle import Bundle, load
+    from tunefarm.formats.exports.loading import Bundle, load
     from tunefarm.formats.integer_weights import QuantizedWeight
     from tunefarm.formats.jobs.building import custom_kernel
     from tunefarm.formats.jobs.files import read_job
@@ -89,7 +89,7 @@ _MODULES = {
     "core.errors": ("AccessDeniedError", "CacheMissError", "InputError", "TunefarmError", "UnreachableError"),
     "core.reports": ("DeviceInfo", "JobFailedError", "JobInfo", "ScheduleInfo", "TrialInfo"),
     "core.workload": ("Workload",),
-    "formats.bundle": ("Bundle", "load"),
+    "formats.exports.loading": ("Bundle", "load"),
     "runtime.kernel": ("Kernel",),
 }
 

@@ -12,7 +12,7 @@ from tunefarm.wire.messages import write_binary, write_workload
 from tunefarm_agent.devices import find_cpu
 from tunefarm_agent.sandbox import Sandbox
 from tunefarm_agent.trials import DeviceFaultError, TrialRunner
-from tunefarm_agent.verifying import Verifier
+from tunefarm_agent.verifying.fixed import Verifier
 from tunefarm_api.v1.fleet_pb2 import Candidate, Lease, Report
 
 SMALL = tunefarm.matmul(9, 20, 33)

@@ -11,7 +11,7 @@ from tests.support.commands import run, run_json, running
 from tests.support.programs import until
 from tunefarm.client.window import MAX_OPEN
 from tunefarm.core.reports import ENDED_STATES
-from tunefarm_tracker.store import jobs
+from tunefarm_tracker.store.tables import jobs
 
 SMALL = ["softmax 4 16", "softmax 8 16", "softmax 12 16"]
 MANY = "".join(f"softmax {rows} 16\n" for rows in range(1, jobs.MAX_UNFINISHED + 2))

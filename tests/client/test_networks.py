@@ -11,7 +11,7 @@ from tunefarm.client.networks import NetworkTuning
 from tunefarm.core.budget import Budget
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm_tracker.jobs.slots import MIN_SLOTS
-from tunefarm_tracker.store.jobs import MAX_UNFINISHED
+from tunefarm_tracker.store.tables.jobs import MAX_UNFINISHED
 
 TRIAL_S = 10.0
 

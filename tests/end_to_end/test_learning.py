@@ -3,7 +3,7 @@ import json
 from tests.support.commands import read_until, run, run_json, running
 from tests.support.recordings import score, write_recording
 from tests.support.training_logs import read_log
-from tunefarm.formats.recordings import read_recording
+from tunefarm.formats.recordings.reading import read_recording
 
 
 def test_replay_prints_rows_or_how_near_the_best_it_came_and_starts_no_farm(tmp_path, home):

@@ -15,7 +15,7 @@ from tests.support.farms import TOKEN
 from tests.support.programs import need, until
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
-from tunefarm.kernels.cpu.contraction import CpuContraction
+from tunefarm.kernels.cpu.contraction.space import CpuContraction
 from tunefarm.runtime.host import cpu_target
 from tunefarm.search.pool import TemplateId
 from tunefarm.search.variants import TableBuilder
@@ -23,8 +23,8 @@ from tunefarm.wire.channel import Channel
 from tunefarm.wire.messages import write_workload
 from tunefarm_api.v1.cache_pb2 import QueryRequest
 from tunefarm_api.v1.cache_pb2_grpc import CacheStub
-from tunefarm_tracker.store import pool
-from tunefarm_tracker.store.hints import hints
+from tunefarm_tracker.store.queries import pool
+from tunefarm_tracker.store.queries.hints import hints
 
 LINEAR = tunefarm.matmul(range(1, 101), 48, 32, constant="b", epilogue="bias")
 TEMPLATE = TemplateId(CpuContraction.template, CpuContraction.version)

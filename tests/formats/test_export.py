@@ -10,7 +10,7 @@ import tunefarm
 from tests.support.einsums import assert_right
 from tests.support.kernels import default_build, made_up_target
 from tests.support.programs import need
-from tunefarm.formats.export import ExportedKernel, write_export
+from tunefarm.formats.exports.writing import ExportedKernel, write_export
 from tunefarm.runtime.host import cpu_target
 
 WORKLOAD = tunefarm.bmm(2, 33, 70, 40)

@@ -16,8 +16,8 @@ from kernel_tuner import file_utils
 
 import tunefarm
 from tests.support.damage import damaged
-from tunefarm.formats.recordings import read_recording, read_recordings
-from tunefarm.formats.trial_files import write_trials
+from tunefarm.formats.recordings.reading import read_recording, read_recordings
+from tunefarm.formats.recordings.writing import write_trials
 
 SOURCE = 'extern "C" float work(float *x) { static_assert(size != 4, ""); return size + 0.5f; }'
 LISTS = {"size": [1, 2, 4], "way": ["=1+1", "rows"]}

@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from tunefarm import InputError
-from tunefarm.formats import recordings
-from tunefarm.formats.recordings import read_recording, read_recordings
+from tunefarm.formats.recordings import reading as recordings
+from tunefarm.formats.recordings.reading import read_recording, read_recordings
 
 CLEAN = (
     "block,way,ratio,status,time_ms,note\n32,rows,0.5,ok,1.25,a\n"

@@ -50,7 +50,9 @@ def test_prefill_and_two_steps_give_eagers_logits(target, one_thread, monkeypatc
         return kernels.get(workload) or kernels.setdefault(workload, Interpreted(target, workload))
 
     monkeypatch.setattr(KernelProvider, "ranges", lambda _, needs, device: {one: kernel_for(one) for one in needs})
-    monkeypatch.setattr("tunefarm.pytorch.rewriting.join_chains", lambda *_: None)  # Only a CPU's own kernels chain.
+    monkeypatch.setattr(
+        "tunefarm.pytorch.rewriting.graph.join_chains", lambda *_: None
+    )  # Only a CPU's own kernels chain.
     model, prompts = tunefarm.quantize(small_decoder(layers=1).half(), group=32, skip=["self_attn"]), [[*range(1, 21)]]
     expected = generate(copy.deepcopy(model).float(), prompts, 3)
     model.forward = torch.compile(model.forward, backend="tunefarm", dynamic=True, options={"compare": False})

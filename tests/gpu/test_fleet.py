@@ -16,7 +16,7 @@ from tests.support.farms import TOKEN
 from tests.support.programs import until
 from tests.support.scraping import fetch, total
 from tunefarm.core.gpus import catalogued
-from tunefarm.kernels.cuda.contraction import CudaContraction
+from tunefarm.kernels.cuda.contraction.space import CudaContraction
 
 HALF = tunefarm.bmm(2, 40, 72, 48, dtype="float16", out_dtype="float32")
 FAULTS = [

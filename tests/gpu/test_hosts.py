@@ -58,7 +58,7 @@ def test_garbage_that_holds_gpu_memory_does_not_break_a_capture(stand_in):
     program = """
 import gc
 from tunefarm.runtime.cuda.program import Allocation
-from tunefarm_agent.gpu_session import GpuSession
+from tunefarm_agent.gpu.session import GpuSession
 session = GpuSession(0)
 gc.collect()
 cycle = [Allocation(session.gpu, 8)]
@@ -108,7 +108,7 @@ def test_a_tenant_that_nvml_does_not_list_is_noticed_before_a_workloads_first_tr
     program = """
 import pathlib, tunefarm
 from tunefarm_agent.bench import Setup
-from tunefarm_agent.gpu import _session_on, bench_on
+from tunefarm_agent.gpu.bench import _session_on, bench_on
 from tunefarm_agent.timing import Timer
 monitor = _session_on(0, (setup := Setup(0)).if_busy).monitor
 monitor.require_exclusive()

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 import tunefarm
-from tunefarm_agent.monitor import BaselineTracker, BusyError, IfBusy, Monitor
-from tunefarm_agent.nvml import POWER_CAP, THERMAL_LIMIT
+from tunefarm_agent.gpu.monitor import BaselineTracker, BusyError, IfBusy, Monitor
+from tunefarm_agent.gpu.nvml import POWER_CAP, THERMAL_LIMIT
 
 
 class Card:

@@ -6,7 +6,7 @@ import pytest
 
 import tunefarm
 from tests.gpu.interpreted import interpret, space_on
-from tunefarm_agent.verifying import Verifier
+from tunefarm_agent.verifying.fixed import Verifier
 
 SMALLEST_STEP = 4
 """The products that one of Volta's instructions adds."""

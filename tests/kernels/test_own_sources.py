@@ -15,7 +15,7 @@ from tests.support.programs import need
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import Device
 from tunefarm.core.trial import Outcome
-from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.cpu.bench import CpuBench
 from tunefarm_agent.timing import Timer
 
 X = np.arange(16, dtype=np.float32)

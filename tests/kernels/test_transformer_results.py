@@ -15,7 +15,7 @@ from tests.support.transformers import assert_as_pytorch, assert_verified, extre
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
 from tunefarm.runtime.host import cpu_target
-from tunefarm_agent.verifying import Verifier
+from tunefarm_agent.verifying.fixed import Verifier
 
 
 def check_random(machine, seed, cases=10):

@@ -105,7 +105,9 @@ def test_under_autocast(compiled):
 
 
 def test_a_kernel_that_loses_its_race_leaves_its_neighbours_right(compiled, monkeypatch):
-    monkeypatch.setattr("tunefarm.pytorch.planning.speed_up", lambda site, *_, **__: 0.5 + (site.workload.taps == 1))
+    monkeypatch.setattr(
+        "tunefarm.pytorch.planning.fixed.speed_up", lambda site, *_, **__: 0.5 + (site.workload.taps == 1)
+    )
     model, x = small_resnet(), torch.randn(2, 3, 32, 32)
     assert_same(compiled(model, compare=True)(x), model(x))
     assert {one.status for one in tunefarm.backend_reports()[-1].kernels} == {"hit", "slower"}

@@ -14,8 +14,8 @@ from torch.nn import functional
 import tunefarm
 from tests.support.models import assert_same, hits, reasons, small
 from tests.support.programs import until
-from tunefarm.pytorch import planning
 from tunefarm.pytorch.background import Background
+from tunefarm.pytorch.planning import fixed as planning
 from tunefarm.runtime.chain import Chain
 
 SHAPES = [(2, 12), (3, 5), (1, 9), (1, 1), (4, 1), (2, 40), (7, 33), (1, 2)]

@@ -22,7 +22,7 @@ from tests.support.programs import need
 from tunefarm.pytorch.provider import KernelProvider
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.signature import Packed
-from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.cpu.bench import CpuBench
 from tunefarm_agent.timing import Timer
 
 
@@ -104,7 +104,9 @@ def test_a_float16_bert_with_a_padded_batch_runs_on_cuda_kernels_in_the_interpre
     monkeypatch.setattr(
         KernelProvider, "kernels", lambda _, workloads, device: {one: Interpreted(one) for one in workloads}
     )
-    monkeypatch.setattr("tunefarm.pytorch.rewriting.join_chains", lambda *_: None)  # Only a CPU's own kernels chain.
+    monkeypatch.setattr(
+        "tunefarm.pytorch.rewriting.graph.join_chains", lambda *_: None
+    )  # Only a CPU's own kernels chain.
     model, inputs = small("bert", length=20)
     with torch.no_grad():
         expected = model(*inputs)

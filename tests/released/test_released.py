@@ -15,7 +15,7 @@ from tunefarm.kernels.backends import space_for
 from tunefarm.model.quality import ranking_quality
 from tunefarm.model.shared import SharedModel
 from tunefarm.search.pool import TemplateId
-from tunefarm_tracker.store import pool
+from tunefarm_tracker.store.queries import pool
 
 UNCHANGED = ["cpu.contraction", "cpu.attention", "cpu.rows", "cuda.rows"]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the saved kernels are for AVX2")

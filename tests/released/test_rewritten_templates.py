@@ -20,7 +20,7 @@ from tests.support.scraping import fetch
 from tunefarm.client.models import Models
 from tunefarm.core.target import Problem
 from tunefarm.formats.model_folder import read_bundle
-from tunefarm.formats.trial_files import write_trials
+from tunefarm.formats.recordings.writing import write_trials
 from tunefarm.kernels.backends import TEMPLATES, space_for
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm_tracker.learning.policy import Policy

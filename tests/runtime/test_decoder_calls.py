@@ -16,7 +16,7 @@ from tunefarm.core.trial import Outcome
 from tunefarm.kernels.backends import build_source, space_for
 from tunefarm.runtime.host import cpu_target
 from tunefarm_agent.bench import Setup
-from tunefarm_agent.cpu import bench_on
+from tunefarm_agent.cpu.bench import bench_on
 from tunefarm_agent.timing import Timer
 
 

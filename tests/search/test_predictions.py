@@ -16,10 +16,10 @@ from tunefarm.kernels.backends import space_for
 from tunefarm.model.booster import matrix
 from tunefarm.model.quality import trusted_speedup
 from tunefarm.model.shared import SharedModel
+from tunefarm.search.active_learning import disagreement, novelty, shapes_near
 from tunefarm.search.pool import PooledTrial, ProblemTraits, Sample
 from tunefarm.search.proposing import Search
 from tunefarm.search.training import TrainingSet
-from tunefarm.search.uncertainty import disagreement, novelty, shapes_near
 
 TARGET = made_up_target()
 NEW = space_for(Problem(tunefarm.matmul(90, 140, 70), TARGET))

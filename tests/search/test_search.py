@@ -11,7 +11,7 @@ from tunefarm.core.recording import Row
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels.backends import space_for
-from tunefarm.kernels.opaque import OpaqueSpace
+from tunefarm.kernels.opaque_space import OpaqueSpace
 from tunefarm.kernels.space import Knob, Space
 from tunefarm.search.pacing import has_plateaued, is_near_peak, trials_wanted
 from tunefarm.search.proposing import Search

@@ -2,7 +2,7 @@
 
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import space_for
-from tunefarm_tracker.store import entries, problems
+from tunefarm_tracker.store.tables import entries, problems
 from tunefarm_tracker.workers import tasks
 
 

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 import tunefarm
 from tunefarm.formats.graphs.sites import network_of
-from tunefarm.pytorch.capture import Capture
-from tunefarm.pytorch.known import KnownValues
-from tunefarm.pytorch.planning import sites_of
-from tunefarm.pytorch.sizes import Symbols
+from tunefarm.pytorch.graph.capture import Capture
+from tunefarm.pytorch.graph.constant_folding import KnownValues
+from tunefarm.pytorch.graph.sizes import Symbols
+from tunefarm.pytorch.planning.fixed import sites_of
 
 # PyTorch 2.6 cannot trace the decorators of transformers 5, nor its failure to find this function.
 _OLD_DYNAMO = not hasattr(torch.compiler, "is_exporting")

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tunefarm
 from tests.support.kernels import default_build
 from tunefarm.core.reports import ScheduleInfo
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.formats.onnx.graphs import all_graphs
 from tunefarm.formats.onnx_export.writing import write_model
 from tunefarm.runtime.host import cpu_target

@@ -3,7 +3,7 @@
 import tunefarm
 from tests.support.kernels import default_build, loaded
 from tunefarm.core.schedule import Build
-from tunefarm.formats.export import ExportedKernel, write_export
+from tunefarm.formats.exports.writing import ExportedKernel, write_export
 from tunefarm.runtime.host import cpu_target
 
 

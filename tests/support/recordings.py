@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 
-from tunefarm.formats.recordings import read_recording
+from tunefarm.formats.recordings.reading import read_recording
 
 KNOBS = {
     "block_x": (8, 16, 24, 32, 48, 64, 96, 128),

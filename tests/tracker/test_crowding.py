@@ -14,14 +14,14 @@ from tests.support.programs import until
 from tunefarm.client.models import Models
 from tunefarm.client.session import Session
 from tunefarm.core.target import Problem
-from tunefarm.formats.recordings import read_recording
+from tunefarm.formats.recordings.reading import read_recording
 from tunefarm.search import pool
 from tunefarm.wire.messages import write_workload
 from tunefarm_api.v1 import jobs_pb2
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
 from tunefarm_tracker.cache import queries
 from tunefarm_tracker.jobs import slots
-from tunefarm_tracker.store import entries, imported_trials, jobs
+from tunefarm_tracker.store.tables import entries, imported_trials, jobs
 
 TARGET = made_up_target()
 

@@ -17,7 +17,7 @@ from tunefarm.core.backends import backend_named
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.kernels import backends
 from tunefarm.kernels.backends import HEALTH_CHECK
-from tunefarm_agent.contention import Usage, contention
+from tunefarm_agent.cpu.contention import Usage, contention
 from tunefarm_agent.devices import find_cpu
 from tunefarm_api.v1 import fleet_pb2
 from tunefarm_tracker.fleet.health import DeviceHealth, after_check

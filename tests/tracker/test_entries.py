@@ -13,9 +13,9 @@ from tunefarm.core.schedule import Binary, Build, Entrypoint
 from tunefarm.core.target import FLUSHED, WARM, Problem
 from tunefarm.kernels.backends import space_for
 from tunefarm_agent.devices import find_cpu
-from tunefarm_tracker.store import entries, problems
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
+from tunefarm_tracker.store.tables import entries, problems
 
 SOURCE = "void f(float *out) { volatile int own = way; for (int i = 0; i < 4; i++) out[i] = own == 1; }"
 OUT = {"name": "out", "dtype": "float32", "shape": [4], "role": "out"}

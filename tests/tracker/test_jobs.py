@@ -11,7 +11,7 @@ from tests.support.programs import until
 from tunefarm.core.target import Problem
 from tunefarm.kernels import confined
 from tunefarm.kernels.backends import space_for
-from tunefarm.kernels.cpu.contraction import CpuContraction
+from tunefarm.kernels.cpu.contraction.space import CpuContraction
 from tunefarm_api.v1.fleet_pb2 import HeartbeatRequest, Measurement
 from tunefarm_tracker.workers import tasks
 

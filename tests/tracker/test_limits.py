@@ -8,7 +8,7 @@ from tunefarm.kernels.space import Source
 from tunefarm_api.v1 import common_pb2, jobs_pb2
 from tunefarm_api.v1.jobs_pb2_grpc import JobsStub
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import jobs
+from tunefarm_tracker.store.tables import jobs
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 

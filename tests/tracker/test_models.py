@@ -17,7 +17,7 @@ from tests.support.training_logs import read_log
 from tunefarm.client.models import Models
 from tunefarm.core.recording import Recorded
 from tunefarm.formats.model_folder import write_bundle
-from tunefarm.formats.recordings import read_recording
+from tunefarm.formats.recordings.reading import read_recording
 from tunefarm.search import pool
 from tunefarm.search.pool import TemplateId
 from tunefarm.search.replay import Replay, sample_recordings
@@ -25,7 +25,7 @@ from tunefarm.search.training import TrainingSet
 from tunefarm_agent.devices import replay_device
 from tunefarm_agent.replay import Replayed
 from tunefarm_tracker.learning.policy import Policy
-from tunefarm_tracker.store import pool as stored_pool
+from tunefarm_tracker.store.queries import pool as stored_pool
 from tunefarm_tracker.workers import tasks
 
 STENCIL, TEMPLATE = Recorded("stencil"), "recording.stencil"

@@ -14,7 +14,9 @@ from tunefarm_api.v1 import admin_pb2
 from tunefarm_api.v1.admin_pb2_grpc import AdminStub
 from tunefarm_tracker import pruning
 from tunefarm_tracker.fleet import dispatch
-from tunefarm_tracker.store import devices, pool, retention, schema
+from tunefarm_tracker.store import schema
+from tunefarm_tracker.store.queries import pool, retention
+from tunefarm_tracker.store.tables import devices
 from tunefarm_tracker.workers import tasks
 
 WORKLOAD, OTHER, THIRD = (tunefarm.matmul(rows, 64, 32) for rows in (48, 40, 24))

@@ -35,9 +35,10 @@ from tunefarm_api.v1 import admin_pb2, models_pb2
 from tunefarm_api.v1.admin_pb2_grpc import AdminStub
 from tunefarm_api.v1.models_pb2_grpc import ModelsStub
 from tunefarm_tracker.access.listening import Listeners
-from tunefarm_tracker.store import artifacts, lock
+from tunefarm_tracker.store import lock
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
+from tunefarm_tracker.store.tables import artifacts
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 

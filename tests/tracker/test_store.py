@@ -30,11 +30,12 @@ from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.wire.channel import SessionOverError
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.server import Settings, serve
-from tunefarm_tracker.store import artifacts, clock, entry_history, imported_trials, jobs, schema, trials
+from tunefarm_tracker.store import clock, schema
 from tunefarm_tracker.store.backups import back_up, restore
 from tunefarm_tracker.store.batching import Batcher
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import Location
+from tunefarm_tracker.store.tables import artifacts, entry_history, imported_trials, jobs, trials
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
 SAVED = sorted(Path(__file__).with_name("databases").glob("*.sql"))

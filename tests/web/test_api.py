@@ -29,7 +29,7 @@ from tunefarm.core import dispatch, reports
 from tunefarm.formats.workload_words import read_remote_line
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker.access.listening import Listeners
-from tunefarm_tracker.store import imported_schedules, jobs
+from tunefarm_tracker.store.tables import imported_schedules, jobs
 from tunefarm_tracker.web import inputs
 from tunefarm_tracker.web.api import PREFIX, Api
 

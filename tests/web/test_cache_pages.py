@@ -19,7 +19,8 @@ from tunefarm.core.sharing import SharedSchedule
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import TEMPLATES, peak_probe, space_for
 from tunefarm.search.pool import TemplateId
-from tunefarm_tracker.store import models, schema
+from tunefarm_tracker.store import schema
+from tunefarm_tracker.store.tables import models
 
 TARGET = made_up_target()
 SQUARE = tunefarm.matmul(64, 64, 64)

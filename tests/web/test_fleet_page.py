@@ -9,7 +9,7 @@ from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tests.web.browsing import check_narrow, figure, rows, sign_in, text_at
-from tunefarm.cli.devices import _print
+from tunefarm.cli.commands.devices import _print
 from tunefarm.core.target import Device
 from tunefarm_tracker.access.listening import Listeners
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost

@@ -8,7 +8,7 @@ import tunefarm
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tests.web.browsing import check_narrow, figure, rows, sign_in, text_at
-from tunefarm.cli.tuning import _print_jobs
+from tunefarm.cli.commands.tuning import _print_jobs
 from tunefarm.core.target import Problem
 from tunefarm_tracker.workers import tasks
 

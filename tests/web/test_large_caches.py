@@ -14,7 +14,9 @@ from tests.support.farms import Rig
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
 from tunefarm_tracker.access.listening import Listeners
-from tunefarm_tracker.store import entries, listings, schema
+from tunefarm_tracker.store import schema
+from tunefarm_tracker.store.queries import listings
+from tunefarm_tracker.store.tables import entries
 from tunefarm_tracker.web import cache_search
 
 TARGET = made_up_target()

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 
 from tunefarm.core.errors import InputError
 from tunefarm_tracker.fleet.leases import Member
-from tunefarm_tracker.store import artifacts, devices, retention
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.queries import retention
+from tunefarm_tracker.store.tables import artifacts, devices
 
 _CALL_S = 30.0
 _DEVICES_AT_ONCE = 16

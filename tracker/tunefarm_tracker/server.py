@@ -36,9 +36,9 @@ from tunefarm_tracker.services.fleet import FleetService
 from tunefarm_tracker.services.jobs import JobsService
 from tunefarm_tracker.services.models import ModelsService
 from tunefarm_tracker.services.sharing import SharingService
-from tunefarm_tracker.store import devices, imported_trials, problems, tokens
 from tunefarm_tracker.store.database import Database
 from tunefarm_tracker.store.location import InUseError, Location
+from tunefarm_tracker.store.tables import devices, imported_trials, problems, tokens
 from tunefarm_tracker.web.site import Site
 from tunefarm_tracker.workers.pool import Workers
 

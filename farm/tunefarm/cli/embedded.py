@@ -25,7 +25,7 @@ from tunefarm.runtime.host import usable_cores
 from tunefarm.wire.tokens import ensure_token
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import LocalDevice, find_cpu, find_gpus
-from tunefarm_agent.monitor import IfBusy
+from tunefarm_agent.gpu.monitor import IfBusy
 from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.server import Settings, Tracker, serve
 from tunefarm_tracker.store.location import Location

@@ -33,7 +33,7 @@ from tunefarm.core.sizes import named_texts
 from tunefarm.core.workload import Workload
 from tunefarm.formats.text import STANDARD_INPUT, any_case, read_standard_input, read_text
 from tunefarm.formats.workload_lists import MAX_BYTES, MAX_LINES, numbered_lines, words_of
-from tunefarm.search.sharing import TuningTask, share_trials
+from tunefarm.search.task_scheduler import TuningTask, share_trials
 
 _MAX_BAD_LINES = 10
 _OF_THE_COMMAND = ("--from", "--json", "--tracker", "--token-file", "--exact", "--output", "-o", "--allow-unverified")

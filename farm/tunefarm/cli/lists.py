@@ -20,7 +20,7 @@ from tunefarm.core.network import Network
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.wording import tally, timed
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import write_export
+from tunefarm.formats.exports.writing import write_export
 
 Found = TypeVar("Found")
 

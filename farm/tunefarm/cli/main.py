@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli import (
+from tunefarm.cli.commands import (
     agent,
     devices,
     diagnosis,

@@ -130,7 +130,7 @@ def read_words(words: list[str], options: dict[str, Any]) -> "Workload | Network
     if name.endswith((".txt", ".tsv")):
         raise InputError(f"{words[0]} is no workload; `tune`, `submit`, `query` and `export` take a list with --from")
     if name.endswith((".csv", ".csv.gz")):
-        from tunefarm.formats.recordings import names_of
+        from tunefarm.formats.recordings.reading import names_of
 
         kernel, device = names_of(Path(words[0]))
         named = shlex.join(["recording", kernel, "--target", f"recording:{device}"])

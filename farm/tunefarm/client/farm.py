@@ -20,7 +20,7 @@ from tunefarm.core.network import ModelExport, Network, NetworkInfo
 from tunefarm.core.ranges import RangeUse
 from tunefarm.core.reports import DeviceInfo, JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel, StrPath, write_export
+from tunefarm.formats.exports.writing import ExportedKernel, StrPath, write_export
 from tunefarm.runtime.cuda.gpu import visible_gpus
 from tunefarm.runtime.host import cpu_target
 from tunefarm.runtime.kernel import Kernel

@@ -10,7 +10,7 @@ from tunefarm.core.errors import AccessDeniedError, TunefarmError
 from tunefarm.core.network import Network, NetworkInfo, WorkloadInfo
 from tunefarm.core.reports import JobInfo, ScheduleInfo
 from tunefarm.core.workload import Workload
-from tunefarm.search.sharing import FIRST_TRIALS, TuningTask, share_trials
+from tunefarm.search.task_scheduler import FIRST_TRIALS, TuningTask, share_trials
 
 _MIN_ROUND = 48
 _MIN_ROUND_S = 3.0

@@ -53,8 +53,8 @@ class _Cpu(Backend):
     parts: ClassVar = {
         "toolchain": "tunefarm.kernels.cpu.toolchain:CpuToolchain",
         "loader": "tunefarm.runtime.host_loader:HostLoader",
-        "bench": "tunefarm_agent.cpu:bench_on",
-        "exporter": "tunefarm.formats.exporters.cpu:CpuExporter",
+        "bench": "tunefarm_agent.cpu.bench:bench_on",
+        "exporter": "tunefarm.formats.exports.exporters.cpu:CpuExporter",
         "advice": "tunefarm.explaining.advice:on_a_cpu",
     }
 
@@ -69,8 +69,8 @@ class _Cuda(Backend):
     parts: ClassVar = {
         "toolchain": "tunefarm.kernels.cuda.toolchain:CudaToolchain",
         "loader": "tunefarm.runtime.cuda.loader:GpuLoader",
-        "bench": "tunefarm_agent.gpu:bench_on",
-        "exporter": "tunefarm.formats.exporters.cuda:CudaExporter",
+        "bench": "tunefarm_agent.gpu.bench:bench_on",
+        "exporter": "tunefarm.formats.exports.exporters.cuda:CudaExporter",
         "advice": "tunefarm.explaining.advice:on_a_gpu",
     }
 
@@ -87,7 +87,7 @@ class _Cuda(Backend):
 
 class _Replay(Backend):
     name = device_word = "recording"
-    parts: ClassVar = {"toolchain": "tunefarm.kernels.listed:ReplayToolchain"}
+    parts: ClassVar = {"toolchain": "tunefarm.kernels.recording_space:ReplayToolchain"}
 
     def name_words(self, properties: Properties) -> list[str]:
         return [self.name, str(properties.get("device"))]

@@ -9,7 +9,7 @@ from tunefarm.core.schedule import Build
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement, Origin
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.kernels.backends import build_source, compile_for, space_for
 from tunefarm.kernels.space import Source
 from tunefarm.runtime.host import usable_cores

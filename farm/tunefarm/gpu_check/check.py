@@ -20,8 +20,8 @@ from tunefarm.gpu_check.searching import Search
 from tunefarm.gpu_check.verifying import sanitize, verify
 from tunefarm.gpu_check.versions import find_versions
 from tunefarm.runtime.cuda.gpu import numbered_gpu
-from tunefarm_agent.monitor import BusyError, IfBusy
-from tunefarm_agent.verifying import GUARD_BYTES
+from tunefarm_agent.gpu.monitor import BusyError, IfBusy
+from tunefarm_agent.verifying.fixed import GUARD_BYTES
 
 _SAMPLES_OF_A_CASE = 2
 _FRAMEWORK_LIMIT_S = 300.0

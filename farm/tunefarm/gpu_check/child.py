@@ -16,9 +16,9 @@ from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import WARM, Problem
 from tunefarm.core.workload import Workload
 from tunefarm.gpu_check.protocol import REPLY_MARK, read_binary
-from tunefarm_agent.gpu import GpuBench, range_bench
-from tunefarm_agent.gpu_session import GpuSession
-from tunefarm_agent.monitor import BusyError, IfBusy
+from tunefarm_agent.gpu.bench import GpuBench, range_bench
+from tunefarm_agent.gpu.monitor import BusyError, IfBusy
+from tunefarm_agent.gpu.session import GpuSession
 from tunefarm_agent.timing import Timer
 
 Data = Mapping[str, Any]
@@ -76,7 +76,7 @@ class RequestHandler:
         check(f"cuda:{self._session.gpu.ordinal}", self._session.gpu.target, self._new_bench)
 
     def capture_fault(self) -> str | None:
-        from tunefarm.pytorch.graph_check import check_capture
+        from tunefarm.gpu_check.pytorch_capture import check_capture
 
         return check_capture(self._session.gpu.ordinal)
 

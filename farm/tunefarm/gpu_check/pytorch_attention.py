@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tunefarm.core.index import largest
 from tunefarm.core.operators.attention.workload import LAYOUTS, Attention
-from tunefarm_agent.gpu import Library
+from tunefarm_agent.gpu.bench import Library
 
 _CALLS_IN_A_GRAPH = 8
 

@@ -15,7 +15,7 @@ from tunefarm.core.operators.rows.workload import layernorm
 from tunefarm.core.target import Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import write_export
+from tunefarm.formats.exports.writing import write_export
 from tunefarm.gpu_check.building import default_kernel
 from tunefarm.pytorch.backend import backend
 from tunefarm.pytorch.state import backend_reports

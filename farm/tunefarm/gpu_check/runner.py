@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from tunefarm.core.errors import TunefarmError
 from tunefarm.gpu_check.protocol import REPLY_MARK
-from tunefarm_agent.monitor import BusyError, IfBusy
+from tunefarm_agent.gpu.monitor import BusyError, IfBusy
 
 _START_LIMIT_S = 120.0
 _EXIT_LIMIT_S = 30.0

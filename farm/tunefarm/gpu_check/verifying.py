@@ -18,7 +18,7 @@ from tunefarm.gpu_check.building import build_all
 from tunefarm.gpu_check.protocol import write_binary
 from tunefarm.gpu_check.runner import ChildFailedError, ChildHungError, Runner
 from tunefarm.gpu_check.sampling import Sample, most_varied
-from tunefarm_agent.monitor import IfBusy
+from tunefarm_agent.gpu.monitor import IfBusy
 
 _SANITIZED, _SANITIZER_S = 96, 100.0
 _GRACE_S = 20.0  # A tool that is killed gives no summary, so a schedule that has begun may run over.

@@ -10,7 +10,7 @@ from tunefarm.core.host.libraries import nvidia_libraries
 from tunefarm.core.keys import digest_bytes
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.runtime.cuda.gpu import Gpu
-from tunefarm_agent.nvml import Nvml
+from tunefarm_agent.gpu.nvml import Nvml
 
 
 def find_versions(gpu: Gpu) -> dict[str, str | None]:

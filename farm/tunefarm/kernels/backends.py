@@ -8,8 +8,8 @@ from tunefarm.core.schedule import Binary, Build
 from tunefarm.core.target import RECORDING, Problem, Target
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.wording import summary
-from tunefarm.kernels.opaque import OpaqueSpace
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.opaque_space import OpaqueSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.kernels.space import Source, Space
 from tunefarm.kernels.toolchain import Toolchain
 

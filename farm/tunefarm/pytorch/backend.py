@@ -12,13 +12,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tunefarm.core.errors import InputError
 from tunefarm.core.graph.nodes import NotTakenError
 from tunefarm.pytorch import cuda_graphs
-from tunefarm.pytorch.capture import NEEDS_GRADIENT, Capture
-from tunefarm.pytorch.frozen import with_frozen_start
-from tunefarm.pytorch.planning import plan, report_refusal
+from tunefarm.pytorch.graph.capture import NEEDS_GRADIENT, Capture
+from tunefarm.pytorch.graph.frozen import with_frozen_start
+from tunefarm.pytorch.graph.ranged_sizes import size_symbols
+from tunefarm.pytorch.graph.sizes import Symbols, example_of
+from tunefarm.pytorch.planning.fixed import plan, report_refusal
+from tunefarm.pytorch.planning.ranged import RangePlan, RangePlanner
 from tunefarm.pytorch.provider import KernelProvider
-from tunefarm.pytorch.range_planning import RangePlan, RangePlanner
-from tunefarm.pytorch.ranged_sizes import size_symbols
-from tunefarm.pytorch.sizes import Symbols, example_of
 from tunefarm.pytorch.state import STATE
 
 _MAX_PLANS = 1024

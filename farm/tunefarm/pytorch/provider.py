@@ -18,10 +18,10 @@ from tunefarm.core.ranges import breadth
 from tunefarm.core.reports import JobFailedError
 from tunefarm.core.sizes import positive_int
 from tunefarm.core.workload import Workload
-from tunefarm.formats.bundle import load
+from tunefarm.formats.exports.loading import load
 from tunefarm.pytorch.background import BACKGROUND
 from tunefarm.pytorch.devices import gpu_ordinal, target_of
-from tunefarm.pytorch.ranges import FixedNeed, Need
+from tunefarm.pytorch.planning.needs import FixedNeed, Need
 from tunefarm.pytorch.state import STATE
 from tunefarm.runtime.kernel import Kernel
 

@@ -22,7 +22,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tunefarm.core.workload import Array
 from tunefarm.pytorch import cuda_graphs
 from tunefarm.pytorch.batch_norms import Folding
-from tunefarm.pytorch.sizes import span_of
+from tunefarm.pytorch.graph.sizes import span_of
 from tunefarm.runtime.kernel import Kernel
 from tunefarm.runtime.signature import Packed
 

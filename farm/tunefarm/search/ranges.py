@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tunefarm.core.schedule import Config
 from tunefarm.core.trial import Observation, relative_time
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.model.training_log import Scores
 from tunefarm.search.prior import Prior
 from tunefarm.search.proposing import Search

@@ -10,7 +10,7 @@ from tunefarm.core.ranges import Sizes, corners
 from tunefarm.core.schedule import Config
 from tunefarm.core.sizes import BATCH
 from tunefarm.core.trial import Observation, relative_time
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.search.pool import interleave
 
 Regrets = Mapping[Sizes, Mapping[int, float]]

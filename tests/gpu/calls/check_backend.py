@@ -12,7 +12,8 @@ import tunefarm
 from tests.gpu.calls.kernels import kernel_for
 from tests.gpu.stand_in import torch_cuda
 from tests.gpu.stand_in.driver import DRIVER
-from tunefarm.pytorch import cuda_graphs, graph_check
+from tunefarm.gpu_check import pytorch_capture as graph_check
+from tunefarm.pytorch import cuda_graphs
 from tunefarm.pytorch.provider import KernelProvider
 
 torch_cuda.install()

@@ -18,7 +18,7 @@ from tunefarm.core.gpus import catalogued
 from tunefarm.kernels.backends import build_source
 from tunefarm.runtime.cuda.call import GpuCall
 from tunefarm_agent.bench import Setup
-from tunefarm_agent.gpu import bench_on
+from tunefarm_agent.gpu.bench import bench_on
 from tunefarm_agent.timing import Timer
 
 torch_cuda.install()

@@ -15,8 +15,8 @@ from tunefarm.core.reports import TokenInfo
 from tunefarm.core.workload import Workload
 from tunefarm.wire.channel import UnknownTokenError
 from tunefarm.wire.tokens import new_token, read_token, write_private
-from tunefarm_tracker.store import tokens
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.tables import tokens
 
 log = logging.getLogger(__name__)
 

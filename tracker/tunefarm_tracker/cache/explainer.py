@@ -16,11 +16,12 @@ from tunefarm.core.wording import summary
 from tunefarm.explaining.advice import advice_for
 from tunefarm.explaining.limits import occupancy_of, roofline_of
 from tunefarm.explaining.trials import MIN_TRIALS, grouped_failures, measured_effects, predicted_effects
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.kernels.space import Space
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.store import artifacts, entries, insights
-from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.queries import insights
+from tunefarm_tracker.store.tables import artifacts, entries
+from tunefarm_tracker.store.tables.entries import Entry
 from tunefarm_tracker.workers import tasks
 
 _MAX_REFERENCE_ENTRIES = 64

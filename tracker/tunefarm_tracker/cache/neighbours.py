@@ -9,9 +9,9 @@ from sqlalchemy import Connection, bindparam, select
 from tunefarm.core.target import Problem
 from tunefarm.core.workload import Array
 from tunefarm.search.pool import BATCH_WEIGHT, TemplateId
-from tunefarm_tracker.store.entries import Entry, fastest_of
-from tunefarm_tracker.store.problems import read_extents
 from tunefarm_tracker.store.schema import entries, problems
+from tunefarm_tracker.store.tables.entries import Entry, fastest_of
+from tunefarm_tracker.store.tables.problems import read_extents
 
 _NEAR = 2.0
 _TIE = 1e-9

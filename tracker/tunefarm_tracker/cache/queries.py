@@ -15,14 +15,14 @@ from tunefarm.core.schedule import Binary, Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Origin
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm_tracker.cache.demand import Demand
 from tunefarm_tracker.cache.neighbours import Neighbours
 from tunefarm_tracker.learning.learner import Learner
-from tunefarm_tracker.store import artifacts, entries
 from tunefarm_tracker.store.database import Database
-from tunefarm_tracker.store.entries import Entry
-from tunefarm_tracker.store.problems import with_choices
+from tunefarm_tracker.store.tables import artifacts, entries
+from tunefarm_tracker.store.tables.entries import Entry
+from tunefarm_tracker.store.tables.problems import with_choices
 from tunefarm_tracker.workers import tasks
 from tunefarm_tracker.workers.pool import Workers
 

@@ -18,9 +18,9 @@ from tunefarm_tracker import metrics
 from tunefarm_tracker.fleet.health import DeviceHealth
 from tunefarm_tracker.fleet.leases import Lease, Member, Queue, Work
 from tunefarm_tracker.fleet.scheduler import MAX_ATTEMPTS, Scheduler
-from tunefarm_tracker.store import devices, trials
 from tunefarm_tracker.store.batching import Batcher
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.tables import devices, trials
 
 log = logging.getLogger(__name__)
 

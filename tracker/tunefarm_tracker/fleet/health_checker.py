@@ -21,8 +21,8 @@ from tunefarm_tracker import metrics
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.health import DeviceHealth, after_check
 from tunefarm_tracker.fleet.leases import Member, Queue, Work
-from tunefarm_tracker.store import devices
 from tunefarm_tracker.store.clock import stamp
+from tunefarm_tracker.store.tables import devices
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,14 @@ from sqlalchemy import Connection
 from tunefarm.core.budget import Budget
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.target import Device, Problem
+from tunefarm.search.active_learning import novelty, shapes_near
 from tunefarm.search.pool import MAX_PROBLEMS, ProblemTraits
-from tunefarm.search.uncertainty import novelty, shapes_near
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.jobs.verifier import any_can_take
-from tunefarm_tracker.store import entries, jobs, pool
-from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.queries import pool
+from tunefarm_tracker.store.tables import entries, jobs
+from tunefarm_tracker.store.tables.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 log = logging.getLogger(__name__)

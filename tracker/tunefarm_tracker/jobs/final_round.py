@@ -15,8 +15,8 @@ from tunefarm.core.wording import summary
 from tunefarm.search.finals import MAX_FINALISTS, choose_winner, paired_latency_us
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.rounds import Rounds
-from tunefarm_tracker.store import entries, imported_schedules, jobs, trials
-from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.tables import entries, imported_schedules, jobs, trials
+from tunefarm_tracker.store.tables.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 
 _MAY_PASS = (Outcome.COMPILE_TIMEOUT, Outcome.RUN_TIMEOUT, Outcome.LOST)

@@ -25,8 +25,8 @@ from tunefarm_tracker.fleet.embedded_host import EmbeddedHost
 from tunefarm_tracker.jobs.run import Gates, JobRun
 from tunefarm_tracker.jobs.slots import Slots
 from tunefarm_tracker.jobs.turns import Turns
-from tunefarm_tracker.store import entries, imported_schedules, jobs, problems
-from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.tables import entries, imported_schedules, jobs, problems
+from tunefarm_tracker.store.tables.jobs import JobSpec
 
 _SWEEP_S = 5.0
 _MANY = 20

@@ -14,7 +14,7 @@ from tunefarm.core.schedule import Build, Schedule
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Measurement, Observation, Outcome, drift_corrected, run_limit_s
 from tunefarm.core.wording import summary
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.model.training_log import Scores
 from tunefarm.search.pacing import has_plateaued, is_near_peak, patience, trials_wanted
 from tunefarm.wire.channel import StoreDownError
@@ -24,10 +24,10 @@ from tunefarm_tracker.fleet.leases import Queue, Work
 from tunefarm_tracker.jobs.rounds import Rounds
 from tunefarm_tracker.learning.policy import Guidance
 from tunefarm_tracker.learning.trial_log import TrialLog
-from tunefarm_tracker.store import jobs, trials
 from tunefarm_tracker.store.batching import Batcher
-from tunefarm_tracker.store.jobs import JobSpec
-from tunefarm_tracker.store.trials import PastTrial
+from tunefarm_tracker.store.tables import jobs, trials
+from tunefarm_tracker.store.tables.jobs import JobSpec
+from tunefarm_tracker.store.tables.trials import PastTrial
 from tunefarm_tracker.workers import tasks
 
 _HOPELESS_AFTER = 8

@@ -18,13 +18,13 @@ from tunefarm.core.schedule import Build, Config
 from tunefarm.core.speedups import Speedup
 from tunefarm.core.trial import Measurement, Outcome
 from tunefarm.core.wording import summary
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.search.finals import choose_winner
 from tunefarm.search.variants import regrets_of
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Finished
 from tunefarm_tracker.jobs.final_round import Ending, finish, require_sound, store_winner
-from tunefarm_tracker.store import entries
+from tunefarm_tracker.store.tables import entries
 from tunefarm_tracker.workers import tasks
 
 _CONTENDERS = 9

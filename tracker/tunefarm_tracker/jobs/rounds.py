@@ -15,7 +15,7 @@ from tunefarm.search.finals import MAX_SLOWDOWN, slowdown
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.dispatch import Finished, Report
 from tunefarm_tracker.fleet.leases import Queue, Work
-from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.tables.jobs import JobSpec
 
 _ATTEMPTS = 3
 _PAUSE_S = 0.5

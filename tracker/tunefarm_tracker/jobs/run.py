@@ -12,7 +12,7 @@ from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Observation, drift_corrected
 from tunefarm.kernels.backends import outdated
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.search.finals import contenders
 from tunefarm.search.variants import finalists
 from tunefarm.wire.channel import StoreDownError
@@ -25,8 +25,8 @@ from tunefarm_tracker.jobs.range_final_round import run_range_final_round
 from tunefarm_tracker.jobs.rounds import Rounds
 from tunefarm_tracker.jobs.slots import Slots
 from tunefarm_tracker.jobs.turns import Turns
-from tunefarm_tracker.store import entries, imported_schedules, jobs, problems, trials
-from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.tables import entries, imported_schedules, jobs, problems, trials
+from tunefarm_tracker.store.tables.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
 from tunefarm_tracker.workers.pool import RayFailedError
 

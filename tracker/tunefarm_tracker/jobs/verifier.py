@@ -11,9 +11,9 @@ from tunefarm.core.workload import Workload
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
-from tunefarm_tracker.store import imported_schedules
-from tunefarm_tracker.store.imported_schedules import Key
-from tunefarm_tracker.store.jobs import JobSpec
+from tunefarm_tracker.store.tables import imported_schedules
+from tunefarm_tracker.store.tables.imported_schedules import Key
+from tunefarm_tracker.store.tables.jobs import JobSpec
 
 _MIN_JOBS = 4
 _PAGE = 64

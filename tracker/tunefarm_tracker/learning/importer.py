@@ -17,8 +17,8 @@ from tunefarm.wire import model_messages
 from tunefarm.wire.channel import StoreDownError
 from tunefarm_api.v1 import models_pb2
 from tunefarm_tracker.learning.learner import Learner
-from tunefarm_tracker.store import imported_trials
 from tunefarm_tracker.store.database import Database
+from tunefarm_tracker.store.tables import imported_trials
 from tunefarm_tracker.workers.pool import Workers
 
 _MAX_BYTES_IN_PROCESS = 1 << 18

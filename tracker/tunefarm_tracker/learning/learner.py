@@ -11,15 +11,16 @@ from tunefarm.core.errors import InputError, TunefarmError
 from tunefarm.core.reports import ModelInfo, ModelReport
 from tunefarm.core.target import Problem
 from tunefarm.kernels.backends import check_template, outdated
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.model.quality import deserves_promotion
 from tunefarm.search.pool import MIN_TRIALS, RawSample, TemplateId
 from tunefarm_tracker import metrics
 from tunefarm_tracker.learning.policy import Guidance, PackedModel, Policy
-from tunefarm_tracker.store import artifacts, models, pool
 from tunefarm_tracker.store.database import Database
-from tunefarm_tracker.store.hints import hints
-from tunefarm_tracker.store.models import StoredModel
+from tunefarm_tracker.store.queries import pool
+from tunefarm_tracker.store.queries.hints import hints
+from tunefarm_tracker.store.tables import artifacts, models
+from tunefarm_tracker.store.tables.models import StoredModel
 from tunefarm_tracker.workers import tasks
 from tunefarm_tracker.workers.pool import Workers
 

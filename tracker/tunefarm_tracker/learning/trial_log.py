@@ -5,7 +5,7 @@ import logging
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import DEVICE_FEATURE, Measurement
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.model.specs import Tensor, default_outputs
 from tunefarm.model.training_log import Scores
 from tunefarm_tracker.learning.learner import Learner

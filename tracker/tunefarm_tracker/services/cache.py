@@ -15,7 +15,7 @@ from tunefarm_tracker.cache.explainer import explain
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import entries
+from tunefarm_tracker.store.tables import entries
 
 
 class CacheService:

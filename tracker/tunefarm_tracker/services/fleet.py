@@ -17,7 +17,7 @@ from tunefarm_tracker.fleet.leases import Lease, Member
 from tunefarm_tracker.fleet.scheduler import HEARTBEAT_S, SILENCE_S
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import artifacts, problems
+from tunefarm_tracker.store.tables import artifacts, problems
 
 
 class FleetService:

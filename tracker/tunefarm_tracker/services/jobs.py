@@ -11,7 +11,7 @@ from tunefarm_tracker.access.roles import caller, require_author
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs, Request
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import artifacts, jobs, trials
+from tunefarm_tracker.store.tables import artifacts, jobs, trials
 
 _MAX_WAIT_S = 60.0
 MAX_AT_ONCE = 5000

@@ -15,7 +15,8 @@ from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.learning.importer import Importer
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import models, pool
+from tunefarm_tracker.store.queries import pool
+from tunefarm_tracker.store.tables import models
 from tunefarm_tracker.workers import tasks
 
 

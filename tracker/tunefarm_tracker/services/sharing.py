@@ -16,8 +16,8 @@ from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
 from tunefarm_tracker.jobs.verifier import Verifier, any_can_take
 from tunefarm_tracker.services import paging
-from tunefarm_tracker.store import imported_schedules
-from tunefarm_tracker.store.imported_schedules import key_of
+from tunefarm_tracker.store.tables import imported_schedules
+from tunefarm_tracker.store.tables.imported_schedules import key_of
 
 _WRITTEN_AT_ONCE = 10
 

@@ -25,7 +25,7 @@ from tunefarm.core.keys import digest_json
 from tunefarm.core.ranges import RangeUse
 from tunefarm.core.reports import TokenInfo
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.formats.workload_words import read_remote_line
 from tunefarm.runtime.sizing import built_for
 from tunefarm.wire import messages

@@ -8,8 +8,9 @@ from sqlalchemy import Connection
 
 from tunefarm.core.operators.reading import workload_from_spec
 from tunefarm.core.target import Target
-from tunefarm_tracker.store import listings, problems
-from tunefarm_tracker.store.listings import Place
+from tunefarm_tracker.store.queries import listings
+from tunefarm_tracker.store.queries.listings import Place
+from tunefarm_tracker.store.tables import problems
 from tunefarm_tracker.web.matching import Label, Match, label_for, ranked
 from tunefarm_tracker.web.reading import PageReader
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tunefarm.core.dispatch import look_up
 from tunefarm.core.reports import RangeInfo
 from tunefarm.core.wording import duration
-from tunefarm_tracker.store.job_insights import JobTimes
+from tunefarm_tracker.store.queries.job_insights import JobTimes
 
 _MARGIN = 0.05
 _MAX_TICKS = 5

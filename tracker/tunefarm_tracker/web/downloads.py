@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from tunefarm.core.custom.workload import CustomKernel
-from tunefarm.formats.export import ExportedKernel, write_export
+from tunefarm.formats.exports.writing import ExportedKernel, write_export
 
 _LINES_AT_ONCE = 200
 _MAX_NAME = 150

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tunefarm.core.explanation import Roofline
 from tunefarm.core.reports import ScheduleInfo
 from tunefarm.explaining.limits import roofline_of
-from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.tables.entries import Entry
 from tunefarm_tracker.web.charts import Axis, Caption, Chart
 from tunefarm_tracker.web.rendering import rate
 

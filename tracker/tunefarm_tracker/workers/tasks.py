@@ -14,12 +14,12 @@ from tunefarm.core.schedule import Build, Config
 from tunefarm.core.target import Problem, Target
 from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.kernels import backends
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.kernels.space import Source, Space
 from tunefarm.model.bundle import ModelBundle
 from tunefarm.model.training_log import Scores
 from tunefarm.runtime.cores import spare_core
-from tunefarm.search import uncertainty
+from tunefarm.search import active_learning as uncertainty
 from tunefarm.search.pool import RawSample, Sample, TemplateId
 from tunefarm_tracker.learning.policy import Guidance, PackedModel
 

@@ -24,7 +24,7 @@ from tunefarm.kernels.cpu.compiler import find_compiler
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
 from tunefarm.runtime.host import cpu_target
-from tunefarm_agent.cpu import CpuBench
+from tunefarm_agent.cpu.bench import CpuBench
 from tunefarm_agent.devices import find_cpu, find_gpus, has_gpu_hardware
 from tunefarm_agent.timing import Timer
 

@@ -13,7 +13,7 @@ from tunefarm.core.index import Index, largest
 from tunefarm.core.operators.attention.workload import MASK_PLACE, Attention
 from tunefarm.core.ranges import sizes_within
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.formats.onnx.corners import name_of
 from tunefarm.formats.onnx.nbits import joined_name
 from tunefarm.formats.onnx.reading import Point, Reader, Reading

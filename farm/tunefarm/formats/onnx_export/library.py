@@ -8,7 +8,7 @@ from tunefarm.core.index import Index, Variable, bounds, substitute
 from tunefarm.core.keys import digest_json
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import spelt_size
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.formats.onnx.tensors import KINDS
 from tunefarm.formats.onnx_export.calls import Call, Case, place_among
 from tunefarm.formats.onnx_export.formulas import Axis, Formula

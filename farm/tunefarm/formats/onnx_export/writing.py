@@ -14,7 +14,7 @@ from tunefarm.core.graph.nodes import NotTakenError, Site
 from tunefarm.core.network import LeftOut, ModelExport, OnnxSource
 from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.workload import Workload
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.formats.graphs.sites import anchor_of
 from tunefarm.formats.onnx.nbits import joined_name, node_readers
 from tunefarm.formats.onnx.reading import Reader

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tunefarm.core.elementwise import X
 from tunefarm.core.index import Index, Variable, substitute, total
 from tunefarm.kernels.accessor import Accessor, Place
-from tunefarm.kernels.cpu.functions import vector_printer
+from tunefarm.kernels.cpu.vector_math import vector_printer
 from tunefarm.kernels.cpu.vectors import NARROWEST, Piece, Vectors
 from tunefarm.kernels.text import Lines
 

@@ -18,7 +18,8 @@ from tunefarm.kernels.cpu.entry import (
     render_entry,
     run_tasks,
 )
-from tunefarm.kernels.cpu.functions import (
+from tunefarm.kernels.cpu.isa import isa_of
+from tunefarm.kernels.cpu.vector_math import (
     NEGATIVE_INFINITY,
     exp_negative,
     lane_numbers,
@@ -27,7 +28,6 @@ from tunefarm.kernels.cpu.functions import (
     square_root,
     vector_printer,
 )
-from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.vectors import Piece, Vectors
 from tunefarm.kernels.space import Knob, Source, Space, knob_features
 from tunefarm.kernels.text import Lines, block, float_literal

@@ -13,15 +13,15 @@ from tunefarm.core.operators.rows.workload import RowOperator
 from tunefarm.core.schedule import Build, Config
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cpu.attention import CpuAttention
+from tunefarm.kernels.cpu.attention.decoding_space import CpuDecodingAttention, attention_space
+from tunefarm.kernels.cpu.attention.space import CpuAttention
 from tunefarm.kernels.cpu.compiler import compile_source, find_compiler
-from tunefarm.kernels.cpu.contraction import CpuContraction
-from tunefarm.kernels.cpu.convolution import convolution_space
-from tunefarm.kernels.cpu.decoding_attention import CpuDecodingAttention, attention_space
-from tunefarm.kernels.cpu.depthwise import CpuDepthwise
+from tunefarm.kernels.cpu.contraction.narrow_space import CpuNarrowContraction, contraction_space
+from tunefarm.kernels.cpu.contraction.space import CpuContraction
+from tunefarm.kernels.cpu.convolution.depthwise_space import CpuDepthwise
+from tunefarm.kernels.cpu.convolution.space import convolution_space
 from tunefarm.kernels.cpu.isa import isa_of
 from tunefarm.kernels.cpu.joining import join_variants
-from tunefarm.kernels.cpu.narrow_contraction import CpuNarrowContraction, contraction_space
 from tunefarm.kernels.cpu.probes import render_memory_probe, render_peak_probe
 from tunefarm.kernels.cpu.rotary import CpuRotary
 from tunefarm.kernels.cpu.rows import CpuRows

@@ -4,7 +4,7 @@ from tunefarm.core.dtypes import DType
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.target import Target
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cuda.engines.base import issue
+from tunefarm.kernels.cuda.contraction.engines.base import issue
 from tunefarm.kernels.cuda.instructions import instructions_for
 from tunefarm.kernels.cuda.text import unrolled
 from tunefarm.kernels.space import Source

@@ -14,11 +14,11 @@ from tunefarm.core.schedule import Build, Config
 from tunefarm.core.target import Target
 from tunefarm.core.trial import Measurement
 from tunefarm.core.workload import Workload
-from tunefarm.kernels.cuda.attention import CudaAttention
+from tunefarm.kernels.cuda.attention.space import CudaAttention
 from tunefarm.kernels.cuda.compiler import compile_source
-from tunefarm.kernels.cuda.contraction import TENSOR_TEMPLATE, CudaContraction
-from tunefarm.kernels.cuda.convolution import convolution_space
-from tunefarm.kernels.cuda.depthwise import CudaDepthwise
+from tunefarm.kernels.cuda.contraction.space import TENSOR_TEMPLATE, CudaContraction
+from tunefarm.kernels.cuda.convolution.depthwise import CudaDepthwise
+from tunefarm.kernels.cuda.convolution.space import convolution_space
 from tunefarm.kernels.cuda.joining import join_variants
 from tunefarm.kernels.cuda.narrow.space import CudaNarrowContraction, has_narrow_weight
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc

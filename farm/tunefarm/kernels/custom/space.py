@@ -10,7 +10,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.schedule import Config, Schedule
 from tunefarm.core.target import Target
 from tunefarm.kernels.custom.source import render_for_cpu, render_for_cuda
-from tunefarm.kernels.opaque import OpaqueSpace
+from tunefarm.kernels.opaque_space import OpaqueSpace
 from tunefarm.kernels.space import Source
 
 _MAX_LISTED = 4096

@@ -9,12 +9,13 @@ from starlette.responses import Response
 
 from tunefarm.core.errors import CacheMissError
 from tunefarm.core.operators.contraction.workload import Contraction
-from tunefarm.formats.export import ExportedKernel
+from tunefarm.formats.exports.writing import ExportedKernel
 from tunefarm.wire.messages import storable
 from tunefarm_tracker.cache.explainer import explain
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.store import entries, import_listings, listings, problems
-from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.queries import import_listings, listings
+from tunefarm_tracker.store.tables import entries, problems
+from tunefarm_tracker.store.tables.entries import Entry
 from tunefarm_tracker.web import charts, downloads
 from tunefarm_tracker.web.cache_search import CacheSearch
 from tunefarm_tracker.web.pages.imports import imported_schedules, imported_trials

@@ -7,7 +7,8 @@ from tunefarm.wire.channel import StoreDownError
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.fleet.leases import Member
 from tunefarm_tracker.jobs.manager import Jobs
-from tunefarm_tracker.store import jobs, lock
+from tunefarm_tracker.store import lock
+from tunefarm_tracker.store.tables import jobs
 from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import number_in, render
 

@@ -4,7 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tunefarm.core.target import Problem
-from tunefarm_tracker.store import entries, import_listings
+from tunefarm_tracker.store.queries import import_listings
+from tunefarm_tracker.store.tables import entries
 from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import number_in, render
 

@@ -13,12 +13,13 @@ from tunefarm.core.reports import ENDED_STATES, JobInfo, ScheduleInfo, TrialInfo
 from tunefarm.core.target import Problem
 from tunefarm.core.trial import Outcome
 from tunefarm.explaining.trials import grouped_failures
-from tunefarm.kernels.ranges import RangeSpace
+from tunefarm.kernels.range_space import RangeSpace
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
-from tunefarm_tracker.store import artifacts, entries, job_insights, jobs, trials
-from tunefarm_tracker.store.entries import Entry
-from tunefarm_tracker.store.job_insights import JobTimes
+from tunefarm_tracker.store.queries import job_insights
+from tunefarm_tracker.store.queries.job_insights import JobTimes
+from tunefarm_tracker.store.tables import artifacts, entries, jobs, trials
+from tunefarm_tracker.store.tables.entries import Entry
 from tunefarm_tracker.web import charts
 from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import number_in, render

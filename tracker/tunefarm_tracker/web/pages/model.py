@@ -8,7 +8,7 @@ from tunefarm.explaining.features import meaning_of
 from tunefarm.kernels.backends import outdated
 from tunefarm.search.pool import MIN_TRIALS
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.store import models
+from tunefarm_tracker.store.tables import models
 from tunefarm_tracker.web import charts
 from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import render

@@ -7,8 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tunefarm.core.target import RECORDING, Problem
-from tunefarm_tracker.store import entries, listings
-from tunefarm_tracker.store.entries import Entry
+from tunefarm_tracker.store.queries import listings
+from tunefarm_tracker.store.tables import entries
+from tunefarm_tracker.store.tables.entries import Entry
 from tunefarm_tracker.web.charts import Chart
 from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import render

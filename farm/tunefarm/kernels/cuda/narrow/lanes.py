@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from tunefarm.core.dtypes import FLOAT16
 from tunefarm.core.index import Index, Variable
-from tunefarm.kernels.cuda.engines.base import LANE, issue
+from tunefarm.kernels.cuda.contraction.engines.base import LANE, issue
 from tunefarm.kernels.cuda.instructions import Instruction, instructions_for
-from tunefarm.kernels.cuda.narrow.decoding import float_in_words
+from tunefarm.kernels.cuda.narrow.dequantizing import float_in_words
 from tunefarm.kernels.cuda.narrow.layout import COLUMN_STRIDE, LANE_COLUMNS, PANEL, RUN, Layout
 from tunefarm.kernels.cuda.text import unrolled
 from tunefarm.kernels.text import Lines

@@ -3,7 +3,7 @@
 from tunefarm.core.dtypes import UINT32
 from tunefarm.core.index import Index, Variable, less
 from tunefarm.core.operators.contraction.quantization import Quantization
-from tunefarm.kernels.cuda.narrow.decoding import HALF_1024
+from tunefarm.kernels.cuda.narrow.dequantizing import HALF_1024
 from tunefarm.kernels.cuda.narrow.layout import (
     COLUMN_STRIDE,
     LANE_COLUMNS,

@@ -12,17 +12,17 @@ from tunefarm.core.operators.contraction.workload import Contraction
 from tunefarm.core.schedule import Config, Value
 from tunefarm.core.target import Target
 from tunefarm.kernels.cuda.compiler import REGISTERS_PER_SM
-from tunefarm.kernels.cuda.contraction import CudaContraction
+from tunefarm.kernels.cuda.contraction.base_space import FEW_ROWS, ProductSpace
+from tunefarm.kernels.cuda.contraction.engines import ENGINES
+from tunefarm.kernels.cuda.contraction.estimate import guess_registers, kernel_counts
+from tunefarm.kernels.cuda.contraction.space import CudaContraction
 from tunefarm.kernels.cuda.cycles import cycle_costs, issue_cycles
-from tunefarm.kernels.cuda.engines import ENGINES
-from tunefarm.kernels.cuda.estimate import guess_registers, kernel_counts
-from tunefarm.kernels.cuda.narrow.decoding import decoding_instructions
+from tunefarm.kernels.cuda.narrow.dequantizing import decoding_instructions
 from tunefarm.kernels.cuda.narrow.lanes import lanes_for
 from tunefarm.kernels.cuda.narrow.layout import PANEL, RUN, SLAB, Layout
 from tunefarm.kernels.cuda.narrow.streaming import render_streaming
 from tunefarm.kernels.cuda.narrow.streaming_plan import StreamingPlan
 from tunefarm.kernels.cuda.narrow.tiled import TiledPlan, render_narrow_tiles
-from tunefarm.kernels.cuda.product_space import FEW_ROWS, ProductSpace
 from tunefarm.kernels.cuda.text import WARP
 from tunefarm.kernels.space import Knob, Source, word_features
 

@@ -4,11 +4,11 @@ from tunefarm.core.index import Index, Variable, less, minimum
 from tunefarm.core.schedule import Entrypoint, Launch
 from tunefarm.core.sizes import ROWS
 from tunefarm.kernels.cuda.access import load_into, register_type
-from tunefarm.kernels.cuda.engines.base import LANE
+from tunefarm.kernels.cuda.contraction.engines.base import LANE
+from tunefarm.kernels.cuda.contraction.epilogue import call_finish, render_finish
+from tunefarm.kernels.cuda.contraction.source import product_parameters
 from tunefarm.kernels.cuda.entry import assemble, kernel, symbol_of, variant_of
-from tunefarm.kernels.cuda.finishing import call_finish, render_finish
-from tunefarm.kernels.cuda.kernel import product_parameters
-from tunefarm.kernels.cuda.narrow.decoding import call_decode, decoded_type, render_decoding
+from tunefarm.kernels.cuda.narrow.dequantizing import call_decode, decoded_type, render_decoding
 from tunefarm.kernels.cuda.narrow.layout import LANE_COLUMNS, PANEL, RUN, SLAB, counter
 from tunefarm.kernels.cuda.narrow.packing import render_packer
 from tunefarm.kernels.cuda.narrow.streaming_plan import StreamingPlan

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from tunefarm.core.index import Index, ceil_div
 from tunefarm.kernels.cuda.compiler import REGISTERS_PER_SM
+from tunefarm.kernels.cuda.contraction.plan import ProductPlan
 from tunefarm.kernels.cuda.cycles import LINE_BYTES, KernelCounts, operand_reads, products_a_cycle
-from tunefarm.kernels.cuda.narrow.decoding import decoded_type
+from tunefarm.kernels.cuda.narrow.dequantizing import decoded_type
 from tunefarm.kernels.cuda.narrow.lanes import lanes_for
 from tunefarm.kernels.cuda.narrow.layout import LANE_COLUMNS, PANEL, RUN, SLAB, VECTOR_WORDS, Layout
-from tunefarm.kernels.cuda.plan import ProductPlan
 from tunefarm.kernels.cuda.text import CHUNK_BYTES, WARP
 
 _MAX_EARLY_REGISTERS = 16

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, fields
 
 from tunefarm.core.index import Index, Variable, ceil_div, less, minimum
+from tunefarm.kernels.cuda.contraction.plan import Plan
+from tunefarm.kernels.cuda.contraction.source import render_tiled
+from tunefarm.kernels.cuda.contraction.tiles import Tile, render_locating
 from tunefarm.kernels.cuda.cycles import LINE_BYTES
-from tunefarm.kernels.cuda.kernel import render_tiled
-from tunefarm.kernels.cuda.narrow.decoding import call_decode, decoded_type, render_decoding
+from tunefarm.kernels.cuda.narrow.dequantizing import call_decode, decoded_type, render_decoding
 from tunefarm.kernels.cuda.narrow.layout import COLUMN_STRIDE, LANE_COLUMNS, PANEL, RUN, SLAB, Layout, counter
 from tunefarm.kernels.cuda.narrow.packing import render_packer
-from tunefarm.kernels.cuda.plan import Plan
 from tunefarm.kernels.cuda.text import CHUNK_BYTES, device, thread_mapping, thread_number, unrolled, vector_at
-from tunefarm.kernels.cuda.tiles import Tile, render_locating
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines, guarded, struct
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from alembic import op
 
 from tunefarm.core.operators.reading import workload_from_spec
-from tunefarm_tracker.store.problems import extents_of
+from tunefarm_tracker.store.tables.problems import extents_of
 
 revision, down_revision = "0008", "0007"
 

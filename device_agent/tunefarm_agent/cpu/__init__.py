@@ -1,0 +1,1 @@
+"""Verifying and timing on a CPU."""

@@ -1,0 +1,1 @@
+"""Verifying and timing on a GPU, and watching its state meanwhile."""

@@ -1,0 +1,1 @@
+"""Buffers and reference outputs, by which a kernel's results are checked."""

@@ -1,0 +1,1 @@
+"""Exports of kernels: writing one, its header, libraries and manifest, and loading it again."""

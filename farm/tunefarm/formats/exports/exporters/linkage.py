@@ -1,0 +1,88 @@
+"""Gives the names in a user's exported source a prefix or a namespace, so that several link into one program.
+
+One source at two sizes defines the same names twice. For templates and inline functions a linker says nothing, and
+keeps the first.
+"""
+
+import contextlib
+import re
+import warnings
+from collections import Counter
+
+from tunefarm.core.custom.workload import CustomKernel
+from tunefarm.core.errors import TunefarmError
+from tunefarm.core.keys import digest_bytes
+from tunefarm.formats.exports.exporters.exporter import exporter_of
+from tunefarm.formats.exports.manifest import Listing
+from tunefarm.kernels.custom.source import CALL_MARK
+
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|el|endif|define|undef|include)(?:\w*[ \t]*(\w*)).*", re.MULTILINE)
+_GLOBAL = re.compile(r"^\s*\.(?:globl|global|weak)\s+([A-Za-z_]\w*)\s*(?:(?:#|//).*)?$", re.MULTILINE)
+_OPCODE = re.compile(r"^\s+(?:@\S+\s+)?([a-z][\w.]*)(?=[\s;])", re.MULTILINE)
+# Sources often overload these for vector types, and in a namespace that would hide CUDA's own.
+_CUDA_BUILT_IN = re.compile(
+    r"\b(make_u?(?:float|double|int|char|short)[1-4]|f?(?:min|max|abs)|(?:fmin|fmax|fabs|floor|ceil|fmod|r?sqrt|exp|pow)f"
+    r"|atomic(?:Add|Min|Max)|__ldg|__shfl(?:_up|_down|_xor)?_sync)\s*\("
+)
+
+
+def with_own_names(source: str, workload: CustomKernel, listing: Listing) -> str:
+    """The renamed source is taken only if it compiles to the same instructions. Otherwise two refuse to link."""
+    entrypoint, opening = listing.entrypoint, f'#line 1 "{workload.kernel}"\n'
+    exporter, (macros, _, rest) = exporter_of(entrypoint), source.partition(opening)
+    text, _, call = rest.rpartition(CALL_MARK)
+    cause = "this host cannot compile it"
+    with contextlib.suppress(TunefarmError):
+        if plain := exporter.assembly(source, workload, entrypoint):
+            if workload.spec["language"] == "c":
+                names = [name for name in _GLOBAL.findall(plain) if name != entrypoint.symbol]
+                body = "".join(f"#define {name} {entrypoint.symbol}_{name}\n" for name in names) + opening + text
+            else:
+                body = _in_namespace(opening + text, f"{entrypoint.symbol}_own", workload.spec["language"] == "cuda")
+            renamed = f"{macros}{_system_headers(text, macros)}{body}{CALL_MARK}{call}"
+            if _opcodes(exporter.assembly(renamed, workload, entrypoint) or "") == _opcodes(plain):
+                return renamed
+            cause = "it does not mean the same under other names"
+    warnings.warn(
+        f"{listing.data['source']} keeps its global names, since {cause}; to use it in one program with another size "
+        f"or with a source that shares its names, take {listing.binary}",
+        stacklevel=6,
+    )
+    guards = (re.sub(r"\W", "_", workload.kernel), digest_bytes(workload.spec["source"].encode())[:12])
+    return source + "".join(f"char tunefarm_link_only_one_source_of_{name} = 1;\n" for name in guards)
+
+
+def _in_namespace(text: str, name: str, cuda: bool) -> str:
+    built_in = sorted(set(_CUDA_BUILT_IN.findall(text))) if cuda else []
+    declarations = "".join(f"using ::{one};\n" for one in built_in)
+    text = re.sub(r'\bextern(\s*)"C"', r'extern\1"C++"', text)
+    return f"inline namespace {name} {{\n{declarations}{text}}}\n"
+
+
+def _system_headers(text: str, macros: str) -> str:
+    """Runs the text's directives alone as far as its last header, and then puts the macros back as they were.
+
+    The headers' guards then keep them out of the text itself.
+    """
+    code = _COMMENT_OR_STRING.sub(lambda found: found[1] or " ", text.replace("\\\n", ""))
+    directives = list(_DIRECTIVE.finditer(code))
+    while directives and directives[-1][1] != "include":
+        directives.pop()
+    if not directives:
+        return ""
+    job = {one[2]: one[0] for one in _DIRECTIVE.finditer(macros) if one[1] == "define"}
+    lines, own = ["/* The headers come first, and keep their names. */"], dict[str, None]()
+    for one in directives:
+        lines.append(one[0].strip())
+        if one[1] == "define" and one[2] not in job:
+            lines.append(f"#define tunefarm_defined_{one[2]}")
+            own[one[2]] = None
+    kinds = Counter(one[1] for one in directives)
+    lines += ["#endif"] * (kinds["if"] - kinds["endif"])
+    lines += [f"#ifdef tunefarm_defined_{name}\n#undef {name}\n#endif" for name in own]
+    return "\n".join([*lines, *(f"#undef {name}\n{line}" for name, line in job.items()), ""])
+
+
+def _opcodes(assembly: str) -> Counter[str]:
+    return Counter(_OPCODE.findall(assembly))

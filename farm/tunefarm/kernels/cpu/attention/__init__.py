@@ -1,0 +1,1 @@
+"""The CPU templates for fused attention, in prefill and in decoding."""

@@ -1,0 +1,1 @@
+"""The CPU templates for matrix products, with float or narrow weights."""

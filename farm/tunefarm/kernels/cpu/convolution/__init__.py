@@ -1,0 +1,1 @@
+"""The CPU templates for convolutions: as an implicit GEMM, and depthwise."""

@@ -1,0 +1,1 @@
+"""The CUDA templates for convolutions: as an implicit GEMM, and depthwise."""

@@ -1,0 +1,1 @@
+"""Builds the graph that calls the chosen kernels."""

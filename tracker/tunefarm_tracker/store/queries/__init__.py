@@ -1,0 +1,1 @@
+"""Bounded reads across tables, for searches, training, pruning and the web pages."""
