@@ -54,7 +54,7 @@ gpu-check:
 	$(PYTHON) -m venv --clear .venv-floors
 	.venv-floors/bin/pip install --quiet --constraint constraints.txt uv
 	$(PYTHON) tests/packaging/floors.py > .venv-floors/floors.txt
-	.venv-floors/bin/uv pip install --quiet --no-cache --python .venv-floors --constraints .venv-floors/floors.txt \
+	.venv-floors/bin/uv pip install --quiet --no-cache --no-python-downloads --python .venv-floors --constraints .venv-floors/floors.txt \
 		--build-constraints .venv-floors/floors.txt --editable '.[checkpoints,cuda,onnx,postgres]' \
 		$(shell grep -E '^(hypothesis|jsonschema|playwright|psutil|pytest|pytest-xdist)==' constraints.txt)
 	touch $@

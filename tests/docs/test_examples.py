@@ -85,7 +85,6 @@ def test_a_range_serves_each_of_its_sizes(page, farm):
 @follows("sharing.md")
 def test_schedules_are_exported_and_imported(page, farm):
     farm.tune(tunefarm.matmul(8, 8, 8), trials=1)
-    Path("schedules").mkdir()
     assert "verified" in page.run_shell()
 
 

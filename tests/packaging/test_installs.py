@@ -104,7 +104,12 @@ def offline(tmp_path_factory):
     """Settings with which pip and uv build with this Python's hatchling, and reach no index."""
     link(closure(["pip", "hatchling"]), folder := tmp_path_factory.mktemp("installers"))
     settings = {"PYTHONPATH": str(folder), "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_COMPILE": "0"}
-    return settings | {"UV_OFFLINE": "1", "UV_NO_BUILD_ISOLATION": "1", "UV_NO_CACHE": "1"}
+    return settings | {
+        "UV_OFFLINE": "1",
+        "UV_NO_BUILD_ISOLATION": "1",
+        "UV_NO_CACHE": "1",
+        "UV_PYTHON_DOWNLOADS": "never",
+    }
 
 
 @pytest.mark.parametrize("line", LINES)

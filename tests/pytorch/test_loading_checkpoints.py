@@ -171,3 +171,9 @@ def test_the_example_generates_the_float_models_text_on_kernels(compiled, tmp_pa
     assert capsys.readouterr().out.strip() == tokenizer.decode(expected.generate(IDS[:, :3], max_new_tokens=4)[0, 3:])
     uses = [use for report in tunefarm.backend_reports() for use in report.kernels]
     assert {use.status for use in uses if "--weights int4" in use.workload} == {"hit"}
+
+
+def test_an_older_transformers_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "4.46.3")
+    with pytest.raises(tunefarm.InputError, match=r"needs transformers 5, and this is 4\.46"):
+        tunefarm.load_quantized(tmp_path)

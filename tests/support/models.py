@@ -159,5 +159,7 @@ def one_thread():
     torch.set_num_threads(1)
     torch.compiler.reset()
     tunefarm.refresh()
-    yield
+    # In PyTorch 2.6, threads that call one dynamic model leave these settings changed for the whole process.
+    with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
+        yield
     torch.set_num_threads(threads)

@@ -6,7 +6,6 @@ import io
 import json
 import os
 import re
-import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ from tests.support.commands import run
 from tests.support.entries import store_entries
 from tests.support.farms import TOKEN, Rig
 from tests.support.kernels import made_up_target
-from tests.support.programs import need, until
+from tests.support.programs import until
 from tunefarm.cli.workloads import read_line
 from tunefarm.client.sharing import Sharing
 from tunefarm.core import dispatch, reports
@@ -323,17 +322,3 @@ def test_an_unknown_route_a_wrong_method_and_a_bug_are_json_too(idle, monkeypatc
     assert "DELETE" in wrong.json["error"] and send(idle, "HEAD", f"{PREFIX}/jobs").status == 200
     monkeypatch.setattr(jobs, "page", lambda *_: {}["a secret"])
     assert call(idle, "GET", "/jobs", 500).json == {"error": "the tracker failed (KeyError); see its log"}
-
-
-def test_the_manuals_examples_run_as_written(rig, tmp_path):
-    for program in ("curl", "jq"):
-        need(program)
-    rig.add_agent().joined.wait(60)
-    _, *blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/http.md").read_text(), re.S | re.M)
-    given = {"API": rig.tracker.http + PREFIX, "TUNEFARM_TOKEN": rig.token("submitter"), "no_proxy": "*"}
-    shell = ["bash", "-euo", "pipefail", "-c", "".join(blocks)]
-    done = subprocess.run(shell, env=os.environ | given, cwd=tmp_path, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert [job.state for job in rig.farm.jobs()] == ["done"]
-    assert "manifest.json" in zipfile.ZipFile(tmp_path / "kernel.zip").namelist()
-    assert len((tmp_path / "schedules.jsonl").read_text().splitlines()) == 1

@@ -44,7 +44,7 @@ def write_schedule_lines(path: Path, lines: Iterable[str]) -> None:
         if path.exists() and not path.is_file():
             path.write_text(text)
             return
-        real = path.resolve()
+        (real := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
         draft = real.with_name(f".{real.name}.{os.getpid()}.part")
         try:
             draft.write_text(text)

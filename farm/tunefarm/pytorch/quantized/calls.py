@@ -1,5 +1,6 @@
 """`quantize` and `load_quantized`. They import PyTorch only when called, so `tunefarm.__all__` loads without it."""
 
+import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 Model = TypeVar("Model", bound="torch.nn.Module")
+_OLDEST_TRANSFORMERS = 5
 
 
 def quantize(
@@ -50,6 +52,11 @@ def load_quantized(folder: str | os.PathLike[str], *, dtype: object = None, devi
     """
     if missing := [name for name in ("torch", "transformers") if not importlib.util.find_spec(name)]:
         raise InputError(f"loading a model needs tunefarm's checkpoints extra; run: pip install {' '.join(missing)}")
+    if int((version := importlib.metadata.version("transformers")).partition(".")[0]) < _OLDEST_TRANSFORMERS:
+        raise InputError(
+            f"loading a model needs transformers {_OLDEST_TRANSFORMERS}, and this is {version}; "
+            "upgrade it, or give the model's float weights to tunefarm.quantize"
+        )
     wanted, checkpoint = None if dtype is None else storage_dtype(dtype), Checkpoint(Path(folder))
     from tunefarm.pytorch.quantized.loading import load_model
 
