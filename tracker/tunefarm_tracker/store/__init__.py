@@ -1,1 +1,1 @@
-"""Durable state. The modules for each table hold plain functions of a connection, which `Database` runs."""
+"""Durable state. `tables` and `queries` hold plain functions of a connection, which `Database` runs."""
