@@ -97,7 +97,7 @@ def runs_ray(farm):
 
 def test_ctrl_c_cancels_keeps_the_trials_and_leaves_no_process(home, daemon):
     command = daemon("tune", *SMALL, "--trials", 50_000, "--json", process_group=0)  # Enough to repay Ray's start.
-    seen = int(re.search(r"(\d+)/50000 trials", read_until(command.stderr, "best"))[1])
+    seen = int(re.search(r"(\d+)/50000 trials", read_until(command.stderr, "fastest trial"))[1])
     until(lambda: runs_ray(farm_process(home)))
     processes = process_tree(farm_process(home))
     os.killpg(command.pid, signal.SIGINT)

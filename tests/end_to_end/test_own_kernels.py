@@ -203,3 +203,12 @@ def test_tune_says_why_some_schedules_failed(farm, tmp_path):
     said = run("tune", path, "--trials", 2).stderr
     assert "crashed with step=2 way=0: the kernel ended its process: segmentation fault" in said
     assert "put alignment = 64 in the job" in said
+
+
+def test_infinities_alignment_and_sums_pass_through_a_farm(farm):
+    source = "void f(float *out, float *x, float low) { out[way] = (low < -1e38) + (x[0] != x[0]) + (long)x % 64; }"
+    x, low = {**OUT, "name": "x", "role": "in", "fill": np.nan}, {"name": "low", "value": np.float32("-inf")}
+    out = OUT | {"fill": 0, "compare": "sum", "expected": np.float32([2, 0, 0, 0])}
+    workload = tunefarm.custom_kernel("f", source, parameters={"way": [0, 1]}, arguments=[out, x, low], alignment=64)
+    assert farm.tune(workload).outcomes == {"ok": 2}
+    assert farm.load(workload)(np.ones(4, "f")).sum() == 1

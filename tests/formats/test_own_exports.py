@@ -14,6 +14,13 @@ from tunefarm.core.gpus import catalogued
 FILL = "for (int i = 0; i < n; i++) y[i] = {};"
 SOURCES = {
     "a template": ("c++", "f<float>", f"template <class T> void f(T *y) {{ {FILL.format('n')} }}"),
+    "a function of libm's": (
+        "c++",
+        "f",
+        f"""extern "C" double erf(double);
+        extern "C" void f(float *y);
+        void f(float *y) {{ {FILL.format("n * erf(9.0 + i)")} }}""",
+    ),
     "a class and the standard library": (
         "c++",
         "own::f",
@@ -76,13 +83,19 @@ def test_one_source_at_two_sizes_links_into_one_program(tmp_path, kind):
         assert run(tmp_path, f"{need('gcc')} main.c {files} -lstdc++ -lm -o main && ./main") == "4 0 8 8"
 
 
-def test_a_source_that_a_namespace_would_change_refuses_to_link_twice(tmp_path):
-    source = f"""#include <stdlib.h>
-    inline float labs(float x) {{ return x / 2; }}
-    template <class T> void f(T *y) {{ {FILL.format("labs(-1L * n)")} }}"""
+@pytest.mark.parametrize(
+    ("opening", "value"),
+    [
+        ("#include <stdlib.h>\ninline float labs(float x) { return x / 2; }", "labs(-1L * n)"),
+        ("#ifndef M_PI\n#define M_PI 3.14\n#endif\n#include <math.h>", "n + (float)M_PI - 3.14159265f"),
+        ('extern "C" { double erf(double); }', "n * erf(9.0 + i)"),
+    ],
+)
+def test_a_source_that_a_namespace_would_change_refuses_to_link_twice(tmp_path, opening, value):
+    source = f"{opening}\ntemplate <class T> void f(T *y) {{ {FILL.format(value)} }}"
     with pytest.warns(UserWarning, match="keeps its global names"):
         (tmp_path / "main.c").write_text(TWO_SIZES.format(*at_two_sizes(tmp_path, "c++", "f", source)))
-    assert "tunefarm_link_only_one_source_of_f" in run(tmp_path, "! gcc main.c ./*/*.cpp -o main 2>&1")
+    assert "tunefarm_link_only_one_source_of_f" in run(tmp_path, "! gcc main.c ./*/*.cpp -lm -o main 2>&1")
     assert run(tmp_path, "gcc main.c ./*/*.so -o main && ./main") == "4 0 8 8"
 
 

@@ -122,6 +122,11 @@ def test_the_c_librarys_constants_and_functions_have_their_values():
     np.testing.assert_allclose(got, np.clip(np.arange(1, 33), 2, 4) * 0.5**0.5 + 3, rtol=1e-6)
 
 
+def test_what_nvcc_gives_with_no_include_is_there():
+    prelude = 'static_assert(INT_MAX == RAND_MAX && uint(-1) > 0 && INFINITY > M_PI && offsetof(int2, y) == 4, "")'
+    assert computed("", "x + offsetof(float2, y)", prelude)[0] == 5
+
+
 def test_cub_cooperative_groups_and_the_cpp_library_work_together():
     headers = "stdint.h cmath limits type_traits cub/cub.cuh cooperative_groups.h"
     prelude = """using Reduce = cub::BlockReduce<float, BLOCK_THREADS>;

@@ -142,6 +142,24 @@ def test_a_trial_gives_a_kernel_that_alignment_and_no_more(alignment, outcome):
     assert CpuBench(workload, Timer()).measure(built(workload).binary).outcome is outcome
 
 
+@pytest.mark.parametrize(("dtype", "kind"), [("float32", "float"), ("float64", "double"), ("int32", "int")])
+@pytest.mark.parametrize(
+    "statement", ["y[i] = 2 * x[i] + 1", "y[i] = x[i]", "y[i] *= 3", "y[i] = z[i]", "y[i - 1] = -x[i - 1]"]
+)
+def test_a_loop_that_overruns_is_caught_whatever_it_reads_there(dtype, kind, statement):
+    source = f"void f({kind} *y, {kind} *z, {kind} *x) {{ for (int i = 0; i < 17; i++) {statement}; }}"
+    arguments = [array(name, role, dtype=dtype) for name, role in (("y", "inout"), ("z", "inout"), ("x", "in"))]
+    workload = own_kernel(source, arguments=arguments)
+    assert CpuBench(workload, Timer()).measure(binary := built(workload).binary, binary).message == "it wrote outside y"
+
+
+def test_a_define_that_overrides_the_job_earns_a_warning():
+    source = f"#ifndef a\n#define a 1\n#endif\n// #define b 1\n#undef c\n#define c 1\n#define n 64\n{TWICE}"
+    with pytest.warns(UserWarning) as caught:
+        own_kernel(source, parameters=dict.fromkeys("abc", (2,)), sizes={"n": 32})
+    assert [str(one.message).partition(" overrides")[0] for one in caught] == ["the source's own #define n"]
+
+
 def test_an_alignment_that_every_array_has_changes_no_key_and_an_odd_one_is_refused():
     assert own_kernel(TWICE, alignment=8).digest == own_kernel(TWICE).digest != own_kernel(TWICE, alignment=32).digest
     with pytest.raises(tunefarm.InputError, match="alignment: give a power of two"):

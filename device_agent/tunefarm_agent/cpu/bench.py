@@ -17,7 +17,7 @@ from tunefarm_agent.cpu.cold_weights import cycling, cycling_addresses
 from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, await_quiet, on_host, restoring
 from tunefarm_agent.verifying.custom import verifier_for
-from tunefarm_agent.verifying.fixed import NUMPY_OFFSET, Guarded, Verifier
+from tunefarm_agent.verifying.fixed import NUMPY_OFFSET, Guarded, Verifier, workspace
 
 
 class _Program:
@@ -33,7 +33,7 @@ class _Program:
 class _Loaded:
     def __init__(self, program: _Program, binary: Binary, verifier: Verifier, sizes: Sizes) -> None:
         self._arrays, self._constant = list(verifier.arrays), verifier.workload.constant_place
-        self.own = [Guarded(binary.entrypoint.workspace_at(sizes)), *program.packed]
+        self.own = [workspace(binary.entrypoint.workspace_at(sizes)), *program.packed]
         if program.packed and self._constant is not None:
             self._arrays[self._constant] = program.packed[0].bytes
         sizes = sizes if binary.entrypoint.dispatch else ()

@@ -20,7 +20,7 @@ from tunefarm_agent.gpu.session import Enqueue, GpuSession
 from tunefarm_agent.ranges import RangeBench
 from tunefarm_agent.timing import FINAL_ROUND_S, Race, Sampler, Timer, restoring
 from tunefarm_agent.verifying.custom import verifier_for
-from tunefarm_agent.verifying.fixed import GUARD_BYTES, Guarded
+from tunefarm_agent.verifying.fixed import GUARD_BYTES, Guarded, workspace
 
 Library = tuple[str, Sampler]
 """A library's name, and its own way of computing the workload."""
@@ -60,7 +60,7 @@ class _Loaded:
         self, session: GpuSession, program: _Program, binary: Binary, addresses: Sequence[int], sizes: Sizes = ()
     ) -> None:
         self.own = [
-            _DeviceBuffer(session.gpu, Guarded(binary.entrypoint.workspace_at(sizes))),
+            _DeviceBuffer(session.gpu, workspace(binary.entrypoint.workspace_at(sizes))),
             *program.packed.values(),
         ]
         own = [program.packed[place].address if place in program.packed else one for place, one in enumerate(addresses)]

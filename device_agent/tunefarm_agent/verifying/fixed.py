@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tunefarm.core.dtypes import DType
+from tunefarm.core.dtypes import FLOAT32, DType
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Computation, Workload
 from tunefarm.runtime.host import memory_bytes
@@ -18,16 +18,40 @@ _MAX_ALIGNMENT = 256
 
 
 class Guarded:
-    """A buffer between two bands of poison."""
+    """A buffer between two guard bands. It starts as poison, as do an input's bands."""
 
-    def __init__(self, size_bytes: int, offset: int = 0, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(
+        self, size_bytes: int, offset: int = 0, guard_bytes: int = GUARD_BYTES, band: bytes = bytes([POISON])
+    ) -> None:
         whole = self.whole = aligned_bytes(size_bytes + 2 * guard_bytes + offset, _MAX_ALIGNMENT)
         start = self.start = guard_bytes + offset
-        whole.fill(POISON)
         self.bytes, self._bands = whole[start : start + size_bytes], (whole[:start], whole[start + size_bytes :])
+        self.bytes.fill(POISON)
+        self._patterns = [(band * (one.size // len(band) + 1))[: one.size] for one in self._bands]
+        for one, pattern in zip(self._bands, self._patterns, strict=True):
+            one[...] = np.frombuffer(pattern, np.uint8)
 
     def intact(self) -> bool:
-        return all(band.min(initial=POISON) == POISON for band in self._bands)
+        return [band.tobytes() for band in self._bands] == self._patterns
+
+
+def band_of(argument: Argument, place: int) -> bytes:
+    """What fills an argument's guard bands.
+
+    A loop that overruns reads NaN from one band and writes it, bit for bit, into another. So each array that is written
+    has a NaN of its own, and a signalling one, which any arithmetic changes.
+    """
+    if argument.role == "in":
+        return bytes([POISON])
+    size_bytes = argument.item_bytes
+    if not argument.dtype.is_float:
+        return bytes([1 + place]) * size_bytes
+    infinity = int.from_bytes(np.array(np.inf, argument.dtype.numpy).tobytes(), "little")
+    return (infinity | 1 + place % 63).to_bytes(size_bytes, "little")
+
+
+def workspace(size_bytes: int) -> Guarded:
+    return Guarded(size_bytes, band=band_of(Argument("workspace", FLOAT32, (), "out"), 62))
 
 
 class Verifier:
@@ -40,7 +64,10 @@ class Verifier:
         if workload.check_bytes > memory_bytes():
             raise MemoryError
         self.workload = workload.as_packed()
-        self.buffers = [Guarded(argument.size_bytes, offset, guard_bytes) for argument in workload.arguments]
+        self.buffers = [
+            Guarded(one.size_bytes, offset, guard_bytes, band_of(one, place))
+            for place, one in enumerate(workload.arguments)
+        ]
         self.arrays = list(map(shaped, self.buffers, self.workload.arguments))
         self._bounds: dict[int, tuple[Array, Array]] = {}
         self._originals = self._prepare(np.random.default_rng(SEED))

@@ -13,7 +13,7 @@ from tunefarm.core.index import Variable
 from tunefarm.core.ranges import Sizes
 from tunefarm.core.sizes import BATCH, ROWS
 from tunefarm.core.workload import Argument, Array, Computation
-from tunefarm_agent.verifying.fixed import SEED, Guarded, Verifier, rounded_bounds, shaped
+from tunefarm_agent.verifying.fixed import SEED, Guarded, Verifier, band_of, rounded_bounds, shaped
 
 _PERIODS = {BATCH: 3, ROWS: 67}
 _MAX_KEPT_BYTES = 192 << 20
@@ -82,7 +82,10 @@ class SizedVerifier(Verifier):
             self.size_parameters += (min(sizes[-1] + _SPARE_POSITIONS, capacity.high),)
         axes = [one.cache_axis for one in data.workload.arguments]
         wholes = [_resized(one, axis, self.size_parameters[-1]) for one, axis in zip(arguments, axes, strict=True)]
-        self.buffers = [shared.get(place) or Guarded(one.size_bytes, data.offset) for place, one in enumerate(wholes)]
+        self.buffers = [
+            shared.get(place) or Guarded(one.size_bytes, data.offset, band=band_of(one, place))
+            for place, one in enumerate(wholes)
+        ]
         self.arrays = [
             _start_of(shaped(buffer, whole), one.shape)
             for buffer, whole, one in zip(self.buffers, wholes, arguments, strict=True)

@@ -92,8 +92,10 @@ def _check_evaluated(spec: Mapping[str, Any]) -> None:
 
     lists = (one for table in named(spec, "parameters") if isinstance(table, dict) for one in table.values())
     arguments = (one for listed in named(spec, "arguments") for one in items(listed))
-    numbers = (one for argument in arguments for given in named(argument, "shape", "value") for one in items(given))
-    if any(isinstance(one, str) for one in itertools.chain(lists, numbers)):
+    numbers = (
+        one for argument in arguments for given in named(argument, "shape", "value", "fill") for one in items(given)
+    )
+    if any(isinstance(one, str) and one not in ("inf", "-inf", "nan") for one in itertools.chain(lists, numbers)):
         raise InputError(
             "a kernel is sent with its parameters as lists, and its shapes and values as numbers; "
             "make it with tunefarm's own functions"

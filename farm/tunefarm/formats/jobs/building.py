@@ -3,6 +3,7 @@
 import os
 import re
 import tokenize
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.workload import Argument, Array
-from tunefarm.formats.jobs.sources import read_source, with_headers
+from tunefarm.formats.jobs.sources import always_defined, read_source, with_headers
 from tunefarm.formats.text import any_case, in_case_of
 
 _CHUNK_BYTES = 16 << 20
@@ -44,6 +45,10 @@ def build_job(data: object, folder: Path, sizes: Mapping[str, int], **extra: obj
             chunks.update(zip(own[key], parts, strict=True))
     workload = replace(custom_from_spec({**spec, "arguments": [own for own, _ in read]}), chunks=chunks)
     _ = workload.default  # Raises now if there is none.
+    macros = {*workload.constants, *workload.spec["parameters"]}
+    for name in dict.fromkeys(one for one in always_defined(workload.spec["source"]) if one in macros):
+        message = f"the source's own #define {name} overrides the job's value; put it between #ifndef {name} and #endif"
+        warnings.warn(message, stacklevel=3)
     return workload
 
 

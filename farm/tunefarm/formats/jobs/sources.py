@@ -15,6 +15,7 @@ _PARTS = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once[ \t]*$", re.MULTILINE)
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if\w*|endif|define|undef)\b[ \t]*(\w*)", re.MULTILINE)
 _MAX_HEADERS = 1000
 _MAX_DEPTH = 50
 
@@ -52,6 +53,19 @@ def with_headers(text: str, name: str, folder: Path, searched: Sequence[Path]) -
         return _PARTS.sub(replace, text)
 
     return expand(_plain_lines(text), name, folder, ())
+
+
+def always_defined(text: str) -> list[str]:
+    """The macros that a source defines outside any #if, and has not undefined first."""
+    code = _PARTS.sub(lambda found: found[0] if found[2] else " ", text)
+    depth, names, undefined = 0, [], set()
+    for kind, name in _DIRECTIVE.findall(code):
+        depth += kind.startswith("if") - (kind == "endif")
+        if kind == "undef":
+            undefined.add(name)
+        elif kind == "define" and not depth and name not in undefined:
+            names.append(name)
+    return names
 
 
 def _plain_lines(text: str) -> str:

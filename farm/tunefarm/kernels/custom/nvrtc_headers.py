@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+PRELUDE = "tunefarm_prelude.h"
 _WIDTHS = {8: "char", 16: "short", 32: "int"}
 _FROM_LIBCUDACXX = "array|bit|chrono|complex|functional|iterator|limits|numeric|optional|span|tuple|type_traits|utility"
 _USES_LIBCUDACXX = re.compile(rf'#\s*include\s*[<"](cub/|cuda/|thrust/|cooperative_g|({_FROM_LIBCUDACXX})>)')
@@ -48,6 +49,18 @@ _CUB = {
     "warp/warp": "exchange load merge_sort reduce scan store",
     "util": "ptx type",
 }
+# nvcc gives every source these, with no include.
+_PRELUDE = """#include <limits.h>
+typedef unsigned int uint;
+typedef unsigned short ushort;
+typedef unsigned long ulong;
+"""
+_PRELUDE_MACROS: dict[str, object] = {
+    "RAND_MAX": 2**31 - 1,
+    "EXIT_SUCCESS": 0,
+    "EXIT_FAILURE": 1,
+    "offsetof(type, member)": "((size_t)__INTADDR__(&((type *)0)->member))",
+}
 _ALGORITHM = """namespace std {
 template <class T> constexpr const T &min(const T &a, const T &b) { return b < a ? b : a; }
 template <class T> constexpr const T &max(const T &a, const T &b) { return a < b ? b : a; }
@@ -68,9 +81,10 @@ def stand_ins(source: str) -> dict[str, str]:
             for name in _FROM_LIBCUDACXX.split("|")
         },
         "stdint.h": "".join(f"typedef {kind} {name};\n" for name, kind in integers.items()) + _macros(_stdint_macros()),
-        "math.h": _macros(_MATH_CONSTANTS) + "".join(map(_PROMOTING.format, _MATH.split())),
+        "math.h": "".join(map(_PROMOTING.format, _MATH.split())),
         "float.h": _macros(_float_macros("FLT", np.float32, "f") | _float_macros("DBL", np.float64, "")),
         "limits.h": _macros(_limits_macros()),
+        PRELUDE: _PRELUDE + _macros(_PRELUDE_MACROS | _MATH_CONSTANTS),
         "algorithm": _ALGORITHM,
         "cub/cub.cuh": "".join(
             f"#include <cub/{kind}_{one}.cuh>\n" for kind, own in _CUB.items() for one in own.split()

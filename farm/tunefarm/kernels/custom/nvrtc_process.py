@@ -8,7 +8,7 @@ from pathlib import Path
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.host.libraries import nvidia_headers
 from tunefarm.kernels.cuda.nvrtc import find_nvrtc
-from tunefarm.kernels.custom.nvrtc_headers import stand_ins
+from tunefarm.kernels.custom.nvrtc_headers import PRELUDE, stand_ins
 
 
 def main(source: str, output: str, sm: str, name: str, *flags: str) -> None:
@@ -19,7 +19,12 @@ def main(source: str, output: str, sm: str, name: str, *flags: str) -> None:
         (folder / header).write_text(content)
     options = [f"-I{one}" for one in (folder, *nvidia_headers(nvrtc.version[0]))]
     # Warnings would only push an error out of the message, and NVRTC always optimises.
-    options += ["-default-device", "-w", *(flag for flag in flags if not flag.startswith(("-O", "-w")))]
+    options += [
+        "-default-device",
+        "-w",
+        f"--pre-include={PRELUDE}",
+        *(flag for flag in flags if not flag.startswith(("-O", "-w"))),
+    ]
     compiled = nvrtc.compile(text, int(sm), options, name)
     Path(output).write_text(json.dumps({**asdict(compiled), "cubin": compiled.cubin.hex()}))
 

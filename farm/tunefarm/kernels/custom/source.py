@@ -15,6 +15,8 @@ from tunefarm.kernels.custom.entry import cpu_function, cpu_prelude, cuda_launch
 from tunefarm.kernels.space import Source
 from tunefarm.kernels.text import Lines
 
+NVCC_FLAG = "--expt-relaxed-constexpr"
+"""It lets device code call `std::max` and the like, as NVRTC does."""
 CALL_MARK = '#line 1 "the call that the job describes"'
 _INCLUDE = re.compile(r'^[^\S\n]*#[^\S\n]*include[^\S\n]*[<"]([^>"\n]*)[>"]', re.MULTILINE)
 _WHOLE_INCLUDE = re.compile(rf"{_INCLUDE.pattern}\s*(//.*|/\*.*\*/\s*)?")
@@ -48,7 +50,7 @@ def render_for_cuda(workload: CustomKernel, target: Target, config: Config) -> S
         sizes = zip(("grid_size", "block_size"), (grid, block), strict=True)
         names = {f"{kind}_{axis}": size for kind, own in sizes for axis, size in zip("xyz", own, strict=True)} | names
     sm, symbol = f"sm_{target.properties['sm']}", cuda_entry.symbol_of(workload)
-    lines = _own_source(workload, names, f"nvcc or NVRTC: {' '.join([f'-arch={sm}', *spec.get('flags', ())])}")
+    lines = _own_source(workload, names, f"nvcc: {' '.join([f'-arch={sm}', NVCC_FLAG, *spec.get('flags', ())])}")
     alignments = _alignments(workload, _WMMA_ALIGNMENT if "mma.h" in _INCLUDE.findall(spec["source"]) else 0)
     entrypoint = Entrypoint(symbol, 0, (sm,), (launch,), alignments)
     return Source("\n".join([*lines, *cuda_launcher(workload, symbol, launch)]), entrypoint, custom=workload)

@@ -10,6 +10,7 @@ from tunefarm.core.workload import Workload
 from tunefarm.formats.exports.exporters.exporter import Example, Exporter
 from tunefarm.formats.exports.manifest import HEADER, Listing
 from tunefarm.kernels.custom.cuda_compiler import run_nvrtc
+from tunefarm.kernels.custom.source import NVCC_FLAG
 
 _NVCC_NOTE = f" *\n * sm_70 needs CUDA 12's nvcc. For another GPU, take its sm and its source from {HEADER}.\n"
 
@@ -36,7 +37,7 @@ class CudaExporter(Exporter):
         return None if isinstance(compiled, Measurement) else compiled.ptx or None
 
     def example(self, listing: Listing) -> str:
-        example = Example(listing)
+        example, flags = Example(listing), f" {NVCC_FLAG}" if listing.workload.custom else ""
         lines = [
             f"    {one.dtype.header_type} *{one.name};\n    check(cudaMallocManaged(&{one.name}, {one.size_bytes}));\n"
             for one in example.arrays
@@ -44,7 +45,7 @@ class CudaExporter(Exporter):
         for name, size in example.scratch.items():
             lines.append(f"    void *{name};\n    check(cudaMalloc(&{name}, {size}));\n")
         return f"""\
-{example.opening(f"nvcc -arch=sm_{listing.entrypoint.sm} example.cu {listing.data['source']}", _NVCC_NOTE)}
+{example.opening(f"nvcc -arch=sm_{listing.entrypoint.sm}{flags} example.cu {listing.data['source']}", _NVCC_NOTE)}
 static void check(int status) {{
     if (status == 0) return;
     fprintf(stderr, "%s\\n", cudaGetErrorString((cudaError_t)status));

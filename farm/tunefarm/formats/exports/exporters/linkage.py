@@ -19,7 +19,15 @@ from tunefarm.kernels.custom.source import CALL_MARK
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|el|endif|define|undef|include)(?:\w*[ \t]*(\w*)).*", re.MULTILINE)
 _GLOBAL = re.compile(r"^\s*\.(?:globl|global|weak)\s+([A-Za-z_]\w*)\s*(?:(?:#|//).*)?$", re.MULTILINE)
-_OPCODE = re.compile(r"^\s+(?:@\S+\s+)?([a-z][\w.]*)(?=[\s;])", re.MULTILINE)
+_INSTRUCTION = re.compile(
+    r"^(?:\s+(?:@\S+\s+)?|(?=\.const))([a-z][\w.]*|\.(?:long|quad|value|short|word|xword|const))(?=[\s;])(.*)",
+    re.MULTILINE,
+)
+_NUMBER = re.compile(r"(?<![\w.%])(?<!\w\$)-?\d\w*")
+_REMARK = re.compile(r"(?://|# ).*")
+_DEFINED = re.compile(r"^(\w+):|\.(?:comm|set)\s+(\w+)", re.MULTILINE)
+_C_LINKAGE = re.compile(r'\bextern\s*"C"(?=(?:[^{;(]{0,200}?\b(\w+)\s*\([^{;]{0,2000};)?)')
+"""Its group is the function's name, if it only declares one."""
 # Sources often overload these for vector types, and in a namespace that would hide CUDA's own.
 _CUDA_BUILT_IN = re.compile(
     r"\b(make_u?(?:float|double|int|char|short)[1-4]|f?(?:min|max|abs)|(?:fmin|fmax|fabs|floor|ceil|fmod|r?sqrt|exp|pow)f"
@@ -32,6 +40,7 @@ def with_own_names(source: str, workload: CustomKernel, listing: Listing) -> str
     entrypoint, opening = listing.entrypoint, f'#line 1 "{workload.kernel}"\n'
     exporter, (macros, _, rest) = exporter_of(entrypoint), source.partition(opening)
     text, _, call = rest.rpartition(CALL_MARK)
+    namespace = f"{entrypoint.symbol}_own"
     cause = "this host cannot compile it"
     with contextlib.suppress(TunefarmError):
         if plain := exporter.assembly(source, workload, entrypoint):
@@ -39,9 +48,11 @@ def with_own_names(source: str, workload: CustomKernel, listing: Listing) -> str
                 names = [name for name in _GLOBAL.findall(plain) if name != entrypoint.symbol]
                 body = "".join(f"#define {name} {entrypoint.symbol}_{name}\n" for name in names) + opening + text
             else:
-                body = _in_namespace(opening + text, f"{entrypoint.symbol}_own", workload.spec["language"] == "cuda")
+                body = _in_namespace(opening + text, namespace, None if entrypoint.sm else _defined(plain))
             renamed = f"{macros}{_system_headers(text, macros)}{body}{CALL_MARK}{call}"
-            if _opcodes(exporter.assembly(renamed, workload, entrypoint) or "") == _opcodes(plain):
+            assembly = exporter.assembly(renamed, workload, entrypoint) or ""
+            called = set(re.findall(rf"\b(?:callq?|jmp|bl?)\s+(_Z\w*{namespace}\w*)", assembly))
+            if _instructions(assembly) == _instructions(plain) and called <= _defined(assembly):
                 return renamed
             cause = "it does not mean the same under other names"
     warnings.warn(
@@ -53,11 +64,15 @@ def with_own_names(source: str, workload: CustomKernel, listing: Listing) -> str
     return source + "".join(f"char tunefarm_link_only_one_source_of_{name} = 1;\n" for name in guards)
 
 
-def _in_namespace(text: str, name: str, cuda: bool) -> str:
-    built_in = sorted(set(_CUDA_BUILT_IN.findall(text))) if cuda else []
+def _in_namespace(text: str, name: str, defined: set[str] | None) -> str:
+    """`defined` has the source's own symbols, and is None for CUDA. A library's function keeps its C linkage."""
+    built_in = sorted(set(_CUDA_BUILT_IN.findall(text))) if defined is None else []
     declarations = "".join(f"using ::{one};\n" for one in built_in)
-    text = re.sub(r'\bextern(\s*)"C"', r'extern\1"C++"', text)
-    return f"inline namespace {name} {{\n{declarations}{text}}}\n"
+
+    def linkage(found: re.Match[str]) -> str:
+        return found[0] if found[1] and defined is not None and found[1] not in defined else f'{found[0][:-1]}++"'
+
+    return f"inline namespace {name} {{\n{declarations}{_C_LINKAGE.sub(linkage, text)}}}\n"
 
 
 def _system_headers(text: str, macros: str) -> str:
@@ -84,5 +99,11 @@ def _system_headers(text: str, macros: str) -> str:
     return "\n".join([*lines, *(f"#undef {name}\n{line}" for name, line in job.items()), ""])
 
 
-def _opcodes(assembly: str) -> Counter[str]:
-    return Counter(_OPCODE.findall(assembly))
+def _instructions(assembly: str) -> Counter[tuple[str, ...]]:
+    """Each instruction and each word of data, with its numbers and without its names."""
+    found = _INSTRUCTION.findall(assembly)
+    return Counter((opcode, *_NUMBER.findall(_REMARK.sub("", operands))) for opcode, operands in found)
+
+
+def _defined(assembly: str) -> set[str]:
+    return {label or other for label, other in _DEFINED.findall(assembly)}
