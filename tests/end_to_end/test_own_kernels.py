@@ -121,7 +121,8 @@ def test_a_default_that_fails_stops_the_job_at_once(farm, source, message):
     workload = tunefarm.custom_kernel("f", source, parameters={"way": range(50)}, arguments=[OUT])
     with pytest.raises(tunefarm.JobFailedError, match=message) as failure:
         farm.tune(workload)
-    assert sum(failure.value.info.outcomes.values()) <= 2 and farm.cache() == []
+    # Others compile beside the default, and may fail first. Without this rule, a job would stop only after eight.
+    assert sum(failure.value.info.outcomes.values()) < 8 and farm.cache() == []
 
 
 def test_source_needs_the_role_and_a_willing_agent(rig, tmp_path):

@@ -105,7 +105,7 @@ LONG = f"max({', '.join(['step * p0 + p1'] * 240)})"
         ({"arguments": [{}] * 200_000}, "at most 128"),
         ({"flags": ["-D" + "A" * 10**6]}, "a flag may have"),
         (
-            {"language": "c++", "source": "#include <a>\n" * 80_000, "parameters": {"step": [1], **MANY}},
+            {"language": "c++", "source": "#include <a>\n;\n" * 65_000, "parameters": {"step": [1], **MANY}},
             "each header once",
         ),
         ({"flags": [[]] * 10**6}, "give shorter lists"),
