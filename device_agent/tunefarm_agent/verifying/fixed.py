@@ -1,9 +1,11 @@
 """A workload's buffers, and the check that a kernel wrote the right output and nothing else."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
+from tunefarm.core.custom.workload import MAX_ALIGNMENT
 from tunefarm.core.dtypes import FLOAT32, DType
 from tunefarm.core.schedule import Binary
 from tunefarm.core.workload import Argument, Array, Computation, Workload
@@ -14,7 +16,6 @@ SEED = 0
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in every float type, so that a read past an edge or of stale memory shows in the output.
 NUMPY_OFFSET = 16  # Where malloc puts large arrays, and so where most users' data lies within a cache line.
-_MAX_ALIGNMENT = 256
 
 
 class Guarded:
@@ -23,7 +24,7 @@ class Guarded:
     def __init__(
         self, size_bytes: int, offset: int = 0, guard_bytes: int = GUARD_BYTES, band: bytes = bytes([POISON])
     ) -> None:
-        whole = self.whole = aligned_bytes(size_bytes + 2 * guard_bytes + offset, _MAX_ALIGNMENT)
+        whole = self.whole = aligned_bytes(size_bytes + 2 * guard_bytes + offset, MAX_ALIGNMENT)
         start = self.start = guard_bytes + offset
         self.bytes, self._bands = whole[start : start + size_bytes], (whole[:start], whole[start + size_bytes :])
         self.bytes.fill(POISON)
@@ -46,8 +47,7 @@ def band_of(argument: Argument, place: int) -> bytes:
     size_bytes = argument.item_bytes
     if not argument.dtype.is_float:
         return bytes([1 + place]) * size_bytes
-    infinity = int.from_bytes(np.array(np.inf, argument.dtype.numpy).tobytes(), "little")
-    return (infinity | 1 + place % 63).to_bytes(size_bytes, "little")
+    return (replace(argument, value=np.inf).bits | 1 + place % 63).to_bytes(size_bytes, "little")
 
 
 def workspace(size_bytes: int) -> Guarded:

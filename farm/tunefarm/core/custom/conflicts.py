@@ -33,7 +33,7 @@ def why_empty(points: Points, first: Config, steps: int) -> FieldError:
         needed, others = [others[count], *needed], others[:count]
     if len(needed) == 1:
         needed[0]({**points.fixed, **first})
-    texts = " and ".join(repr(one.text if len(one.text) < 120 else f"{one.text[:120]}…") for one in needed)
+    texts = " and ".join(one.shown for one in needed)
     more = " and the restrictions before them" if others and has_point(needed) else ""
     fixed = ", ".join(f"{name} is {value}" for name, value in points.fixed.items() if name in _names(needed))
     return FieldError(

@@ -125,20 +125,20 @@ class Expression:
         try:
             return self.compute({**names, _STEPS: [_MAX_STEPS]})
         except FAILURES as error:
-            raise InputError(f"{self._shown} cannot be evaluated ({error}); change it") from None
+            raise InputError(f"{self.shown} cannot be evaluated ({error}); change it") from None
 
     def whole(self, names: Names, least: int = 1) -> int:
         value = self(names)
         if not (isinstance(value, int | float) and least <= value < 2**62 and value == int(value)):
-            raise InputError(f"{self._shown} is {str(value)[:40]}; it must be a whole number of {least} or more")
+            raise InputError(f"{self.shown} is {str(value)[:40]}; it must be a whole number of {least} or more")
         return int(value)
 
     @property
-    def _shown(self) -> str:
+    def shown(self) -> str:
         return repr(self.text if len(self.text) < 120 else f"{self.text[:120]}…")
 
     def _error(self, column: int, cause: str) -> InputError:
-        return InputError(f"{self._shown}, column {column}: {cause}")
+        return InputError(f"{self.shown}, column {column}: {cause}")
 
     def _compile(self, node: ast.expr, known: frozenset[str], depth: int) -> _Compute:
         if depth > _MAX_DEPTH:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunefarm.core.custom.expressions import MAX_ITEMS, Expression, expression
 from tunefarm.core.custom.fields import FieldError, Fields
-from tunefarm.core.custom.workload import CUSTOM, USUAL_ALIGNMENT, Contents, CustomKernel
+from tunefarm.core.custom.workload import CUSTOM, MAX_ALIGNMENT, USUAL_ALIGNMENT, Contents, CustomKernel
 from tunefarm.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INTEGERS, DType, dtype_named
 from tunefarm.core.errors import InputError, suggestion
 from tunefarm.core.keys import spelt_number
@@ -28,7 +28,7 @@ DTYPES = (FLOAT16, FLOAT32, FLOAT64, *INTEGERS)
 MAX_SOURCE = 1 << 20
 _MAX_NAMES = 128
 _MAX_AXES = 32
-_ALIGNMENTS = [1 << power for power in range(9)]
+_ALIGNMENTS = [1 << power for power in range(MAX_ALIGNMENT.bit_length())]
 _NOT_FINITE = re.compile(r"[+-]?(inf|infinity|nan)", re.IGNORECASE)
 _MAX_VALUES = 1 << 18
 _MAX_RESTRICTED = 16_000
@@ -172,7 +172,7 @@ def _tolerance(fields: Fields, name: str) -> float:
 
 def _alignment(fields: Fields) -> int | None:
     if (size_bytes := fields.get("alignment", int, default=USUAL_ALIGNMENT)) not in _ALIGNMENTS:
-        raise fields.error("alignment", f"give a power of two, of at most {_ALIGNMENTS[-1]} bytes")
+        raise fields.error("alignment", f"give a power of two, of at most {MAX_ALIGNMENT} bytes")
     return size_bytes if size_bytes > USUAL_ALIGNMENT else None
 
 

@@ -21,7 +21,7 @@ from tunefarm.core.schedule import Config, Value
 from tunefarm.core.workload import Argument, Array, Workload
 
 CUSTOM = "custom"
-USUAL_ALIGNMENT = 16
+USUAL_ALIGNMENT, MAX_ALIGNMENT = 16, 256
 _OUTSIDE_THE_KEY = ("parameters", "restrictions", "file", "flops")
 _STEPS_TO_A_DEFAULT = 400_000
 
