@@ -51,6 +51,9 @@ def test_the_folder_names_the_kernel_and_the_file_the_device(tmp_path, monkeypat
         CLEAN + "Total,,2.5,,1201.75,\n",
         "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines()),
         CLEAN.replace(",a\n", ",größe\n").encode("utf-32"),
+        "# Results, March\n# " + CLEAN,
+        "# The columns are block,way,ratio,status,time_ms\n" + CLEAN,
+        CLEAN.replace("\n64", f"\n\ufeff{CLEAN.splitlines()[0]}\n64").encode("utf-8-sig"),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
@@ -154,3 +157,15 @@ def test_rows_that_differ_are_never_merged_and_repeats_are_reported(tmp_path):
         ("1,10", 2**53),
         ("1,1", 2**53 + 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "config"),
+    [
+        ("tile_w,tile_h,time_ms,status\n8,4,1.5,ok\n", {"tile_w": 8, "tile_h": 4}),
+        ("status,time_ms,tile_h,block_min,compile_s,build_ms\nok,1.5,4,2,0.3,9\n", {"tile_h": 4, "block_min": 2}),
+        ('block,status,time_ms\n"16,16",ok,1.5\n', {"block": "16,16"}),
+    ],
+)
+def test_a_knob_is_taken_for_neither_a_time_nor_a_decimal(tmp_path, content, config):
+    assert read_recording(save(tmp_path, content)).rows[0].config == config

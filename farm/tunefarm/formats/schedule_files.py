@@ -15,9 +15,9 @@ _TRAILING_COMMA = re.compile(r",\s*+([}\]]|$)")
 
 
 def read_schedule_lines(path: Path) -> dict[int, str]:
-    """Returns the lines that hold a schedule, by their numbers. Files that were joined may each have brought a mark."""
+    """Returns the lines that hold a schedule, by their numbers."""
     text = read_standard_input(_MAX_BYTES) if str(path) == "-" else read_text(path, _MAX_BYTES)
-    stripped = (line.lstrip("\ufeff").strip() for line in text.splitlines())
+    stripped = map(str.strip, text.splitlines())
     lines = {number: line for number, line in enumerate(stripped, 1) if line and not line.startswith(("#", "//"))}
     if (first := next(iter(lines.values()), "")).startswith("[") or first == "{":
         lines = _in_one_document(path, text)

@@ -48,7 +48,7 @@ class Table:
         read = {one: {cell: value for cell in cells if (value := _number(cell, one)) is not None} for one in ".,"}
         point, comma = read.values()
         if len(point) != len(comma):
-            return (point, ".") if len(point) > len(comma) else (comma, ",")
+            return (point, ".") if len(point) > len(comma) or mark == "." else (comma, ",")
         has_whole = any(map(str.isdecimal, point))
         if mark and has_whole:
             return read[mark], mark
@@ -80,10 +80,13 @@ def read_table(path: Path, text: str, needed: Mapping[str, Callable[[str], bool]
             continue
         if headings:
             return _table(path, separator, start[: line - 1], headings, records)
-    for number, line_text in enumerate(start[:_HEADER_WITHIN], 1):
-        keys = set(map(key, cells := re.split("[,;\t|]", line_text)))
-        if len(lacking := _lacking(needed, cells)) == 1 and (
-            near := difflib.get_close_matches(min(lacking), keys, 1, 0.6)
+    cells = [re.split("[,;\t|]", line_text) for line_text in start[:_HEADER_WITHIN]]
+    commented = [one for one, own in zip(start, cells, strict=False) if one[:2] == "# " and not _lacking(needed, own)]
+    if commented:  # numpy's `savetxt` writes its header so.
+        return read_table(path, text.replace(commented[-1], commented[-1].lstrip("# ")), needed)
+    for number, own in enumerate(cells, 1):
+        if len(lacking := _lacking(needed, own)) == 1 and (
+            near := difflib.get_close_matches(min(lacking), set(map(key, own)), 1, 0.6)
         ):
             raise InputError(f"{path}, line {number}: it has a column {near[0]}; did you mean {min(lacking)}?")
     raise InputError(f"{path} has no header line with the columns {' and '.join(needed)}; add one")

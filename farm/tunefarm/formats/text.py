@@ -62,6 +62,7 @@ def _read(source: Path | int, path: Path | str, max_bytes: int) -> str:
     content = b"".join(parts)
     del parts
     text = (content and UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup) or ""
+    text = text.replace("\ufeff", "")  # Files that were joined may each have brought a byte-order mark.
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path} is not a text file (line {line} has a NUL); save it as UTF-8 text")
@@ -92,6 +93,10 @@ def strict_json(text: str) -> str:
     for pattern in (_JSON_COMMENT_OR_SPACE, _JSON_TRAILING_COMMA):
         text = pattern.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
     return text
+
+
+def plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def tidied(text: str) -> str:

@@ -12,8 +12,6 @@ from tunefarm.wire.address import Address
 from tunefarm.wire.tokens import credential_text
 
 _TIMEOUT_S = 5.0
-_MARK = "\ufeff"
-"""Each of the files that were joined into a chain may have brought one."""
 
 
 class UntrustedError(AccessDeniedError):
@@ -38,7 +36,7 @@ def read_pem(path: Path, named_by: str) -> bytes:
         raise InputError(f"cannot read {path}, which {named_by} names ({error.strerror}); check the path") from None
     if "-----BEGIN " not in (text := credential_text(content)):
         raise InputError(f"{path}, which {named_by} names, is not a PEM file; convert it with openssl")
-    return "".join(f"{line.strip().lstrip(_MARK)}\n" for line in text.splitlines()).encode("ascii", "replace")
+    return "".join(f"{line.strip()}\n" for line in text.splitlines()).encode("ascii", "replace")
 
 
 def load_chain(context: ssl.SSLContext, certificate: bytes, key: bytes) -> None:

@@ -71,7 +71,7 @@ def read_token(path: Path) -> str:
 
 def credential_text(content: bytes) -> str:
     """Decodes a token or a PEM file. Both are ASCII, so only the Unicode encodings differ, as they do for JSON."""
-    return content.decode(json.detect_encoding(content), "replace")
+    return content.decode(json.detect_encoding(content), "replace").replace("\ufeff", "")  # A chain's files are joined.
 
 
 def checked_token(text: str, source: str) -> str:

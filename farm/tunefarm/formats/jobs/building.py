@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from tunefarm.core.custom.directives import always_defined
 from tunefarm.core.custom.fields import FieldError, Fields, as_kind
 from tunefarm.core.custom.spec import ARGUMENT_KEYS, KEYS, LANGUAGES, custom_from_spec, with_sizes
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
 from tunefarm.core.keys import digest_bytes
 from tunefarm.core.workload import Argument, Array
-from tunefarm.formats.jobs.sources import always_defined, read_source, with_headers
+from tunefarm.formats.jobs.sources import read_source, with_headers
 from tunefarm.formats.text import any_case, in_case_of
 
 _CHUNK_BYTES = 16 << 20

@@ -12,7 +12,7 @@ from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
 from tunefarm.formats.jobs.building import build_job
 from tunefarm.formats.jobs.t1 import describe_t1
-from tunefarm.formats.text import parse_json, read_text
+from tunefarm.formats.text import parse_json, plain_line_ends, read_text
 
 _MAX_BYTES = 4 << 20
 _LOOKALIKES = str.maketrans("\u00a0\u202f\u3000\u2018\u2019\u201c\u201d\u201e\u2212", '   \'\'"""-')
@@ -42,7 +42,7 @@ def read_job(
 
 def _parse_toml(path: Path, text: str) -> object:
     """A file that is not TOML as it stands may be, with the spaces and quotes that a web page or an editor replaced."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = plain_line_ends(text)
     try:
         if not _DEEP_KEY.search(retyped := text.translate(_LOOKALIKES)):
             with contextlib.suppress(tomllib.TOMLDecodeError):

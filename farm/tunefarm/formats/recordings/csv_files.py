@@ -92,8 +92,7 @@ def _knob_columns(table: Table, status: int, time: int, others: set[int | None])
         return before
 
     def likely(places: list[int]) -> list[int]:
-        headings = {place: table.headings[place] for place in places}
-        return [place for place, one in headings.items() if not (key(one) in _REMARKS or name_and_unit(one)[1])]
+        return [place for place in places if not (key(table.headings[place]) in _REMARKS or _is_time(table, place))]
 
     sides = [side for side in map(likely, (before, between, after)) if side]
     if not sides:
@@ -104,6 +103,14 @@ def _knob_columns(table: Table, status: int, time: int, others: set[int | None])
         cause = f"the knobs are taken to be {taken}, and not {left}"
         warnings.warn(f"{table.path}: {cause}; put all knobs first, then status, then time_ms", stacklevel=2)
     return knobs
+
+
+def _is_time(table: Table, place: int) -> bool:
+    """Knobs such as `tile_h` and `block_min` end in a unit too, but they hold no fractions."""
+    name, unit = name_and_unit(table.headings[place])
+    if unit in ("s", "h", "min") and "time" not in name:
+        return any(not value.is_integer() for value in table.numbers(place)[0].values())
+    return bool(unit)
 
 
 def _times_us(table: Table, time: int, unit: int | None, units: list[str]) -> tuple[list[float | None], str]:

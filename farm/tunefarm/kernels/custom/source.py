@@ -2,7 +2,9 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 
+from tunefarm.core.custom.directives import directives, is_lone_include
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import InputError
 from tunefarm.core.schedule import Config, Entrypoint, Launch, Value
@@ -18,10 +20,6 @@ from tunefarm.kernels.text import Lines
 NVCC_FLAG = "--expt-relaxed-constexpr"
 """It lets device code call `std::max` and the like, as NVRTC does."""
 CALL_MARK = '#line 1 "the call that the job describes"'
-_INCLUDE = re.compile(r'^[^\S\n]*#[^\S\n]*include[^\S\n]*[<"]([^>"\n]*)[>"]', re.MULTILINE)
-_WHOLE_INCLUDE = re.compile(rf"{_INCLUDE.pattern}\s*(//.*|/\*.*\*/\s*)?")
-# The first alternative passes over a default value, which the job's own overrides.
-_REDEFINED = re.compile(r"#\s*ifndef\s+(\w+)\s+#\s*define\s+\1\b|#\s*(?:define|undef)\s+(\w+)")
 _UNROLL = re.compile(
     r"^([ \t]*#[ \t]*pragma[ \t]+(?:GCC[ \t]+)?unroll)[ \t(]+([A-Za-z_]\w*)[ \t)]*(?=$|//|/\*)", re.MULTILINE
 )
@@ -51,7 +49,8 @@ def render_for_cuda(workload: CustomKernel, target: Target, config: Config) -> S
         names = {f"{kind}_{axis}": size for kind, own in sizes for axis, size in zip("xyz", own, strict=True)} | names
     sm, symbol = f"sm_{target.properties['sm']}", cuda_entry.symbol_of(workload)
     lines = _own_source(workload, names, f"nvcc: {' '.join([f'-arch={sm}', NVCC_FLAG, *spec.get('flags', ())])}")
-    alignments = _alignments(workload, _WMMA_ALIGNMENT if "mma.h" in _INCLUDE.findall(spec["source"]) else 0)
+    uses_wmma = any((one.kind, one.name) == ("include", "mma.h") for one in directives(spec["source"]))
+    alignments = _alignments(workload, _WMMA_ALIGNMENT if uses_wmma else 0)
     entrypoint = Entrypoint(symbol, 0, (sm,), (launch,), alignments)
     return Source("\n".join([*lines, *cuda_launcher(workload, symbol, launch)]), entrypoint, custom=workload)
 
@@ -95,13 +94,13 @@ def _configures_headers(workload: CustomKernel, name: str) -> bool:
 def _hiding(macros: Config, text: str) -> str:
     """System headers use names such as n and BLOCK_THREADS, so they are read with the job's macros out of sight."""
     lines, number, count, macros = [], 1, 0, dict(macros)
-    for including, run in itertools.groupby(text.split("\n"), lambda line: bool(_WHOLE_INCLUDE.fullmatch(line))):
+    for including, run in itertools.groupby(text.split("\n"), is_lone_include):
         first, own = number, list(run)
         for line in own:
             number = int(found[1]) if (found := re.match(r"#line (\d{1,10})", line)) else number + 1
         if not including:
             lines += own
-            for _, name in _REDEFINED.findall("\n".join(own)):  # The source has made that one its own.
+            for name in _redefined("\n".join(own)):  # The source has made that one its own.
                 macros.pop(name, None)
             continue
         if (count := count + len(macros)) > _MAX_HIDDEN:
@@ -113,3 +112,12 @@ def _hiding(macros: Config, text: str) -> str:
             f"#line {number}",
         ]
     return "\n".join(lines)
+
+
+def _redefined(text: str) -> Iterator[str]:
+    """Passes over a default value under #ifndef, which the job's own overrides."""
+    before = None
+    for one in directives(text):
+        if one.kind == "undef" or (one.kind == "define" and before != ("ifndef", one.name)):
+            yield one.name
+        before = one.kind, one.name

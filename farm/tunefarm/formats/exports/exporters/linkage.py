@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import Counter
 
+from tunefarm.core.custom.directives import directives
 from tunefarm.core.custom.workload import CustomKernel
 from tunefarm.core.errors import TunefarmError
 from tunefarm.core.keys import digest_bytes
@@ -16,8 +17,6 @@ from tunefarm.formats.exports.exporters.exporter import exporter_of
 from tunefarm.formats.exports.manifest import Listing
 from tunefarm.kernels.custom.source import CALL_MARK
 
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
-_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|el|endif|define|undef|include)(?:\w*[ \t]*(\w*)).*", re.MULTILINE)
 _GLOBAL = re.compile(r"^\s*\.(?:globl|global|weak)\s+([A-Za-z_]\w*)\s*(?:(?:#|//).*)?$", re.MULTILINE)
 _INSTRUCTION = re.compile(
     r"^(?:\s+(?:@\S+\s+)?|(?=\.const))([a-z][\w.]*|\.(?:long|quad|value|short|word|xword|const))(?=[\s;])(.*)",
@@ -80,21 +79,19 @@ def _system_headers(text: str, macros: str) -> str:
 
     The headers' guards then keep them out of the text itself.
     """
-    code = _COMMENT_OR_STRING.sub(lambda found: found[1] or " ", text.replace("\\\n", ""))
-    directives = list(_DIRECTIVE.finditer(code))
-    while directives and directives[-1][1] != "include":
-        directives.pop()
-    if not directives:
+    leading = directives(text)
+    while leading and leading[-1].kind != "include":
+        leading.pop()
+    if not leading:
         return ""
-    job = {one[2]: one[0] for one in _DIRECTIVE.finditer(macros) if one[1] == "define"}
+    job = {one.name: one.line for one in directives(macros) if one.kind == "define"}
     lines, own = ["/* The headers come first, and keep their names. */"], dict[str, None]()
-    for one in directives:
-        lines.append(one[0].strip())
-        if one[1] == "define" and one[2] not in job:
-            lines.append(f"#define tunefarm_defined_{one[2]}")
-            own[one[2]] = None
-    kinds = Counter(one[1] for one in directives)
-    lines += ["#endif"] * (kinds["if"] - kinds["endif"])
+    for one in leading:
+        lines.append(one.line)
+        if one.kind == "define" and one.name not in job:
+            lines.append(f"#define tunefarm_defined_{one.name}")
+            own[one.name] = None
+    lines += ["#endif"] * sum(one.nesting for one in leading)
     lines += [f"#ifdef tunefarm_defined_{name}\n#undef {name}\n#endif" for name in own]
     return "\n".join([*lines, *(f"#undef {name}\n{line}" for name, line in job.items()), ""])
 
