@@ -33,6 +33,7 @@ from tunefarm_tracker.learning.policy import Policy
 from tunefarm_tracker.services.admin import AdminService
 from tunefarm_tracker.services.cache import CacheService
 from tunefarm_tracker.services.fleet import FleetService
+from tunefarm_tracker.services.grpc_logging import silence_cancelled_calls
 from tunefarm_tracker.services.jobs import JobsService
 from tunefarm_tracker.services.models import ModelsService
 from tunefarm_tracker.services.sharing import SharingService
@@ -43,11 +44,6 @@ from tunefarm_tracker.web.site import Site
 from tunefarm_tracker.workers.pool import Workers
 
 log = logging.getLogger(__name__)
-
-# gRPC logs a traceback for a call that arrives just as the server stops, though its caller simply tries again.
-logging.getLogger("grpc._cython.cygrpc").addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
-)
 
 _WATCH_S = 0.1
 _DURING_OUTAGE = ("GetStatus", "Sync", "Heartbeat")
@@ -137,6 +133,7 @@ async def serve(
         importer = Importer(database, workers, learner, await database.read(imported_trials.staged))
         verifier = Verifier(context, jobs)
         health_checker = HealthChecker(context, jobs.restart_on, settings.check_every_s, clock)
+        silence_cancelled_calls()
         server = grpc.aio.server(options=SERVER_OPTIONS)
         bound = listeners.bind(server)
         advertised = str(listeners.for_others(bound))
