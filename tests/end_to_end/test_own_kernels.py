@@ -121,8 +121,7 @@ def test_a_default_that_fails_stops_the_job_at_once(farm, source, message):
     workload = tunefarm.custom_kernel("f", source, parameters={"way": range(50)}, arguments=[OUT])
     with pytest.raises(tunefarm.JobFailedError, match=message) as failure:
         farm.tune(workload)
-    # Others compile beside the default, and may fail first. Without this rule, a job would stop only after eight.
-    assert sum(failure.value.info.outcomes.values()) < 8 and farm.cache() == []
+    assert sum(failure.value.info.outcomes.values()) == 1 and farm.cache() == []
 
 
 def test_source_needs_the_role_and_a_willing_agent(rig, tmp_path):
@@ -152,6 +151,18 @@ def test_imported_rows_guide_the_job_at_another_size_and_are_never_served(farm, 
     exported = json.loads(run("trials", job, "--format", "kernel-tuner").stdout)
     assert (list(exported["cache"]), exported["problem_size"]) == (["1,0", "16,0"], [128])
     assert len(run_json("replay", *words[1:], "--trials", 3)["runs"][0]) == 3
+
+
+def test_an_explanation_keeps_imported_trials_apart_from_the_farms_own(farm, tmp_path):
+    path = scale_job(tmp_path, "[1, 2, 3]", str(list(range(1, 17))))
+    cache = {str(step): {"STEP": step, "time": step} for step in range(1, 16)}
+    cache["16"] = {"STEP": 16, "time": "CompilationFailedConfig"}
+    (tmp_path / "cache.json").write_text(json.dumps({"tune_params_keys": ["STEP"], "cache": cache}))
+    until(farm.devices)
+    farm.tune(workload := tunefarm.read_job(path), trials=1)
+    assert run_json("import", tmp_path / "cache.json", "--job", path, "--target", "cpu")["added"] == 16
+    facts = farm.explain(workload)
+    assert (facts.trials, list(facts.failures), list(facts.knobs)) == (1, [], [])
 
 
 def test_a_job_ends_when_its_schedules_all_compile_to_one_kernel(farm, monkeypatch):

@@ -41,7 +41,7 @@ def in_final_rounds(puppet, *latencies_us):
 def test_a_final_round_that_disagrees_with_the_trials_is_run_again(rig, puppet):
     in_final_rounds(puppet, 44, 10.5)
     result = rig.farm.tune(WORKLOAD, trials=3)
-    assert (result.best.latency_us, result.message) == (10.5, "")
+    assert (result.best.latency_us, result.message, result.best.conditions) == (10.5, "", None)
 
 
 def test_on_a_host_that_stays_busy_the_least_disturbed_round_counts_and_the_job_says_so(rig, puppet):
@@ -49,6 +49,9 @@ def test_on_a_host_that_stays_busy_the_least_disturbed_round_counts_and_the_job_
     result = rig.farm.tune(WORKLOAD, trials=3)
     assert result.best.latency_us == 20
     assert "2.0 times as long as the trials" in result.message
+    assert (
+        rig.farm.query(WORKLOAD).conditions == "timed in a disturbed round, which took 2.0 times as long as the trials"
+    )
 
 
 def test_a_winner_of_the_trials_that_loses_to_the_default_is_not_promoted(rig, puppet):

@@ -123,6 +123,19 @@ def test_the_model_page_says_how_the_model_compares_with_none_and_on_how_many_tr
     assert "No model yet for cuda.rows" in text_at(page, rig, "/model?family=cuda.rows")
 
 
+def test_a_templates_model_is_shown_however_many_are_newer(rig, page):
+    def add(connection):
+        report = ModelReport(batch=None, features={}, held_out=None, analytic=None, incumbent=None)
+        for family in ("cpu.rows", *(f"custom.{number}" for number in range(450))):
+            template = TemplateId(family, TEMPLATES.get(family, 1))
+            models.add(connection, template, b"model", report, True, source="imported", trials=0, last_trial=0)
+
+    rig.write(add)
+    sign_in(page, rig)
+    text_at(page, rig, "/model?family=cpu.rows")
+    assert figure(page, "Model 1").startswith("In use")
+
+
 def test_imports_are_listed_with_what_became_of_them(rig, page, tmp_path):
     def line(target):
         space = space_for(Problem(SQUARE, target))

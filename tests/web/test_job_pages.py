@@ -10,6 +10,8 @@ from tests.support.programs import until
 from tests.web.browsing import check_narrow, figure, rows, sign_in, text_at
 from tunefarm.cli.commands.tuning import _print_jobs
 from tunefarm.core.target import Problem
+from tunefarm_api.v1 import fleet_pb2
+from tunefarm_tracker.store.queries import job_insights
 from tunefarm_tracker.workers import tasks
 
 WORKLOAD = tunefarm.matmul(48, 80, 40)
@@ -54,8 +56,38 @@ def test_a_finished_jobs_curve_table_and_best_time_are_on_the_final_rounds_scale
     end, dots = heights(page)
     assert end == dots[-1] and 0 < dots[0] < end < dots[1] < 100
     assert "50.00 µs 100.0 µs uncorrected" in rows(page)[0] and sum("winner 40.00 µs" in row for row in rows(page)) == 1
+    assert "The lead of the fastest trial did not hold there" in page.inner_text(".card .hint")
     check_narrow(page)
     assert "45.00 µs\nfinal round" in text_at(page, rig, "/jobs")
+    assert "too high" not in text_at(page, rig, "/cache")
+
+
+def test_a_time_from_a_disturbed_round_is_marked_wherever_the_cache_shows_it(rig, page):
+    drifting(rig.add_puppet(), final_us=1000).serve()
+    rig.farm.tune(WORKLOAD, trials=3)
+    sign_in(page, rig)
+    assert "may be too high" in text_at(page, rig, "/cache")
+    page.click("tbody th a")
+    assert "timed in a disturbed round" in figure(page, "Best time")
+
+
+def test_failures_beyond_those_that_are_read_are_blamed_on_no_message(rig, page, monkeypatch):
+    def report(lease):
+        answer = plain(lease)
+        for one in lease.candidates:
+            if not lease.final_round and one.kernel.sha256 != default:
+                answer.results[one.id].CopyFrom(fleet_pb2.Measurement(outcome="wrong_result", message="it is off"))
+        return answer
+
+    monkeypatch.setattr(job_insights, "_MAX_FAILURES", 1)
+    default, puppet = tasks.build(PROBLEM, tasks.space_of(PROBLEM).default()).binary.digest, rig.add_puppet()
+    plain, puppet.report = puppet.report, report
+    puppet.serve()
+    job = rig.farm.tune(WORKLOAD, trials=4).job
+    sign_in(page, rig)
+    text_at(page, rig, f"/jobs/{job}")
+    assert [one.partition(" ")[0] for one in page.locator(".card h3").all_inner_texts()] == ["1", "2"]
+    assert ["it is off" in one for one in page.locator("pre.message").all_inner_texts()] == [True, False]
 
 
 def test_an_unfinished_job_shows_its_fastest_trial_and_claims_no_kernel_in_the_cache(rig, page, capsys):

@@ -37,6 +37,8 @@ LABELS = {key: label_for(read_remote_line(words), TARGET.name, "cpu") for key, w
         ("range", [RANGE]),
         ("--group 32 int4", [INT4]),
         ("--group 128", []),
+        ("t4", []),
+        ("soft", [SOFTMAX]),
         ("m=64", []),
         ("640 8", [TRANSPOSED]),
         ("softmax 128 64", []),

@@ -74,7 +74,7 @@ class ScheduleInfo:
     timing: str | None = None
     """On a GPU, all these times are `warm`, or `flushed`: taken with L2 emptied before each call."""
     conditions: str | None = None
-    """This says what slowed the GPU as it was timed, if anything did."""
+    """This says what slowed the device as it was timed, if anything did."""
     range: RangeInfo | None = None
     """This is set if the kernel takes its sizes at run time."""
 

@@ -78,7 +78,7 @@ class Schedule(google.protobuf.message.Message):
     timing: builtins.str
     """On a GPU, how all these times were taken: warm, or flushed, with L2 emptied before each call."""
     conditions: builtins.str
-    """What slowed the GPU as it was timed, if anything did."""
+    """What slowed the device as it was timed, if anything did."""
     range_json: builtins.str
     """Set if the kernel takes its sizes at run time: its variants, their table, and its time at each size that was timed,
     as the `range` of `tunefarm query --json`. A whole range's own times above are geometric means of those.

@@ -14,7 +14,7 @@ from tunefarm.core.trial import Measurement, Observation, Outcome
 from tunefarm.core.wording import summary
 from tunefarm.search.finals import MAX_FINALISTS, choose_winner, paired_latency_us
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.jobs.rounds import Rounds
+from tunefarm_tracker.jobs.rounds import Round, Rounds
 from tunefarm_tracker.store.tables import entries, imported_schedules, jobs, trials
 from tunefarm_tracker.store.tables.jobs import JobSpec
 from tunefarm_tracker.workers import tasks
@@ -40,6 +40,18 @@ class Ending:
 
     def trials_of(self, configs: Mapping[int, Config]) -> dict[int, Observation]:
         return {number: one for number, config in configs.items() for one in self.history if one.config == config}
+
+    def conditions(self, finished: Round, winner: Measurement) -> dict[str, str]:
+        """Returns the figure that says what slowed the winner, if anything did. A disturbed round gets a note too."""
+        causes = [winner.message[:200]] if winner.message else []
+        if finished.slowdown:
+            slower = f"{finished.slowdown:.1f} times as long as the trials"
+            causes.append(f"timed in a disturbed round, which took {slower}")
+            self.notes.append(
+                f"each try at the final round took {slower} or more, so the host may be busy and the times too high; "
+                "--remeasure takes them again"
+            )
+        return {"conditions": "; ".join(causes)} if causes else {}
 
 
 async def run_final_round(context: TrackerContext, ending: Ending) -> None:
@@ -91,7 +103,7 @@ async def run_final_round(context: TrackerContext, ending: Ending) -> None:
         **await ending.rounds.limits(report, binaries[winner], results[winner], baseline),
     }
     figures |= {"reference": reference} if reference else {}
-    figures |= {"conditions": results[winner].message[:200]} if results[winner].message else {}
+    figures |= ending.conditions(finished, results[winner])
     if kept and winner == 0:
         notes.append("no new schedule beat the cached one by more than the noise")
     await context.database.write(

@@ -54,7 +54,7 @@ class Pipeline:
         past = [trial for trial in past if self._space.owns(trial.schedule) and not self._deserves_another_try(trial)]
         self.history: list[Observation] = []
         self._spent_s, self._exhausted = spec.spent_s, False
-        self._notes, self.rounds = notes, Rounds(context, spec, problem, notes)
+        self._notes, self.rounds = notes, Rounds(context, spec, problem)
         self._stops_early, self._default_share = spec.budget.stops_early or not spec.budget.given, 0.0
         """The default's share of the device's peak is measured for a job that may stop early."""
         self.built: dict[Schedule, Build] = {}
@@ -250,18 +250,18 @@ class Pipeline:
 
     async def _measure(self, schedule: Schedule, build: Build | Measurement) -> Measurement | None:
         """Runs a trial. Returns None if its binary is an earlier schedule's, or if the budget ran out."""
+        # The default is the baseline for all the others, so they wait until it is known to work.
+        if schedule != self._default:
+            await self._default_tried.wait()
         if isinstance(build, Measurement):
             await self._context.database.write(trials.add_unbuilt, self._spec.id, self._problem, schedule, build)
             metrics.count_trials(self._problem.target, [build.outcome])
             return build
-        # The default is the baseline for all the others, so they wait until it is known to work.
         if schedule == self._default:
             self._queue.baseline = build.binary
-        else:
-            await self._default_tried.wait()
-            if build.binary.identity in self._binaries or self._queue.withdrawn:
-                self._duplicates, self._repeats = self._duplicates + 1, self._repeats + 1
-                return None
+        elif build.binary.identity in self._binaries or self._queue.withdrawn:
+            self._duplicates, self._repeats = self._duplicates + 1, self._repeats + 1
+            return None
         self._repeats = 0
         self._binaries.add(build.binary.identity)
         trial = await self._adder.add((schedule, build))

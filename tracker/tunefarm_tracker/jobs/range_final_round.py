@@ -22,8 +22,8 @@ from tunefarm.kernels.range_space import RangeSpace
 from tunefarm.search.finals import choose_winner
 from tunefarm.search.variants import regrets_of
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.fleet.dispatch import Finished
 from tunefarm_tracker.jobs.final_round import Ending, finish, require_sound, store_winner
+from tunefarm_tracker.jobs.rounds import Round
 from tunefarm_tracker.store.tables import entries
 from tunefarm_tracker.workers import tasks
 
@@ -102,6 +102,7 @@ async def run_range_final_round(context: TrackerContext, ending: Ending) -> None
     figures = _figures(
         space, variants, table, results[winner], results.get(_JOINED if only_default else _DEFAULT), finished
     )
+    figures |= ending.conditions(finished, results[winner])
     figures |= await ending.rounds.limits(finished.report, build.binary, results[winner])
     await context.database.write(
         store_winner, spec, problem, schedule, build, finished.device, figures, "; ".join(notes)
@@ -129,7 +130,7 @@ def _figures(
     table: Sequence[TableRow],
     result: Measurement,
     default: Measurement | None,
-    finished: Finished,
+    finished: Round,
 ) -> dict[str, object]:
     """The whole range's figures are geometric means over the sizes that finalists are timed at."""
     workload = space.workload
@@ -163,4 +164,4 @@ def _figures(
     for name in ("latency_us", "gflops", "default_latency_us", "library_latency_us"):
         values = [getattr(one, name) for one in usual]
         figures[name] = statistics.geometric_mean(values) if all(values) else None
-    return figures | ({"conditions": result.message[:200]} if result.message else {})
+    return figures

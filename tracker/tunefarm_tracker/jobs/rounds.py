@@ -13,7 +13,7 @@ from tunefarm.core.trial import Measurement, Observation, run_limit_s
 from tunefarm.kernels import backends
 from tunefarm.search.finals import MAX_SLOWDOWN, slowdown
 from tunefarm_tracker.context import TrackerContext
-from tunefarm_tracker.fleet.dispatch import Finished, Report
+from tunefarm_tracker.fleet.dispatch import Report
 from tunefarm_tracker.fleet.leases import Queue, Work
 from tunefarm_tracker.store.tables.jobs import JobSpec
 
@@ -30,9 +30,17 @@ class _Probes:
     memory: Binary | None = None
 
 
+@dataclass(frozen=True)
+class Round:
+    device: str
+    report: Report
+    slowdown: float | None = None
+    """If every attempt was disturbed, this one took so many times as long as the trials."""
+
+
 class Rounds:
-    def __init__(self, context: TrackerContext, spec: JobSpec, problem: Problem, notes: list[str]) -> None:
-        self._context, self._spec, self._problem, self._notes = context, spec, problem, notes
+    def __init__(self, context: TrackerContext, spec: JobSpec, problem: Problem) -> None:
+        self._context, self._spec, self._problem = context, spec, problem
         self._probes: _Probes | None = None
 
     async def run(
@@ -43,7 +51,7 @@ class Rounds:
         baseline: Binary | None = None,
         timed: Sequence[Sizes] = (),
         without_library: bool = False,
-    ) -> Finished:
+    ) -> Round:
         """A round that is much slower than its kernels' `trials` is run again, and the least disturbed one counts."""
         probes, attempts = await self._built_probes(), []
         for attempt in range(_ATTEMPTS):
@@ -61,14 +69,9 @@ class Rounds:
             if (slower := slowdown(results, trials)) <= MAX_SLOWDOWN or not all(
                 results[number].samples_us for number in binaries
             ):
-                return finished
-            attempts.append((slower, finished))
-        slower, finished = min(attempts, key=lambda pair: pair[0])
-        self._notes.append(
-            f"{_ATTEMPTS} final rounds all took {slower:.1f} times as long as the trials or more, so the host may be "
-            "busy and the times too high; --remeasure takes them again"
-        )
-        return finished
+                return Round(finished.device, finished.report)
+            attempts.append(Round(finished.device, finished.report, slower))
+        return min(attempts, key=lambda one: one.slowdown or 0)
 
     async def limits(
         self, report: Report, binary: Binary, result: Measurement, baseline: Binary | None = None

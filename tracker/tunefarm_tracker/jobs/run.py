@@ -151,7 +151,7 @@ class JobRun:
             self.doing = _FINISHING
             imported = await self._database.read(imported_schedules.to_verify, spec.id, template)
             notes.insert(0, "it was imported")
-            await self._finish(Ending(spec, problem, imported, notes, Rounds(self._context, spec, problem, notes)))
+            await self._finish(Ending(spec, problem, imported, notes, Rounds(self._context, spec, problem)))
             return
         pipeline, past = Pipeline(self._context, spec, problem, past, notes), []
         try:

@@ -17,7 +17,7 @@ from tunefarm_tracker.access.guard import Calls
 from tunefarm_tracker.access.roles import PAGES, Access
 from tunefarm_tracker.context import TrackerContext
 from tunefarm_tracker.jobs.manager import Jobs
-from tunefarm_tracker.web import prometheus as scraping
+from tunefarm_tracker.web import prometheus
 from tunefarm_tracker.web.answers import error_answer
 from tunefarm_tracker.web.api import PREFIX, Api
 from tunefarm_tracker.web.inputs import read_body
@@ -93,7 +93,7 @@ class _Monitoring:
             )
         except AccessDeniedError as error:
             return PlainTextResponse(f"{error}\n", 403)
-        return Response(scraping.scrape(self._context, self._jobs), media_type=scraping.MEDIA_TYPE)
+        return Response(prometheus.scrape(self._context, self._jobs), media_type=prometheus.MEDIA_TYPE)
 
 
 class _Authentication:

@@ -118,7 +118,7 @@ def _having(labels: Mapping[str, Label], words: Sequence[str]) -> list[str]:
     parts, sizes = set(), []
     for before, word in zip(["", *words], map(str.lower, words), strict=False):
         if not _SIZE.fullmatch(word):
-            parts.add(f" {word} " if "=" in word else word)  # m=64 is not to find m=640.
+            parts.add(f"{word} " if "=" in word else word)  # m=64 is not to find m=640.
         elif before.startswith("--"):
             parts.add(f"{before.lower()} {word} ")
         else:
@@ -127,7 +127,8 @@ def _having(labels: Mapping[str, Label], words: Sequence[str]) -> list[str]:
     for size in {f" {size} " for size in sizes}:
         keys = [key for key in keys if size in labels[key].sizes]
     for part in parts:
-        keys = [key for key in keys if part in labels[key].text]
+        begins_a_word = re.compile(rf"(?<![^\W_]){re.escape(part)}").search  # int8 is not to find uint8.
+        keys = [key for key in keys if part in labels[key].text and begins_a_word(labels[key].text)]
     return [key for key in keys if _in_order(sizes, labels[key].sizes.split())] if sizes[1:] else keys
 
 

@@ -102,6 +102,13 @@ def require(connection: Connection, number: int) -> StoredModel:
     return _read(row)
 
 
+def current_of_families(connection: Connection) -> dict[str, ModelInfo]:
+    """Returns the promoted model, or else the newest, of each template's latest version."""
+    order = models.c.version, models.c.state == "promoted", models.c.id
+    chosen = {row.family: row.id for row in connection.execute(select(models.c.family, models.c.id).order_by(*order))}
+    return {family: require(connection, number).info for family, number in chosen.items()}
+
+
 def page(connection: Connection, before: int | None, size: int) -> list[tuple[int, ModelInfo]]:
     query = select(models).order_by(models.c.id.desc()).limit(size)
     rows = connection.execute(query if before is None else query.where(models.c.id < before))

@@ -27,6 +27,7 @@ from tunefarm_tracker.workers import tasks
 
 _JOBS, _TRIALS = 20, 50
 _DOTS, _SPARKLINE_TRIALS = 800, 64
+_VISIBLE_RISE = 1.05
 
 
 class JobPages:
@@ -59,6 +60,7 @@ class JobPages:
             times=times,
             sampled=sum(info.outcomes.values()) > _DOTS,
             chart=charts.tuning_curve(times, _final_us(info), detailed=True),
+            lead_lost=any(one.latency_us * _VISIBLE_RISE < (_final_us(info) or 0) for one in times.trials),
             failures=[group for outcome in info.outcomes for group in await self._failures(info, outcome)],
             trials=await self._on_scale(dict(page[:_TRIALS]), times),
             after=after,
@@ -106,10 +108,13 @@ class JobPages:
         return await asyncio.to_thread(_rendered, problem, info.best)
 
     async def _failures(self, info: JobInfo, outcome: str) -> list[Failures]:
-        """Groups a job's failures. If there are more than are read, they form one group, so that its count is true."""
+        """Groups a job's failures. Those beyond the ones that are read form a group, so that the counts add up."""
         read = [] if outcome == Outcome.OK else await self._read(job_insights.failures, info.job or "", outcome)
-        groups = grouped_failures(read)
-        return [replace(groups[0], count=info.outcomes[outcome])] if 0 < len(read) < info.outcomes[outcome] else groups
+        groups, unread = grouped_failures(read), info.outcomes[outcome] - len(read)
+        if read and unread > 0:
+            message = f"Only {len(read)} are grouped by their messages. `tunefarm trials {info.job}` lists all."
+            groups.append(Failures(outcome=outcome, count=unread, message=message))
+        return groups
 
 
 def _final_us(info: JobInfo) -> float | None:

@@ -13,18 +13,13 @@ from tunefarm_tracker.web import charts
 from tunefarm_tracker.web.reading import PageReader
 from tunefarm_tracker.web.rendering import render
 
-_MODELS = 400
-
 
 class ModelPage:
     def __init__(self, context: TrackerContext, read: PageReader) -> None:
         self._policy, self._read = context.learner.policy, read
 
     async def show(self, request: Request) -> Response:
-        stored = [info for _, info in await self._read(models.page, None, _MODELS)]
-        # Of a template's latest version, the promoted model, or else the newest.
-        stored.sort(key=lambda one: (one.template_version, one.state == "promoted", one.id))
-        templates = {one.family: one for one in stored}
+        templates = await self._read(models.current_of_families)
         largest = max(templates.values(), key=lambda one: one.trials, default=None)
         family = request.query_params.get("family", "")[:200] or (largest.family if largest else "")
         if (shown := templates.get(family)) is None:
