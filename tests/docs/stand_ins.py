@@ -28,5 +28,5 @@ def save_checkpoint(folder):
 def save_onnx(path):
     """A linear layer with the symbolic sizes of an encoder."""
     (folder := Path(path).parent).mkdir(exist_ok=True)
-    inputs = [value("x", ["batch", "sequence", 64])]
+    inputs = [value("x", ["batch_size", "sequence_length", 64])]
     return saved(folder, [node("MatMul", ["x", "w"], ["y"])], inputs, [weight("w", 64, 64)]).rename(path)

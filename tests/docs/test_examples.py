@@ -160,7 +160,7 @@ def test_a_tuned_model_runs_in_onnx_runtime(page, farm):
     model = save_onnx("bert.onnx")
     page.run_shell()
     assert page.run_python()["session"].run(None, {"x": np.ones((3, 5, 64), np.float32)})[0].shape == (3, 5, 64)
-    assert_same_results(model, Path("out"), [{"batch": 3, "sequence": 5}])
+    assert_same_results(model, Path("out"), [{"batch_size": 3, "sequence_length": 5}])
 
 
 CAPTURING = """

@@ -32,7 +32,7 @@ _COMMANDS: dict[Callable[..., None], tuple[str, ...]] = {
     tuning.tune: (
         "tune bmm 16 384 384 64",
         "tune matmul 128 3072 768 --epilogue bias,gelu --constant b --trials 64",
-        "tune bert.onnx --dim sequence=128,384 --seconds 600",
+        "tune bert.onnx --dim sequence_length=128,384 --seconds 600",
         "tune job.toml --size n=4096",
         "tune --from workloads.txt --trials 64",
     ),
