@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
@@ -151,15 +152,22 @@ class Space(ABC):
     def best_guess(self, starts: Iterable[Config], free: Collection[str]) -> Config:
         """The analytic policy's choice: the best few of `starts`, each improved one of the `free` knobs at a time."""
 
-        def climb(config: Config) -> Config:
-            for knob in [knob for knob in self.knobs if knob.name in free] * 2:
-                changed = max((self.repair({**config, knob.name: value}) for value in knob.values), key=self.estimate)
-                # The policy is rough, so it leaves a classic choice only for a clear gain.
-                if self.estimate(changed) > 1.02 * self.estimate(config):
-                    config = changed
-            return config
+        @functools.cache
+        def repaired(items: tuple[tuple[str, Value], ...]) -> tuple[float, Config]:
+            return self.estimate(config := self.repair(dict(items))), config
 
-        return max(map(climb, sorted(starts, key=self.estimate, reverse=True)[:3]), key=self.estimate)
+        def climb(start: tuple[float, Config]) -> tuple[float, Config]:
+            speed, config = start
+            for knob in [knob for knob in self.knobs if knob.name in free] * 2:
+                changed = (repaired(tuple({**config, knob.name: value}.items())) for value in knob.values)
+                # The policy is rough, so it leaves a classic choice only for a clear gain.
+                if (best := max(changed, key=speed_of))[0] > 1.02 * speed:
+                    speed, config = best
+            return speed, config
+
+        speed_of = operator.itemgetter(0)
+        ranked = sorted(((self.estimate(one), one) for one in starts), key=speed_of, reverse=True)
+        return max(map(climb, ranked[:3]), key=speed_of)[1]
 
     def sample(self, rng: random.Random) -> Config:
         return self.repair({knob.name: rng.choice(knob.values) for knob in self.knobs})
