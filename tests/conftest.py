@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.site import shortcuts
+from tunefarm.kernels.cuda.nvrtc import Nvrtc
+
 pytest_plugins = [f"tests.support.{name}" for name in ("commands", "deadline", "farms", "nvrtc", "postgres", "quick")]
 
 
@@ -43,6 +46,23 @@ def temporary_folder(tmp_path_factory):
         patch.setattr(tempfile, "tempdir", str(folder))
         yield
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shortcuts_taken(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    (compiles := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiles").mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(shortcuts.COMPILES, str(compiles))
+        patch.setenv("PYTHONPATH", str(Path(shortcuts.__file__).parent), prepend=os.pathsep)
+        patch.setattr(Nvrtc, "compile", shortcuts.sharing_cubins(Nvrtc.compile))
+        yield
+
+
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    """The processes that the test starts compile and time as a user's do."""
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
 
 
 def pytest_addoption(parser):

@@ -27,6 +27,7 @@ def await_exit(home):
 
 
 @pytest.mark.quick
+@pytest.mark.usefixtures("no_shortcuts")
 def test_tune_then_query_export_and_load(home, tmp_path):
     bert, workload = ("bmm", 16, 384, 384, 64), tunefarm.bmm(16, 384, 384, 64)
     done = run("tune", *bert, "--trials", 8)

@@ -54,7 +54,7 @@ def use_cuda(programs, _):
 
 
 def use_onnx(programs, _):
-    words = [save_onnx("linear.onnx"), "--dim", "batch=1", "--dim", "sequence=8", "--json"]
+    words = [save_onnx("linear.onnx"), "--dim", "batch_size=1", "--dim", "sequence_length=8", "--json"]
     assert json.loads(output(programs / "tunefarm", "tune", *words, "--trials", "1"))["state"] == "done"
     assert json.loads(output(programs / "tunefarm", "export", *words, "-o", "out"))["model"]["operators"] == 1
 

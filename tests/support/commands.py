@@ -20,7 +20,7 @@ _fork_server = None
 
 
 @pytest.fixture(scope="session", autouse=True)
-def fork_server(temporary_folder):
+def fork_server(temporary_folder, shortcuts_taken):
     global _fork_server
     with contextlib.closing(ForkServer()) as _fork_server:
         yield

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import pytest
 import tunefarm
 from tests.support.kernels import made_up_target
 from tests.support.programs import until
+from tests.support.site import shortcuts
 from tunefarm.client.admin import Admin
 from tunefarm.core.host.home import make_state_folder
 from tunefarm.core.target import Device
@@ -21,7 +21,6 @@ from tunefarm.kernels import confined
 from tunefarm.wire import messages
 from tunefarm.wire.address import Address
 from tunefarm.wire.channel import Channel
-from tunefarm_agent import sandbox
 from tunefarm_agent.agent import Agent
 from tunefarm_agent.devices import claim, find_cpu
 from tunefarm_api.v1 import fleet_pb2
@@ -172,34 +171,10 @@ class Puppet:
             self._stop.wait(0.1)
 
 
-_BUILT = {}
-
-
 @pytest.fixture
 def compiled_once(monkeypatch):
     """Every job compiles the same probes, and its finalists twice. Tests of the tracker need not wait for that."""
-    run = confined._run
-
-    def remembering(command, files, limit_s):
-        key = (*command, *files.items())
-        result = _BUILT.get(key) or run(command, files, limit_s)
-        if files and isinstance(result, bytes):
-            _BUILT[key] = result
-        return result
-
-    monkeypatch.setattr(confined, "_run", remembering)
-
-
-@pytest.fixture(autouse=True)
-def _brief_timing(monkeypatch):
-    """No test judges a kernel's speed, so agents in this process time briefly. The command's agents take their time."""
-    clean_environment, site = sandbox.clean_environment, str(Path(__file__).with_name("brief_timing"))
-
-    def with_site(folder):
-        environment = clean_environment(folder)
-        return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [environment["PYTHONPATH"], site]))}
-
-    monkeypatch.setattr(sandbox, "clean_environment", with_site)
+    monkeypatch.setattr(confined, "_run", shortcuts.sharing_programs(confined._run))
 
 
 def _migrated(database):
