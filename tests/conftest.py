@@ -16,6 +16,8 @@ pytest_plugins = [f"tests.support.{name}" for name in ("commands", "deadline", "
 
 def pytest_configure():
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on the cores of other tests.
+    # Page faults are dear in a virtual machine, so malloc keeps what it has and asks for huge pages.
+    os.environ.setdefault("GLIBC_TUNABLES", f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}")
     # Without bytecode, each of a thousand processes would compile every module that has changed.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False

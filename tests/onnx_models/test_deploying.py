@@ -66,7 +66,8 @@ def test_the_commands_export_runs_where_only_the_oldest_onnx_runtime_is_installe
     assert run_json("export", *words, "-o", "raced", **options)["model"]["target"] == cpu_target().name
     venv.create(tmp_path / "clean", symlinks=True)
     python = tmp_path / "clean/bin/python"
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *OLDEST], check=True)
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", "--no-deps"]
+    subprocess.run([*install, *OLDEST], check=True)
     assert subprocess.check_output([python, "-I", "-c", _USER], cwd=tmp_path, text=True) == "1.17.0\n"
 
 
