@@ -102,11 +102,12 @@ def require(connection: Connection, number: int) -> StoredModel:
     return _read(row)
 
 
-def current_of_families(connection: Connection) -> dict[str, ModelInfo]:
-    """Returns the promoted model, or else the newest, of each template's latest version."""
+def current_of_families(connection: Connection) -> dict[str, int]:
+    """Returns the id of each template's promoted model, or else its newest, of its latest version, largest first."""
     order = models.c.version, models.c.state == "promoted", models.c.id
-    chosen = {row.family: row.id for row in connection.execute(select(models.c.family, models.c.id).order_by(*order))}
-    return {family: require(connection, number).info for family, number in chosen.items()}
+    query = select(models.c.family, models.c.id, models.c.trials).order_by(*order)
+    chosen = {row.family: row for row in connection.execute(query)}
+    return {row.family: row.id for row in sorted(chosen.values(), key=lambda row: -row.trials)}
 
 
 def page(connection: Connection, before: int | None, size: int) -> list[tuple[int, ModelInfo]]:

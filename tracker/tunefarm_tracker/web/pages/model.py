@@ -20,10 +20,10 @@ class ModelPage:
 
     async def show(self, request: Request) -> Response:
         templates = await self._read(models.current_of_families)
-        largest = max(templates.values(), key=lambda one: one.trials, default=None)
-        family = request.query_params.get("family", "")[:200] or (largest.family if largest else "")
-        if (shown := templates.get(family)) is None:
+        family = request.query_params.get("family", "")[:200] or next(iter(templates), "")
+        if family not in templates:
             return render("model.html", templates=sorted(templates), family=family, model=None, min_trials=MIN_TRIALS)
+        shown = (await self._read(models.require, templates[family])).info
         return render(
             "model.html",
             templates=sorted(templates),
