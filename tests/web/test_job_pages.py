@@ -18,7 +18,7 @@ WORKLOAD = tunefarm.matmul(48, 80, 40)
 PROBLEM = Problem(WORKLOAD, made_up_target())
 
 
-def drifting(puppet, final_us=50):
+def drifting(puppet, final_us=50, ratio=0.8):
     """The device slows from trial to trial, so the default, which is timed first, has the least raw time."""
     default, plain = tasks.build(PROBLEM, tasks.space_of(PROBLEM).default()).binary.digest, puppet.report
     baselines_us = itertools.count(100, 50)
@@ -31,7 +31,7 @@ def drifting(puppet, final_us=50):
                 result.samples_us[:] = [final_us * (1 if is_default else 0.9)] * 5
             else:
                 result.yardstick_us = next(baselines_us)
-                result.samples_us[:] = [result.yardstick_us * (1 if is_default else 0.8)] * 5
+                result.samples_us[:] = [result.yardstick_us * (1 if is_default else ratio)] * 5
         return answer
 
     puppet.report = report
@@ -57,9 +57,18 @@ def test_a_finished_jobs_curve_table_and_best_time_are_on_the_final_rounds_scale
     assert end == dots[-1] and 0 < dots[0] < end < dots[1] < 100
     assert "50.00 µs 100.0 µs uncorrected" in rows(page)[0] and sum("winner 40.00 µs" in row for row in rows(page)) == 1
     assert "The lead of the fastest trial did not hold there" in page.inner_text(".card .hint")
+    assert "Not drawn" not in page.inner_text(".card .hint")
     check_narrow(page)
     assert "45.00 µs\nfinal round" in text_at(page, rig, "/jobs")
     assert "too high" not in text_at(page, rig, "/cache")
+
+
+def test_trials_that_lie_off_the_chart_are_counted(rig, page):
+    drifting(rig.add_puppet(), ratio=5).serve()
+    job = rig.farm.tune(WORKLOAD, trials=3).job
+    sign_in(page, rig)
+    assert "Not drawn: 2 trials, far slower." in text_at(page, rig, f"/jobs/{job}")
+    assert page.locator("circle.trial").all_text_contents() == ["50.00 µs"]
 
 
 def test_a_time_from_a_disturbed_round_is_marked_wherever_the_cache_shows_it(rig, page):

@@ -99,11 +99,16 @@ class Observation:
     by_size: tuple[AtSizes, ...] = ()
 
 
+def on_scale(latency_us: float, baseline_us: float | None, usual_us: float | None) -> float:
+    """Returns what a trial would have taken, had the baseline that was timed beside it taken its usual time."""
+    return latency_us * usual_us / baseline_us if baseline_us and usual_us else latency_us
+
+
 def drift_corrected(trials: Sequence[Observation]) -> list[Observation]:
     """Scales one problem's times by their baselines. A shared host drifts by more than schedules differ."""
     usual_us = statistics.median([trial.baseline_us for trial in trials if trial.baseline_us] or [1.0])
     return [
-        replace(trial, latency_us=trial.latency_us * usual_us / trial.baseline_us, baseline_us=usual_us)
+        replace(trial, latency_us=on_scale(trial.latency_us, trial.baseline_us, usual_us), baseline_us=usual_us)
         if trial.latency_us and trial.baseline_us
         else trial
         for trial in trials

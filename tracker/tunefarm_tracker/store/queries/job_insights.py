@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 from tunefarm.core.reports import JobInfo
 from tunefarm.core.schedule import Config
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Outcome
+from tunefarm.core.trial import Outcome, on_scale
 from tunefarm_tracker.store.schema import TRUSTED, jobs, problems, targets, trials
 from tunefarm_tracker.store.tables.problems import WITH_TARGETS, read_problem
 
@@ -36,10 +36,6 @@ class JobTimes:
     set_aside: Sequence[str]
     """These are the reasons for which trials were set aside."""
     verifies: bool
-
-
-def on_scale(latency_us: float, baseline_us: float | None, default_us: float | None) -> float:
-    return latency_us * default_us / baseline_us if baseline_us and default_us else latency_us
 
 
 def times(connection: Connection, info: JobInfo, limit: int) -> JobTimes:

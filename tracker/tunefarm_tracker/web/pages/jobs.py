@@ -11,7 +11,7 @@ from tunefarm.core.errors import TunefarmError
 from tunefarm.core.explanation import Failures
 from tunefarm.core.reports import ENDED_STATES, JobInfo, ScheduleInfo, TrialInfo
 from tunefarm.core.target import Problem
-from tunefarm.core.trial import Outcome
+from tunefarm.core.trial import Outcome, on_scale
 from tunefarm.explaining.trials import grouped_failures
 from tunefarm.kernels.range_space import RangeSpace
 from tunefarm_tracker.context import TrackerContext
@@ -91,7 +91,7 @@ class JobPages:
     async def _on_scale(self, page: dict[int, TrialInfo], times: JobTimes) -> list[tuple[TrialInfo, float | None]]:
         baselines = await self._read(job_insights.baselines, page)
         return [
-            (one, one.latency_us and job_insights.on_scale(one.latency_us, baselines.get(number), times.default_us))
+            (one, one.latency_us and on_scale(one.latency_us, baselines.get(number), times.default_us))
             for number, one in page.items()
         ]
 
