@@ -5,6 +5,7 @@ import pytest
 import tunefarm
 from tests.gpu.interpreted import space_on
 from tests.support.einsums import random_gpu_contraction
+from tests.support.site import shortcuts
 from tunefarm.core.gpus import catalogued, gpu_target, limits_of
 from tunefarm.core.schedule import Build, Launch
 from tunefarm.core.target import DEVICE_CLASSES, Problem
@@ -28,6 +29,13 @@ def test_sampled_mutated_and_adapted_schedules_are_settled_and_within_limits(see
             assert all(config[knob.name] in knob.values for knob in space.knobs)
             assert space.repair(config) == config
             assert not any(broken_limit(step, catalogued(target)) for step in space.render(config).entrypoint.steps)
+
+
+def test_equal_schedules_give_equal_cubins(monkeypatch):
+    monkeypatch.delenv(shortcuts.COMPILES)
+    space = space_on("v100", tunefarm.matmul(16, 16, 16, dtype="float16"))
+    first, again = (compile_for(catalogued("v100"), space.render(space.default())).binary for _ in range(2))
+    assert first.content == again.content
 
 
 def test_a_schedule_over_turings_shared_memory_is_invalid_with_the_limit_named():
