@@ -10,6 +10,7 @@ import tunefarm
 from tests.support.commands import run, run_json
 from tests.support.farms import TOKEN
 from tests.support.jobs import EXAMPLES, scale_job
+from tests.support.own_kernels import built
 from tests.support.programs import need, until
 from tunefarm_agent.devices import find_cpu
 from tunefarm_tracker.jobs import pipeline
@@ -224,3 +225,20 @@ def test_infinities_alignment_and_sums_pass_through_a_farm(farm):
     workload = tunefarm.custom_kernel("f", source, parameters={"way": [0, 1]}, arguments=[out, x, low], alignment=64)
     assert farm.tune(workload).outcomes == {"ok": 2}
     assert farm.load(workload)(np.ones(4, "f")).sum() == 1
+
+
+def test_remeasuring_replaces_an_overrunning_kernel_that_an_earlier_agent_passed(rig):
+    source = "void f(float *out, float *x) { for (int i = 0; i < count; i++) out[i] = 2 * x[i]; }"
+    arguments = [OUT, OUT | {"name": "x", "role": "in"}]
+    workload = tunefarm.custom_kernel("f", source, parameters={"count": [4, 5]}, arguments=arguments)
+    cpu = find_cpu().taking_custom()
+    earlier = rig.add_puppet(target=cpu.description.target, takes_custom=True)
+    default = built(workload, cpu.description.target).binary.digest
+    earlier.latency_us = lambda one, _: 100.0 if one.kernel.sha256 == default else 50.0
+    earlier.serve()
+    assert rig.farm.tune(workload).best.config == {"count": 5}
+    rig.admin.manage_device("puppet", "drain")
+    rig.add_agent(device=cpu)
+    again = rig.farm.tune(workload, remeasure=True)
+    assert "the cached kernel now fails (wrong_result: it wrote outside out)" in again.message
+    assert rig.farm.query(workload, exact=True).config == {"count": 4}
