@@ -52,6 +52,7 @@ def test_the_folder_names_the_kernel_and_the_file_the_device(tmp_path, monkeypat
         "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines()),
         CLEAN.replace(",a\n", ",größe\n").encode("utf-32"),
         "# Results, March\n# " + CLEAN,
+        CLEAN.replace("\n", "\r\n") + "\x1a",
         "# The columns are block,way,ratio,status,time_ms\n" + CLEAN,
         CLEAN.replace("\n64", f"\n\ufeff{CLEAN.splitlines()[0]}\n64").encode("utf-8-sig"),
     ],
@@ -83,6 +84,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN.splitlines()[0], "a header and no rows"),
         (CLEAN.replace("64,", "#DIV/0!,"), "line 3: block is '#DIV/0!', among numbers"),
         ("a;status;time_ms\n1;ok;980\n2;ok;1.250\n", "line 3: '1.250' may have a decimal point"),
+        ("a;status;time_us\n1;ok;3.981\n2;ok;1.251\n", "line 3: '1.251' may have a decimal point"),
+        ("a;status;time\n1;ok;1.251 ns\n", "line 2: '1.251' may have a decimal point"),
+        ("a;status;time;unit\n1;ok;1.251;us\n", "line 2: '1.251' may have a decimal point"),
+        ("a;status;time_us\n1.024;ok;7\n2.048;ok;8\n", "line 2: '1.024' may have a decimal point"),
+        ("a\tstatus\ttime_us\n1\tok\t980\n2\tok\t1.250\n", "line 3: '1.250' may have a decimal point"),
+        (CLEAN.replace("time_ms", "time (µs)").encode("cp850"), r"did you mean time_ms \(or time_us, "),
         ("", "no header line"),
         (b"\0\1\2", "not a text file"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:30], "cut-off gzip"),
@@ -113,6 +120,21 @@ def test_a_stated_unit_is_honoured(tmp_path, saved):
     rows = read_recording(save(tmp_path, saved)).rows
     assert [row.config for row in rows] == [{"a": 1}, {"a": 2}]
     assert [row.result.latency_us for row in rows] == pytest.approx([60, 1500])
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "a;status;time_ms\n1.024;ok;1,25\n2.048;ok;2\n",
+        'a,status,time_ms\n"1,024",ok,1.25\n"2,048",ok,2\n',
+        "a;status;time_ms\n1024;ok;1.250\n2048;ok;2.000\n",
+        "a;status;time_us\n1024;ok;1.250,0\n2048;ok;2.000,0\n",
+        "a;status;time_us\n1024;ok;1250.000\n2048;ok;2000.000\n",
+    ],
+)
+def test_three_digits_after_a_mark_are_read_as_the_rest_of_the_file_says(tmp_path, saved):
+    rows = read_recording(save(tmp_path, saved)).rows
+    assert [(row.config["a"], row.result.latency_us) for row in rows] == [(1024, 1250), (2048, 2000)]
 
 
 def test_knobs_that_may_lie_on_either_side_are_named(tmp_path):

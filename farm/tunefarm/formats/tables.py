@@ -39,10 +39,11 @@ class Table:
     def column(self, position: int) -> list[str]:
         return [row[position] for row in self.rows]
 
-    def numbers(self, position: int, mark: str = "") -> tuple[dict[str, float], str]:
+    def numbers(self, position: int, mark: str = "", often_whole: bool = False) -> tuple[dict[str, float], str]:
         """Maps each of the column's numeric cells to its value, and returns the decimal mark if they show one.
 
-        All are read with one mark. `mark` is the file's, which settles what 1,024 means among whole numbers.
+        All are read with one mark. `mark` is the file's, which settles what 1,024 means. Without it, 1.024 is a
+        fraction, unless the column is `often_whole` or has whole numbers, and the file may group digits with a point.
         """
         cells = set(self.column(position))
         read = {one: {cell: value for cell in cells if (value := _number(cell, one)) is not None} for one in ".,"}
@@ -50,16 +51,19 @@ class Table:
         if len(point) != len(comma):
             return (point, ".") if len(point) > len(comma) or mark == "." else (comma, ",")
         has_whole = any(map(str.isdecimal, point))
-        if mark and has_whole:
+        if mark and (has_whole or often_whole):
             return read[mark], mark
         ambiguous = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
         if ambiguous and self.separator != ";":
             cause = f"{min(ambiguous)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
             raise self.error(self.column(position).index(min(ambiguous)), cause)
         dotted = [cell for cell in point if "." in cell and point[cell] != comma.get(cell)]
-        if dotted and self.separator == ";" and not ambiguous and has_whole:
-            cause = f"{min(dotted)!r} may have a decimal point or a thousands point; write numbers without grouping"
-            raise self.error(self.column(position).index(min(dotted)), cause)
+        # No program writes the fraction 1.250 beside 980: it would pad both with zeros, or neither.
+        padded = has_whole and self.separator != "," and any(cell.endswith("0") for cell in dotted)
+        if dotted and not ambiguous and (padded or (self.separator == ";" and (has_whole or often_whole))):
+            cause = f"{min(dotted)!r} may have a decimal point or a thousands point"
+            remedy = "write numbers without grouping, or separate the cells with commas"
+            raise self.error(self.column(position).index(min(dotted)), f"{cause}; {remedy}")
         return comma if ambiguous else point, ""
 
 
@@ -69,7 +73,10 @@ def key(heading: str) -> str:
 
 
 def read_table(path: Path, text: str, needed: Mapping[str, Callable[[str], bool]]) -> Table:
-    """Reads the rows under the first line with the needed headings. Each has a usual name, and a test of names."""
+    """Reads the rows under the first line with the needed headings.
+
+    Each has a description, which starts with its usual name, and a test of names.
+    """
     start = text[: 1 << 16].splitlines()
     for separator in ",;\t|":
         records = _records(path, text, separator)
@@ -86,7 +93,7 @@ def read_table(path: Path, text: str, needed: Mapping[str, Callable[[str], bool]
         return read_table(path, text.replace(commented[-1], commented[-1].lstrip("# ")), needed)
     for number, own in enumerate(cells, 1):
         if len(lacking := _lacking(needed, own)) == 1 and (
-            near := difflib.get_close_matches(min(lacking), set(map(key, own)), 1, 0.6)
+            near := difflib.get_close_matches(min(lacking).split()[0], set(map(key, own)), 1, 0.6)
         ):
             raise InputError(f"{path}, line {number}: it has a column {near[0]}; did you mean {min(lacking)}?")
     raise InputError(f"{path} has no header line with the columns {' and '.join(needed)}; add one")

@@ -62,7 +62,8 @@ def _read(source: Path | int, path: Path | str, max_bytes: int) -> str:
     content = b"".join(parts)
     del parts
     text = (content and UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup) or ""
-    text = text.replace("\ufeff", "")  # Files that were joined may each have brought a byte-order mark.
+    # Files that were joined may each have brought a byte-order mark, and Windows' `copy` ends them with Ctrl-Z.
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path} is not a text file (line {line} has a NUL); save it as UTF-8 text")

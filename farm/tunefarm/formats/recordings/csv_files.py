@@ -10,10 +10,19 @@ from tunefarm.core.errors import InputError
 from tunefarm.core.recording import Row
 from tunefarm.core.schedule import Value
 from tunefarm.core.trial import Measurement, Outcome
-from tunefarm.formats.recordings.units import CHOICES, agreed_us, is_run_time, name_and_unit, number_and_unit, unit_us
+from tunefarm.formats.recordings.units import (
+    CHOICES,
+    MILLISECOND_US,
+    agreed_us,
+    is_run_time,
+    name_and_unit,
+    number_and_unit,
+    unit_us,
+)
 from tunefarm.formats.tables import Table, key, read_table
 
 _MAX_WORD = 200
+_TIME = "time_ms (or time_us, time_ns or time_s)"
 _NO_TIME = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none"}
 # Any other word for a failure is taken as a failure to run.
 _OUTCOMES = {
@@ -36,7 +45,7 @@ _UNIT_IN_TITLE = re.compile(
 
 def read_csv_rows(path: Path, text: str) -> dict[str, list[Row]]:
     """Groups the rows by the shape that a column `workload` names."""
-    table = read_table(path, text, {"status": lambda heading: key(heading) == "status", "time_ms": is_run_time})
+    table = read_table(path, text, {"status": lambda heading: key(heading) == "status", _TIME: is_run_time})
     keys = list(map(key, table.headings))
     status = keys.index("status")
     time, named = _time_column(table, status), keys.index("workload") if "workload" in keys else None
@@ -117,7 +126,9 @@ def _times_us(table: Table, time: int, unit: int | None, units: list[str]) -> tu
     """Returns each row's time, if it has one, and the decimal mark that they show. A cell's own unit comes first."""
     parts = {cell: number_and_unit(cell) for cell in set(table.column(time))}
     bare = replace(table, rows=[[parts[row[time]][0]] for row in table.rows])
-    numbers, mark = bare.numbers(0)
+    all_units = {*units, *(own for _, own in parts.values()), *(() if unit is None else table.column(unit))}
+    finest_us = min(filter(None, map(unit_us, all_units)), default=MILLISECOND_US)
+    numbers, mark = bare.numbers(0, often_whole=finest_us < MILLISECOND_US)
     scales: dict[tuple[str, str], float] = {}
     times_us: list[float | None] = []
     for row, cells in enumerate(table.rows):
@@ -136,7 +147,7 @@ def _times_us(table: Table, time: int, unit: int | None, units: list[str]) -> tu
 
 def _values(table: Table, position: int, mark: str) -> Sequence[Value]:
     cells, name = table.column(position), table.headings[position]
-    numbers, _ = table.numbers(position, mark)
+    numbers, _ = table.numbers(position, mark, often_whole=True)
     for row, cell in enumerate(cells):
         if not 0 < len(cell) <= _MAX_WORD:
             raise table.error(row, f"{name} is {'too long' if cell else 'empty'}; give a value, or remove the line")
