@@ -35,11 +35,19 @@ def has_subnormals():
     return (sys.float_info.min / 2).hex() == "0x0.8000000000000p-1022"
 
 
-@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast"])
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-funsafe-math-optimizations"])
 def test_a_fast_math_library_leaves_the_arithmetic_of_any_program_alone(compiler, flag, tmp_path):
     (tmp_path / "k.so").write_bytes(built(own_kernel(TWICE, flags=[flag])).binary.content)
     script = "import ctypes, sys; ctypes.CDLL('./k.so'); print((sys.float_info.min / 2).hex())"
     assert subprocess.check_output([sys.executable, "-S", "-c", script], cwd=tmp_path) == b"0x0.8000000000000p-1022\n"
+
+
+def test_each_part_of_fast_math_may_be_given_alone(monkeypatch):
+    monkeypatch.setenv("CC", need("gcc"))
+    parts = "no-math-errno finite-math-only no-rounding-math no-signaling-nans cx-limited-range excess-precision=fast"
+    parts += " unsafe-math-optimizations no-signed-zeros no-trapping-math associative-math reciprocal-math"
+    kernel = callable_kernel(own_kernel(TWICE, flags=[f"-f{part}" for part in parts.split()]))
+    assert (kernel(X) == 2 * X).all() and has_subnormals()
 
 
 def test_a_kernel_that_sets_the_floating_point_mode_as_it_loads_or_runs_does_not_pass_it_on():

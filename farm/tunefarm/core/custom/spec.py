@@ -41,7 +41,9 @@ _FLAGS = {
     r"|(ftz|fmad|prec-div|prec-sqrt)=(true|false))|(-Xptxas|--ptxas-options)=(-O[0-3]|-v|-dlcm=c[agsv])",
     "c": _EITHER + r"-O([0-3s]|fast)|-W(all|extra)|-m(arch|tune|cpu)=(?!native)[\w.+-]+|-mprefer-vector-width=\d+"
     r"|-m(no-)?(sse|avx|fma|f16c|bmi)[\w.]*|-fopenmp(-simd)?|-ffp-contract=(on|off|fast)|-f(no-)?(fast-math|unroll-loops"
-    r"|tree-vectorize|vectorize|math-errno|trapping-math|signed-zeros|associative-math|finite-math-only|strict-aliasing)",
+    r"|tree-vectorize|vectorize|math-errno|trapping-math|signed-zeros|associative-math|finite-math-only|strict-aliasing"
+    r"|unsafe-math-optimizations|reciprocal-math|rounding-math|signaling-nans|cx-limited-range|approx-func"
+    r"|honor-(nans|infinities))|-fexcess-precision=(fast|standard)",
 }
 
 
