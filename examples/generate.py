@@ -40,5 +40,7 @@ if tokenizer.chat_template:
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 else:
     inputs = tokenizer(options.prompt, return_tensors="pt")
+inputs = inputs.to(options.device)
+model.generate(**inputs, min_new_tokens=2, max_new_tokens=2)  # Traces and tunes, before any text is shown.
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-model.generate(**inputs.to(options.device), max_new_tokens=options.tokens, streamer=streamer)
+model.generate(**inputs, max_new_tokens=options.tokens, streamer=streamer)

@@ -16,6 +16,7 @@ def save_tokenizer(folder):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     names = ["input_ids", "attention_mask"]
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", model_input_names=names)
+    tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained(folder)
 
 

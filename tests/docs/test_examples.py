@@ -1,5 +1,6 @@
 """Runs every command and program of the manual, as it is written. Small models stand in for published ones."""
 
+import functools
 import json
 import re
 import subprocess
@@ -30,18 +31,27 @@ GPU_AGENT = "tunefarm agent --device cuda:0 --allow-custom-kernels"
 
 
 def follows(*names):
+    """The test fails if it ends with a block of its page left out. One that skips, for want of a program, does not."""
     FOLLOWED.update(names)
-    return pytest.mark.parametrize("page", names, indirect=True)
+
+    def decorate(test):
+        @functools.wraps(test)
+        def whole(page, **fixtures):
+            test(page, **fixtures)
+            assert not page.left, "these blocks were not run"
+
+        return pytest.mark.parametrize("page", names, indirect=True)(whole)
+
+    return decorate
 
 
 @pytest.fixture
 def page(request, tmp_path, monkeypatch):
-    """The test runs in a folder that has the examples, as a clone does. It fails if it leaves a block out."""
+    """The test runs in a folder that has the examples, as a clone does."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "*")
-    yield (page := Page(request.param))
-    assert not page.left, "these blocks were not run"
+    return Page(request.param)
 
 
 @pytest.fixture
@@ -155,7 +165,7 @@ def test_the_dashboard_gives_a_link_and_grpcurl_lists_the_devices(page):
 @follows("onnx.md")
 def test_a_tuned_model_runs_in_onnx_runtime(page, farm):
     threads = min(2, len(find_cpu().cores))
-    page.replace({"1..512 --threads 4": f"1..6 --threads {threads}", "threads = 4": f"threads = {threads}"})
+    page.replace({"1..512 --threads 2": f"1..6 --threads {threads}", "threads = 2": f"threads = {threads}"})
     page.replace({"tune bert.onnx": "tune bert.onnx --trials 2", "-o out": "-o out --no-compare"})
     model = save_onnx("bert.onnx")
     page.run_shell()
@@ -192,7 +202,7 @@ def test_a_decoder_generates_and_its_kernels_are_tuned_alone(page, compiled, tra
     save_tokenizer(folder)
     page.replace({"max_new_tokens=20": "max_new_tokens=3", "32, 1, 128": "16, 1, 16", "4097": "9"})
     page.replace({"1..16 4096 4096": "1..2 32 128"})
-    assert page.run_python(1)["tokens"].shape == (1, 7)
+    assert page.run_python(1)["tokens"].shape == (1, 9)
     assert statuses() and "miss" not in statuses()
     tracker.add_agent().joined.wait(60)
     q, cache = np.ones((1, 16, 1, 16), np.float32), np.full((1, 8, 8, 16), 3, np.float32)
@@ -208,7 +218,7 @@ def test_a_checkpoint_generates_and_one_of_its_layers_is_tuned_alone(page, compi
     save_checkpoint(Path("Qwen2.5-0.5B-Instruct-GPTQ-Int4"))
     page.replace({"max_new_tokens=20": "max_new_tokens=1"})
     ran = page.run_python()
-    assert ran["tokens"].shape == (1, 5) and statuses() and "miss" not in statuses()
+    assert ran["tokens"].shape == (1, 7) and statuses() and "miss" not in statuses()
     np.testing.assert_allclose(ran["y"][0], weight_of(ran["layer"]).sum(0), atol=0.01)
 
 
