@@ -42,7 +42,7 @@ def test_a_fast_math_library_leaves_the_arithmetic_of_any_program_alone(compiler
     assert subprocess.check_output([sys.executable, "-S", "-c", script], cwd=tmp_path) == b"0x0.8000000000000p-1022\n"
 
 
-def test_each_part_of_fast_math_may_be_given_alone(monkeypatch):
+def test_the_parts_of_fast_math_may_be_given_by_name(monkeypatch):
     monkeypatch.setenv("CC", need("gcc"))
     parts = "no-math-errno finite-math-only no-rounding-math no-signaling-nans cx-limited-range excess-precision=fast"
     parts += " unsafe-math-optimizations no-signed-zeros no-trapping-math associative-math reciprocal-math"

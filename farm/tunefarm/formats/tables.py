@@ -50,14 +50,14 @@ class Table:
         point, comma = read.values()
         if len(point) != len(comma):
             return (point, ".") if len(point) > len(comma) or mark == "." else (comma, ",")
-        has_whole = any(map(str.isdecimal, point))
-        if mark and (has_whole or often_whole):
+        if mark:
             return read[mark], mark
         ambiguous = [cell for cell in point if "," in cell and point[cell] != comma.get(cell)]
         if ambiguous and self.separator != ";":
             cause = f"{min(ambiguous)!r} may have a decimal comma or a thousands comma; write it with a decimal point"
             raise self.error(self.column(position).index(min(ambiguous)), cause)
         dotted = [cell for cell in point if "." in cell and point[cell] != comma.get(cell)]
+        has_whole = any(map(str.isdecimal, point))
         # No program writes the fraction 1.250 beside 980: it would pad both with zeros, or neither.
         padded = has_whole and self.separator != "," and any(cell.endswith("0") for cell in dotted)
         if dotted and not ambiguous and (padded or (self.separator == ";" and (has_whole or often_whole))):
